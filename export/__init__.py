@@ -1,0 +1,1 @@
+"""Data only: deployment templates."""

@@ -1,0 +1,1 @@
+"""Data only: architectures, model cards, label lists and the demo."""

@@ -1,0 +1,82 @@
+"""Box arithmetic. A box is x1, y1, x2, y2 along the last axis."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from yolotiny.errors import YolotinyError
+
+__all__ = ["ciou", "iou", "nms"]
+
+_NMS_BLOCK = 256
+
+
+def _as_boxes(boxes: ArrayLike) -> np.ndarray:
+    array = np.asarray(boxes, np.float64)
+    if array.shape == (0,):
+        return array.reshape(0, 4)
+    if array.shape[-1:] != (4,):
+        raise YolotinyError(f"Boxes have shape {list(array.shape)}; the last axis must hold x1, y1, x2, y2.")
+    return array
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0)
+
+
+def _sides(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.maximum(boxes[..., 2] - boxes[..., 0], 0), np.maximum(boxes[..., 3] - boxes[..., 1], 0)
+
+
+def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """Intersection over union, broadcast: `iou(a[:, None], b)` is the full matrix. Empty boxes give 0."""
+    a, b = _as_boxes(first), _as_boxes(second)
+    width = np.maximum(np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]), 0)
+    height = np.maximum(np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]), 0)
+    shared = width * height
+    return _ratio(shared, np.multiply(*_sides(a)) + np.multiply(*_sides(b)) - shared)
+
+
+def ciou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """Complete IoU, broadcast: IoU less penalties for the distance of the centres and for unlike aspect."""
+    a, b = _as_boxes(first), _as_boxes(second)
+    overlap = iou(a, b)
+    distance = (((a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2) ** 2).sum(-1)
+    diagonal = ((np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2])) ** 2).sum(-1)
+    aspect = 4 / np.pi**2 * (np.arctan2(*_sides(a)) - np.arctan2(*_sides(b))) ** 2
+    return overlap - _ratio(distance, diagonal) - _ratio(aspect**2, 1 - overlap + aspect)
+
+
+def nms(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    threshold: float = 0.45,
+    *,
+    class_ids: ArrayLike | None = None,
+    limit: int | None = None,
+) -> np.ndarray:
+    """Return the indices that greedy suppression keeps, best first and at most `limit` of them.
+
+    A box is dropped when its IoU with a better kept box exceeds `threshold`; with `class_ids`, only within its class.
+    """
+    corners, ranks = _as_boxes(boxes), np.asarray(scores, np.float64)
+    classes = np.zeros(ranks.shape, int) if class_ids is None else np.asarray(class_ids)
+    if corners.ndim != 2 or not ranks.shape == classes.shape == corners.shape[:1]:
+        raise YolotinyError("nms needs boxes of shape [N, 4], with N scores and N class ids.")
+    order = np.argsort(-ranks, kind="stable")
+    limit = len(order) if limit is None else max(limit, 0)
+    kept = order[:0]
+    # Going best first in blocks bounds the memory, and stops early once the limit is reached.
+    for start in range(0, len(order), _NMS_BLOCK):
+        if len(kept) >= limit:
+            break
+        rivals = np.concatenate([kept, order[start : start + _NMS_BLOCK]])
+        better, worse = np.nonzero(classes[rivals, None] == classes[rivals[len(kept) :]])
+        worse += len(kept)
+        better, worse = better[better < worse], worse[better < worse]
+        clash = iou(corners[rivals[better]], corners[rivals[worse]]) > threshold
+        alive = [True] * len(rivals)
+        for winner, loser in zip(better[clash].tolist(), worse[clash].tolist(), strict=True):
+            if alive[winner]:
+                alive[loser] = False
+        kept = rivals[alive]
+    return kept[:limit]

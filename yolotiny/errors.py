@@ -1,0 +1,54 @@
+"""The errors a user can cause, and the log that warnings go to."""
+
+import logging
+from collections.abc import Collection, Iterable
+
+log = logging.getLogger("yolotiny")
+
+
+class YolotinyError(Exception):
+    """Unusable input or usage. The message names the file, the cause and the next step."""
+
+    exit_status = 2
+
+
+class CheckFailedError(YolotinyError):
+    """A model did not pass a check."""
+
+    exit_status = 1
+
+
+class DamagedBundleError(YolotinyError):
+    """A bundle's files are not the ones that were frozen."""
+
+
+def choose(setting: str, value: str, options: Collection[str]) -> str:
+    """Return `value` in its standard spelling, or refuse it with the list of options."""
+    spelled = str(value).strip().lower()
+    if spelled not in options:
+        raise YolotinyError(f"{setting} cannot be {value!r}. Use one of: {', '.join(options)}.")
+    return spelled
+
+
+def fraction(setting: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise YolotinyError(f"{setting} cannot be {value}. Give a number from 0 to 1.")
+    return float(value)
+
+
+def at_least(setting: str, value: int, lowest: int) -> int:
+    if value < lowest:
+        raise YolotinyError(f"{setting} cannot be {value}. Give {lowest} or more.")
+    return value
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """List the first few items and count the rest."""
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def gist(error: object) -> str:
+    """Shorten a library's message, which can run to pages, to one line."""
+    line = " ".join(str(error).split()) or type(error).__name__
+    return line if len(line) <= 300 else f"{line[:120]} ... {line[-170:]}"

@@ -1,0 +1,1 @@
+"""The network as data: layers, the cfg parser, and the walks over them."""

@@ -1,0 +1,96 @@
+"""From pixels to network input, and from input coordinates back to the source."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from yolotiny.errors import choose
+
+GREY = 128
+RESIZE_MODES = ("letterbox", "stretch")
+CHANNEL_ORDERS = ("rgb", "bgr")
+# Mean and divisor of red, green and blue, in pixel values.
+NORMALIZATIONS = {
+    "unit": ((0.0,) * 3, (255.0,) * 3),
+    "symmetric": ((127.5,) * 3, (127.5,) * 3),
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    "none": ((0.0,) * 3, (1.0,) * 3),
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a source picture lies on the network's canvas."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def _offset_and_scale(self, source_width: int, source_height: int) -> tuple[np.ndarray, np.ndarray]:
+        scale = [self.width / source_width, self.height / source_height]
+        return np.array([self.left, self.top] * 2, np.float32), np.array(scale * 2, np.float32)
+
+    def to_source(self, boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+        offset, scale = self._offset_and_scale(width, height)
+        return np.minimum(np.maximum((boxes - offset) / scale, 0), np.array([width, height] * 2, np.float32))
+
+    def to_canvas(self, boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+        offset, scale = self._offset_and_scale(width, height)
+        return boxes * scale + offset
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    width: int
+    height: int
+    resize: str = "letterbox"
+    normalize: str = "unit"
+    channels: str = "rgb"
+    planes: int = 3
+
+    def __post_init__(self) -> None:
+        choose("resize", self.resize, RESIZE_MODES)
+        choose("normalize", self.normalize, NORMALIZATIONS)
+        choose("channels", self.channels, CHANNEL_ORDERS)
+
+    @property
+    def mean_and_divisor(self) -> tuple[np.ndarray, np.ndarray]:
+        """One value for each input plane, in the network's channel order."""
+        pair = np.array(NORMALIZATIONS[self.normalize], np.float32)
+        if self.planes == 1:
+            pair = pair.mean(1, keepdims=True)
+        mean, divisor = pair if self.channels == "rgb" else pair[:, ::-1].copy()
+        return mean, divisor
+
+    def fit(self, pixels: np.ndarray, trim_to: int = 0) -> tuple[np.ndarray, Placement]:
+        """Resize BGR pixels onto the canvas. With `trim_to`, letterbox padding stops at the next multiple of it."""
+        width, height = canvas_width, canvas_height = self.width, self.height
+        if self.resize == "letterbox":
+            scale = min(width / pixels.shape[1], height / pixels.shape[0])
+            width, height = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
+            if trim_to:
+                canvas_width, canvas_height = width + -width % trim_to, height + -height % trim_to
+        left, top = (canvas_width - width) // 2, (canvas_height - height) // 2
+        canvas = np.full((canvas_height, canvas_width, 3), GREY, np.uint8)
+        cv2.resize(pixels, (width, height), dst=canvas[top : top + height, left : left + width])
+        return canvas, Placement(left, top, width, height)
+
+    def to_input(self, canvases: np.ndarray) -> np.ndarray:
+        """Turn BGR uint8 [N, H, W, 3] into the network's float32 [N, C, H, W]."""
+        mean, divisor = self.mean_and_divisor
+        tables = (np.arange(256, dtype=np.float32) - mean[:, None]) / divisor[:, None]
+        result = np.empty((len(canvases), self.planes, *canvases.shape[1:3]), np.float32)
+        for canvas, target in zip(canvases, result, strict=True):
+            planes = [cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY)] if self.planes == 1 else list(cv2.split(canvas))
+            for index, plane in enumerate(planes[::-1] if self.channels == "rgb" else planes):
+                cv2.LUT(plane, tables[index], dst=target[index])
+        return result
+
+    def to_pixels(self, planes: np.ndarray) -> np.ndarray:
+        """Undo `to_input` for one image of shape [C, H, W]."""
+        mean, divisor = self.mean_and_divisor
+        pixels = np.rint(planes.transpose(1, 2, 0) * divisor + mean).clip(0, 255).astype(np.uint8)
+        pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+        return np.ascontiguousarray(pixels[..., ::-1] if self.channels == "rgb" else pixels)
