@@ -1,0 +1,1 @@
+"""Read checkpoints with NumPy alone, name their tensors, and bind them to a network."""
