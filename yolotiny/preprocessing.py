@@ -8,6 +8,8 @@ import numpy as np
 from yolotiny.errors import choose
 
 GREY = 128
+# The shares of red, green and blue in a one-channel input: exactly those of OpenCV.
+GREY_WEIGHTS = (9798 / 32768, 19235 / 32768, 3735 / 32768)
 RESIZE_MODES = ("letterbox", "stretch")
 CHANNEL_ORDERS = ("rgb", "bgr")
 # Mean and divisor of red, green and blue, in pixel values.
@@ -77,14 +79,20 @@ class Preprocessing:
         cv2.resize(pixels, (width, height), dst=canvas[top : top + height, left : left + width])
         return canvas, Placement(left, top, width, height)
 
+    def in_channel_order(self, canvases: np.ndarray) -> np.ndarray:
+        """Turn BGR uint8 [N, H, W, 3] into the network's channels, still uint8 [N, H, W, C]."""
+        if self.planes == 3 and self.channels == "bgr":
+            return np.ascontiguousarray(canvases)
+        code = cv2.COLOR_BGR2GRAY if self.planes == 1 else cv2.COLOR_BGR2RGB
+        return cv2.cvtColor(canvases.reshape(-1, *canvases.shape[2:]), code).reshape(*canvases.shape[:3], self.planes)
+
     def to_input(self, canvases: np.ndarray) -> np.ndarray:
         """Turn BGR uint8 [N, H, W, 3] into the network's float32 [N, C, H, W]."""
         mean, divisor = self.mean_and_divisor
         tables = (np.arange(256, dtype=np.float32) - mean[:, None]) / divisor[:, None]
         result = np.empty((len(canvases), self.planes, *canvases.shape[1:3]), np.float32)
-        for canvas, target in zip(canvases, result, strict=True):
-            planes = [cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY)] if self.planes == 1 else list(cv2.split(canvas))
-            for index, plane in enumerate(planes[::-1] if self.channels == "rgb" else planes):
+        for canvas, target in zip(self.in_channel_order(canvases), result, strict=True):
+            for index, plane in enumerate(cv2.split(canvas)):
                 cv2.LUT(plane, tables[index], dst=target[index])
         return result
 

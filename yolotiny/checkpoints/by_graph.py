@@ -182,7 +182,7 @@ def _trace(graph: Graph) -> tuple[list[_Node], dict[_Node, tuple[Anchors, float]
     return list(decoders or ends), decoders
 
 
-def _compare(network: Network, graph: Graph) -> GraphMatch:
+def _compare(network: Network, graph: Graph, any_input: bool) -> GraphMatch:
     def misfit(cause: str, distance: float) -> MisfitError:
         advice = "Give the cfg of the network that it really is with --arch."
         return MisfitError(f"{graph.path} is another network than {network.name}: {cause}. {advice}", distance)
@@ -198,6 +198,8 @@ def _compare(network: Network, graph: Graph) -> GraphMatch:
     pending = list(zip(expected, heads, strict=True))
     while pending:
         ours, theirs = pending.pop()
+        if any_input and ours.kind == "image":
+            continue
         if ours in paired:
             if paired[ours] is not theirs:
                 differences.append((ours.depth, f"the output of {ours.layer} is wired to other layers"))
@@ -218,8 +220,9 @@ def _compare(network: Network, graph: Graph) -> GraphMatch:
     return match
 
 
-def match_graph(network: Network, graph: Graph) -> GraphMatch:
+def match_graph(network: Network, graph: Graph, *, any_input: bool = False) -> GraphMatch:
+    """With `any_input`, whatever comes before the first layer is passed over: an end-to-end model normalises there."""
     try:
-        return _compare(network, graph)
+        return _compare(network, graph, any_input)
     except (*MALFORMED, ZeroDivisionError) as error:
         raise MisfitError(f"{graph.path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}") from error

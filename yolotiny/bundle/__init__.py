@@ -1,0 +1,1 @@
+"""A bundle: its manifest, its reference outputs, and the writers of its model files."""

@@ -1,0 +1,108 @@
+"""Seeded inputs, and what the NumPy forward pass makes of them."""
+
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.bundle.bundle import RESTORE
+from yolotiny.checkpoints.checkpoint import MALFORMED
+from yolotiny.errors import DamagedBundleError, gist
+from yolotiny.network.layers import Block
+from yolotiny.network.network import Network
+from yolotiny.network.numpy_ops import Arrays, forward
+from yolotiny.settings import Settings
+
+_TOLERANCE = 1e-3
+# Above this magnitude float32 rounding alone nears the tolerance, which then grows in proportion.
+_USUAL_PEAK = 50
+
+
+@dataclass(frozen=True)
+class Case:
+    image: np.ndarray
+    heads: list[np.ndarray]
+
+    def __str__(self) -> str:
+        batch, _, height, width = self.image.shape
+        return f"{width}x{height} batch {batch}"
+
+    def tiled(self, count: int) -> "Case":
+        return Case(self.image.repeat(count, 0), [head.repeat(count, 0) for head in self.heads])
+
+    def first(self) -> "Case":
+        return Case(self.image[:1], [head[:1] for head in self.heads])
+
+    def relative_error(self, heads: Sequence[np.ndarray]) -> float:
+        """The root mean square error over that of the reference: the measure for lower precisions."""
+        error = sum(float(np.square(got - want).sum()) for got, want in zip(heads, self.heads, strict=True))
+        return float(np.sqrt(error / max(sum(float(np.square(head).sum()) for head in self.heads), 1e-30)))
+
+
+@dataclass(frozen=True)
+class Reference:
+    # One image at the bundle's size, and three at another.
+    main: Case
+    second: Case
+    # A sample of each convolution's output for `second`, to find where a wrong model first goes astray.
+    layers: dict[str, np.ndarray]
+
+
+def difference(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    """Return the largest difference, and the most that is allowed."""
+    allowed = _TOLERANCE * max(1.0, float(np.abs(expected).max()) / _USUAL_PEAK)
+    if found.shape != expected.shape or not np.isfinite(found).all():
+        return float("inf"), allowed
+    return float(np.abs(found - expected).max()), allowed
+
+
+def sample(output: np.ndarray) -> np.ndarray:
+    return np.stack([output[0].mean((1, 2)), output[0, :, 0, 0], output[0, :, -1, -1]])
+
+
+def sampled_forward(network: Network, arrays: Arrays, image: np.ndarray) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    layers = {}
+
+    def observe(block: Block, output: np.ndarray) -> None:
+        layers[block.name] = sample(output)
+
+    return forward(network, arrays, image, observe=observe), layers
+
+
+def _pictures(count: int, width: int, height: int) -> np.ndarray:
+    """Patches at several scales, which drive the layers more as photographs do than plain noise would."""
+    random, total = np.random.RandomState(0), np.zeros((count, height, width, 3), np.int32)
+    for cell, weight in ((61, 8), (23, 4), (7, 3), (1, 1)):
+        shape = (count, height // cell + 1, width // cell + 1)
+        patches = (2 * random.randint(0, 256, (*shape, 1)) + random.randint(0, 256, (*shape, 3))) // 3
+        total += weight * patches.repeat(cell, 1).repeat(cell, 2)[:, :height, :width]
+    return (total // 16).astype(np.uint8)
+
+
+def make_reference(settings: Settings, arrays: Arrays) -> Reference:
+    network, to_input, step = settings.network, settings.preprocessing.to_input, settings.network.size_step
+    other = (5 * step, 3 * step) if settings.size != (5 * step, 3 * step) else (3 * step, 4 * step)
+    main, second = to_input(_pictures(1, *settings.size)), to_input(_pictures(3, *other))
+    heads, layers = sampled_forward(network, arrays, second)
+    return Reference(Case(main, forward(network, arrays, main)), Case(second, heads), layers)
+
+
+def write_reference(reference: Reference, path: Path) -> None:
+    arrays = {f"layer_{name}": values for name, values in reference.layers.items()}
+    for prefix, case in (("", reference.main), ("second_", reference.second)):
+        arrays |= {f"{prefix}image": case.image, **{f"{prefix}head{i}": head for i, head in enumerate(case.heads)}}
+    np.savez(path, **arrays)  # type: ignore[arg-type]
+
+
+def read_reference(path: Path, network: Network) -> Reference:
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            main, second = (
+                Case(stored[f"{prefix}image"], [stored[prefix + name] for name in network.head_names])
+                for prefix in ("", "second_")
+            )
+            return Reference(main, second, {block.name: stored[f"layer_{block.name}"] for block in network.live_blocks})
+    except (*MALFORMED, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise DamagedBundleError(f"{path} is damaged: {gist(error)}. {RESTORE}") from error

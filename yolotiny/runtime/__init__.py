@@ -1,0 +1,1 @@
+"""Run a bundle: the Predictor, one adapter for each backend, sources and outputs."""
