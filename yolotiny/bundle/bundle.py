@@ -38,6 +38,10 @@ class Bundle:
         return name in self.manifest.files and self.locate(name).is_file()
 
     @property
+    def paths(self) -> list[Path]:
+        return [self.locate(name) for name in (MANIFEST, *self.manifest.files)]
+
+    @property
     def paddle_graph(self) -> str | None:
         return next((name for name in PADDLE_GRAPHS.values() if name in self.manifest.files), None)
 

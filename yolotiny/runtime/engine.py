@@ -1,7 +1,7 @@
 """A loaded model and the steps from a picture to its detections, which the Predictor and the commands share."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from yolotiny.preprocessing import Placement
 from yolotiny.runtime.backend import Backend
 from yolotiny.runtime.decoding import detect
 from yolotiny.runtime.detections import Detections
+from yolotiny.runtime.overlap import ordered_map
 from yolotiny.runtime.selection import TRIM, model_file, select
 from yolotiny.settings import Settings
 
@@ -59,6 +60,9 @@ class Engine:
         canvas, placement = self.fit(picture)
         with self.next_backend().borrow_heads(canvas[None], streaming=streaming) as heads:
             return detect([head[0] for head in heads], settings, placement, picture.width, picture.height)
+
+    def stream(self, images: Iterable[ImageLike], settings: Settings) -> Iterator[Detections]:
+        return ordered_map(lambda image: self.detect(self.load(image), settings, streaming=True), images, self.workers)
 
     def detect_stacked(self, images: Sequence[ImageLike], settings: Settings) -> list[Detections]:
         """Run images of one canvas size together, which pays on a GPU."""

@@ -1,7 +1,6 @@
 """OpenVINO, with uint8 input and the normalisation inside the graph."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,10 +10,10 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.extras import require
+from yolotiny.runtime import winograd
 from yolotiny.runtime.backend import Backend, BackendOptions, Heads
 
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
-_MOST_COMPILED = 6
 
 
 @cache
@@ -31,21 +30,27 @@ class OpenVinoBackend(Backend):
         self._model = core.read_model(str(options.model()))
         self._lock = threading.Lock()
         # For each kind of call: the compiled model, and its requests that are not in use.
-        self._compiled: OrderedDict[tuple[Any, ...], tuple[Any, list[Any]]] = OrderedDict()
+        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
     def _with_pixel_input(self, model: Any) -> Any:
-        openvino, steps = require("openvino"), self.options.preprocessing
-        processor = openvino.preprocess.PrePostProcessor(model)
-        processor.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))
-        processor.input().model().set_layout(openvino.Layout("NCHW"))
-        mean, divisor = steps.mean_and_divisor
-        # These stay ahead of the first convolution, whose zero padding must mean zero after normalisation.
-        processor.input().preprocess().convert_element_type(openvino.Type.f32).mean(mean.tolist()).scale(divisor.tolist())
-        return processor.build()
+        openvino, op = require("openvino"), require("openvino.opset13")
+        (image,) = model.get_parameters()
+        shape = openvino.PartialShape([image.get_partial_shape()[axis] for axis in (0, 2, 3, 1)])
+        pixels = op.parameter(shape, np.uint8)
+        # One number for all channels vectorises better than three.
+        mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.options.preprocessing.mean_and_divisor)
+        # This stays ahead of the first convolution, whose zero padding must mean zero after normalisation.
+        # Transposing last costs nothing, since the convolutions work channels-last.
+        x = op.divide(op.subtract(op.convert(pixels, "f32"), op.constant(mean)), op.constant(divisor))
+        image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
+        return openvino.Model(model.get_results(), [pixels])
 
     def _compile(self, pixels: bool, shape: tuple[int, ...] | None, streaming: bool) -> Any:
         model, threads = self._model.clone(), self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
+        # The rewrite takes longer to compile, which only a stream earns back.
+        if shape and streaming and self.options.precision == "fp32":
+            winograd.rewrite(model)
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
             "INFERENCE_PRECISION_HINT": _HINTS[self.options.precision],

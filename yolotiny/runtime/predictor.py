@@ -11,7 +11,6 @@ from yolotiny.files import PathLike
 from yolotiny.images import ImageLike
 from yolotiny.runtime.detections import Detections
 from yolotiny.runtime.engine import Engine
-from yolotiny.runtime.overlap import ordered_map
 
 
 def _many(images: Iterable[ImageLike]) -> Iterable[ImageLike]:
@@ -86,11 +85,10 @@ class Predictor:
         self, images: Iterable[ImageLike], score: float | None = None, nms: float | None = None, max_boxes: int | None = None
     ) -> Iterator[Detections]:
         """Yield the detections of each image lazily and in order, with every core busy. A bad image raises in its turn."""
-        engine = self._engine
-        settings = engine.settings.with_thresholds(score, nms, max_boxes)
+        settings = self._engine.settings.with_thresholds(score, nms, max_boxes)
         # The source may refill an array as soon as it is asked for the next one.
         owned = (image.copy() if isinstance(image, np.ndarray) else image for image in _many(images))
-        return ordered_map(lambda image: engine.detect(engine.load(image), settings, streaming=True), owned, engine.workers)
+        return self._engine.stream(owned, settings)
 
     def raw(self, nchw: np.ndarray) -> list[np.ndarray]:
         """Return the raw heads, coarsest first, for normalised float input of shape [N, C, H, W]."""

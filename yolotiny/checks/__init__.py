@@ -1,0 +1,1 @@
+"""Judge a bundle: verify, evaluate, diagnose, optimize and time it."""

@@ -1,0 +1,1 @@
+"""Labelled pictures, in the four forms that people keep them in."""

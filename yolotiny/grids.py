@@ -1,0 +1,54 @@
+"""Lay pictures and feature maps out in labelled grids. Every picture here is BGR uint8."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from yolotiny.errors import YolotinyError
+
+__all__ = ["channel_grid", "image_grid", "image_with_features"]
+
+_GAP, _CAPTION_HEIGHT, _BACKGROUND = 4, 16, 32
+
+
+def image_grid(
+    images: Sequence[np.ndarray] | np.ndarray, captions: Sequence[str] | None = None, columns: int | None = None
+) -> np.ndarray:
+    """Arrange grey or BGR pictures in rows, each under its caption. Sizes may differ."""
+    tiles = [np.atleast_3d(image) for image in images]
+    if not tiles or any(tile.dtype != np.uint8 or tile.shape[2:] not in ((1,), (3,)) for tile in tiles):
+        raise YolotinyError("A grid needs at least one picture, each a uint8 array of shape [H, W] or [H, W, 3].")
+    if captions is not None and len(captions) != len(tiles):
+        raise YolotinyError(f"There are {len(captions)} captions for {len(tiles)} pictures. Give one for each.")
+    columns, band = columns or math.ceil(math.sqrt(len(tiles))), 0 if captions is None else _CAPTION_HEIGHT
+    rows = [range(start, min(start + columns, len(tiles))) for start in range(0, len(tiles), columns)]
+    tops = np.cumsum([_GAP, *(max(tiles[place].shape[0] for place in row) + band + _GAP for row in rows)])
+    lefts = np.cumsum([_GAP, *(max(t.shape[1] for t in tiles[c::columns]) + _GAP for c in range(len(rows[0])))])
+    sheet = np.full((tops[-1], lefts[-1], 3), _BACKGROUND, np.uint8)
+    for place, tile in enumerate(tiles):
+        top, left = tops[place // columns], lefts[place % columns]
+        cell = sheet[top : top + band + tile.shape[0], left : left + tile.shape[1]]
+        cell[band:] = tile
+        if captions is not None:
+            cv2.putText(cell, captions[place], (1, band - 4), cv2.FONT_HERSHEY_SIMPLEX, 0.4, (255,) * 3, 1, cv2.LINE_AA)
+    return sheet
+
+
+def channel_grid(features: np.ndarray, *, limit: int = 64, side: int = 80) -> np.ndarray:
+    """Show the first `limit` channels of [C, H, W], numbered, each scaled to its own range and `side` pixels wide."""
+    if np.ndim(features) != 3 or not np.size(features):
+        raise YolotinyError(f"Features have shape {list(np.shape(features))}. Give one image's, as [C, H, W].")
+    tiles = []
+    for channel in np.nan_to_num(np.asarray(features[:limit], np.float64), posinf=0, neginf=0):
+        levels = ((channel - channel.min()) * (255 / (np.ptp(channel) or 1))).round().astype(np.uint8)
+        size = side, max(1, round(side * levels.shape[0] / levels.shape[1]))
+        resized = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST if side > levels.shape[1] else cv2.INTER_AREA)
+        tiles.append(cv2.applyColorMap(resized, cv2.COLORMAP_VIRIDIS))
+    return image_grid(tiles, [str(number) for number in range(len(tiles))])
+
+
+def image_with_features(image: np.ndarray, features: np.ndarray, title: str = "features", *, limit: int = 64) -> np.ndarray:
+    """Put a picture beside the `channel_grid` of its features."""
+    return image_grid([image, channel_grid(features, limit=limit)], ["input", title], columns=2)

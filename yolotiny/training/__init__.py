@@ -1,0 +1,1 @@
+"""Fine-tuning and pretraining in Paddle. Deployment never imports this package."""

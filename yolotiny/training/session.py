@@ -1,0 +1,53 @@
+"""Set Paddle up for training in this process, alone or as one of several ranks."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from yolotiny import machine
+from yolotiny.errors import YolotinyError
+from yolotiny.extras import require
+from yolotiny.runtime.selection import parse_device
+
+
+def _tune_cpu() -> None:
+    # On AMD processors the MKL inside Paddle falls back to SSE kernels unless it is told which to use.
+    if machine.is_amd() and "avx2" in machine.cpu_flags():
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in machine.cpu_flags() else "5")
+    # Every step frees and allocates the same large buffers. Keeping them mapped saves faulting each page in again.
+    if sys.platform == "linux":
+        trim_threshold, mmap_max = -1, -4
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(mmap_max, 0)
+            ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+class Session:
+    def __init__(self, device: str) -> None:
+        _tune_cpu()
+        self.paddle = paddle = require("paddle", "Training")
+        self.rank, self.ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+        gpus, cards = parse_device(device), paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+        if gpus and len(gpus) > 1:
+            raise YolotinyError("One process trains on one card. For several, start it under paddle.distributed.launch.")
+        if gpus and gpus[0] >= cards:
+            cause = f"Paddle sees {cards} GPUs" if paddle.is_compiled_with_cuda() else "this Paddle is a CPU build"
+            raise YolotinyError(f'cuda:{gpus[0]} is not usable: {cause}. Install "yolotiny[gpu]", and check `nvidia-smi`.')
+        on_gpu = bool(cards and gpus != ())
+        # Under the launcher, plain "gpu" is the card given to this rank.
+        paddle.set_device("cpu" if not on_gpu else f"gpu:{gpus[0]}" if gpus and self.ranks == 1 else "gpu")
+        if self.ranks > 1:
+            os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if on_gpu else "gloo"
+            paddle.distributed.init_parallel_env()
+
+    def sum_across_ranks(self, tensors: Sequence[Any]) -> list[Any]:
+        """One exchange for all the tensors. Unlike DataParallel, this allows ranks with short or empty batches."""
+        if self.ranks == 1 or not tensors:
+            return list(tensors)
+        joined = self.paddle.concat([tensor.flatten() for tensor in tensors])
+        self.paddle.distributed.all_reduce(joined)
+        parts = self.paddle.split(joined, [int(tensor.size) for tensor in tensors])
+        return [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

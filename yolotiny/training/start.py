@@ -1,0 +1,66 @@
+"""The network, settings and weights that a run starts from."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from yolotiny.checkpoints.binding import Weights, bind_any
+from yolotiny.checkpoints.checkpoint import Checkpoint
+from yolotiny.checkpoints.model import Choices, candidates, choose_settings
+from yolotiny.checkpoints.reading import scan
+from yolotiny.datasets.dataset import name_key
+from yolotiny.errors import log, some
+from yolotiny.network.cfg import BUILT_INS, load_network
+from yolotiny.settings import Settings
+from yolotiny.training.options import Options
+from yolotiny.training.task import fresh_arrays
+
+# Nearly every cell is background; starting there keeps the first steps from being spent on learning that.
+_OBJECTNESS_BIAS, _HEAD_SPREAD = -4.0, 0.01
+
+
+def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, np.ndarray]]:
+    """Return the settings, and whichever tensors the given weights hold."""
+    if options.weights is None:
+        checkpoint, origin = Checkpoint("", "none"), "given" if options.arch else "assumed"
+        weights = Weights(load_network(options.arch or BUILT_INS[0]), {})
+    else:
+        checkpoint = scan(options.weights)
+        checkpoint.require_sound()
+        templates, origin = candidates(checkpoint, options.arch)
+        weights = bind_any(templates, checkpoint, partial=True)
+    chosen = (options.anchors, options.masks, options.normalize, options.channels, options.resize)
+    return choose_settings(weights, checkpoint, Choices(options.arch, None, size, *chosen), origin), weights.live
+
+
+def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
+    """The labels under which the heads stay valid; None if the classes change."""
+    labels, unnamed = settings.labels, settings.origins["labels"] == "assumed"
+    if count != len(labels):
+        return None
+    if names is None or unnamed:
+        return names or labels
+    if set(map(name_key, names)) == set(map(name_key, labels)):
+        return labels
+    # A few other spellings, as among the COCO lists, are the same classes.
+    return names if sum(name_key(a) == name_key(b) for a, b in zip(names, labels, strict=True)) > 0.9 * count else None
+
+
+def start_detector(options: Options, names: tuple[str, ...] | None, count: int) -> tuple[Settings, dict[str, np.ndarray], bool]:
+    """Return the settings, every starting tensor, and whether all of them came from the given weights."""
+    settings, loaded = load_start(options, options.size)
+    heads = [name for block in settings.network.head_blocks for name in block.shapes]
+    labels = _kept_labels(settings, names, count) if heads[0] in loaded else None
+    if labels is None:
+        labels = names or tuple(map(str, range(count)))
+        if heads[0] in loaded:
+            log.warning("The classes change, from %s to %s, so the heads are reset.", some(settings.labels), some(labels))
+        loaded = {name: array for name, array in loaded.items() if name not in heads}
+    network, rng = settings.network.resized({}, len(labels)), np.random.default_rng(options.seed)
+    arrays = fresh_arrays(network.live_blocks, rng)
+    for block in network.head_blocks:
+        arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)
+        arrays[block.names["offset" if block.norm else "bias"]][4 :: 5 + len(labels)] = _OBJECTNESS_BIAS
+    if loaded and (new := [block.name for block in network.live_blocks if block.kernel not in loaded]):
+        log.info("These layers start fresh: %s.", some(new, 12))
+    return replace(settings, network=network, labels=labels), arrays | loaded, len(loaded) == len(arrays)
