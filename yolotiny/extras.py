@@ -19,8 +19,6 @@ _EXTRAS = {
     "paddle": "cpu",
     "pyarrow": "ray",
     "ray": "ray",
-    "starlette": "ray",
-    "fastapi": "ray",
 }
 
 NO_REPORTING = {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "RAY_USAGE_STATS_ENABLED": "0"}

@@ -155,7 +155,7 @@ def image_size(path: PathLike) -> tuple[int, int]:
         return picture.width, picture.height
 
 
-def _looks_like_image(path: Path) -> bool:
+def is_image_file(path: Path) -> bool:
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return True
     try:
@@ -171,7 +171,7 @@ def list_images(folder: PathLike) -> list[Path]:
     for parent, children, names in os.walk(folder):
         children[:] = [child for child in children if not child.startswith((".", "__MACOSX"))]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if (path.is_file() or path.is_symlink()) and _looks_like_image(path))
+    return sorted(path for path in found if (path.is_file() or path.is_symlink()) and is_image_file(path))
 
 
 def encode_image(pixels: np.ndarray, suffix: str) -> bytes:

@@ -53,9 +53,14 @@ def is_x86() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")
 
 
+def features() -> str:
+    """The instruction sets that decide how lower precisions are computed."""
+    known = {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_int8"}
+    return " ".join(sorted(cpu_flags() & known)) or platform.machine()
+
+
 def describe() -> str:
-    features = sorted(cpu_flags() & {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8"})
-    return f"{cpu_name()}, {usable_cores()} cores" + (f" ({', '.join(features)})" if features else "")
+    return f"{cpu_name()}, {usable_cores()} cores ({features()})"
 
 
 def cache_folder() -> Path:

@@ -62,7 +62,7 @@ class Variant:
     # How far its heads were from the reference, relatively, on the machine where it was judged.
     reference_error: float
     judged_by: str
-    machine: str
+    cpu_features: str
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from yolotiny.bundle.manifest import ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS
 from yolotiny.bundle.onnx_writer import OPSET, name_interface
@@ -36,12 +37,14 @@ def convert_frozen(folder: Path, network: Network) -> onnx.ModelProto:
         child = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT_SECONDS, check=False)
         if child.returncode or not out.is_file() or not out.stat().st_size:
             output = (child.stdout + child.stderr).decode(errors="replace").strip().splitlines()
+            if output and output[-1].startswith("OSError"):
+                raise OSError(output[-1].partition("] ")[2])
             raise ValueError(f"exit status {child.returncode}: {output[-1] if output else 'it wrote nothing'}")
         model = onnx.load_from_string(out.read_bytes())
-    except Exception as error:  # Protobuf has error types of its own.
+    except (ValueError, DecodeError, subprocess.TimeoutExpired) as error:
         raise CheckFailedError(
             f"paddle2onnx could not write {ONNX_MODEL} ({gist(error)}). Nothing was replaced. "
-            "Check the free space, or use --onnx-only."
+            "Use --onnx-only, which does without it."
         ) from error
     # paddle2onnx writes weights as Constant nodes; quantisers and viewers look for initializers.
     graph = model.graph

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.bundle.manifest import END_TO_END_PADDLE, INPUT_NAME, PADDLE_GRAPHS, PADDLE_PARAMETERS
+from yolotiny.checkpoints.records import record_size
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.extras import require
 from yolotiny.network.numpy_ops import Arrays
@@ -56,7 +57,7 @@ def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
     planes = paddle.split(paddle.transpose(paddle.cast(image, "float32"), [0, 3, 1, 2]), 3, axis=1)
     if steps.planes == 1:
         weighted = [paddle.scale(plane, weight) for plane, weight in zip(planes, GREY_WEIGHTS, strict=True)]
-        planes = [paddle.floor(paddle.scale(paddle.add_n(weighted), 1.0, 0.5))]
+        planes = [paddle.cast(paddle.cast(paddle.scale(paddle.add_n(weighted), 1.0, 0.5), "int32"), "float32")]
     ordered = zip(planes if steps.channels == "rgb" else planes[::-1], *steps.mean_and_divisor, strict=True)
     scaled = [paddle.scale(x, 1 / float(divisor), -float(mean), bias_after_scale=False) for x, mean, divisor in ordered]
     return paddle.concat(scaled, 1)
@@ -149,8 +150,8 @@ def write_paddle(settings: Settings, arrays: Arrays, folder: Path, paddle_format
     pir, graph = paddle_format == "pir", folder / PADDLE_GRAPHS[paddle_format]
     _save(settings, arrays, graph.with_suffix(""), _raw_heads, pir)
     written = (folder / PADDLE_PARAMETERS).stat().st_size
-    if written < (needed := sum(array.nbytes for array in arrays.values())):
-        raise OSError(f"Paddle wrote only {written:,} bytes of {PADDLE_PARAMETERS}, which needs over {needed:,}")
+    if written < (needed := sum(record_size(array.shape) for array in arrays.values())):
+        raise OSError(f"Paddle wrote only {written:,} bytes of {PADDLE_PARAMETERS}, which needs {needed:,}")
     (_tidy_pir if pir else _tidy_program)(graph, settings.network.head_names)
 
 

@@ -62,7 +62,7 @@ def _worded(path: str) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        raise YolotinyError(f"{path} is a truncated or damaged archive ({gist(error)}). {COPY_AGAIN}") from error
+        raise YolotinyError(f"{path} is a damaged archive, truncated perhaps ({gist(error)}). {COPY_AGAIN}") from error
 
 
 @contextmanager

@@ -74,10 +74,9 @@ def _shift(found: Fit, checkpoint: Checkpoint) -> str | None:
     """Widths cannot be inferred from shifted tensors, so only the ranks and kernel sizes are compared."""
     shapes, names = found.network.shapes(unread=True), sorted(found.reading)
     direction = shift_of([shapes[name][2:] for name in names], [found.reading[name].shape[2:] for name in names])
-    if direction is None:
-        return None
-    name = next((name for name in names if len(shapes[name]) != len(found.reading[name].shape)), names[0])
-    return f"{checkpoint.path}: {_misshapen(found, name)} {shift_advice(direction)}"
+    # Another network's kernels can look shifted too, but only a shift puts a vector in a kernel's place.
+    name = next((name for name in names if len(shapes[name]) > len(found.reading[name].shape)), None)
+    return f"{checkpoint.path}: {_misshapen(found, name)} {shift_advice(direction)}" if direction and name else None
 
 
 def _misshapen(found: Fit, name: str) -> str:

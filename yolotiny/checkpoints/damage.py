@@ -64,15 +64,15 @@ def zero_tail_problem(path: str, count: int, place: str = "") -> str:
     )
 
 
-def text_mode_problem(data: bytes, path: str, *, stripped: bool = True) -> str | None:
+def text_mode_problem(data: bytes, path: str) -> str | None:
     """Recognise converted line ends in a file that has already proved unreadable."""
     feeds, pairs = data.count(b"\n"), data.count(b"\r\n")
     # In binary data a CR stands before an LF by chance, about once in 65,536 bytes.
     by_chance = feeds * data.count(b"\r") / max(len(data), 1)
     if feeds >= 2 and pairs == feeds:
         change = f"a CR stands before every one of its {feeds:,} LF bytes"
-    elif stripped and pairs == 0 and by_chance > 10:
-        change = "every CR LF pair in it has become a lone LF"
+    elif by_chance > 10 and pairs < by_chance / 20:
+        change = "its CR LF pairs have become lone LFs"
     elif data.count("\ufffd".encode()) > max(len(data) // 100, 3):
         change = "its bytes were re-encoded as text"
     else:

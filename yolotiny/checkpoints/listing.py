@@ -1,5 +1,6 @@
 """What `inspect` reports: the tensors of any checkpoint, and the differences between two."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from yolotiny.checkpoints.arrays import Survey, survey
 from yolotiny.checkpoints.checkpoint import MisfitError, Tensor
 from yolotiny.checkpoints.model import recorded_settings
+from yolotiny.checkpoints.reading import MANIFEST, RUN_RECORD, kind_of, locate
 from yolotiny.checkpoints.tensor_files import payload
 from yolotiny.checkpoints.values import not_finite
-from yolotiny.files import PathLike
+from yolotiny.errors import YolotinyError
+from yolotiny.files import PathLike, protect_inputs
 from yolotiny.network.network import Network
 
 
@@ -84,6 +87,14 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
         "problems": problems,
         "notes": notes,
     }
+
+
+def protect_checkpoints(target: PathLike, *sources: PathLike | None) -> None:
+    """Refuse to write a report over any part of a model: a file that was named, a sibling of it, or one in its folder."""
+    for path in (locate(source) for source in sources if source is not None):
+        protect_inputs(target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None)
+    if kind_of(Path(target)) not in ("absent", "unknown", "empty"):
+        raise YolotinyError(f"{target} is a model file or a picture, which a report must not overwrite. Choose another path.")
 
 
 def _difference(first: Tensor, second: Tensor) -> str | None:

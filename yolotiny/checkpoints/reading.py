@@ -46,6 +46,12 @@ def _with(path: Path, suffixes: tuple[str, ...], *others: str) -> list[Path]:
     return [candidate for candidate in candidates if candidate != path and candidate.is_file()]
 
 
+def holds_graph(path: Path) -> bool:
+    """Whether `path` is a frozen model, its folder, or the parameters beside one, however damaged."""
+    nearby = _visible(path) if path.is_dir() else [path, *_with(path, _GRAPH_SUFFIXES, "__model__")]
+    return any(kind_of(file) in _GRAPHS or file.name == "__model__" or file.suffix == ".pdmodel" for file in nearby)
+
+
 def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
@@ -56,7 +62,7 @@ def _blame_transfer(checkpoint: Checkpoint, data: bytes) -> Checkpoint:
         zeros = damage.zero_tail(data)
         if converted := damage.text_mode_problem(data, checkpoint.path):
             checkpoint.problems = [converted]
-        elif zeros >= 32 and "truncated" not in checkpoint.problems[0].removeprefix(checkpoint.path):
+        elif zeros >= 32 and "is truncated" not in checkpoint.problems[0].removeprefix(checkpoint.path):
             checkpoint.problems.insert(0, damage.zero_tail_problem(checkpoint.path, zeros))
     return checkpoint
 

@@ -17,7 +17,7 @@ from yolotiny.extras import require
 from yolotiny.files import PathLike, protect_inputs
 from yolotiny.progress import track
 from yolotiny.runtime.detections import Detections
-from yolotiny.runtime.engine import Engine
+from yolotiny.runtime.engine import Engine, EngineChoices
 from yolotiny.settings import Settings
 
 
@@ -81,7 +81,7 @@ def evaluate(
         if Path(report).suffix.lower() not in (".html", ".htm"):
             raise YolotinyError(f"{report} is not the name of a web page. End it in .html.")
     dataset = read_dataset(data, images, split).matched(settings.labels)
-    engine = Engine(opened, backend, device, precision)
+    engine = Engine(opened, EngineChoices(backend, device, precision))
     scores, found = measure(engine, dataset, settings)
     per_class, plan = _per_class(dataset, scores, settings.labels), engine.plan
     result = Evaluation(scores.ap, scores.ap50, per_class, len(found), dataset.skipped_boxes, plan.backend, plan.precision)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from yolotiny.network.layers import IMAGE, NORM_EPSILON
 from yolotiny.network.numpy_ops import Arrays, convolve
 from yolotiny.preprocessing import CHANNEL_ORDERS, NORMALIZATIONS
 from yolotiny.settings import Settings
+
+T = TypeVar("T")
 
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
@@ -29,7 +32,7 @@ class Inference:
     notes: list[str]
 
 
-def evenly_spaced(items: Sequence[Path], most: int) -> list[Path]:
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
     return [items[place] for place in np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]
 
 

@@ -20,14 +20,15 @@ from yolotiny.runtime.backend import Heads
 
 def read_back(path: Path) -> Checkpoint:
     """Read a model file with our own readers, which accept nothing short or shifted."""
-    checkpoint = read_onnx(path.read_bytes(), str(path)) if path.suffix == ".onnx" else scan(path)
-    checkpoint.require_sound()
-    return checkpoint
+    return read_onnx(path.read_bytes(), str(path)) if path.suffix == ".onnx" else scan(path)
 
 
 def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], network: Network) -> str:
     """Every parameter has the source's name, shape, byte sizes and bits, and a Paddle graph is the network's."""
     tensors = stored.named()
+    # All that an ONNX file's own hash can say is that something changed; the parameters may say what.
+    if stored.format != "onnx" or not tensors:
+        stored.require_sound()
     if missing := [entry.name for entry in expected if entry.name not in tensors]:
         raise CheckFailedError(f"{stored.path} lacks {some(missing)}.")
     wrong = []
@@ -48,6 +49,7 @@ def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], networ
         names = match_graph(network, stored.graph, any_input=Path(stored.graph.path).name == END_TO_END_PADDLE).names
         if crossed := [ours for ours in network.shapes() if names[ours] != ours]:
             raise CheckFailedError(f"{stored.graph.path} reads {names[crossed[0]]} where {crossed[0]} belongs.")
+    stored.require_sound()
     return f"{len(expected)} parameters: names, shapes, byte sizes and bits match"
 
 
@@ -63,7 +65,8 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
 
     from yolotiny.runtime.onnxruntime_backend import open_session
 
-    model = onnx.load(path)
+    model = onnx.load_from_string(path.read_bytes())
+    onnx.checker.check_model(model)
     readers = {name: node for node in reversed(model.graph.node) for name in node.input}
     del model.graph.output[:]
     for block in network.live_blocks:
@@ -75,25 +78,25 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
     return {block.name: sample(output) for block, output in zip(network.live_blocks, outputs, strict=True)}
 
 
-def first_divergence(path: Path, network: Network, reference: Reference) -> str:
+def first_divergence(path: Path, network: Network, reference: Reference) -> str | None:
     image = reference.second.image[:1]
     try:
         if path.suffix == ".onnx" and installed("onnxruntime"):
             layers = _onnx_samples(path, network, image)
         else:
-            stored = read_onnx(path.read_bytes(), str(path)) if path.suffix == ".onnx" else scan(path)
+            stored = read_back(path)
             names = match_graph(network, stored.graph).names if stored.graph else {name: name for name in network.shapes()}
             arrays = {ours: stored.named()[theirs].array for ours, theirs in names.items()}
             layers = sampled_forward(network, arrays, image)[1]
     except YolotinyError as error:
         return str(error)
     except Exception:  # The file is already known to be wrong; this is only the search for where.
-        return "It cannot be run layer by layer."
+        return None
     for name, expected in reference.layers.items():
         gap, allowed = difference(layers[name], expected)
         if not gap <= allowed:
             return f"The first layer that diverges is {name} (by {gap:.3g})."
-    return "Run layer by layer it agrees, so the fault is in the backend or in the reference."
+    return None
 
 
 def prove_outputs(
@@ -109,7 +112,7 @@ def prove_outputs(
             if not gap <= allowed:
                 raise CheckFailedError(
                     f"{path}: {name} is {gap:.3g} off the NumPy reference at {case}; {allowed:.3g} is allowed. "
-                    + first_divergence(path, network, reference)
+                    + (first_divergence(path, network, reference) or "No single layer is at fault; the backend may be.")
                 )
             worst = max(worst, gap)
     return f"within {worst:.1e} of NumPy at {', '.join(map(str, cases))}"

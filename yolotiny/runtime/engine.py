@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,26 +22,27 @@ from yolotiny.settings import Settings
 _GPU_BATCH = 16
 
 
+@dataclass(frozen=True)
+class EngineChoices:
+    backend: str = "auto"
+    device: str | int = "auto"
+    precision: str = "auto"
+    threads: int | None = None
+    reduced_decode: bool = False
+
+
 class Engine:
-    def __init__(
-        self,
-        bundle: Bundle,
-        backend: str = "auto",
-        device: str | int = "auto",
-        precision: str = "auto",
-        threads: int | None = None,
-        reduced_decode: bool = False,
-    ) -> None:
+    def __init__(self, bundle: Bundle, choices: EngineChoices) -> None:
         self.bundle, self.settings = bundle.require_sealed(), bundle.manifest.settings
-        self.threads = usable_cores() if threads is None else at_least("threads", threads, 1)
-        self.plan, self.backends = select(bundle, backend, device, precision, self.threads)
+        self.threads = usable_cores() if choices.threads is None else at_least("threads", choices.threads, 1)
+        self.plan, self.backends = select(bundle, choices.backend, choices.device, choices.precision, self.threads)
         # The backend has checked its own file. Damage to another shows that this copy cannot be trusted either.
         for name in {ONNX_MODEL, PADDLE_PARAMETERS, bundle.paddle_graph or ""}:
             if bundle.has(name) and name != model_file(bundle, self.plan.backend, self.plan.arithmetic):
                 bundle.checked(name)
         self._turns = itertools.cycle(self.backends)
         self._trim_to = self.settings.network.size_step if self.plan.precision.endswith(TRIM) else 0
-        self._enough = self.settings.size if reduced_decode else None
+        self._enough = self.settings.size if choices.reduced_decode else None
 
     @property
     def workers(self) -> int:

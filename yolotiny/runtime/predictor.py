@@ -10,7 +10,7 @@ from yolotiny.errors import YolotinyError
 from yolotiny.files import PathLike
 from yolotiny.images import ImageLike
 from yolotiny.runtime.detections import Detections
-from yolotiny.runtime.engine import Engine
+from yolotiny.runtime.engine import Engine, EngineChoices
 
 
 def _many(images: Iterable[ImageLike]) -> Iterable[ImageLike]:
@@ -38,7 +38,7 @@ class Predictor:
         *,
         reduced_decode: bool = False,
     ) -> None:
-        self._engine = Engine(open_bundle(bundle), backend, device, precision, threads, reduced_decode)
+        self._engine = Engine(open_bundle(bundle), EngineChoices(backend, device, precision, threads, reduced_decode))
 
     @property
     def backend(self) -> str:

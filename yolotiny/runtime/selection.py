@@ -38,7 +38,6 @@ _KINDS = {
     "tensorrt": _Kind("onnxruntime", None, ("onnxruntime_backend.TensorRtBackend", _GPU_PRECISIONS)),
 }
 BACKENDS = tuple(_KINDS)
-CPU_BACKENDS = tuple(name for name, kind in _KINDS.items() if kind.cpu)
 
 
 @dataclass(frozen=True)
@@ -139,6 +138,11 @@ def variant_fault(bundle: Bundle, variant: Variant, backend: Backend) -> str | N
     return f"its outputs are {error:.1%} off the reference here, against {variant.reference_error:.1%} where it was judged"
 
 
+def precisions_of(backend: str, gpus: tuple[int, ...]) -> tuple[str, ...]:
+    adapter = _KINDS[backend].gpu if gpus else _KINDS[backend].cpu
+    return adapter[1] if adapter else ()
+
+
 def backend_order() -> list[str]:
     """Fastest first. OpenVINO leads on x86 only."""
     return [*BACKENDS] if is_x86() else ["onnxruntime", *(name for name in BACKENDS if name != "onnxruntime")]
@@ -175,7 +179,7 @@ def _select_on(bundle: Bundle, backend: str, precision: str, gpus: tuple[int, ..
             continue
         try:
             backends = open_backends(bundle, plan, threads)
-            fault = variant_fault(bundle, variant, backends[0])
+            fault = None if plan.arithmetic == "fp32" else variant_fault(bundle, variant, backends[0])
         except DamagedBundleError:
             raise
         except YolotinyError as error:

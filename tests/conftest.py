@@ -1,0 +1,99 @@
+import json
+import logging
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import yolotiny
+from tests.support import EVERYTHING, FLUID, LABELS, darknet_bytes, random_arrays
+from yolotiny.cli.main import build_app, run
+from yolotiny.errors import log
+from yolotiny.network.cfg import parse_cfg
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+_CACHE = tempfile.TemporaryDirectory(prefix="yolotiny-tests-")
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def refused(self, *words):
+        assert self.status == 2, self
+        for word in words:
+            assert str(word) in self.err, self.err
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run the command line in this process. A traceback would fail the test."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            run(build_app(), "yolotiny", [str(argument) for argument in arguments])
+        log.handlers, log.propagate = [], True
+        log.setLevel(logging.NOTSET)
+        return Outcome(stop.value.code or 0, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    """The demo with every model file. Tests must not change it."""
+    out = tmp_path_factory.mktemp("demo") / "bundle"
+    yolotiny.freeze("demo", out, end_to_end=True)
+    return out
+
+
+@pytest.fixture(scope="session")
+def letterboxed(tmp_path_factory):
+    out = tmp_path_factory.mktemp("letterboxed") / "bundle"
+    yolotiny.freeze("demo", out, resize="letterbox", onnx_only=True)
+    return out
+
+
+@pytest.fixture
+def own_bundle(bundle, tmp_path):
+    return shutil.copytree(bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def quick_freeze(tmp_path):
+    def freeze(weights=FLUID / "single-bare", name="quick", **options):
+        yolotiny.freeze(weights, tmp_path / name, **{"onnx_only": True, "labels": LABELS, **options})
+        return tmp_path / name
+
+    return freeze
+
+
+@pytest.fixture
+def arrays():
+    return yolotiny.read_checkpoint(FLUID / "folder")
+
+
+@pytest.fixture
+def everything(tmp_path):
+    """Darknet weights, with their cfg beside them, for the network that has every kind of layer."""
+    (tmp_path / "all.cfg").write_text(EVERYTHING)
+    (tmp_path / "all.weights").write_bytes(darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all"))))
+    return tmp_path / "all.weights"

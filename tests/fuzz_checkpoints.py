@@ -1,0 +1,81 @@
+"""Fuzz the readers with atheris: python tests/fuzz_checkpoints.py -max_total_time=120
+
+The property tests use the same seeds and the same harness.
+"""
+
+import io
+import json
+import logging
+import shutil
+import sys
+import tarfile
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+if __name__ == "__main__":
+    import atheris
+
+    sys.path.insert(0, str(Path(__file__).parent.parent))
+
+with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" else nullcontext():
+    import numpy as np
+    from safetensors.numpy import save
+
+    from tests.support import CHECKPOINTS, EVERYTHING, FLUID, darknet_bytes, random_arrays
+    from yolotiny import YolotinyError
+    from yolotiny.checkpoints.arrays import read_checkpoint
+    from yolotiny.checkpoints.listing import list_checkpoint
+    from yolotiny.checkpoints.model import Choices, load_model
+    from yolotiny.network.cfg import parse_cfg
+
+GRAPHS = {"program": CHECKPOINTS / "paddle-2.6/frozen/model.pdmodel", "pir": CHECKPOINTS / "paddle-3.3/frozen/model.json"}
+
+
+def seeds():
+    arrays = read_checkpoint(FLUID / "folder")
+    np.savez(npz := io.BytesIO(), **arrays)
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w:gz") as archive:
+        archive.add(FLUID / "frozen-combined", "model")
+    return {
+        "single": (FLUID / "single-bare").read_bytes(),
+        "pdparams": (CHECKPOINTS / "paddle-2.6/wrapped.pdparams").read_bytes(),
+        "protocol2": (FLUID / "static-save/model.pdparams").read_bytes(),
+        "safetensors": save(arrays),
+        "npz": npz.getvalue(),
+        "tar": tar.getvalue(),
+        "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all"))),
+        **{name: path.read_bytes() for name, path in GRAPHS.items()},
+    }
+
+
+def exercise(folder, name, content):
+    """Anything but a YolotinyError escapes."""
+    path = folder / f"{name}.bin"
+    path.write_bytes(content)
+    if name == "darknet":
+        path.with_suffix(".cfg").write_text(EVERYTHING)
+    if name in GRAPHS and not path.with_suffix(".pdiparams").exists():
+        shutil.copy(GRAPHS[name].with_suffix(".pdiparams"), path.with_suffix(".pdiparams"))
+    try:
+        json.dumps(list_checkpoint(path), allow_nan=False)
+        model = load_model(path, Choices())
+    except YolotinyError:
+        return "refused"
+    live = model.weights.live
+    assert {name: array.shape for name, array in live.items()} == model.settings.network.shapes()
+    assert all(np.isfinite(array).all() for array in live.values())
+    return "read"
+
+
+if __name__ == "__main__":
+    logging.disable()
+    known = seeds()
+    with tempfile.TemporaryDirectory() as scratch:
+        (corpus := Path(scratch, "corpus")).mkdir()
+        for number, content in enumerate(known.values()):
+            (corpus / str(number)).write_bytes(bytes([number]) + content)
+            (corpus / f"{number}-start").write_bytes(bytes([number]) + content[:1500])
+        arguments = [*sys.argv, "-timeout=10", "-rss_limit_mb=1000", str(corpus)]
+        atheris.Setup(arguments, lambda data: data and exercise(Path(scratch), list(known)[data[0] % len(known)], data[1:]))
+        atheris.Fuzz()

@@ -1,0 +1,26 @@
+from typing import Annotated
+
+from typer import Argument
+
+from yolotiny.cli import flags
+from yolotiny.cli.flags import option
+from yolotiny.cli.output import print_json
+
+
+def command(
+    bundle: flags.Bundle,
+    image: Annotated[str, Argument(metavar="IMAGE", help="The picture to look at.")],
+    out: Annotated[str, option("--out", "PNG", "The picture to write.")],
+    layer: Annotated[str | None, option("--layer", "LAYER", "A name such as conv2d_4, or a cfg layer's number.")] = None,
+    limit: Annotated[int, option("--limit", "N", "The most channels to show.", min=1, max=1024)] = 64,
+    as_json: flags.Json = False,
+) -> None:
+    """Draw the network's input, one layer's channels, and each head's objectness."""
+    from yolotiny.bundle.bundle import open_bundle
+    from yolotiny.files import protect_inputs
+    from yolotiny.images import save_image
+    from yolotiny.runtime.features import feature_picture
+
+    protect_inputs(out, image)
+    save_image(out, feature_picture(open_bundle(bundle), image, layer, limit))
+    print_json({"written": [out]}) if as_json else print(f"Wrote {out}")

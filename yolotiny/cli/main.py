@@ -1,0 +1,96 @@
+"""The two entry points."""
+
+import logging
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from yolotiny import __version__
+from yolotiny.errors import YolotinyError, log
+
+_COMMANDS = {
+    "Freeze": ("freeze", "inspect", "convert"),
+    "Check": ("verify", "eval", "diagnose"),
+    "Run": ("predict", "optimize", "bench", "features"),
+    "Train": ("train", "pretrain"),
+    "Deploy": ("deploy", "serve"),
+}
+_EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from yolotiny.text import printable
+
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"yolotiny {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Freeze, prove, export and run PaddlePaddle YOLOv3-tiny models."""
+
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def build_app() -> typer.Typer:
+    app = _new_app()
+    app.callback(no_args_is_help=True, epilog=_EXIT_STATUS)(_options)
+    for panel, names in _COMMANDS.items():
+        for name in names:
+            module = import_module(f"yolotiny.cli.{name}")
+            app.command(name, cls=getattr(module, "Command", None), rich_help_panel=panel)(module.command)
+    return app
+
+
+def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
+    # Paddle gives the root logger a handler of its own, which would repeat every line.
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", module="PIL")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name=name)
+    except YolotinyError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_PIPE_CLOSED)
+    except OSError as error:
+        log.error("%s: %s. Check the path, its permissions and the free space.", error.filename or "A file", error.strerror)
+        sys.exit(YolotinyError.exit_status)
+    except MemoryError:
+        log.error("There is not enough memory. Use a smaller input size or batch.")
+        sys.exit(YolotinyError.exit_status)
+
+
+def main() -> None:
+    run(build_app(), "yolotiny")
+
+
+def freeze_main() -> None:
+    app = _new_app()
+    app.command(epilog=_EXIT_STATUS)(import_module("yolotiny.cli.freeze").command)
+    run(app, "yolotiny-freeze")

@@ -1,0 +1,30 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from yolotiny.cli import flags
+from yolotiny.cli.flags import option
+from yolotiny.cli.output import figure, print_json, table
+
+
+def command(
+    bundle: flags.Bundle,
+    data: flags.Data = None,
+    images: flags.Images = None,
+    split: flags.Split = None,
+    max_drop: Annotated[float, option("--max-drop", "X", "The AP50 that a faster choice may lose.")] = 0.01,
+    backend: flags.Backend = "auto",
+    device: flags.Device = "cpu",
+    as_json: flags.Json = False,
+) -> None:
+    """Try lower precisions and trimmed padding, and keep in the bundle those that stay accurate."""
+    from yolotiny.checks.optimization import optimize
+
+    trials = optimize(bundle, data=data, images=images, split=split, max_drop=max_drop, backend=backend, device=device)
+    if as_json:
+        print_json([asdict(trial) for trial in trials])
+        return
+    rows = (
+        (t.precision, figure(t.ap50), figure(t.drop, "+.4f"), figure(t.images_per_second, ".0f"), "yes" if t.kept else "no", t.detail)
+        for t in trials
+    )
+    print(table(("precision", "AP50", "drop", "images/s", "kept", ""), rows, right=(1, 2, 3)))

@@ -1,0 +1,82 @@
+import json
+from collections import Counter
+from typing import Annotated, Any
+
+from typer import Argument
+from typer.core import TyperCommand
+
+from yolotiny.cli import flags
+from yolotiny.cli.flags import option
+from yolotiny.errors import YolotinyError, log
+
+_MANY = "Large jobs"
+_LOCAL = "local"
+_MOST_LISTED = 20
+
+
+class Command(TyperCommand):
+    """Typer has no flag whose value is optional, so a bare `--ray` is given its default here."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        def is_address(word: str) -> bool:
+            return word in ("auto", _LOCAL) or (":" in word and word.rpartition(":")[2].isdecimal())
+
+        pairs = zip(args, [*args[1:], ""], strict=False)
+        return super().parse_args(ctx, [f"--ray={_LOCAL}" if w == "--ray" and not is_address(n) else w for w, n in pairs])
+
+
+def _summary(row: dict[str, Any]) -> str:
+    counts = Counter(found["label"] for found in row["detections"])
+    place = row["source"] + (f" frame {row['frame']}" if "frame" in row else "")
+    return f"{place}: " + (", ".join(f"{count} {label}" for label, count in counts.items()) or "nothing")
+
+
+def command(
+    bundle: flags.Bundle,
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N or demo.")],
+    score: flags.Score = None,
+    nms: flags.Nms = None,
+    max_boxes: flags.MaxBoxes = None,
+    out: Annotated[str | None, option("--out", "DIR", "Write detections.jsonl and each --format here.")] = None,
+    formats: Annotated[
+        list[str] | None, option("--format", "NAME", "pictures (the default without --ray), jsonl, coco, yolo or parquet.")
+    ] = None,
+    frames: Annotated[int | None, option("--frames", "N", "Stop each video or camera after this many frames.", min=1)] = None,
+    backend: flags.Backend = "auto",
+    device: flags.Device = "auto",
+    precision: flags.Precision = "auto",
+    threads: flags.Threads = None,
+    reduced_decode: Annotated[bool, option("--reduced-decode", None, "Decode large JPEGs at a fraction of their size.", flags.RUNNING)] = False,
+    shard: Annotated[str | None, option("--shard", "I/N", "Take part I, from 0, of N stable parts.", _MANY)] = None,
+    resume: Annotated[bool, option("--resume", None, "Skip what is already written in --out.", _MANY)] = False,
+    ray: Annotated[str | None, option("--ray", "[ADDRESS]", "Run on this Ray cluster, or on a local one.", _MANY)] = None,
+    actors: Annotated[int | None, option("--actors", "N", "Ray actors; by default as many as fit.", _MANY, min=1)] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Detect objects in images, videos or a camera."""
+    from yolotiny.bundle.bundle import open_bundle
+    from yolotiny.runtime.engine import EngineChoices
+    from yolotiny.runtime.job import Job, local_rows
+    from yolotiny.text import printable
+
+    opened = open_bundle(bundle).require_sealed()
+    settings = opened.manifest.settings.with_thresholds(score, nms, max_boxes)
+    choices = EngineChoices(backend, device, precision, threads, reduced_decode)
+    job = Job.plan(opened, settings, sources, out, formats or ["jsonl"] * bool(ray and out), shard, resume)
+    if ray:
+        from yolotiny.cluster.batch import ray_rows
+
+        rows = ray_rows(job, choices, None if ray == _LOCAL else ray, actors)
+    else:
+        rows = local_rows(job, choices, frames)
+    for row in job.record(rows):
+        if "error" in row:
+            log.error("%s", row["error"])
+        if as_json:
+            print(json.dumps(row), flush=True)
+        elif "error" not in row and (out is None or len(job.sources) <= _MOST_LISTED):
+            print(printable(_summary(row)), flush=True)
+    if out:
+        log.info("Wrote %s", out)
+    if job.failures:
+        raise YolotinyError(f"{job.failures} of the sources could not be read; the others were processed.")

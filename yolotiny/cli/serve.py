@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from yolotiny.cli import flags
+from yolotiny.cli.flags import option
+
+_LOAD = "Load"
+
+
+def command(
+    bundle: flags.Bundle,
+    host: Annotated[str, option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("--port", "N", "The port to listen on.", min=1, max=65535)] = 8000,
+    token: Annotated[str | None, option("--token", "TEXT", "Require this bearer token.", envvar="YOLOTINY_TOKEN")] = None,
+    replicas: Annotated[int, option("--replicas", "N", "Copies of the model.", _LOAD, min=1)] = 1,
+    max_batch: Annotated[int, option("--max-batch", "N", "The most images a replica takes at once.", _LOAD, min=1)] = 8,
+    max_queue: Annotated[int, option("--max-queue", "N", "Waiting requests beyond this get 503.", _LOAD, min=1)] = 64,
+    max_body_mb: Annotated[float, option("--max-body-mb", "MB", "Larger requests get 413.", _LOAD, min=0.001)] = 20,
+    backend: flags.Backend = "auto",
+    device: flags.Device = "auto",
+    precision: flags.Precision = "auto",
+    threads: flags.Threads = None,
+) -> None:
+    """Verify a bundle, and serve it over HTTP on Ray Serve."""
+    from yolotiny.cluster.serving import ServeOptions, serve
+
+    load = (replicas, max_batch, max_queue, max_body_mb)
+    serve(ServeOptions(bundle, token, *load, backend, device, precision, threads), host, port)

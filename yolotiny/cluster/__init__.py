@@ -1,0 +1,1 @@
+"""Batch inference on Ray Data, and serving on Ray Serve."""

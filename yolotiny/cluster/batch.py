@@ -1,0 +1,83 @@
+"""`predict --ray`: one Predictor for each actor on Ray Data."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
+from yolotiny.errors import YolotinyError, gist, log
+from yolotiny.extras import require
+from yolotiny.runtime.engine import Engine, EngineChoices
+from yolotiny.runtime.job import Job, Rows, image_row
+from yolotiny.runtime.overlap import ordered_map
+from yolotiny.settings import Settings
+
+_IMAGES_PER_TASK = 16
+
+
+class Detector:
+    def __init__(self, files: list[Any], choices: EngineChoices, settings: Settings) -> None:
+        self.files, self.choices, self.settings = files, choices, settings
+        self.engine: Engine | None = None
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
+        try:
+            self.engine = engine = self.engine or unpack(require("ray").get(self.files[0]), self.choices)
+        except YolotinyError as error:
+            # Ray would restart a failing actor and bury the cause.
+            return {"row": [json.dumps({"refusal": str(error)})]}
+
+        def work(entry: str) -> str:
+            label, path = json.loads(entry)
+            return json.dumps(image_row(engine, self.settings, label, path, streaming=True))
+
+        return {"row": list(ordered_map(work, batch["item"], engine.workers))}
+
+
+def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int | None) -> Rows:
+    """Rows come back to this process, which alone writes them: Ray hands over each once, even after a retry."""
+    if video := next((source for source in job.sources if not source.is_image), None):
+        raise YolotinyError(f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it.")
+    if "pictures" in job.formats:
+        raise YolotinyError("--ray draws no pictures. Use --format jsonl, parquet, coco or yolo.")
+    if not job.sources:
+        return
+    (gpus, device), threads = gpus_for(choices.device), choices.threads or 1
+    # As JSON, since a file name need not be valid UTF-8.
+    items = [json.dumps([source.label, os.fspath(Path(source.label).absolute())]) for source in job.sources]
+    tasks = -(-len(items) // _IMAGES_PER_TASK)
+    with ray_session(address) as ray:
+        data, resources = require("ray.data"), ray.cluster_resources()
+        room = int(min(resources.get("CPU", 0) // threads, resources.get("GPU", 0) if gpus else float("inf")))
+        if room < (actors or 1):
+            raise YolotinyError(
+                f"Ray has {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs, which is room for {room} "
+                f"actors on {device} with {threads} threads. Add nodes, or change --actors, --threads or --device."
+            )
+        context, size = data.DataContext.get_current(), min(actors or room, tasks)
+        context.enable_progress_bars, context.print_on_execution_start = False, False
+        context.execution_options.preserve_order = True
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        log.info("Using %d Ray actors on %s.", size, device)
+        results = data.from_items(items, override_num_blocks=tasks).map_batches(
+            Detector,
+            fn_constructor_args=([ray.put(pack(job.bundle))], replace(choices, device=device, threads=threads), job.settings),
+            compute=data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
+            batch_size=None,
+            num_cpus=threads,
+            num_gpus=gpus,
+        )
+        try:
+            for entry in results.iter_rows():
+                if "refusal" in (row := json.loads(entry["row"])):
+                    raise YolotinyError(f"A Ray actor cannot run {job.bundle.path}: {row['refusal']}")
+                yield row
+        except ray.exceptions.RayError as error:
+            raise YolotinyError(
+                f"The Ray job failed: {gist(error)}. Check that every node has yolotiny[ray], then add --resume."
+            ) from error

@@ -1,0 +1,64 @@
+"""Start or join Ray, and carry a bundle to its nodes."""
+
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.checkpoints.reading import MANIFEST
+from yolotiny.errors import YolotinyError, gist
+from yolotiny.extras import NO_REPORTING, require
+from yolotiny.machine import usable_cores
+from yolotiny.runtime.engine import Engine, EngineChoices
+from yolotiny.runtime.selection import parse_device
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[Any]:
+    """With no address, a private Ray that listens on loopback and ends with the block."""
+    if address is None:
+        # Despite its name this switch holds on Linux too; without it Ray binds its ports to the machine's own address.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray = require("ray", "Running on Ray")
+    local = {"num_cpus": usable_cores(), "include_dashboard": False, "object_store_memory": 512 << 20}
+    quiet = {"log_to_driver": False, "logging_level": logging.ERROR, "runtime_env": {"env_vars": NO_REPORTING}}
+    try:
+        ray.init(address or "local", **quiet, **({} if address else local))
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise YolotinyError(f"Ray at {address or 'this machine'} cannot be reached: {gist(error)}. Check `ray status`.") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def pack(bundle: Bundle) -> dict[str, bytes]:
+    """The files that a Predictor may need."""
+    names = [name for name in bundle.manifest.files if not name.startswith("end_to_end")]
+    files = {name: bundle.checked(name).read_bytes() for name in names}
+    return files if bundle.lone else {**files, MANIFEST: bundle.locate(MANIFEST).read_bytes()}
+
+
+def unpack(files: dict[str, bytes], choices: EngineChoices) -> Engine:
+    folder = Path(tempfile.mkdtemp(prefix="yolotiny-", dir=_session_folder()))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return Engine(open_bundle(folder), choices)
+
+
+def _session_folder() -> str | None:
+    """Ray kills its workers without warning, so their copies go where Ray keeps its own leftovers."""
+    node = getattr(require("ray._private.worker"), "_global_node", None)
+    return node and node.get_session_dir_path()
+
+
+def gpus_for(device: str | int) -> tuple[int, str]:
+    """How many GPUs to reserve for an actor, and the device it then sees. Ray chooses the cards."""
+    return (1, "cuda:0") if parse_device(device) else (0, "cpu")

@@ -1,0 +1,17 @@
+"""Gate a bundle in your own tests."""
+
+from typing import Any
+
+from yolotiny.checks.verification import verify
+from yolotiny.files import PathLike
+
+__all__ = ["assert_verified"]
+
+
+def assert_verified(bundle: PathLike, **gates: Any) -> None:
+    """Fail the test, naming each failed check, unless `yolotiny.verify(bundle, **gates)` passes."""
+    __tracebackhide__ = True  # pytest then points at the caller's line.
+    verdict = verify(bundle, **gates)
+    if not verdict.passed:
+        failed = (f"{check.name}: {check.detail}" for check in verdict.checks if check.status == "fail")
+        raise AssertionError("\n".join([f"{bundle} {verdict.summary}", *failed]))
