@@ -29,7 +29,10 @@ with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" 
     from yolotiny.checkpoints.model import Choices, load_model
     from yolotiny.network.cfg import parse_cfg
 
-GRAPHS = {"program": CHECKPOINTS / "paddle-2.6/frozen/model.pdmodel", "pir": CHECKPOINTS / "paddle-3.3/frozen/model.json"}
+GRAPHS = {
+    "program": CHECKPOINTS / "paddle-2.6/frozen/model.pdmodel",
+    "pir": CHECKPOINTS / "paddle-3.3/frozen/model.json",
+}
 
 
 def seeds():
@@ -77,5 +80,7 @@ if __name__ == "__main__":
             (corpus / str(number)).write_bytes(bytes([number]) + content)
             (corpus / f"{number}-start").write_bytes(bytes([number]) + content[:1500])
         arguments = [*sys.argv, "-timeout=10", "-rss_limit_mb=1000", str(corpus)]
-        atheris.Setup(arguments, lambda data: data and exercise(Path(scratch), list(known)[data[0] % len(known)], data[1:]))
+        atheris.Setup(
+            arguments, lambda data: data and exercise(Path(scratch), list(known)[data[0] % len(known)], data[1:])
+        )
         atheris.Fuzz()

@@ -13,7 +13,19 @@ _SETUP = (
     "ip link set lo up && ip link add outer type veth peer name peer && ip address add 192.0.2.1/24 dev outer"
     ' && ip link set outer up && ip link set peer up && "$@"; exit $?'
 )
-PREFIX = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child", "sh", "-c", _SETUP, "sh"]
+PREFIX = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--mount-proc",
+    "--fork",
+    "--kill-child",
+    "sh",
+    "-c",
+    _SETUP,
+    "sh",
+]
 
 
 def _available():

@@ -25,7 +25,12 @@ REAL = Path(os.environ.get("YOLOTINY_TEST_DATA", ROOT.parent / "shared/data"))
 needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="no real weights and data sets: set YOLOTINY_TEST_DATA")
 BACKENDS = [
     pytest.param(name, marks=pytest.mark.skipif(not installed(package), reason=f"{package} is not installed"))
-    for name, package in {"paddle": "paddle", "onnxruntime": "onnxruntime", "openvino": "openvino", "opencv": "cv2"}.items()
+    for name, package in {
+        "paddle": "paddle",
+        "onnxruntime": "onnxruntime",
+        "openvino": "openvino",
+        "opencv": "cv2",
+    }.items()
 ]
 
 # Every kind of layer, on one channel, with three heads.
@@ -106,7 +111,9 @@ def snapshot(folder):
 
 
 def python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
 
 
 def without(*packages):

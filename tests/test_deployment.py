@@ -17,7 +17,7 @@ from tests.support import flip_bit, python
 @pytest.fixture
 def workflow(cli, letterboxed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    odd = shutil.copytree(letterboxed, tmp_path / "my: \"model\" $(x) #1")
+    odd = shutil.copytree(letterboxed, tmp_path / 'my: "model" $(x) #1')
     assert cli("deploy", odd, "--target", "github-actions", "--out", "out").status == 0
     return tmp_path / "out/.github/workflows/yolotiny-verify.yml"
 
@@ -34,7 +34,9 @@ def test_the_workflows_steps_gate_a_bundle_with_any_name(workflow, tmp_path):
     environment = {**os.environ, **job["env"], "PATH": path, "GITHUB_STEP_SUMMARY": "summary"}
     steps = [step["run"] for step in job["steps"] if "run" in step and not step["run"].startswith("pip")]
     flip_bit(tmp_path / job["env"]["BUNDLE"] / "reference.npz")
-    assert [subprocess.run(["bash", "-c", step], env=environment, capture_output=True).returncode for step in steps] == [1, 0]
+    assert [
+        subprocess.run(["bash", "-c", step], env=environment, capture_output=True).returncode for step in steps
+    ] == [1, 0]
     assert "FAILED" in (tmp_path / "summary").read_text()
     assert "<failure" in (tmp_path / "yolotiny-junit.xml").read_text()
 
@@ -49,7 +51,10 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_model(cli, bundle, 
     assert config.HasField("dynamic_batching")
     for entry, value in zip([*config.input, *config.output], [*graph.input, *graph.output], strict=True):
         tensor = value.type.tensor_type
-        assert (entry.name, schema.DataType.Name(entry.data_type)) == (value.name, "TYPE_" + onnx.TensorProto.DataType.Name(tensor.elem_type).replace("FLOAT", "FP32"))
+        assert (entry.name, schema.DataType.Name(entry.data_type)) == (
+            value.name,
+            "TYPE_" + onnx.TensorProto.DataType.Name(tensor.elem_type).replace("FLOAT", "FP32"),
+        )
         shape = entry.reshape.shape if entry.HasField("reshape") else entry.dims
         assert all(side.dim_value in (0, size) for side, size in zip(tensor.shape.dim[1:], shape, strict=True))
 
@@ -63,7 +68,8 @@ def test_the_docker_context_has_no_paddle_and_a_wheel_that_runs(cli, bundle, tmp
     assert f"COPY {wheel.name} ./" in lines
     assert json.loads(lines[-1].removeprefix("CMD"))[:3] == ["yolotiny", "serve", "bundle"]
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    code = "import yolotiny; yolotiny.freeze('demo', '../b', onnx_only=True); import yolotiny.models as m; print(m.__file__)"
+    code = "import yolotiny; yolotiny.freeze('demo', '../b', onnx_only=True); "
+    code += "import yolotiny.models as m; print(m.__file__)"
     assert python("-c", code, cwd=tmp_path / "site").stdout.startswith(str(tmp_path / "site"))
 
 

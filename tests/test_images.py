@@ -28,7 +28,10 @@ def gap(pixels, expected=BGR):
     return np.abs(pixels.astype(int) - expected).mean()
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG"), ("RGB", "BMP"), ("RGB", "WEBP"), ("RGB", "TIFF")])
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG"), ("RGB", "BMP"), ("RGB", "WEBP"), ("RGB", "TIFF")],
+)
 def test_colour_modes(mode, kind):
     image = PICTURE.quantize() if mode == "P" else PICTURE.convert(mode)
     assert gap(load_image(encoded(image, kind))) < 4
@@ -108,8 +111,12 @@ def test_letterbox_fits_any_shape_and_maps_back(width, height, trim):
 )
 def test_normalisations_by_arithmetic(name, red, blue):
     pure_red = np.array([[[[0, 0, 255]]]], np.uint8)
-    assert Preprocessing(1, 1, normalize=name).to_input(pure_red).ravel()[[0, 2]] == pytest.approx([red, blue], abs=1e-5)
-    assert Preprocessing(1, 1, normalize=name, channels="bgr").to_input(pure_red).ravel()[[2, 0]] == pytest.approx([red, blue], abs=1e-5)
+    assert Preprocessing(1, 1, normalize=name).to_input(pure_red).ravel()[[0, 2]] == pytest.approx(
+        [red, blue], abs=1e-5
+    )
+    assert Preprocessing(1, 1, normalize=name, channels="bgr").to_input(pure_red).ravel()[[2, 0]] == pytest.approx(
+        [red, blue], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", NORMALIZATIONS)

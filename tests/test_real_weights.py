@@ -33,8 +33,13 @@ def frozen(tmp_path_factory):
 
 
 def test_the_first_convolution_has_1758_bytes(cli, tmp_path):
-    outcome = cli("freeze", "--weights", BCCD / "yolo-v3-tiny", "--labels", BCCD / "labels.txt", "--out", tmp_path / "b")
-    assert next(line for line in outcome.out.splitlines() if line.startswith("conv2d_0.w_0")).split()[-2:] == ["1,728", "1,758"]
+    outcome = cli(
+        "freeze", "--weights", BCCD / "yolo-v3-tiny", "--labels", BCCD / "labels.txt", "--out", tmp_path / "b"
+    )
+    assert next(line for line in outcome.out.splitlines() if line.startswith("conv2d_0.w_0")).split()[-2:] == [
+        "1,728",
+        "1,758",
+    ]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -63,8 +68,14 @@ def test_our_yolov3_tiny_is_darknets():
 
 
 def test_the_published_weights_are_recognised(cli, tmp_path):
-    alone = cli("freeze", "--weights", shutil.copy(PUBLISHED, tmp_path / "w"), "--onnx-only", "--json", "--out", tmp_path / "b")
-    assert (alone.json["masks"], alone.json["labels"], alone.err) == ([[3, 4, 5], [1, 2, 3]], (DARKNET / "coco.names").read_text().splitlines(), "")
+    alone = cli(
+        "freeze", "--weights", shutil.copy(PUBLISHED, tmp_path / "w"), "--onnx-only", "--json", "--out", tmp_path / "b"
+    )
+    assert (alone.json["masks"], alone.json["labels"], alone.err) == (
+        [[3, 4, 5], [1, 2, 3]],
+        (DARKNET / "coco.names").read_text().splitlines(),
+        "",
+    )
     with_cfg = cli("freeze", "--weights", PUBLISHED, "--onnx-only", "--json", "--out", tmp_path / "b")
     assert with_cfg.json["masks"] == [[3, 4, 5], [0, 1, 2]]
     assert '--masks "3,4,5;1,2,3"' in with_cfg.err
@@ -78,7 +89,11 @@ def test_darknet_to_pdparams_and_back(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "data", "split", "expected"),
-    [("bccd", BCCD, "test", (0.523, 0.869)), ("true-masks", COCO, None, (0.196, 0.398)), ("yolov3-tiny", COCO, None, (0.121, 0.225))],
+    [
+        ("bccd", BCCD, "test", (0.523, 0.869)),
+        ("true-masks", COCO, None, (0.196, 0.398)),
+        ("yolov3-tiny", COCO, None, (0.121, 0.225)),
+    ],
 )
 def test_eval_equals_pycocotools(frozen, name, data, split, expected):
     result = yolotiny.evaluate(frozen(name), data, split=split)
@@ -97,6 +112,9 @@ def test_diagnose_on_bccd(frozen, quick_freeze):
 
 
 def test_stream_equals_one_at_a_time_on_another_backend(frozen):
-    paths, plain = sorted((REAL / "coco/images").iterdir())[:24], yolotiny.Predictor(frozen("true-masks"), "onnxruntime")
+    paths, plain = (
+        sorted((REAL / "coco/images").iterdir())[:24],
+        yolotiny.Predictor(frozen("true-masks"), "onnxruntime"),
+    )
     for path, found in zip(paths, yolotiny.Predictor(frozen("true-masks")).stream(paths), strict=True):
         np.testing.assert_allclose(found.boxes, plain(path).boxes, atol=0.02)

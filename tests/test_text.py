@@ -22,7 +22,12 @@ def test_western_accents_are_not_taken_for_chinese(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("Größe".encode("cp1252"), "ambiguous"), (b"\n \n", "no class names"), (b"\x01\x02", "binary"), (b"a" * 2_000_000, "limit")],
+    [
+        ("Größe".encode("cp1252"), "ambiguous"),
+        (b"\n \n", "no class names"),
+        (b"\x01\x02", "binary"),
+        (b"a" * 2_000_000, "limit"),
+    ],
     ids=range(4),
 )
 def test_unusable_labels_are_refused(tmp_path, content, words):

@@ -101,7 +101,9 @@ def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step, where the system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     current_folder, exchange = -100, 2
-    return bool(rename and not rename(current_folder, os.fsencode(first), current_folder, os.fsencode(second), exchange))
+    return bool(
+        rename and not rename(current_folder, os.fsencode(first), current_folder, os.fsencode(second), exchange)
+    )
 
 
 def _move_folder(draft: Path, target: Path) -> None:

@@ -44,11 +44,15 @@ def channel_grid(features: np.ndarray, *, limit: int = 64, side: int = 80) -> np
     for channel in np.nan_to_num(np.asarray(features[:limit], np.float64), posinf=0, neginf=0):
         levels = ((channel - channel.min()) * (255 / (np.ptp(channel) or 1))).round().astype(np.uint8)
         size = side, max(1, round(side * levels.shape[0] / levels.shape[1]))
-        resized = cv2.resize(levels, size, interpolation=cv2.INTER_NEAREST if side > levels.shape[1] else cv2.INTER_AREA)
+        resized = cv2.resize(
+            levels, size, interpolation=cv2.INTER_NEAREST if side > levels.shape[1] else cv2.INTER_AREA
+        )
         tiles.append(cv2.applyColorMap(resized, cv2.COLORMAP_VIRIDIS))
     return image_grid(tiles, [str(number) for number in range(len(tiles))])
 
 
-def image_with_features(image: np.ndarray, features: np.ndarray, title: str = "features", *, limit: int = 64) -> np.ndarray:
+def image_with_features(
+    image: np.ndarray, features: np.ndarray, title: str = "features", *, limit: int = 64
+) -> np.ndarray:
     """Put a picture beside the `channel_grid` of its features."""
     return image_grid([image, channel_grid(features, limit=limit)], ["input", title], columns=2)

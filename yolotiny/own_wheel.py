@@ -34,7 +34,9 @@ def _contents() -> dict[str, bytes]:
 
 def write_own_wheel(folder: Path) -> Path:
     contents, record = _contents(), f"yolotiny-{__version__}.dist-info/RECORD"
-    digests = {name: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=") for name, data in contents.items()}
+    digests = {
+        name: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=") for name, data in contents.items()
+    }
     lines = [f"{name},sha256={digests[name].decode()},{len(data)}\n" for name, data in contents.items()]
     contents[record] = "".join([*lines, f"{record},,\n"]).encode()
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from yolotiny.errors import YolotinyError, at_least, fraction
 from yolotiny.network.cfg import parse_cfg, spell_numbers, write_cfg
 from yolotiny.network.layers import Anchors
@@ -27,14 +29,14 @@ def parse_size(size: SizeLike) -> tuple[int, int]:
 
 
 def parse_anchors(anchors: AnchorsLike) -> Anchors:
-    parts = re.findall(r"[^\s,;()\[\]]+", anchors) if isinstance(anchors, str) else list(anchors)
+    parts = re.findall(r"[^\s,;()\[\]]+", anchors) if isinstance(anchors, str) else anchors
     try:
-        values = [float(x) for part in parts for x in ([part] if isinstance(part, str | int | float) else part)]
+        values = np.asarray(parts, float).ravel().tolist()
     except (ValueError, TypeError):
         values = []
     if not values or len(values) % 2 or not all(1e-3 <= value <= 1e5 for value in values):
         raise YolotinyError(
-            f"The anchors {anchors!r} cannot be read. Write positive widths and heights in input pixels: 10,14,23,27,..."
+            f"The anchors {anchors!r} cannot be read. Write widths and heights in input pixels: 10,14,23,27,..."
         )
     return tuple(zip(values[::2], values[1::2], strict=True))
 
@@ -112,7 +114,9 @@ class Settings:
             "labels": list(self.labels),
             "anchors": [list(anchor) for anchor in self.anchors],
             "masks": [list(mask) for mask in self.masks],
-            "preprocessing": {key: getattr(steps, key) for key in ("width", "height", "resize", "normalize", "channels")},
+            "preprocessing": {
+                key: getattr(steps, key) for key in ("width", "height", "resize", "normalize", "channels")
+            },
             "thresholds": {"score": self.score, "nms": self.nms, "max_boxes": self.max_boxes},
             "origins": dict(self.origins),
             "network": write_cfg(replace(self.network, size=self.size, stated={})),

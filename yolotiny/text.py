@@ -50,7 +50,11 @@ def decode(data: bytes, path: PathLike) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data:
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-        encoding = encoding if len(data) % 2 == 0 and (re.search(b"[\r\n]", data) or data.count(0) * 2 == len(data)) else "utf-8"
+        encoding = (
+            encoding
+            if len(data) % 2 == 0 and (re.search(b"[\r\n]", data) or data.count(0) * 2 == len(data))
+            else "utf-8"
+        )
     text = _decoded(data, encoding or "utf-8")
     if text is None and encoding is None:
         text = _legacy_text(data, path)

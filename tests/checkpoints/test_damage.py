@@ -41,7 +41,13 @@ def freeze(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"", "empty"), (LFS, "Git LFS pointer"), (b"\n<!DOCTYPE html><html>", "HTML page"), (bytes(5000), "zero-filled"), (b"hello", "known format")],
+    [
+        (b"", "empty"),
+        (LFS, "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html>", "HTML page"),
+        (bytes(5000), "zero-filled"),
+        (b"hello", "known format"),
+    ],
     ids=range(5),
 )
 def test_files_that_are_not_weights(freeze, tmp_path, content, words):
@@ -72,7 +78,9 @@ def test_each_kind_of_damage_in_each_format(freeze, tmp_path, name, harm, words)
 def test_truncation_names_the_tensor_and_the_missing_bytes(freeze, tmp_path):
     freeze(SEEDS["single"][:-1000]).refused("conv2d_9.w_0", "1,000 bytes")
     freeze(SEEDS["safetensors"][:-1000]).refused("conv2d_9.w_0", "1,000 bytes")
-    freeze((CHECKPOINTS / "paddle-2.6/state-dict.pdparams").read_bytes()[:100_000]).refused("backbone.5.conv.weight", "bytes are missing")
+    freeze((CHECKPOINTS / "paddle-2.6/state-dict.pdparams").read_bytes()[:100_000]).refused(
+        "backbone.5.conv.weight", "bytes are missing"
+    )
     frozen = shutil.copytree(FLUID / "frozen-combined", tmp_path / "f")
     os.truncate(frozen / "__params__", 281_468 - 7)
     freeze(frozen).refused("7 bytes of conv2d_9.w_0")
@@ -98,7 +106,11 @@ def test_stripped_carriage_returns(freeze, full_darknet):
 
 @pytest.mark.parametrize(
     ("name", "value", "words"),
-    [("conv2d_4.w_0", np.nan, "NaN or infinity"), ("conv2d_11.b_0", np.inf, "NaN or infinity"), ("batch_norm_3.w_2", -1, "negative variance")],
+    [
+        ("conv2d_4.w_0", np.nan, "NaN or infinity"),
+        ("conv2d_11.b_0", np.inf, "NaN or infinity"),
+        ("batch_norm_3.w_2", -1, "negative variance"),
+    ],
 )
 def test_impossible_values(freeze, arrays, name, value, words):
     arrays[name].flat[2] = value
@@ -118,7 +130,11 @@ def test_extra_and_misshapen_tensors(freeze, arrays):
 
 def test_a_class_count_that_disagrees(freeze, everything):
     freeze(FLUID / "folder", "--labels", "a,b").refused("2 labels", "3 classes")
-    cfg = EVERYTHING.replace("classes=2", "classes=3").replace("filters=14", "filters=16").replace("filters=7", "filters=8")
+    cfg = (
+        EVERYTHING.replace("classes=2", "classes=3")
+        .replace("filters=14", "filters=16")
+        .replace("filters=7", "filters=8")
+    )
     everything.with_suffix(".cfg").write_text(cfg)
     freeze(everything).refused("weights for 2 classes", "classes=3")
 
@@ -148,7 +164,9 @@ def test_a_checkpoint_given_to_predict(cli):
 def test_a_pickle_never_runs_code(freeze, tmp_path, function):
     class Payload:
         def __reduce__(self):
-            return function, (str(tmp_path / "ran") if function is os.mkdir else f"open({str(tmp_path / 'ran')!r}, 'w')",)
+            return function, (
+                str(tmp_path / "ran") if function is os.mkdir else f"open({str(tmp_path / 'ran')!r}, 'w')",
+            )
 
     freeze({"w": Payload()}).refused("allow-list")
     assert not (tmp_path / "ran").exists()
@@ -168,7 +186,9 @@ def tarred(name, size=0, kind=tarfile.REGTYPE):
 
 def test_huge_claims_and_escaping_paths_are_refused(freeze):
     freeze(struct.pack("<IQIi", 0, 0, 0, 9) + b"\x08\x05\x10\x80\x80\x80\x80\x80\x20" + b"1234").refused("truncated")
-    np.lib.format.write_array_header_1_0(header := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": (2**40,)})
+    np.lib.format.write_array_header_1_0(
+        header := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
+    )
     freeze(zipped("w.npy", header.getvalue())).refused("claims")
     freeze(b"\x80\x04\x8e" + struct.pack("<Q", 2**40) + b"x").refused("truncated")
     freeze(zipped("w", bytes(40 << 20))).refused("expands")

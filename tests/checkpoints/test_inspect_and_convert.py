@@ -21,7 +21,11 @@ def test_inspect_accounts_for_every_byte(cli):
     assert (rows["conv2d_0.w_0"]["payload_bytes"], rows["conv2d_0.w_0"]["stored_bytes"]) == (8 * 27 * 4, 894)
     roles = [rows[name]["role"] for name in ("conv2d_0.w_0", "batch_norm_0.w_2", "conv2d_6.w_0", "#000")]
     assert roles == ["parameter", "statistic", "unread", "optimizer state"]
-    assert (report["architecture"]["name"], report["architecture"]["classes"], report["problems"]) == ("paddle-tiny", 3, [])
+    assert (report["architecture"]["name"], report["architecture"]["classes"], report["problems"]) == (
+        "paddle-tiny",
+        3,
+        [],
+    )
 
 
 def test_inspect_a_model_that_is_no_yolo(cli, tmp_path):
@@ -82,7 +86,9 @@ def test_key_surgery(cli, tmp_path):
     names = ["m.a.w", "m.fc.w", "m.se_fc.w", "x.m.a.w", "m.bn.w", "m.bn2.w"]
     (source := tmp_path / "in").write_bytes(pickle.dumps({name: np.ones(2, "f") for name in names}))
     out = tmp_path / "out.safetensors"
-    report = cli("convert", source, "--out", out, "--select", "m.", "--strip", "m.", "--drop", "bn", "--backbone", "--json").json
+    report = cli(
+        "convert", source, "--out", out, "--select", "m.", "--strip", "m.", "--drop", "bn", "--backbone", "--json"
+    ).json
     assert sorted(load_file(out)) == ["a.w", "bn2.w", "se_fc.w"]
     assert (sorted(report["dropped"]), report["renamed"]["m.a.w"]) == (["m.bn.w", "m.fc.w", "x.m.a.w"], "a.w")
     cli("convert", source, "--out", out, "--strip", "x.").refused("collide")
@@ -96,7 +102,9 @@ def test_backbone_leaves_out_the_heads(cli, tmp_path):
     assert gone == {f"model.module.head{n}.{part}" for n in (0, 1) for part in ("weight", "bias")}
 
 
-@pytest.mark.parametrize(("out", "words"), [("in.pdparams", "overwrite"), ("taken", "not an empty folder"), ("x.onnx", "--to")])
+@pytest.mark.parametrize(
+    ("out", "words"), [("in.pdparams", "overwrite"), ("taken", "not an empty folder"), ("x.onnx", "--to")]
+)
 def test_convert_overwrites_no_input_and_no_folder(cli, tmp_path, out, words):
     source = shutil.copy(WRAPPED, tmp_path / "in.pdparams")
     (tmp_path / "taken").mkdir()

@@ -20,7 +20,9 @@ ANSWERS = json.loads((DATA / "fluid/answers.json").read_text())
 
 def assert_is_the_shapes_model(path):
     model = load_model(path, Choices())
-    assert_heads(lambda image: forward(model.settings.network, model.weights.arrays, image), SHAPES / "expected-heads.npz")
+    assert_heads(
+        lambda image: forward(model.settings.network, model.weights.arrays, image), SHAPES / "expected-heads.npz"
+    )
 
 
 def test_records_equal_paddles_own_bytes(arrays):
@@ -54,7 +56,9 @@ def test_a_frozen_model_by_prefix_or_either_file(given):
     assert_is_the_shapes_model(CHECKPOINTS / given)
 
 
-@pytest.mark.parametrize("source", [STATE_DICT, FLUID / "frozen-combined/__params__", CHECKPOINTS / "paddle-2.6/frozen/model.pdiparams"])
+@pytest.mark.parametrize(
+    "source", [STATE_DICT, FLUID / "frozen-combined/__params__", CHECKPOINTS / "paddle-2.6/frozen/model.pdiparams"]
+)
 def test_content_decides_and_not_the_extension(source, tmp_path):
     assert_is_the_shapes_model(shutil.copy(source, tmp_path / "my model.weights"))
 
@@ -62,7 +66,9 @@ def test_content_decides_and_not_the_extension(source, tmp_path):
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
 @pytest.mark.parametrize("inner", ["folder-momentum", "frozen-combined", "single-momentum"])
 def test_archives(kind, inner, tmp_path):
-    shutil.copytree(FLUID, tmp_path / "in", ignore=lambda folder, names: set(names) - {inner} if folder == str(FLUID) else ())
+    shutil.copytree(
+        FLUID, tmp_path / "in", ignore=lambda folder, names: set(names) - {inner} if folder == str(FLUID) else ()
+    )
     assert_is_the_shapes_model(shutil.make_archive(tmp_path / "packed", kind, tmp_path, "in"))
 
 
@@ -78,9 +84,13 @@ def test_stray_files_in_a_folder(tmp_path):
 def test_safetensors_npz_and_every_pickle_protocol(source, tmp_path):
     state = read_checkpoint(source)
     save_file(state, tmp_path / "a")
-    np.savez_compressed(tmp_path / "b.npz", **{name: np.asfortranarray(array.astype(">f4")) for name, array in state.items()})
+    np.savez_compressed(
+        tmp_path / "b.npz", **{name: np.asfortranarray(array.astype(">f4")) for name, array in state.items()}
+    )
     for protocol in (2, 3, 4, 5):
-        (tmp_path / str(protocol)).write_bytes(pickle.dumps({"net": state, "optimizer": {"m": np.ones(9)}, "lr": np.float32(1)}, protocol))
+        (tmp_path / str(protocol)).write_bytes(
+            pickle.dumps({"net": state, "optimizer": {"m": np.ones(9)}, "lr": np.float32(1)}, protocol)
+        )
     for path in tmp_path.iterdir():
         assert_is_the_shapes_model(path)
 
@@ -90,9 +100,19 @@ def test_paddles_special_pickle_forms(tmp_path):
         def __reduce__(self):
             return eval, ("data", {"data": np.arange(3.0)})
 
-    slices = {"big@@.0": np.arange(4.0), "big@@.1": np.arange(4.0, 6), "UnpackBigParamInfor@@": {"big": {"OriginShape": (2, 3), "slices": ["big@@.0", "big@@.1"]}}}
-    (path := tmp_path / "p").write_bytes(pickle.dumps({"raw": RawTensor(), "half": np.array([0x3FC0, 0xC000], np.uint16), **slices}, 2))
-    assert {name: array.tolist() for name, array in read_checkpoint(path).items()} == {"raw": [0, 1, 2], "half": [1.5, -2], "big": [[0, 1, 2], [3, 4, 5]]}
+    slices = {
+        "big@@.0": np.arange(4.0),
+        "big@@.1": np.arange(4.0, 6),
+        "UnpackBigParamInfor@@": {"big": {"OriginShape": (2, 3), "slices": ["big@@.0", "big@@.1"]}},
+    }
+    (path := tmp_path / "p").write_bytes(
+        pickle.dumps({"raw": RawTensor(), "half": np.array([0x3FC0, 0xC000], np.uint16), **slices}, 2)
+    )
+    assert {name: array.tolist() for name, array in read_checkpoint(path).items()} == {
+        "raw": [0, 1, 2],
+        "half": [1.5, -2],
+        "big": [[0, 1, 2], [3, 4, 5]],
+    }
 
 
 @pytest.mark.parametrize("header", [(0, 2, 0, 9, 0), (0, 2, 5, 9, 0), (0, 1, 0, 9), (0, 2, 0, 9)])
@@ -107,7 +127,10 @@ def test_darknet_headers_and_the_class_count_from_the_length(header, tmp_path):
 
 def test_anchors_and_size_are_read_from_a_graph():
     settings = load_model(DATA / "fluid/frozen-decoded", Choices()).settings
-    assert [head.anchors for head in settings.network.heads] == [((40, 41), (50, 51), (60, 61)), ((10, 11), (20, 21), (30, 31))]
+    assert [head.anchors for head in settings.network.heads] == [
+        ((40, 41), (50, 51), (60, 61)),
+        ((10, 11), (20, 21), (30, 31)),
+    ]
     assert (settings.size, settings.origins["anchors"], settings.origins["size"]) == ((128, 96), "read", "read")
 
 

@@ -60,7 +60,11 @@ def test_int8_that_is_wrong_on_this_machine_falls_back_aloud(optimized, tmp_path
 
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):
     write = quantization.write_int8
-    monkeypatch.setattr(quantization, "write_int8", lambda s, arrays, *rest: write(s, {k: np.flip(v, 0) if v.ndim == 4 else v for k, v in arrays.items()}, *rest))
+    monkeypatch.setattr(
+        quantization,
+        "write_int8",
+        lambda s, arrays, *rest: write(s, {k: np.flip(v, 0) if v.ndim == 4 else v for k, v in arrays.items()}, *rest),
+    )
     rows = {row["precision"]: row for row in cli("optimize", own_bundle, "--images", SHAPES / "images", "--json").json}
     assert (rows["fp32"]["kept"], rows["fp32"]["ap50"], rows["int8"]["kept"]) == (True, pytest.approx(1), False)
     assert "int8" not in json.dumps(json.loads((own_bundle / "manifest.json").read_text())["files"])

@@ -29,14 +29,27 @@ def replace_values(path, *pairs):
 
 
 def test_a_good_bundle_passes_every_gate(cli, bundle):
-    gates = ("--weights", FLUID / "single-momentum", "--data", COCO, "--min-ap50", 0.99, "--baseline", bundle, "--max-size-mb", 1)
+    gates = (
+        "--weights",
+        FLUID / "single-momentum",
+        "--data",
+        COCO,
+        "--min-ap50",
+        0.99,
+        "--baseline",
+        bundle,
+        "--max-size-mb",
+        1,
+    )
     outcome = cli("verify", bundle, *gates, "--max-latency-ms", 60000, "--require", "paddle,onnxruntime", "--json")
     assert (outcome.status, outcome.json["passed"]) == (0, True)
     assert {check["status"] for check in outcome.json["checks"]} == {"pass"}
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("harm", [flip_bit, lambda path: os.truncate(path, path.stat().st_size - 9), os.unlink], ids=["bit", "cut", "gone"])
+@pytest.mark.parametrize(
+    "harm", [flip_bit, lambda path: os.truncate(path, path.stat().st_size - 9), os.unlink], ids=["bit", "cut", "gone"]
+)
 def test_damage_to_any_file_fails_with_its_name(cli, own_bundle, name, harm):
     harm(own_bundle / name)
     outcome = cli("verify", own_bundle, "--json")
@@ -88,7 +101,9 @@ def test_each_backend_is_held_to_the_reference(own_bundle, key):
     stored[key][-1, 0, 0, 0] += 0.003
     np.savez(own_bundle / "reference.npz", **stored)
     reseal(own_bundle)
-    assert {f"outputs {name}" for name in ("paddle", "onnxruntime", "openvino", "opencv")} <= failures(own_bundle).keys()
+    assert {f"outputs {name}" for name in ("paddle", "onnxruntime", "openvino", "opencv")} <= failures(
+        own_bundle
+    ).keys()
 
 
 def test_end_to_end_models_with_other_anchors(own_bundle, tmp_path):
@@ -140,7 +155,9 @@ def test_users_text_stays_text_in_reports(cli, letterboxed, tmp_path):
     cli("verify", odd, "--junit", odd / "manifest.json").refused("overwrite")
 
 
-@pytest.mark.parametrize("model", ["paddle-1.8/frozen-combined", "paddle-1.8/frozen-folder", "paddle-2.6/frozen", "paddle-3.3/frozen"])
+@pytest.mark.parametrize(
+    "model", ["paddle-1.8/frozen-combined", "paddle-1.8/frozen-folder", "paddle-2.6/frozen", "paddle-3.3/frozen"]
+)
 def test_a_model_we_did_not_make(cli, model, tmp_path):
     folder = shutil.copytree(CHECKPOINTS / model, tmp_path / "m")
     assert cli("verify", folder).status == 0

@@ -30,16 +30,28 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cli, quick_freeze
 @needs_namespace
 def test_a_bare_ray_flag_starts_a_local_ray(cli, bundle):
     printed = isolated("-m", "yolotiny", "predict", bundle, "--ray", SHAPES / "images", "--json")
-    pairs = zip(map(json.loads, printed.splitlines()), cli("predict", bundle, SHAPES / "images", "--json").lines, strict=True)
-    assert all(row["source"] == other["source"] and same(row["detections"], other["detections"]) for row, other in pairs)
+    pairs = zip(
+        map(json.loads, printed.splitlines()), cli("predict", bundle, SHAPES / "images", "--json").lines, strict=True
+    )
+    assert all(
+        row["source"] == other["source"] and same(row["detections"], other["detections"]) for row, other in pairs
+    )
 
 
 @needs_namespace
 def test_32_clients_get_right_answers_or_503(letterboxed):
     report = scenario("served", letterboxed, SHAPES / "images")
     assert report["counts"].keys() == {"right", "503"}
-    assert [report[key] for key in ("without_token", "bad_image", "oversized", "labels", "status")] == [401, 400, 413, list(LABELS), 0]
-    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in report["addresses"]), report
+    assert [report[key] for key in ("without_token", "bad_image", "oversized", "labels", "status")] == [
+        401,
+        400,
+        413,
+        list(LABELS),
+        0,
+    ]
+    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in report["addresses"]), (
+        report
+    )
 
 
 @needs_namespace

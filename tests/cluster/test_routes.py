@@ -17,13 +17,18 @@ def client(letterboxed):
     async def detect(*request):
         return _answer(engine, [request])[0]
 
-    return TestClient(build_api(detect, dict, token_digest("s3cret"), 100_000), headers={"Authorization": "Bearer s3cret"})
+    return TestClient(
+        build_api(detect, dict, token_digest("s3cret"), 100_000), headers={"Authorization": "Bearer s3cret"}
+    )
 
 
 def test_a_body_or_a_form_gives_predicts_json(client, cli, letterboxed):
     (expected,) = cli("predict", letterboxed, IMAGES[1], "--score", 0.1, "--json").lines
     assert client.post("/predict?score=0.1", content=PICTURE).json() == {**expected, "source": "request"}
-    assert client.post("/predict?score=0.1", files={"file": ("a.jpg", PICTURE)}).json() == {**expected, "source": "a.jpg"}
+    assert client.post("/predict?score=0.1", files={"file": ("a.jpg", PICTURE)}).json() == {
+        **expected,
+        "source": "a.jpg",
+    }
 
 
 @pytest.mark.parametrize(

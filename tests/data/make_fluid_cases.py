@@ -43,7 +43,9 @@ def detector(image, divisor, classes, frozen=0, activation="relu"):
         attribute = {"trainable": next(count) >= frozen}
         filters, groups = (x.shape[1], x.shape[1]) if depthwise else (next(widths), 1)
         x = layers.conv2d(x, filters, size, 1, size // 2, 1, groups, fluid.ParamAttr(**attribute), False)
-        return layers.batch_norm(x, activation, param_attr=fluid.ParamAttr(**attribute), bias_attr=fluid.ParamAttr(**attribute))
+        return layers.batch_norm(
+            x, activation, param_attr=fluid.ParamAttr(**attribute), bias_attr=fluid.ParamAttr(**attribute)
+        )
 
     pooled = [image]
     for _ in range(5):
@@ -106,7 +108,9 @@ def freeze(folder, activation="relu", decode=False, shifted=False):
         names = sorted(variable.name for variable in main.list_vars() if variable.persistable)
         for name, array in zip(names, [np.array([7], "int64"), *map(value, names)]):  # noqa: B905
             fluid.global_scope().find_var(name).get_tensor().set(array, fluid.CPUPlace())
-    fluid.io.save_inference_model(folder, feeds, outputs, executor, main.clone(for_test=True), params_filename="__params__")
+    fluid.io.save_inference_model(
+        folder, feeds, outputs, executor, main.clone(for_test=True), params_filename="__params__"
+    )
     with open(folder + "/__model__", "rb+") as file:
         program = framework_pb2.ProgramDesc.FromString(file.read())
         for op in program.blocks[0].ops:
@@ -131,7 +135,11 @@ def main(out, everything):
                 answers[name + "-old-order"] = answers[name]
     with open(out + "/answers.json", "w") as file:
         json.dump(answers, file, indent=1)
-    for name, options in {"decoded": {"decode": True}, "leaky": {"activation": "leaky_relu"}, "shifted": {"shifted": True}}.items():
+    for name, options in {
+        "decoded": {"decode": True},
+        "leaky": {"activation": "leaky_relu"},
+        "shifted": {"shifted": True},
+    }.items():
         with fluid.scope_guard(fluid.Scope()):
             freeze(f"{out}/frozen-{name}", **options)
 

@@ -22,9 +22,22 @@ def write_forms(root, encoding="utf-8", newline="\n"):
     for image in coco["images"]:
         stem, width, height = image["file_name"][:-4], image["width"], image["height"]
         boxes = [(*a["bbox"], a["category_id"] - 1) for a in coco["annotations"] if a["image_id"] == image["id"]]
-        objects = "".join(f"<object><name>{LABELS[c]}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>\n" for x, y, w, h, c in boxes)
-        write(root / f"voc/Annotations/{stem}.xml", f'<?xml version="1.0" encoding="UTF-8"?>\n<annotation>{objects}</annotation>')
-        write(root / f"yolo/labels/val/{stem}.txt", "".join(f"{c} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}\n\n" for x, y, w, h, c in boxes))
+        objects = "".join(
+            f"<object><name>{LABELS[c]}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
+            f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>\n"
+            for x, y, w, h, c in boxes
+        )
+        write(
+            root / f"voc/Annotations/{stem}.xml",
+            f'<?xml version="1.0" encoding="UTF-8"?>\n<annotation>{objects}</annotation>',
+        )
+        write(
+            root / f"yolo/labels/val/{stem}.txt",
+            "".join(
+                f"{c} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}\n\n"
+                for x, y, w, h, c in boxes
+            ),
+        )
         lines.append(f"{root}/images/{stem}.jpg " + " ".join(f"{x},{y},{x + w},{y + h},{c}" for x, y, w, h, c in boxes))
     write(root / "voc/ImageSets/Main/few.txt", "00\n\n03 \n")
     write(root / "yolo/data.yaml", "names:\n  0: circle\n  1: Square\n  2: triangle\n")
@@ -50,7 +63,10 @@ def test_splits(tmp_path):
             read_dataset(root / form, split="test")
 
 
-@pytest.mark.parametrize(("form", "folder"), [("coco.json", "images"), ("list.txt", "images"), ("voc", "voc/JPEGImages"), ("yolo", "yolo/images/val")])
+@pytest.mark.parametrize(
+    ("form", "folder"),
+    [("coco.json", "images"), ("list.txt", "images"), ("voc", "voc/JPEGImages"), ("yolo", "yolo/images/val")],
+)
 def test_missing_images_are_named(tmp_path, form, folder):
     root = write_forms(tmp_path)
     (root / folder / "07.jpg").unlink()
@@ -84,7 +100,13 @@ def test_boxes_with_no_area_are_counted(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "expected", "warns"),
-    [("cab", [2, 0, 1], False), ("C", [2], False), ("xyz", [0, 1, 2], True), ("bxa", [1, 2, 0], True), ("axbc", [0, 1, 2], True)],
+    [
+        ("cab", [2, 0, 1], False),
+        ("C", [2], False),
+        ("xyz", [0, 1, 2], True),
+        ("bxa", [1, 2, 0], True),
+        ("axbc", [0, 1, 2], True),
+    ],
 )
 def test_classes_match_by_name_then_by_order(caplog, names, expected, warns):
     sample = Sample.of(SHAPES, [(0, 0, 1, 1, class_id, 0) for class_id in range(len(names))])

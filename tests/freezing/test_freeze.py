@@ -8,7 +8,19 @@ import onnx
 import pytest
 
 import yolotiny
-from tests.support import BACKENDS, CHECKPOINTS, DATA, FLUID, IMAGES, ROOT, SHAPES, assert_heads, python, snapshot, without
+from tests.support import (
+    BACKENDS,
+    CHECKPOINTS,
+    DATA,
+    FLUID,
+    IMAGES,
+    ROOT,
+    SHAPES,
+    assert_heads,
+    python,
+    snapshot,
+    without,
+)
 from yolotiny.bundle import onnx_export, paddle_writer
 from yolotiny.extras import require
 from yolotiny.freezing import pipeline
@@ -28,7 +40,9 @@ def test_heads_equal_paddle_1_8_on_each_backend(bundle, backend):
     assert_heads(yolotiny.Predictor(bundle, backend).raw, HEADS)
 
 
-@pytest.mark.parametrize("options", [{"end_to_end": True}, {"onnx_only": True, "end_to_end": True, "normalize": "imagenet"}])
+@pytest.mark.parametrize(
+    "options", [{"end_to_end": True}, {"onnx_only": True, "end_to_end": True, "normalize": "imagenet"}]
+)
 def test_every_kind_of_layer_agrees_on_every_backend(everything, tmp_path, options):
     yolotiny.freeze(everything, tmp_path / "b", **options)
     verdict = yolotiny.verify(tmp_path / "b", require=["onnxruntime", "opencv"])
@@ -36,15 +50,37 @@ def test_every_kind_of_layer_agrees_on_every_backend(everything, tmp_path, optio
 
 
 def test_settings_are_shown_with_their_origins(cli, tmp_path):
-    outcome = cli("freeze", "--weights", CHECKPOINTS / "paddle-2.6/frozen", "--masks", "3,4,5;1,2,3", "--out", tmp_path / "b", "--json")
-    assert [outcome.json["origins"][key] for key in ("arch", "size", "masks", "normalize")] == ["inferred", "read", "given", "assumed"]
+    outcome = cli(
+        "freeze",
+        "--weights",
+        CHECKPOINTS / "paddle-2.6/frozen",
+        "--masks",
+        "3,4,5;1,2,3",
+        "--out",
+        tmp_path / "b",
+        "--json",
+    )
+    assert [outcome.json["origins"][key] for key in ("arch", "size", "masks", "normalize")] == [
+        "inferred",
+        "read",
+        "given",
+        "assumed",
+    ]
     assert (outcome.json["labels"], outcome.json["pruned"]) == (["0", "1", "2"], ["conv2d_6", "conv2d_7"])
 
 
 @pytest.mark.parametrize(
     ("flag", "value", "words"),
-    [("--size", "250", "224x224 or 256x256"), ("--size", "big", "640x352"), ("--masks", "0,1,2", "each head"), ("--masks", "3,4,9;0,1,2", "beyond"),
-     ("--anchors", "1,2,3", "anchors"), ("--normalize", "x", "symmetric"), ("--score", "nan", "0 to 1"), ("--arch", "v9", "built-in")],
+    [
+        ("--size", "250", "224x224 or 256x256"),
+        ("--size", "big", "640x352"),
+        ("--masks", "0,1,2", "each head"),
+        ("--masks", "3,4,9;0,1,2", "beyond"),
+        ("--anchors", "1,2,3", "anchors"),
+        ("--normalize", "x", "symmetric"),
+        ("--score", "nan", "0 to 1"),
+        ("--arch", "v9", "built-in"),
+    ],
 )
 def test_unusable_settings(cli, tmp_path, flag, value, words):
     cli("freeze", "--weights", "demo", "--out", tmp_path / "b", flag, value).refused(words)
@@ -54,13 +90,20 @@ def test_the_onnx_contract(bundle):
     model = onnx.load(bundle / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == ["image", "head0", "head1"]
-    assert [bool(side.dim_param) for side in model.graph.input[0].type.tensor_type.shape.dim] == [True, False, True, True]
+    assert [bool(side.dim_param) for side in model.graph.input[0].type.tensor_type.shape.dim] == [
+        True,
+        False,
+        True,
+        True,
+    ]
     kernel = next(tensor for tensor in model.graph.initializer if tensor.name == "conv2d_0.w_0")
     assert kernel.raw_data == (FLUID / "folder/conv2d_0.w_0").read_bytes()[30:]
 
 
 def test_the_same_input_gives_the_same_files_with_no_path_in_them(bundle, tmp_path):
-    assert python("-m", "yolotiny", "freeze", "--weights", "demo", "--end-to-end", "--out", tmp_path / "b").returncode == 0
+    assert (
+        python("-m", "yolotiny", "freeze", "--weights", "demo", "--end-to-end", "--out", tmp_path / "b").returncode == 0
+    )
     for pattern in ("model.*", "end_to_end.*"):
         assert all(path.read_bytes() == (tmp_path / "b" / path.name).read_bytes() for path in bundle.glob(pattern))
     for content in snapshot(bundle).values():
@@ -74,7 +117,11 @@ def test_freezing_twice_leaves_paddles_mode_as_it_was(tmp_path, static):
     try:
         before = paddle.in_dynamic_mode(), paddle.framework.in_pir_mode(), paddle.static.default_main_program()
         assert yolotiny.freeze("demo", tmp_path / "b") == yolotiny.freeze("demo", tmp_path / "b")
-        assert (paddle.in_dynamic_mode(), paddle.framework.in_pir_mode(), paddle.static.default_main_program()) == before
+        assert (
+            paddle.in_dynamic_mode(),
+            paddle.framework.in_pir_mode(),
+            paddle.static.default_main_program(),
+        ) == before
     finally:
         paddle.disable_static()
     assert float(paddle.ones([2]).sum()) == 2
@@ -94,7 +141,10 @@ def test_onnx_only_needs_no_paddle_and_no_runtime(tmp_path):
     code = without("paddle", "paddle2onnx", "onnxruntime", "openvino")
     assert python("-c", code, "freeze", "--weights", "demo", "--onnx-only", "--out", tmp_path / "b").returncode == 0
     assert_heads(yolotiny.Predictor(tmp_path / "b").raw, HEADS)
-    assert 'pip install "yolotiny[cpu]"' in python("-c", code, "freeze", "--weights", "demo", "--out", tmp_path / "c").stderr
+    assert (
+        'pip install "yolotiny[cpu]"'
+        in python("-c", code, "freeze", "--weights", "demo", "--out", tmp_path / "c").stderr
+    )
 
 
 def test_another_paddle2onnx_is_never_run(cli, tmp_path, monkeypatch):
@@ -104,7 +154,9 @@ def test_another_paddle2onnx_is_never_run(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(onnx_export.obstacle("pdmodel") is not None, reason="paddle2onnx is not installed")
-@pytest.mark.parametrize("body", ["import os; os.abort()", "raise SystemExit(0)", "open(a[2], 'w')", "open(a[2], 'w').write('junk')"])
+@pytest.mark.parametrize(
+    "body", ["import os; os.abort()", "raise SystemExit(0)", "open(a[2], 'w')", "open(a[2], 'w').write('junk')"]
+)
 def test_a_failing_paddle2onnx_is_one_error(own_bundle, tmp_path, monkeypatch, body):
     (tmp_path / "paddle2onnx.py").write_text(f"def export(*a, **k): {body}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -127,7 +179,8 @@ def test_a_failed_write_leaves_the_previous_bundle(own_bundle, limit):
 
 def test_a_killed_run_leaves_the_previous_bundle_and_the_next_cleans_up(own_bundle):
     before = snapshot(own_bundle)
-    code = "import os, sys, yolotiny.freezing.pipeline as p; p._prove = lambda _: os.kill(os.getpid(), 9); p.freeze('demo', sys.argv[1], onnx_only=True)"
+    code = "import os, sys, yolotiny.freezing.pipeline as p; p._prove = lambda _: os.kill(os.getpid(), 9); "
+    code += "p.freeze('demo', sys.argv[1], onnx_only=True)"
     assert python("-c", code, own_bundle).returncode == -signal.SIGKILL
     assert snapshot(own_bundle) == before
     yolotiny.freeze("demo", own_bundle, onnx_only=True)
@@ -136,7 +189,9 @@ def test_a_killed_run_leaves_the_previous_bundle_and_the_next_cleans_up(own_bund
 
 def test_a_save_with_exchanged_tensors_is_caught(tmp_path, monkeypatch):
     def exchanging(settings, arrays, *rest):
-        paddle_writer.write_paddle(settings, {**arrays, "conv2d_1.w_0": arrays["conv2d_2.w_0"], "conv2d_2.w_0": arrays["conv2d_1.w_0"]}, *rest)
+        paddle_writer.write_paddle(
+            settings, {**arrays, "conv2d_1.w_0": arrays["conv2d_2.w_0"], "conv2d_2.w_0": arrays["conv2d_1.w_0"]}, *rest
+        )
 
     monkeypatch.setattr(pipeline, "write_paddle", exchanging)
     with pytest.raises(yolotiny.YolotinyError, match=r"conv2d_1\.w_0 holds the values of conv2d_2\.w_0"):
@@ -158,7 +213,13 @@ def test_nothing_of_the_users_is_overwritten(cli, own_bundle, tmp_path):
 def test_a_bundle_freezes_again_with_its_own_settings(quick_freeze, tmp_path):
     first = quick_freeze(size="320x192", normalize="unit", anchors=[(1.5, 2)] * 6)
     manifest = yolotiny.freeze(first, tmp_path / "again", onnx_only=True, channels="bgr")
-    assert manifest["preprocessing"] == {"width": 320, "height": 192, "resize": "stretch", "normalize": "unit", "channels": "bgr"}
+    assert manifest["preprocessing"] == {
+        "width": 320,
+        "height": 192,
+        "resize": "stretch",
+        "normalize": "unit",
+        "channels": "bgr",
+    }
     assert (manifest["labels"][2], manifest["anchors"][5]) == ("triangle", [1.5, 2])
 
 

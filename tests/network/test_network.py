@@ -42,7 +42,11 @@ def test_a_written_cfg_reads_back():
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.strip().upper().encode("utf-16"),
-        lambda text: text.replace("filters=14", "filters = 14#(n+5)*2 中文").replace("[yolo]", "; note\n[yolo] # head").encode("gbk"),
+        lambda text: (
+            text.replace("filters=14", "filters = 14#(n+5)*2 中文")
+            .replace("[yolo]", "; note\n[yolo] # head")
+            .encode("gbk")
+        ),
     ],
 )
 def test_cfg_as_people_save_it(tmp_path, save):
@@ -72,7 +76,11 @@ def test_anything_else_is_refused_with_its_line(old, new, words):
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [("filters=14", "filters=15", "needs filters=14"), ("layers=-1,6", "layers=-1,0", "different sizes"), ("filters=16", "filters=16\nfilters=8", "already set")],
+    [
+        ("filters=14", "filters=15", "needs filters=14"),
+        ("layers=-1,6", "layers=-1,0", "different sizes"),
+        ("filters=16", "filters=16\nfilters=8", "already set"),
+    ],
 )
 def test_layers_that_do_not_fit_together(old, new, words):
     with pytest.raises(YolotinyError, match=rf"line \d+: .*{words}"):

@@ -50,14 +50,21 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, bundle, tmp_path):
 
 def test_every_output_format(cli, bundle, tmp_path):
     out = tmp_path / "out"
-    assert cli("predict", bundle, FOLDER, "--out", out, "--format", "pictures,coco", "--format", "yolo,parquet").status == 0
+    assert (
+        cli("predict", bundle, FOLDER, "--out", out, "--format", "pictures,coco", "--format", "yolo,parquet").status
+        == 0
+    )
     written = rows(out / "detections.jsonl")
     results = COCO(SHAPES / "instances.json").loadRes(str(out / "detections.coco.json"))
     assert len(results.anns) == sum(len(row["detections"]) for row in written)
-    assert require("pyarrow.parquet").read_table(out / "detections.parquet")["detections"].to_pylist() == [row["detections"] for row in written]
+    assert require("pyarrow.parquet").read_table(out / "detections.parquet")["detections"].to_pylist() == [
+        row["detections"] for row in written
+    ]
     kind, x, y, w, h = np.loadtxt(out / "labels/01.txt")[0]
     first = written[1]["detections"][0]
-    assert [kind, (x - w / 2) * 400, (y + h / 2) * 320] == pytest.approx([first["class_id"], first["box"][0], first["box"][3]], abs=0.01)
+    assert [kind, (x - w / 2) * 400, (y + h / 2) * 320] == pytest.approx(
+        [first["class_id"], first["box"][0], first["box"][3]], abs=0.01
+    )
     assert np.abs(cv2.imread(str(out / "01.jpg")).astype(int) - cv2.imread(str(IMAGES[1]))).max() > 100
 
 
@@ -86,13 +93,31 @@ def test_video(cli, bundle, tmp_path):
 def test_camera(cli, bundle, tmp_path, monkeypatch):
     clip, real = str(write_video(tmp_path / "clip.avi", 9)), cv2.VideoCapture
     monkeypatch.setattr(sources.cv2, "VideoCapture", lambda source: real(clip if source == 0 else ""))
-    assert [row["source"] for row in cli("predict", bundle, "camera:0", "--frames", 4, "--json").lines] == ["camera:0"] * 4
+    assert [row["source"] for row in cli("predict", bundle, "camera:0", "--frames", 4, "--json").lines] == [
+        "camera:0"
+    ] * 4
     cli("predict", bundle, "camera:1").refused("camera:1 cannot be opened")
 
 
 def test_ctrl_c_keeps_the_video_so_far(bundle, tmp_path):
-    command = [sys.executable, "-m", "yolotiny", "predict", bundle, write_video(tmp_path / "clip.avi", 600), "--json", "--out", tmp_path / "out"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
+    command = [
+        sys.executable,
+        "-m",
+        "yolotiny",
+        "predict",
+        bundle,
+        write_video(tmp_path / "clip.avi", 600),
+        "--json",
+        "--out",
+        tmp_path / "out",
+    ]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         errors = child.communicate(timeout=60)[1]
@@ -102,7 +127,9 @@ def test_ctrl_c_keeps_the_video_so_far(bundle, tmp_path):
 
 def test_shards_cover_everything_once_and_are_stable(cli, bundle, tmp_path):
     def names(folder, shard):
-        return [os.path.basename(row["source"]) for row in cli("predict", bundle, folder, "--json", "--shard", shard).lines]
+        return [
+            os.path.basename(row["source"]) for row in cli("predict", bundle, folder, "--json", "--shard", shard).lines
+        ]
 
     parts = [names(FOLDER, f"{index}/3") for index in range(3)]
     assert all(parts)

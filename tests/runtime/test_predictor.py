@@ -67,7 +67,12 @@ def test_extreme_sizes(letterboxed, shape):
 def test_detections_are_sorted_and_sliceable(predictor):
     found = predictor(IMAGES[1], score=0.25)
     assert found.scores.tolist() == sorted(found.scores, reverse=True)
-    assert (len(found[1:]), len(found[0]), len(list(found)), set(found[found.labels == "circle"].class_ids)) == (3, 1, 4, {0})
+    assert (len(found[1:]), len(found[0]), len(list(found)), set(found[found.labels == "circle"].class_ids)) == (
+        3,
+        1,
+        4,
+        {0},
+    )
     assert (len(predictor(IMAGES[1], max_boxes=2)), len(predictor(IMAGES[1], score=1))) == (2, 0)
 
 
@@ -101,7 +106,9 @@ def test_a_bad_image_raises_in_its_turn(predictor):
 
 def test_a_source_may_refill_its_buffer(predictor):
     pictures, buffer = [cv2.imread(str(path)) for path in IMAGES[::3]], np.empty((320, 320, 3), np.uint8)
-    for picture, found in zip(pictures, predictor.stream(np.positive(one, out=buffer) for one in pictures), strict=True):
+    for picture, found in zip(
+        pictures, predictor.stream(np.positive(one, out=buffer) for one in pictures), strict=True
+    ):
         assert_same(found, predictor(picture))
 
 
@@ -112,8 +119,12 @@ def test_reduced_decoding_finds_the_same_objects(bundle, predictor):
 
 @pytest.mark.parametrize("backend", ["auto", "onnxruntime", "opencv"])
 def test_model_onnx_alone_is_enough_and_paddle_stays_out(bundle, tmp_path, backend):
-    code = "import sys, yolotiny; print(*yolotiny.Predictor(*sys.argv[1:3])(sys.argv[3]).labels, {'paddle', 'onnx', 'yolotiny.training'} & sys.modules.keys())"
-    assert python("-c", code, shutil.copy(bundle / "model.onnx", tmp_path / "m.onnx"), backend, IMAGES[0]).stdout == "triangle circle set()\n"
+    code = "import sys, yolotiny; print(*yolotiny.Predictor(*sys.argv[1:3])(sys.argv[3]).labels, "
+    code += "{'paddle', 'onnx', 'yolotiny.training'} & sys.modules.keys())"
+    assert (
+        python("-c", code, shutil.copy(bundle / "model.onnx", tmp_path / "m.onnx"), backend, IMAGES[0]).stdout
+        == "triangle circle set()\n"
+    )
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.pdiparams", "model.pdmodel"])
@@ -126,7 +137,9 @@ def test_hashes_are_checked_on_load(own_bundle, name):
 
 def test_an_edited_manifest_is_refused_but_a_reformatted_one_is_not(own_bundle):
     text = (own_bundle / "manifest.json").read_text()
-    (own_bundle / "manifest.json").write_bytes(json.dumps(json.loads(text), indent=4).replace("\n", "\r\n").encode("utf-8-sig"))
+    (own_bundle / "manifest.json").write_bytes(
+        json.dumps(json.loads(text), indent=4).replace("\n", "\r\n").encode("utf-8-sig")
+    )
     assert Predictor(own_bundle).labels[0] == "circle"
     (own_bundle / "manifest.json").write_text(text.replace("symmetric", "unit"))
     with pytest.raises(YolotinyError, match="edited"):
@@ -147,8 +160,14 @@ def test_an_unusable_gpu_is_an_error(bundle, backend):
 
 def test_minus_one_is_the_cpu_and_nonsense_is_refused(bundle, predictor):
     assert Predictor(bundle, device=-1).device == "cpu"
-    for call in (lambda: Predictor(bundle, device="tpu"), lambda: Predictor(bundle, threads=0), lambda: Predictor(bundle, precision="int8"),
-                 lambda: predictor.raw(np.zeros((1, 3, 33, 32), "f")), lambda: predictor.raw(np.zeros((3, 32, 32), "f")), lambda: predictor.batch("a.jpg")):
+    for call in (
+        lambda: Predictor(bundle, device="tpu"),
+        lambda: Predictor(bundle, threads=0),
+        lambda: Predictor(bundle, precision="int8"),
+        lambda: predictor.raw(np.zeros((1, 3, 33, 32), "f")),
+        lambda: predictor.raw(np.zeros((3, 32, 32), "f")),
+        lambda: predictor.batch("a.jpg"),
+    ):
         with pytest.raises(YolotinyError):
             call()
 

@@ -21,6 +21,8 @@ def recording(task, index, epoch):
 
 Detection.example = recording
 # 23 images in steps of 22 leave the second rank with an empty last batch.
-learner = train(Options(data=data, weights="demo", epochs=2, batch=11, size="128", holdout=0.01), out / "run", workers=0)
+learner = train(
+    Options(data=data, weights="demo", epochs=2, batch=11, size="128", holdout=0.01), out / "run", workers=0
+)
 np.savez(out / f"rank{learner.session.rank}.npz", **learner.weights())
 (out / f"rank{learner.session.rank}.json").write_text(json.dumps(seen))

@@ -12,7 +12,9 @@ from yolotiny.training.loading import Sharding
 from yolotiny.training.schedule import Schedule
 
 seeds = st.integers(0, 10_000)
-inputs = st.builds(Preprocessing, st.sampled_from([96, 160]), st.sampled_from([64, 160]), st.sampled_from(["letterbox", "stretch"]))
+inputs = st.builds(
+    Preprocessing, st.sampled_from([96, 160]), st.sampled_from([64, 160]), st.sampled_from(["letterbox", "stretch"])
+)
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)]
 
 
@@ -31,7 +33,9 @@ def assert_boxes_cover_their_objects(result):
         rows, columns = np.nonzero((np.abs(result.pixels.astype(int) - colour) < 100).all(2))
         boxes = result.boxes[result.class_ids == class_id]
         if len(boxes):
-            np.testing.assert_allclose(boxes[0], [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1.1)
+            np.testing.assert_allclose(
+                boxes[0], [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1.1
+            )
             assert (boxes[0, 2:] - boxes[0, :2]).min() >= 5
         elif len(rows):
             assert min(np.ptp(rows), np.ptp(columns)) < 5
@@ -42,8 +46,12 @@ def test_boxes_cover_their_objects_after_every_augmentation(seed, steps, kind, m
     def make():
         rng = np.random.default_rng(seed)
         scenes = [scene(rng, class_id) for class_id in range(4)]
-        placed = {"letterbox": lambda: augment.letterbox(scenes[0], steps), "jitter": lambda: augment.jitter(scenes[0], steps, rng), "mosaic": lambda: augment.mosaic(scenes, steps, rng)}[kind]()
-        return augment.flip(placed, rng, mirror)
+        placed = {
+            "letterbox": lambda: augment.letterbox(scenes[0], steps),
+            "jitter": lambda: augment.jitter(scenes[0], steps, rng),
+            "mosaic": lambda: augment.mosaic(scenes, steps, rng),
+        }[kind]()
+        return augment.flip(augment.flip(placed, rng, mirror), rng, vertical=True)
 
     result = make()
     assert result.size == (steps.width, steps.height)
@@ -56,12 +64,20 @@ def test_hue_wraps_around_the_whole_circle(hue, turn):
     def bgr(h):
         return np.array(colorsys.hsv_to_rgb(h % 1, 1, 1)[::-1]) * 255
 
-    np.testing.assert_allclose(augment.shift_hsv(bgr(hue).round().astype(np.uint8).reshape(1, 1, 3), turn, 1, 1).ravel(), bgr(hue + turn), atol=10)
+    np.testing.assert_allclose(
+        augment.shift_hsv(bgr(hue).round().astype(np.uint8).reshape(1, 1, 3), turn, 1, 1).ravel(),
+        bgr(hue + turn),
+        atol=10,
+    )
 
 
 def test_padding_keeps_the_largest_and_counts_the_lost():
     three = augment.Scene(None, np.array([[0, 0, side, side] for side in (2.0, 9, 5)]), np.arange(3))
-    assert [augment.pad_boxes(three, 2)[1].tolist(), augment.pad_boxes(three, 2)[2], augment.pad_boxes(three, 4)[0][3].tolist()] == [[1, 2], 1, [0] * 4]
+    assert [
+        augment.pad_boxes(three, 2)[1].tolist(),
+        augment.pad_boxes(three, 2)[2],
+        augment.pad_boxes(three, 4)[0][3].tolist(),
+    ] == [[1, 2], 1, [0] * 4]
 
 
 @given(seeds)
@@ -102,4 +118,9 @@ def test_shards_are_disjoint_with_a_true_length(count, batch, ranks, rule):
 
 
 def test_the_shuffle_follows_the_seed_and_the_epoch():
-    assert Sharding(50, 8, 1).batches(0) == Sharding(50, 8, 1).batches(0) != Sharding(50, 8, 1).batches(1) != Sharding(50, 8, 2).batches(1)
+    assert (
+        Sharding(50, 8, 1).batches(0)
+        == Sharding(50, 8, 1).batches(0)
+        != Sharding(50, 8, 1).batches(1)
+        != Sharding(50, 8, 2).batches(1)
+    )

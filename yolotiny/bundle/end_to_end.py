@@ -34,12 +34,16 @@ def _decode(g: OnnxGraph, output: str, head: Head) -> tuple[str, str]:
     # Counting up a tensor of ones gives each cell's column and row at any input size.
     one = helper.make_tensor("one", TensorProto.FLOAT, [1], [1])
     ones = g.node("ConstantOfShape", g.node("Shape", g.part(cells, 4, 0, 1)), value=one)
-    grid = g.node("Concat", *(g.node("CumSum", ones, g.constant(axis, np.int64), exclusive=1) for axis in (2, 1)), axis=4)
+    grid = g.node(
+        "Concat", *(g.node("CumSum", ones, g.constant(axis, np.int64), exclusive=1) for axis in (2, 1)), axis=4
+    )
     within = g.node("Mul", g.node("Sigmoid", g.part(cells, 4, 0, 2)), g.constant(scale))
     centre = g.node("Mul", g.add(g.add(within, g.constant((1 - scale) / 2)), grid), g.constant(head.stride))
     half = g.node("Mul", g.node("Exp", g.part(cells, 4, 2, 4)), g.constant(np.array(head.anchors) / 2))
     boxes = g.node("Concat", g.node("Sub", centre, half), g.add(centre, half), axis=4)
-    scores = g.node("Mul", g.node("Sigmoid", g.part(cells, 4, 4, 5)), g.node("Sigmoid", g.part(cells, 4, 5, 5 + classes)))
+    scores = g.node(
+        "Mul", g.node("Sigmoid", g.part(cells, 4, 4, 5)), g.node("Sigmoid", g.part(cells, 4, 5, 5 + classes))
+    )
     return g.node("Reshape", boxes, g.integers(0, -1, 4)), g.node("Reshape", scores, g.integers(0, -1, classes))
 
 

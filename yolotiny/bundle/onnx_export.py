@@ -31,7 +31,11 @@ def obstacle(paddle_format: str) -> str | None:
 
 def convert_frozen(folder: Path, network: Network) -> onnx.ModelProto:
     out = folder / ONNX_MODEL
-    files = (Path(__file__).with_name("paddle2onnx_child.py"), folder / PADDLE_GRAPHS["pdmodel"], folder / PADDLE_PARAMETERS)
+    files = (
+        Path(__file__).with_name("paddle2onnx_child.py"),
+        folder / PADDLE_GRAPHS["pdmodel"],
+        folder / PADDLE_PARAMETERS,
+    )
     command = [sys.executable, *map(str, (*files, out, OPSET))]
     try:
         child = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT_SECONDS, check=False)

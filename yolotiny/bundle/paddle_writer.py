@@ -91,7 +91,9 @@ def _detections(paddle: Any, settings: Settings, parameters: dict[str, Any]) -> 
 def _save(settings: Settings, arrays: Arrays, prefix: Path, build: _Builder, pir: bool) -> None:
     paddle = load_paddle()
     if pir and not _is_paddle_3(paddle):
-        raise YolotinyError(f"--paddle-format pir needs Paddle 3, and this is {paddle.__version__}. Leave the flag out.")
+        raise YolotinyError(
+            f"--paddle-format pir needs Paddle 3, and this is {paddle.__version__}. Leave the flag out."
+        )
     with _static_mode(paddle, pir):
         static, place = paddle.static, paddle.CPUPlace()
         main, startup, executor = static.Program(), static.Program(), static.Executor(place)

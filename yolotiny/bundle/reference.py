@@ -62,7 +62,9 @@ def sample(output: np.ndarray) -> np.ndarray:
     return np.stack([output[0].mean((1, 2)), output[0, :, 0, 0], output[0, :, -1, -1]])
 
 
-def sampled_forward(network: Network, arrays: Arrays, image: np.ndarray) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+def sampled_forward(
+    network: Network, arrays: Arrays, image: np.ndarray
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     layers = {}
 
     def observe(block: Block, output: np.ndarray) -> None:

@@ -27,7 +27,9 @@ class _Limits:
         self.most = min(MAX_CHECKPOINT_BYTES, MAX_EXPANSION * size + EXPANSION_ALLOWANCE)
 
     def refusal(self, cause: str) -> YolotinyError:
-        return YolotinyError(f"{self.path} {cause}. If you trust it, unpack it yourself and give the checkpoint inside.")
+        return YolotinyError(
+            f"{self.path} {cause}. If you trust it, unpack it yourself and give the checkpoint inside."
+        )
 
     def spend(self, size: int) -> None:
         self.total += max(size, 0)

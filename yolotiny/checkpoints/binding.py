@@ -33,7 +33,7 @@ class Weights:
         """Every bound tensor as float32, in the network's order."""
         names = [name for name in self.network.shapes(unread=True) if name in self.tensors]
         with np.errstate(over="ignore"):
-            return {name: np.require(self.tensors[name].array, np.float32, "CA") for name in names}
+            return {name: np.require(self.tensors[name].array, np.float32, ("C", "A")) for name in names}
 
     @property
     def live(self) -> dict[str, np.ndarray]:
@@ -51,7 +51,9 @@ def _find(template: Network, checkpoint: Checkpoint) -> tuple[Fit, list[Tensor],
         reading = {ours: stored[theirs] for ours, theirs in match.names.items() if theirs in stored}
         return fit(template, reading), [], match
     if checkpoint.format == "onnx" and checkpoint.recorded is None:
-        raise YolotinyError(f"{checkpoint.path} is an ONNX model from another tool. Give the checkpoint it was made from.")
+        raise YolotinyError(
+            f"{checkpoint.path} is an ONNX model from another tool. Give the checkpoint it was made from."
+        )
     tensors = checkpoint.named()
     found, certain = name_by_number(template, tensors), True
     if found is None:

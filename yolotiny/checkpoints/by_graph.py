@@ -194,7 +194,8 @@ def _compare(network: Network, graph: Graph, any_input: bool) -> GraphMatch:
     if len(heads) != len(expected):
         raise misfit(f"it has {len(heads)} heads, not {len(expected)}", 500)
     heads.sort(key=lambda node: (-node.stride, node.depth))
-    match, paired, differences = GraphMatch(), {}, []
+    match, differences = GraphMatch(), []
+    paired: dict[_Node, _Node] = {}
     pending = list(zip(expected, heads, strict=True))
     while pending:
         ours, theirs = pending.pop()
@@ -215,7 +216,9 @@ def _compare(network: Network, graph: Graph, any_input: bool) -> GraphMatch:
             pending += zip(sorted(ours.inputs, key=order), sorted(theirs.inputs, key=order), strict=True)
     if differences:
         # Activations are easily changed; layers of other sizes mean a more distant network.
-        raise misfit(min(differences)[1], sum(0.01 if "relu where" in text or "slope" in text else 1 for _, text in differences))
+        raise misfit(
+            min(differences)[1], sum(0.01 if "relu where" in text or "slope" in text else 1 for _, text in differences)
+        )
     match.decoders = [decoders[head] for head in heads] if decoders else []
     return match
 
@@ -225,4 +228,6 @@ def match_graph(network: Network, graph: Graph, *, any_input: bool = False) -> G
     try:
         return _compare(network, graph, any_input)
     except (*MALFORMED, ZeroDivisionError) as error:
-        raise MisfitError(f"{graph.path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}") from error
+        raise MisfitError(
+            f"{graph.path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}"
+        ) from error

@@ -40,7 +40,9 @@ def name_by_number(template: Network, tensors: dict[str, Tensor]) -> Fit | None:
         reading: Reading = {}
         for block, conv, norm in numbering:
             for name in block.shapes:
-                kind, number = ("conv2d", conv + conv_start) if name.startswith("conv") else ("batch_norm", norm + norm_start)
+                kind, number = (
+                    ("conv2d", conv + conv_start) if name.startswith("conv") else ("batch_norm", norm + norm_start)
+                )
                 if (tensor := stored.get((kind, number, name[-3:]))) is not None:
                     reading[name] = tensor
         fits.append(fit(template, reading))
@@ -121,7 +123,9 @@ def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[_
         if len(chosen) == len(blocks):
             yield chosen
             continue
-        widths = {IMAGE: template.planes} | {b.index: u.parts["kernel"].shape[0] for b, u in zip(blocks, chosen, strict=False)}
+        widths = {IMAGE: template.planes} | {
+            b.index: u.parts["kernel"].shape[0] for b, u in zip(blocks, chosen, strict=False)
+        }
         for number, (queue, place) in enumerate(zip(queues, taken, strict=True)):
             if place < len(queue) and _suits(template, blocks[len(chosen)], queue[place], widths):
                 pending.append(([*chosen, queue[place]], [*taken[:number], place + 1, *taken[number + 1 :]]))
@@ -130,7 +134,9 @@ def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[_
 
 
 def _reading(pairs: Iterator[tuple[Block, _Unit]]) -> Reading:
-    return {block.names[part]: tensor for block, unit in pairs for part, tensor in unit.parts.items() if part in block.names}
+    return {
+        block.names[part]: tensor for block, unit in pairs for part, tensor in unit.parts.items() if part in block.names
+    }
 
 
 def _aligned(template: Network, units: list[_Unit]) -> Iterator[tuple[Block, _Unit]]:

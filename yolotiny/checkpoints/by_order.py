@@ -56,14 +56,18 @@ def _placements(
         if level == 0 and end == span.start:
             yield found, trained
         for start, named, has_state in arrivals[level].get(end, ()):
-            pending.append((level - 1, start, (found | named, trained | {blocks[level - 1].name} if has_state else trained)))
+            pending.append(
+                (level - 1, start, (found | named, trained | {blocks[level - 1].name} if has_state else trained))
+            )
 
 
 def _orders(numbers: Sequence[tuple[Block, int]], *, late: bool) -> list[tuple[Block, ...]]:
     """String order depends on where the layer counter stood: 9 sorts after 10, but 19 before 20."""
     offsets = range(1, 101) if late else (0,)
     orders = (sorted(numbers, key=lambda entry: f"{entry[1] + offset}.") for offset in offsets)
-    return list({tuple(block.name for block, _ in order): tuple(block for block, _ in order) for order in orders}.values())
+    return list(
+        {tuple(block.name for block, _ in order): tuple(block for block, _ in order) for order in orders}.values()
+    )
 
 
 def _accepts_conv(template: Network, block: Block, part: dict[str, Tensor]) -> bool:
@@ -77,7 +81,9 @@ def _accepts_norm(network: Network, block: Block, part: dict[str, Tensor]) -> bo
 
 def _looks_like_norm(network: Network, block: Block, part: dict[str, Tensor]) -> bool:
     variance, scale = part["variance"].array.real, part["scale"].array.real
-    return _accepts_norm(network, block, part) and bool(variance.min() >= 0 < variance.max() and np.mean(scale > 0) >= 0.5)
+    return _accepts_norm(network, block, part) and bool(
+        variance.min() >= 0 < variance.max() and np.mean(scale > 0) >= 0.5
+    )
 
 
 def _is_optimizer_state(rest: Sequence[Tensor], reading: Reading) -> bool:
@@ -99,7 +105,9 @@ def _layouts(body: Sequence[Tensor], numbering: Numbering) -> Iterator[tuple[ran
             yield range(len(body) - bare, len(body)), 0
 
 
-def _readings(template: Network, body: Sequence[Tensor], numbering: Numbering, late: bool) -> Iterator[tuple[Fit, bool]]:
+def _readings(
+    template: Network, body: Sequence[Tensor], numbering: Numbering, late: bool
+) -> Iterator[tuple[Fit, bool]]:
     """Yield each reading, and whether every batch norm in it was trained exactly when its convolution was."""
     conv_orders = _orders([(block, number) for block, number, _ in numbering], late=late)
     norm_orders = _orders([(block, number) for block, _, number in numbering if block.norm], late=late)
@@ -183,7 +191,9 @@ def names_so_far(shapes: Sequence[Shape], template: Network | None = None) -> tu
         groups = [(f"{block.norm}.", block, _NORM_PARTS) for block in network.blocks if block.norm]
         entries = [
             (key, block, part)
-            for key, block, parts in sorted([*groups, *((f"{b.name}.", b, _CONV_PARTS) for b in network.blocks)], key=lambda g: g[0])
+            for key, block, parts in sorted(
+                [*groups, *((f"{b.name}.", b, _CONV_PARTS) for b in network.blocks)], key=lambda g: g[0]
+            )
             for part in _slots(block, parts, states * (block in network.live_blocks))
         ]
         widths: dict[str, Shape] = {}

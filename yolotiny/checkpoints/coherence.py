@@ -1,7 +1,7 @@
 """Choose between readings by their values.
 
 A batch norm's running mean records what its convolution made of the layer before. That layer's own batch norm tells
-what it put out, so the mean can be predicted from the weights alone, and the prediction holds only for the right wiring.
+what it put out, so the mean can be predicted from the weights alone, and wrong wiring spoils the prediction.
 """
 
 import math
@@ -78,8 +78,10 @@ def settle(fits: Sequence[Fit], in_order: Sequence[Fit], path: str, advice: str)
     supported = [fit for fit in fits if any(fit is other for other in in_order)]
     if len(fits) == 1 or len(supported) == 1:
         return (supported or fits)[0]
-    unsettled = [name for name, tensor in fits[0].reading.items() if any(f.reading.get(name) is not tensor for f in fits)]
+    unsettled = [
+        name for name, tensor in fits[0].reading.items() if any(f.reading.get(name) is not tensor for f in fits)
+    ]
     raise MisfitError(
-        f"{path} is ambiguous: it has {len(fits)} readings as {fits[0].network.name}, which differ in {some(unsettled)}, "
+        f"{path} is ambiguous: it has {len(fits)} readings, which differ in {some(unsettled)}, "
         f"and neither shapes, order nor values tell them apart. {advice}"
     )

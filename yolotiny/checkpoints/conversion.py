@@ -134,13 +134,15 @@ def convert(
     source: PathLike, out: PathLike, surgery: Surgery, *, arch: PathLike | None = None, to: str | None = None
 ) -> Conversion:
     target = Path(out)
-    kind = choose("--to", to, FORMATS) if to else _SUFFIXES.get("" if str(out).endswith(os.sep) else target.suffix.lower())
+    kind = (
+        choose("--to", to, FORMATS) if to else _SUFFIXES.get("" if str(out).endswith(os.sep) else target.suffix.lower())
+    )
     if kind is None:
         raise YolotinyError(f"{out} does not name a format. End it in {some(filter(None, _SUFFIXES))}, or add --to.")
     found = survey(source, arch, partial=True)
     checkpoint, report = found.checkpoint, Conversion(kind, [str(out)])
     checkpoint.require_sound()
-    protect_inputs(target, locate(source), checkpoint.path, arch, checkpoint.graph and checkpoint.graph.path)
+    protect_inputs(target, locate(source), checkpoint.path, arch, checkpoint.graph.path if checkpoint.graph else None)
     damaged = isinstance(found.misfit, MisfitError) and found.misfit.distance == 0 and found.misfit.partly
     if found.misfit and (kind == "darknet" or checkpoint.darknet or checkpoint.nameless or damaged):
         raise found.misfit
@@ -150,7 +152,9 @@ def convert(
     report.tensors = len(arrays)
     whole = set(report.dropped.values()) <= {OPTIMIZER_STATE}
     # Named formats get a cfg too where the network could not be told from the tensors alone.
-    described = found.weights and (kind == "darknet" or (whole and (checkpoint.darknet or not found.weights.network.built_in)))
+    described = found.weights and (
+        kind == "darknet" or (whole and (checkpoint.darknet or not found.weights.network.built_in))
+    )
     cfg, cfg_text = _cfg_beside(found, target) if described else (target, None)
     if found.weights and kind == "darknet":
         stored = {name: tensor.name or name for name, tensor in found.reading.items()}
@@ -159,7 +163,9 @@ def convert(
         gap = next((block.index for block in found.weights.network.live_blocks if block.kernel not in kept), None)
         for block in found.weights.network.blocks:
             if gap is not None and block.index >= gap:
-                report.dropped |= {stored[name]: "after a gap" for name in block.shapes if kept.pop(name, None) is not None}
+                report.dropped |= {
+                    stored[name]: "after a gap" for name in block.shapes if kept.pop(name, None) is not None
+                }
             elif block.kernel in kept and (lost := [name for name in block.shapes if name not in kept]):
                 raise YolotinyError(f"{out} cannot be written without {some(lost)}: Darknet stores whole layers.")
         if not kept:
@@ -168,7 +174,7 @@ def convert(
         write_file(target, data)
     else:
         recorded = recorded_settings(checkpoint)
-        _write_named(arrays, target, kind, recorded and recorded.to_json())
+        _write_named(arrays, target, kind, recorded.to_json() if recorded else None)
     if cfg_text:
         write_file(cfg, cfg_text)
         report.written.append(str(cfg))

@@ -27,7 +27,9 @@ class _Layout:
         shapes = [template.resized({}, classes).shapes(unread=True) for classes in (1, 2)]
         one, two = (np.cumsum([0, *map(math.prod, each.values())]) for each in shapes)
         self.at_zero, self.per_class = 2 * one - two, two - one
-        self.variances = [(place, shape[0]) for place, (name, shape) in enumerate(shapes[0].items()) if name[-3:] == "w_2"]
+        self.variances = [
+            (place, shape[0]) for place, (name, shape) in enumerate(shapes[0].items()) if name[-3:] == "w_2"
+        ]
 
     def classes_for(self, size: int) -> int | None:
         classes, rest = divmod(size - 4 * int(self.at_zero[-1]), 4 * int(self.per_class[-1]) or 1)
@@ -47,7 +49,9 @@ def _cut(network: Network, floats: np.ndarray, header: int) -> Reading:
         if end > len(floats):
             break
         array = floats[position:end].reshape(shape)
-        reading[name] = Tensor(name, array, "float32", array.nbytes, header + 4 * position, ends_file=end == len(floats))
+        reading[name] = Tensor(
+            name, array, "float32", array.nbytes, header + 4 * position, ends_file=end == len(floats)
+        )
         position = end
     return reading
 

@@ -45,7 +45,9 @@ def fit(template: Network, reading: Reading) -> Fit:
         network = template
     shapes = network.shapes(unread=True)
     missing = [name for name in network.shapes() if name not in reading]
-    return Fit(network, reading, missing, [name for name in shapes if name in reading and reading[name].shape != shapes[name]])
+    return Fit(
+        network, reading, missing, [name for name in shapes if name in reading and reading[name].shape != shapes[name]]
+    )
 
 
 def could_be_kernel(template: Network, block: Block, shape: Shape) -> bool:

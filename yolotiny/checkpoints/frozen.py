@@ -47,7 +47,7 @@ def check_against_graph(checkpoint: Checkpoint, graph: Graph) -> list[str]:
         problems.append(f"{path} is missing tensors that {graph.path} needs: {some(missing, 1000)}. {COPY_AGAIN}")
     if extra := [name for name in tensors if name.startswith("#")]:
         problems.append(
-            f"{path} holds {len(extra)} trailing tensors beyond the {len(graph.parameters)} that {graph.path} declares. "
+            f"{path} holds {len(extra)} trailing tensors beyond those that {graph.path} declares. "
             "Export the graph and its parameters again, together."
         )
     return problems

@@ -22,7 +22,12 @@ def _statistics(array: np.ndarray) -> dict[str, float | None]:
     if not values.size:
         return dict.fromkeys(("min", "max", "mean", "std"))
     with np.errstate(all="ignore"):
-        found = {"min": values.min(), "max": values.max(), "mean": values.mean(dtype=float), "std": values.std(dtype=float)}
+        found = {
+            "min": values.min(),
+            "max": values.max(),
+            "mean": values.mean(dtype=float),
+            "std": values.std(dtype=float),
+        }
     return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
@@ -37,7 +42,7 @@ def _row(tensor: Tensor, role: str, values: bool) -> dict[str, Any]:
         **_statistics(tensor.array),
     }
     if values:  # JSON has no NaN.
-        row["values"] = np.where(np.isfinite(tensor.array), tensor.array.real.astype(object), None).tolist()
+        row["values"] = np.where(np.isfinite(tensor.array), tensor.array.real, np.array(None)).tolist()
     return row
 
 
@@ -47,7 +52,9 @@ def _architecture(network: Network) -> dict[str, Any]:
         "classes": network.classes,
         "size": list(network.size),
         "flops": network.flops(*network.size),
-        "heads": [{"stride": head.stride, "anchors": [list(anchor) for anchor in head.anchors]} for head in network.heads],
+        "heads": [
+            {"stride": head.stride, "anchors": [list(anchor) for anchor in head.anchors]} for head in network.heads
+        ],
         "unread_layers": [block.name for block in network.unread_blocks],
     }
 
@@ -90,11 +97,15 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
 
 
 def protect_checkpoints(target: PathLike, *sources: PathLike | None) -> None:
-    """Refuse to write a report over any part of a model: a file that was named, a sibling of it, or one in its folder."""
+    """Refuse to write a report over any part of a model, whether or not that file was named."""
     for path in (locate(source) for source in sources if source is not None):
-        protect_inputs(target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None)
+        protect_inputs(
+            target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None
+        )
     if kind_of(Path(target)) not in ("absent", "unknown", "empty"):
-        raise YolotinyError(f"{target} is a model file or a picture, which a report must not overwrite. Choose another path.")
+        raise YolotinyError(
+            f"{target} is a model file or a picture, which a report must not overwrite. Choose another path."
+        )
 
 
 def _difference(first: Tensor, second: Tensor) -> str | None:

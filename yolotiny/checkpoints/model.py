@@ -96,7 +96,12 @@ def _parsed(name: str, value: Any) -> Any:
         except ValueError:
             raise YolotinyError(f"{name} cannot be {value!r}. Give a number from 0 to 1.") from None
     options = {"normalize": NORMALIZATIONS, "channels": CHANNEL_ORDERS, "resize": RESIZE_MODES}.get(name)
-    parsers: dict[str, Any] = {"labels": read_labels, "size": parse_size, "anchors": parse_anchors, "masks": parse_masks}
+    parsers: dict[str, Any] = {
+        "labels": read_labels,
+        "size": parse_size,
+        "anchors": parse_anchors,
+        "masks": parse_masks,
+    }
     return choose(name, value, options) if options else parsers[name](value)
 
 

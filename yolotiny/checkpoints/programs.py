@@ -31,7 +31,9 @@ _DENSE_TENSOR = 7
 _PIR_DTYPES = {
     **{f"t_f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"t_i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{"t_bf16": "bfloat16", "t_ui8": "uint8", "t_bool": "bool"},
+    "t_bf16": "bfloat16",
+    "t_ui8": "uint8",
+    "t_bool": "bool",
 }
 # PIR passes inputs by position. These are the slots, or the attributes, that ProgramDesc has for them.
 _PIR_SLOTS = {

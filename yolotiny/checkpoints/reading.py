@@ -174,7 +174,9 @@ def _single_file(file: Path, nesting: int) -> Checkpoint:
         try:
             return _archive(data, path, kind, nesting)
         except YolotinyError as error:
-            return _blame_transfer(Checkpoint(path, kind, problems=[str(error)]), data.rstrip(b"\0") if kind == "tar" else data)
+            return _blame_transfer(
+                Checkpoint(path, kind, problems=[str(error)]), data.rstrip(b"\0") if kind == "tar" else data
+            )
     reader = {"pickle": read_pickle, "safetensors": read_safetensors}.get(kind, read_onnx)
     return _blame_transfer(reader(data, path), data)
 
@@ -227,7 +229,9 @@ def _folder(folder: Path, nesting: int) -> Checkpoint:
     broken = [path for path, kind in kinds.items() if kind in ("lfs", "html", "empty", "zeros")]
     found = list(graphs.values()) or records + whole or [path for path in entries if path.is_dir()] or broken
     if len(found) > 1:
-        raise YolotinyError(f"{folder} holds several candidates: {some(path.name for path in found)}. Give one of them.")
+        raise YolotinyError(
+            f"{folder} holds several candidates: {some(path.name for path in found)}. Give one of them."
+        )
     if not found or len(folder.parts) > 64:
         raise YolotinyError(f"{folder} is empty of checkpoints: no file in it has a known format. Check the path.")
     return _scan(found[0], nesting)

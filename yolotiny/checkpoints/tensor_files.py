@@ -22,7 +22,8 @@ GRAPH_HASH_KEY = "yolotiny.graph_sha256"
 _SAFETENSORS_DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{code}{bits}": f"{name}{bits}" for code, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
-    **{"BF16": "bfloat16", "BOOL": "bool"},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
 }
 _ONNX_DTYPES = {1: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", 10: "float16", 11: "float64"}
 _MAX_HEADER_BYTES = 16 << 20

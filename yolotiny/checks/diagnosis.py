@@ -52,7 +52,10 @@ class _Guess:
     meaning: tuple[int, ...]
 
     def spelled(self) -> dict[str, str]:
-        return {**self.settings.spelled(), "labels": spell_labels([self.settings.labels[true] for true in self.meaning])}
+        return {
+            **self.settings.spelled(),
+            "labels": spell_labels([self.settings.labels[true] for true in self.meaning]),
+        }
 
 
 class _Judge:
@@ -84,7 +87,9 @@ class _Judge:
 
     def beyond_noise(self, before: list[Detections], after: list[Detections]) -> bool:
         count = min(_PARTS, len(self.samples))
-        gains = [self.merit(after, slice(i, None, count)) - self.merit(before, slice(i, None, count)) for i in range(count)]
+        gains = [
+            self.merit(after, slice(i, None, count)) - self.merit(before, slice(i, None, count)) for i in range(count)
+        ]
         return count > 2 and bool(np.mean(gains) > _STANDARD_ERRORS * np.std(gains, ddof=1) / np.sqrt(count))
 
 
@@ -129,13 +134,23 @@ def _search(judge: _Judge, guess: _Guess, inferred: Inference, notes: list[str])
     """Take the best single change for as long as its gain is beyond noise."""
     for _ in range(_MOST_ROUNDS):
         found = judge.detections(guess)
-        merit, rivals = judge.merit(found), [replace(guess, settings=settings) for settings in _neighbours(guess, inferred)]
+        merit, rivals = (
+            judge.merit(found),
+            [replace(guess, settings=settings) for settings in _neighbours(guess, inferred)],
+        )
         rivals.append(replace(guess, meaning=_likely_meaning(guess, judge.samples, found)))
-        gains = [judge.merit(judge.detections(rival)) - merit for rival in track(rivals, "Trying settings", len(rivals))]
-        ranked = sorted((place for place, gain in enumerate(gains) if gain > _LEAST_GAIN), key=lambda place: -gains[place])
+        gains = [
+            judge.merit(judge.detections(rival)) - merit for rival in track(rivals, "Trying settings", len(rivals))
+        ]
+        ranked = sorted(
+            (place for place, gain in enumerate(gains) if gain > _LEAST_GAIN), key=lambda place: -gains[place]
+        )
         best = next((place for place in ranked if judge.beyond_noise(found, judge.detections(rivals[place]))), None)
         if best is None:
-            notes.append(f"On {len(found)} labelled images, the mean of AP and AP50 is {merit:.3f}; no other change gains beyond noise.")
+            notes.append(
+                f"On {len(found)} labelled images, the mean of AP and AP50 is {merit:.3f}; "
+                "no other change gains beyond noise."
+            )
             break
         change = ", ".join(f"{name}={value}" for name, value in _changes(guess, rivals[best]).items())
         notes.append(f"{change} raises the mean of AP and AP50 from {merit:.3f} to {merit + gains[best]:.3f}.")
@@ -146,26 +161,40 @@ def _search(judge: _Judge, guess: _Guess, inferred: Inference, notes: list[str])
 def _command(bundle: Bundle, suggested: dict[str, str]) -> str:
     files, path = bundle.manifest.files, bundle.path
     out = path.resolve().with_name(f"{path.resolve().stem if bundle.lone else path.resolve().name}-fixed")
-    words = ["yolotiny-freeze", "--weights", str(path), "--out", str(path.parent / out.name if path.name == path.resolve().name else out)]
+    words = [
+        "yolotiny-freeze",
+        "--weights",
+        str(path),
+        "--out",
+        str(path.parent / out.name if path.name == path.resolve().name else out),
+    ]
     words += [word for name, value in suggested.items() for word in (f"--{name}", value)]
-    words += ["--onnx" if bundle.paddle_graph else "--onnx-only"] * (ONNX_MODEL in files) + ["--end-to-end"] * (END_TO_END_ONNX in files)
+    words += ["--onnx" if bundle.paddle_graph else "--onnx-only"] * (ONNX_MODEL in files) + ["--end-to-end"] * (
+        END_TO_END_ONNX in files
+    )
     return shlex.join(words + ["--paddle-format", "pir"] * (PADDLE_GRAPHS["pir"] in files))
 
 
-def diagnose(bundle: PathLike, *, images: PathLike | None = None, data: PathLike | None = None, split: str | None = None) -> Diagnosis:
-    """Unlabelled `images` test the normalisation; labelled `data` also tests masks, anchors, resizing and label order."""
+def diagnose(
+    bundle: PathLike, *, images: PathLike | None = None, data: PathLike | None = None, split: str | None = None
+) -> Diagnosis:
+    """Unlabelled `images` test the normalisation; labelled `data` tests the other settings too."""
     opened = open_bundle(bundle).require_sealed()
     settings = opened.manifest.settings
     if data is None and images is None:
         raise YolotinyError("diagnose needs pictures. Give a few with --images, or labelled ones with --data.")
     samples = () if data is None else read_dataset(data, images, split).matched(settings.labels).samples
-    inferred = infer_normalization(settings, bundle_arrays(opened), [sample.path for sample in samples] or find_images(images or ""))
+    inferred = infer_normalization(
+        settings, bundle_arrays(opened), [sample.path for sample in samples] or find_images(images or "")
+    )
     notes, start = list(inferred.notes), _Guess(settings, tuple(range(len(settings.labels))))
     if samples:
         judge = _Judge(Engine(opened, EngineChoices(precision="fp32")), evenly_spaced(samples, _MOST_IMAGES))
         best = _search(judge, start, inferred, notes)
     else:
-        clear = {name: value for name, value in (("normalize", inferred.normalize), ("channels", inferred.channels)) if value}
+        clear = {
+            name: value for name, value in (("normalize", inferred.normalize), ("channels", inferred.channels)) if value
+        }
         best = replace(start, settings=settings.with_preprocessing(**clear))
         notes.append("Masks, anchors, resizing and label order were not tested: they need --data.")
     suggested = _changes(start, best)

@@ -23,7 +23,7 @@ from yolotiny.settings import Settings
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`per_class` maps each label to its `ap`, `ap50` and `boxes`; a class with no true box has None for both figures."""
+    """`per_class` maps each label to its `ap`, `ap50` and `boxes`; both figures are None for a class with no box."""
 
     ap: float
     ap50: float
@@ -52,7 +52,9 @@ def measure(engine: Engine, dataset: Dataset, settings: Settings) -> tuple[Score
 def _per_class(dataset: Dataset, scores: Scores, labels: Sequence[str]) -> dict[str, dict[str, Any]]:
     counted = np.concatenate([sample.class_ids[~sample.ignored] for sample in dataset.samples])
     table = {}
-    for class_id, (label, count) in enumerate(zip(labels, np.bincount(counted, minlength=len(labels)).tolist(), strict=True)):
+    for class_id, (label, count) in enumerate(
+        zip(labels, np.bincount(counted, minlength=len(labels)).tolist(), strict=True)
+    ):
         own = scores.of_class(class_id)
         figures = {"ap": own.ap, "ap50": own.ap50} if count else {"ap": None, "ap50": None}
         table[f"{label} ({class_id})" if label in table else label] = {**figures, "boxes": count}
@@ -84,7 +86,9 @@ def evaluate(
     engine = Engine(opened, EngineChoices(backend, device, precision))
     scores, found = measure(engine, dataset, settings)
     per_class, plan = _per_class(dataset, scores, settings.labels), engine.plan
-    result = Evaluation(scores.ap, scores.ap50, per_class, len(found), dataset.skipped_boxes, plan.backend, plan.precision)
+    result = Evaluation(
+        scores.ap, scores.ap50, per_class, len(found), dataset.skipped_boxes, plan.backend, plan.precision
+    )
     if report is not None:
         from yolotiny.checks.html_report import write_report
 

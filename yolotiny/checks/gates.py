@@ -45,17 +45,24 @@ class Gates:
         manifest = self.bundle.manifest
         arrays = bind(manifest.settings.network, scan(weights)).live
         wrong = [entry.name for entry in manifest.tensors if TensorEntry.of(entry.name, arrays[entry.name]) != entry]
-        _require(not wrong, f"{self.bundle.path} was not frozen from {weights}: {len(wrong)} parameters differ: {some(wrong, 3)}.")
+        _require(
+            not wrong,
+            f"{self.bundle.path} was not frozen from {weights}: {len(wrong)} parameters differ: {some(wrong, 3)}.",
+        )
         return f"{len(arrays)} parameters equal {weights} bit for bit"
 
     def accuracy(self, floor: float) -> str:
-        return _require(self.ap50 >= floor, f"AP50 {self.ap50:.4f} in {self.engine.plan.precision}; the floor is {floor:g}")
+        return _require(
+            self.ap50 >= floor, f"AP50 {self.ap50:.4f} in {self.engine.plan.precision}; the floor is {floor:g}"
+        )
 
     def baseline(self, other: Bundle, max_drop: float) -> str:
         ours, theirs = self.bundle.manifest, other.manifest
         if self.dataset is None:
             same = ours.tensors == theirs.tensors and ours.settings == theirs.settings
-            _require(same, f"its weights or settings differ from {other.path}'s. Give --data to compare their accuracy.")
+            _require(
+                same, f"its weights or settings differ from {other.path}'s. Give --data to compare their accuracy."
+            )
             return f"the same weights and settings as {other.path}"
         before = Gates(other, self.dataset, self.device).ap50
         detail = f"AP50 {self.ap50:.4f} against {before:.4f} for {other.path}; it may drop by {max_drop:g}"
@@ -70,4 +77,7 @@ class Gates:
     def latency(self, budget_ms: float) -> str:
         paths = [sample.path for sample in self.dataset.samples] if self.dataset else sample_images(None)
         median, plan = statistics.median(latencies_ms(self.engine, paths, _LATENCY_RUNS)), self.engine.plan
-        return _require(median <= budget_ms, f"median {median:.1f} ms on {plan.backend} in {plan.precision}; the budget is {budget_ms:g}")
+        return _require(
+            median <= budget_ms,
+            f"median {median:.1f} ms on {plan.backend} in {plan.precision}; the budget is {budget_ms:g}",
+        )

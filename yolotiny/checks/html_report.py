@@ -43,14 +43,25 @@ def _curve(scores: Scores) -> str:
 def _pictures(sample: Sample, found: Detections, labels: Sequence[str]) -> list[str]:
     pixels = load_image(sample.path)
     scale = min(1.0, _LONGEST_SIDE / max(pixels.shape[:2]))
-    small = cv2.resize(pixels, [max(1, round(side * scale)) for side in pixels.shape[1::-1]], interpolation=cv2.INTER_AREA)
+    small = cv2.resize(
+        pixels, [max(1, round(side * scale)) for side in pixels.shape[1::-1]], interpolation=cv2.INTER_AREA
+    )
     counted = sample.only(~sample.ignored)
-    truth = draw_boxes(small, counted.boxes * scale, counted.class_ids, [labels[class_id] for class_id in counted.class_ids])
-    return [base64.b64encode(encode_image(picture, ".jpg")).decode() for picture in (truth, draw_detections(small, found))]
+    truth = draw_boxes(
+        small, counted.boxes * scale, counted.class_ids, [labels[class_id] for class_id in counted.class_ids]
+    )
+    return [
+        base64.b64encode(encode_image(picture, ".jpg")).decode() for picture in (truth, draw_detections(small, found))
+    ]
 
 
 def write_report(
-    path: PathLike, bundle: Bundle, dataset: Dataset, found: Sequence[Detections], scores: Scores, per_class: dict[str, Any]
+    path: PathLike,
+    bundle: Bundle,
+    dataset: Dataset,
+    found: Sequence[Detections],
+    scores: Scores,
+    per_class: dict[str, Any],
 ) -> None:
     settings = bundle.manifest.settings
     shown = [one[one.scores > settings.score] for one in found]
@@ -62,9 +73,16 @@ def write_report(
         data=dataset,
         settings=settings,
         overall={"ap": scores.ap, "ap50": scores.ap50, "curve": _curve(scores)},
-        classes=[{"label": label, **row, "curve": _curve(scores.of_class(i))} for i, (label, row) in enumerate(per_class.items())],
+        classes=[
+            {"label": label, **row, "curve": _curve(scores.of_class(i))}
+            for i, (label, row) in enumerate(per_class.items())
+        ],
         worst=[
-            (dataset.samples[place].path.name, *faults[place], _pictures(dataset.samples[place], shown[place], settings.labels))
+            (
+                dataset.samples[place].path.name,
+                *faults[place],
+                _pictures(dataset.samples[place], shown[place], settings.labels),
+            )
             for place in worst[:_WORST_SHOWN]
         ],
     )

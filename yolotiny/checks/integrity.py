@@ -52,7 +52,11 @@ class Integrity:
     def _stored(self, name: str) -> Iterator[Check]:
         path, network = self.bundle.locate(name), self.settings.network
         stored = read_back(path)
-        yield (check := run_check(f"parameters {name}", partial(prove_parameters, stored, self.bundle.manifest.tensors, network)))
+        yield (
+            check := run_check(
+                f"parameters {name}", partial(prove_parameters, stored, self.bundle.manifest.tensors, network)
+            )
+        )
         if check.status == "fail":
             self.damaged.add(name)
         if name not in _RAW_MODELS:
@@ -71,7 +75,9 @@ class Integrity:
                 return [head.copy() for head in heads]
 
         main, second = self.reference.main, self.reference.second
-        prove = partial(prove_outputs, path=self.bundle.locate(name), network=self.settings.network, reference=self.reference)
+        prove = partial(
+            prove_outputs, path=self.bundle.locate(name), network=self.settings.network, reference=self.reference
+        )
         detail = prove(backend.raw, (main, main.tiled(3), second.first(), second))
         # The Predictor's own routes, which a backend may compile differently.
         for streaming in (False, True):
@@ -79,10 +85,15 @@ class Integrity:
         return f"{name}: {detail}"
 
     def _not_run(self, name: str | None) -> str | None:
-        return next((f"not run, since {one} is damaged" for one in (name, files.REFERENCE) if one in self.damaged), None)
+        return next(
+            (f"not run, since {one} is damaged" for one in (name, files.REFERENCE) if one in self.damaged), None
+        )
 
     def _backend(self, plan: Plan) -> Check:
-        name, title = model_file(self.bundle, plan.backend), f"outputs {plan.backend}" + f" {plan.device}" * bool(plan.gpus)
+        name, title = (
+            model_file(self.bundle, plan.backend),
+            f"outputs {plan.backend}" + f" {plan.device}" * bool(plan.gpus),
+        )
         if reason := self._not_run(name) or obstacle(self.bundle, plan):
             return Check(title, "skip", reason)
         check = run_check(title, partial(self._outputs, plan, name or ""))
@@ -93,23 +104,33 @@ class Integrity:
         absent = None if installed(package) else f"{package} is not installed. Run: {install_line(package)}"
         if reason := self._not_run(name) or absent:
             return Check(f"boxes {name}", "skip", reason)
-        return run_check(f"boxes {name}", lambda: prove_end_to_end(self.bundle.locate(name), self.settings, self.reference))
+        return run_check(
+            f"boxes {name}", lambda: prove_end_to_end(self.bundle.locate(name), self.settings, self.reference)
+        )
 
     def _variant(self, arithmetic: str, variant: Variant, gpus: tuple[int, ...]) -> Check:
         title, on = f"precision {arithmetic}", gpus if variant.device == "cuda" else ()
         plans = [Plan(backend, arithmetic, on) for backend in (variant.backend, *BACKENDS)]
         plan = next((plan for plan in plans if obstacle(self.bundle, plan) is None), plans[0])
         no_card = "it was judged on a GPU; give --device" if variant.device == "cuda" and not gpus else None
-        if reason := self._not_run(model_file(self.bundle, plan.backend, arithmetic)) or no_card or obstacle(self.bundle, plan):
+        if (
+            reason := self._not_run(model_file(self.bundle, plan.backend, arithmetic))
+            or no_card
+            or obstacle(self.bundle, plan)
+        ):
             return Check(title, "skip", reason)
 
         def test() -> str:
-            if fault := variant_fault(self.bundle, variant, open_backends(self.bundle, plan, machine.usable_cores())[0]):
-                raise CheckFailedError(f"{self.bundle.locate(model_file(self.bundle, plan.backend, arithmetic) or '')}: {fault}.")
+            if fault := variant_fault(
+                self.bundle, variant, open_backends(self.bundle, plan, machine.usable_cores())[0]
+            ):
+                raise CheckFailedError(
+                    f"{self.bundle.locate(model_file(self.bundle, plan.backend, arithmetic) or '')}: {fault}."
+                )
             return f"as close to the reference on {plan.backend} as where it was judged"
 
         check = run_check(title, test)
-        # Another kind of processor may lack the arithmetic. That is no fault of the bundle, and the Predictor falls back.
+        # Another kind of processor may lack the arithmetic, which is no fault of the bundle.
         if check.status == "fail" and machine.features() != variant.cpu_features:
             return Check(title, "skip", f"not usable on this machine, where `auto` falls back: {check.detail}")
         return check
@@ -123,7 +144,12 @@ class Integrity:
                 found += self._stored(name)
             except YolotinyError as error:
                 found.append(Check(f"layers {name}", "fail", str(error)))
-        found += [self._backend(Plan(name, "fp32", on)) for on in dict.fromkeys(((), gpus)) for name in BACKENDS if precisions_of(name, on)]
+        found += [
+            self._backend(Plan(name, "fp32", on))
+            for on in dict.fromkeys(((), gpus))
+            for name in BACKENDS
+            if precisions_of(name, on)
+        ]
         found += [self._end_to_end(name, package) for name, package in _END_TO_END.items() if name in manifest.files]
         lower = {Plan(variant.backend, variant.precision).arithmetic: variant for variant in manifest.variants}
         return found + [self._variant(name, variant, gpus) for name, variant in lower.items() if name != "fp32"]

@@ -54,7 +54,9 @@ def _as_seen_by(engine: Engine, paths: Sequence[Path]) -> list[Sample]:
 
 def _measure(engine: Engine, samples: Sequence[Sample], judged_by: str) -> Variant:
     plan, paths, settings = engine.plan, [sample.path for sample in samples], engine.settings
-    ap50 = scoring.score(samples, detect_all(engine, paths, for_scoring(settings), plan.precision), len(settings.labels)).ap50
+    ap50 = scoring.score(
+        samples, detect_all(engine, paths, for_scoring(settings), plan.precision), len(settings.labels)
+    ).ap50
     # Other work on the machine can only slow a round down.
     speed = max(images_per_second(engine, paths[:_MOST_TIMED], _MOST_TIMED) for _ in range(2))
     error, device = reference_error(engine.bundle, engine.backends[0]), "cuda" if plan.gpus else "cpu"
@@ -97,7 +99,7 @@ def optimize(
     backend: str = "auto",
     device: str | int = "cpu",
 ) -> list[Trial]:
-    """Try each precision, with and without trimmed padding, and record in the bundle those that lose at most `max_drop` AP50.
+    """Try each precision, also with trimmed padding, and keep those that lose at most `max_drop` AP50.
 
     With `images` and no `data`, accuracy is agreement with fp32.
     """
@@ -108,22 +110,34 @@ def optimize(
     if data is None and images is None:
         raise YolotinyError("optimize needs pictures to judge by. Give --data, or unlabelled ones with --images.")
     require("faster_coco_eval", "Measuring accuracy")
-    labelled = None if data is None else read_dataset(data, images, split).matched(original.manifest.settings.labels).samples
+    labelled = (
+        None if data is None else read_dataset(data, images, split).matched(original.manifest.settings.labels).samples
+    )
     paths = [sample.path for sample in labelled] if labelled else find_images(images or "")
     if len(paths) < _FEWEST_IMAGES:
-        raise YolotinyError(f"{data or images} has {len(paths)} images. Give at least {_FEWEST_IMAGES}; a few hundred are better.")
+        raise YolotinyError(
+            f"{data or images} has {len(paths)} images. Give at least {_FEWEST_IMAGES}; a few hundred are better."
+        )
     calibrated, judged = divide(len(paths))
     with replacing_bundle(original.path) as draft:
         for name in original.manifest.files.keys() - {INT8_MODEL}:
             shutil.copyfile(original.checked(name), draft / name)
-        base = Engine(finish_bundle(draft, replace(original.manifest, variants=())), EngineChoices(backend, device, "fp32"))
-        samples = [labelled[place] for place in judged] if labelled else _as_seen_by(base, [paths[place] for place in judged])
+        base = Engine(
+            finish_bundle(draft, replace(original.manifest, variants=())), EngineChoices(backend, device, "fp32")
+        )
+        samples = (
+            [labelled[place] for place in judged] if labelled else _as_seen_by(base, [paths[place] for place in judged])
+        )
         judged_by = f"{'labels' if labelled else 'agreement with fp32'} on {len(samples)} images"
         results = _try_all(draft, base, [paths[place] for place in calibrated], samples, judged_by)
         fp32 = results["fp32"]
         if isinstance(fp32, str) or fp32.ap50 == 0:
-            raise YolotinyError(f"{bundle} finds nothing right in {data or images}, so there is nothing to keep. Run `yolotiny diagnose`.")
-        measured = {name: replace(one, drop=fp32.ap50 - one.ap50) for name, one in results.items() if isinstance(one, Variant)}
+            raise YolotinyError(
+                f"{bundle} finds nothing right in {data or images} to judge by. Run `yolotiny diagnose`."
+            )
+        measured = {
+            name: replace(one, drop=fp32.ap50 - one.ap50) for name, one in results.items() if isinstance(one, Variant)
+        }
         kept = [variant for variant in measured.values() if variant.drop <= max_drop]
         # What was judged on the other kind of device still holds.
         others = [variant for variant in original.manifest.variants if variant.device != fp32.device]
@@ -137,7 +151,9 @@ def optimize(
     def trial(name: str) -> Trial:
         if (one := measured.get(name)) is None:
             return Trial(name, fp32.backend, False, None, None, None, f"not tried: {results[name]}")
-        detail = f"by {judged_by}" + ("; `auto` uses this" if one is fastest else "" if one in kept else "; loses too much")
+        detail = f"by {judged_by}" + (
+            "; `auto` uses this" if one is fastest else "" if one in kept else "; loses too much"
+        )
         return Trial(name, one.backend, one in kept, one.ap50, one.drop, one.images_per_second, detail)
 
     return [trial(name) for name in results]

@@ -24,7 +24,7 @@ def write_int8(settings: Settings, arrays: Arrays, calibration: Sequence[Path], 
     def as_input(image: Path) -> dict[str, np.ndarray]:
         return {INPUT_NAME: steps.to_input(steps.fit(load_image(image))[0][None])}
 
-    # The overflow fix halves the weights' range for CPUs without VNNI. We keep the range, and check each machine at load.
+    # The overflow fix halves the weights' range for CPUs without VNNI. We check each machine at load instead.
     advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
     nncf.set_log_level(logging.ERROR)
     with redirect_stdout(io.StringIO()):

@@ -35,7 +35,12 @@ class Scores:
 
 def _entries(image: int, boxes: np.ndarray, class_ids: np.ndarray) -> list[dict[str, Any]]:
     return [
-        {"image_id": image, "category_id": class_id + 1, "bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+        {
+            "image_id": image,
+            "category_id": class_id + 1,
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "area": (x2 - x1) * (y2 - y1),
+        }
         for (x1, y1, x2, y2), class_id in zip(boxes.tolist(), class_ids.tolist(), strict=True)
     ]
 

@@ -75,10 +75,14 @@ def cold_start(engine: Engine, image: Path) -> tuple[float, float | None]:
     plan = engine.plan
     arguments = map(str, (engine.bundle.path, image, plan.backend, plan.device, plan.precision, engine.threads))
     start = time.perf_counter()
-    child = subprocess.run([sys.executable, "-c", _FIRST_RESULT, *arguments], capture_output=True, text=True, check=False)
+    child = subprocess.run(
+        [sys.executable, "-c", _FIRST_RESULT, *arguments], capture_output=True, text=True, check=False
+    )
     seconds, peak = time.perf_counter() - start, child.stdout.rpartition("peak")[2].strip()
     if child.returncode:
-        raise YolotinyError(f"{engine.bundle.path} did not run on {plan.backend} in a new process: {gist(child.stderr)}")
+        raise YolotinyError(
+            f"{engine.bundle.path} did not run on {plan.backend} in a new process: {gist(child.stderr)}"
+        )
     return seconds, int(peak) * 1024 / 1e6 if peak else None
 
 
@@ -98,7 +102,13 @@ def _row(engine: Engine, paths: Sequence[Path], runs: int) -> dict[str, Any]:
 
 
 def bench(
-    bundle: PathLike, images: PathLike | None, runs: int, backend: str | None, device: str, precision: str | None, threads: int | None
+    bundle: PathLike,
+    images: PathLike | None,
+    runs: int,
+    backend: str | None,
+    device: str,
+    precision: str | None,
+    threads: int | None,
 ) -> dict[str, Any]:
     opened, paths, runs = open_bundle(bundle), sample_images(images), at_least("--runs", runs, 1)
     backends = [choose("--backend", backend, ("auto", *BACKENDS))] if backend else BACKENDS

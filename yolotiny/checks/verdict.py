@@ -11,7 +11,11 @@ from yolotiny.text import printable
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~#!$@:]", lambda match: f"&#{ord(match[0])};" if match[0] in "<>&" else f"\\{match[0]}", printable(text)).replace("\n", " ")
+    return re.sub(
+        r"[\\`*_\[\]<>|&~#!$@:]",
+        lambda match: f"&#{ord(match[0])};" if match[0] in "<>&" else f"\\{match[0]}",
+        printable(text),
+    ).replace("\n", " ")
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Verdict:
     @property
     def summary(self) -> str:
         counts = Counter(check.status for check in self.checks)
-        return f"{'PASSED' if self.passed else 'FAILED'}: {counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
+        word = "PASSED" if self.passed else "FAILED"
+        return f"{word}: {counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
 
     def to_json(self) -> dict[str, Any]:
         return {"subject": self.subject, "passed": self.passed, "checks": [asdict(check) for check in self.checks]}
@@ -41,14 +46,19 @@ class Verdict:
         counts = Counter(check.status for check in self.checks)
         totals = {"tests": len(self.checks), "failures": counts["fail"], "errors": 0, "skipped": counts["skip"]}
         root = ElementTree.Element("testsuites")
-        attributes = {"name": f"yolotiny verify {printable(self.subject)}", **{key: str(n) for key, n in totals.items()}}
+        attributes = {
+            "name": f"yolotiny verify {printable(self.subject)}",
+            **{key: str(n) for key, n in totals.items()},
+        }
         suite = ElementTree.SubElement(root, "testsuite", attributes)
         for check in self.checks:
             case = ElementTree.SubElement(suite, "testcase", classname="yolotiny.verify", name=printable(check.name))
             if check.status == "pass":
                 ElementTree.SubElement(case, "system-out").text = printable(check.detail)
             else:
-                ElementTree.SubElement(case, "failure" if check.status == "fail" else "skipped", message=printable(check.detail))
+                ElementTree.SubElement(
+                    case, "failure" if check.status == "fail" else "skipped", message=printable(check.detail)
+                )
         ElementTree.indent(root)
         return ElementTree.tostring(root, encoding="unicode") + "\n"
 

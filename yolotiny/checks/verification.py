@@ -22,13 +22,19 @@ from yolotiny.runtime.selection import BACKENDS, parse_device
 def _foreign_checks(source: PathLike) -> list[Check]:
     """A Paddle inference model from elsewhere has only its own graph to be held to."""
     checkpoint = scan(source)
-    sizes = Check("byte sizes", "pass", f"{len(checkpoint.tensors)} parameters have the types, shapes and sizes in the graph")
+    sizes = Check(
+        "byte sizes", "pass", f"{len(checkpoint.tensors)} parameters have the types, shapes and sizes in the graph"
+    )
     bad = not_finite({str(tensor.name): tensor.array for tensor in checkpoint.tensors}, checkpoint.path)
     values = Check("values", "fail", bad[0]) if bad else Check("values", "pass", "all finite")
     return [
         replace(sizes, status="fail", detail=" ".join(checkpoint.problems[:5])) if checkpoint.problems else sizes,
         values if checkpoint.tensors else Check("values", "skip", "no tensor could be read"),
-        Check("outputs", "skip", "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those"),
+        Check(
+            "outputs",
+            "skip",
+            "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those",
+        ),
     ]
 
 
@@ -67,7 +73,10 @@ def verify(
     The arguments are the flags of `yolotiny verify`.
     """
     entries = [require] if isinstance(require, str) else require
-    required, gpus = [choose("--require", name, BACKENDS) for entry in entries for name in entry.split(",")], parse_device(device) or ()
+    required, gpus = (
+        [choose("--require", name, BACKENDS) for entry in entries for name in entry.split(",")],
+        parse_device(device) or (),
+    )
     if min_ap50 is not None and data is None:
         raise YolotinyError("--min-ap50 needs labelled pictures to measure on. Add --data.")
     subject, path = str(bundle), locate(bundle)
@@ -91,7 +100,9 @@ def verify(
     if min_ap50 is not None:
         asked["accuracy"] = partial(gates.accuracy, fraction("--min-ap50", min_ap50))
     if baseline is not None:
-        asked["baseline"] = partial(gates.baseline, open_bundle(baseline).require_sealed(), fraction("--max-drop", max_drop))
+        asked["baseline"] = partial(
+            gates.baseline, open_bundle(baseline).require_sealed(), fraction("--max-drop", max_drop)
+        )
     if max_size_mb is not None:
         asked["size"] = partial(gates.size, max_size_mb)
     if max_latency_ms is not None:
@@ -106,4 +117,8 @@ def verify(
 
 def require_verified(bundle: PathLike, action: str) -> None:
     open_bundle(bundle)
-    require_passed(verify(bundle).checks, f"{bundle} fails verification, so it is not {action}.", "Run `yolotiny verify` for all checks.")
+    require_passed(
+        verify(bundle).checks,
+        f"{bundle} fails verification, so it is not {action}.",
+        "Run `yolotiny verify` for all checks.",
+    )

@@ -11,11 +11,19 @@ _KEYS = "Key surgery, on the stored names"
 def command(
     path: flags.Checkpoint,
     out: Annotated[str, option("--out", "FILE", "A .weights, .pdparams or .safetensors file, or a folder.")],
-    to: Annotated[str | None, option("--to", "FORMAT", "darknet, pdparams, safetensors or folder, if --out does not say.")] = None,
+    to: Annotated[
+        str | None, option("--to", "FORMAT", "darknet, pdparams, safetensors or folder, if --out does not say.")
+    ] = None,
     arch: flags.Arch = None,
-    select: Annotated[list[str] | None, option("--select", "PREFIX", "Keep only names that start with this.", _KEYS)] = None,
-    strip: Annotated[list[str] | None, option("--strip", "PREFIX", "Remove this from the start of names.", _KEYS)] = None,
-    drop: Annotated[list[str] | None, option("--drop", "PART", "Drop names with this dot-separated part.", _KEYS)] = None,
+    select: Annotated[
+        list[str] | None, option("--select", "PREFIX", "Keep only names that start with this.", _KEYS)
+    ] = None,
+    strip: Annotated[
+        list[str] | None, option("--strip", "PREFIX", "Remove this from the start of names.", _KEYS)
+    ] = None,
+    drop: Annotated[
+        list[str] | None, option("--drop", "PART", "Drop names with this dot-separated part.", _KEYS)
+    ] = None,
     backbone: Annotated[bool, option("--backbone", None, "Leave out the heads and a classifier's fc.", _KEYS)] = False,
     as_json: flags.Json = False,
 ) -> None:

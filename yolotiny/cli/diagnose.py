@@ -19,4 +19,6 @@ def command(
     if as_json:
         print_json(asdict(result))
     else:
-        print(printable("\n".join([*result.notes, f"Run: {result.command}" if result.command else "Nothing to change."])))
+        print(
+            printable("\n".join([*result.notes, f"Run: {result.command}" if result.command else "Nothing to change."]))
+        )

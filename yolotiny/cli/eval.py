@@ -41,4 +41,6 @@ def command(
         return
     rows = ((label, row["boxes"], figure(row["ap"]), figure(row["ap50"])) for label, row in result.per_class.items())
     print(table(("class", "boxes", "AP", "AP50"), rows, right=(1, 2, 3)))
-    print(f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({result.backend}, {result.precision})")
+    print(
+        f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({result.backend}, {result.precision})"
+    )

@@ -11,7 +11,9 @@ def command(
     bundle: flags.Bundle,
     image: Annotated[str, Argument(metavar="IMAGE", help="The picture to look at.")],
     out: Annotated[str, option("--out", "PNG", "The picture to write.")],
-    layer: Annotated[str | None, option("--layer", "LAYER", "A name such as conv2d_4, or a cfg layer's number.")] = None,
+    layer: Annotated[
+        str | None, option("--layer", "LAYER", "A name such as conv2d_4, or a cfg layer's number.")
+    ] = None,
     limit: Annotated[int, option("--limit", "N", "The most channels to show.", min=1, max=1024)] = 64,
     as_json: flags.Json = False,
 ) -> None:

@@ -19,7 +19,9 @@ Arch = Annotated[str | None, option("--arch", "NAME|CFG", "paddle-tiny, yolov3-t
 Labels = Annotated[str | None, option("--labels", "FILE", "Class names, one on each line; or a,b,c.", SETTINGS)]
 Size = Annotated[str | None, option("--size", "416|WxH", "The network's input size.", SETTINGS)]
 Anchors = Annotated[str | None, option("--anchors", "W,H,...", "Anchor sizes in input pixels.", SETTINGS)]
-Masks = Annotated[str | None, option("--masks", "TEXT", 'Each head\'s anchors, coarsest first: "3,4,5;0,1,2".', SETTINGS)]
+Masks = Annotated[
+    str | None, option("--masks", "TEXT", 'Each head\'s anchors, coarsest first: "3,4,5;0,1,2".', SETTINGS)
+]
 Normalize = Annotated[str | None, option("--normalize", "NAME", "unit, symmetric, imagenet or none.", SETTINGS)]
 Channels = Annotated[str | None, option("--channels", "ORDER", "rgb or bgr.", SETTINGS)]
 Resize = Annotated[str | None, option("--resize", "MODE", "letterbox or stretch.", SETTINGS)]
@@ -28,14 +30,22 @@ Score = Annotated[float | None, option("--score", "X", "Report boxes that score 
 Nms = Annotated[float | None, option("--nms", "X", "Suppress boxes of one class whose IoU is above this.")]
 MaxBoxes = Annotated[int | None, option("--max-boxes", "N", "The most boxes to report for an image.")]
 
-Backend = Annotated[str, option("--backend", "NAME", "auto, openvino, onnxruntime, paddle, opencv or tensorrt.", RUNNING)]
+Backend = Annotated[
+    str, option("--backend", "NAME", "auto, openvino, onnxruntime, paddle, opencv or tensorrt.", RUNNING)
+]
 Device = Annotated[str, option("--device", "DEVICE", "auto, cpu (or -1), cuda:N, or several cards as 0,1.", RUNNING)]
-Precision = Annotated[str, option("--precision", "NAME", "auto, fp32, bf16, fp16 or int8; each also with +trim.", RUNNING)]
-Threads = Annotated[int | None, option("--threads", "N", "CPU threads; by default, all that the container allows.", RUNNING)]
+Precision = Annotated[
+    str, option("--precision", "NAME", "auto, fp32, bf16, fp16 or int8; each also with +trim.", RUNNING)
+]
+Threads = Annotated[
+    int | None, option("--threads", "N", "CPU threads; by default, all that the container allows.", RUNNING)
+]
 
 _DATA = "A COCO JSON file, a VOC folder, a YOLO-txt folder, or a list of `path x1,y1,x2,y2,class ...`."
 Data = Annotated[str | None, option("--data", "PATH", _DATA)]
 RequiredData = Annotated[str, option("--data", "PATH", _DATA)]
-Images = Annotated[str | None, option("--images", "DIR", "The pictures: those of --data, or unlabelled ones without it.")]
+Images = Annotated[
+    str | None, option("--images", "DIR", "The pictures: those of --data, or unlabelled ones without it.")
+]
 DataImages = Annotated[str | None, option("--images", "DIR", "Where the pictures of --data are, if not beside it.")]
 Split = Annotated[str | None, option("--split", "NAME", "A split of a VOC or YOLO folder, such as test.")]

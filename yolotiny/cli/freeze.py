@@ -25,14 +25,18 @@ def _describe(manifest: "Manifest") -> str:
     totals = sum(entry.payload_bytes for entry in tensors), sum(entry.stored_bytes for entry in tensors)
     rows.append((f"all {len(tensors)}", "", *(f"{total:,}" for total in totals)))  # type: ignore[arg-type]
     parts = [
-        table(("setting", "origin", "value"), ((name, settings.origins[name], value) for name, value in values.items())),
+        table(
+            ("setting", "origin", "value"), ((name, settings.origins[name], value) for name, value in values.items())
+        ),
         table(("parameter", "shape", "payload bytes", "stored bytes"), rows, right=(2, 3)),
     ]
     return "\n\n".join(parts + [f"Pruned, since nothing reads them: {some(manifest.pruned)}"] * bool(manifest.pruned))
 
 
 def command(
-    weights: Annotated[str, option("--weights", "PATH|demo", "A checkpoint in any supported format, a run or a bundle.")],
+    weights: Annotated[
+        str, option("--weights", "PATH|demo", "A checkpoint in any supported format, a run or a bundle.")
+    ],
     out: Annotated[str, option("--out", "DIR", "The bundle to make or replace.")] = "bundle",
     arch: flags.Arch = None,
     labels: flags.Labels = None,
@@ -42,13 +46,19 @@ def command(
     normalize: flags.Normalize = None,
     channels: flags.Channels = None,
     resize: flags.Resize = None,
-    images: Annotated[str | None, option("--images", "DIR", "Infer the normalisation from these pictures.", flags.SETTINGS)] = None,
+    images: Annotated[
+        str | None, option("--images", "DIR", "Infer the normalisation from these pictures.", flags.SETTINGS)
+    ] = None,
     score: flags.Score = None,
     nms: flags.Nms = None,
     onnx: Annotated[bool, option("--onnx", None, "Also write model.onnx.", _FILES)] = False,
     onnx_only: Annotated[bool, option("--onnx-only", None, "Write ONNX alone, without Paddle.", _FILES)] = False,
-    end_to_end: Annotated[bool, option("--end-to-end", None, "Also write models from pixels to boxes.", _FILES)] = False,
-    paddle_format: Annotated[str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)] = "pdmodel",
+    end_to_end: Annotated[
+        bool, option("--end-to-end", None, "Also write models from pixels to boxes.", _FILES)
+    ] = False,
+    paddle_format: Annotated[
+        str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)
+    ] = "pdmodel",
     as_json: flags.Json = False,
 ) -> None:
     """Turn a checkpoint into a proven bundle, or refuse and name the cause."""
@@ -56,7 +66,9 @@ def command(
     from yolotiny.freezing.pipeline import Outputs, build_bundle
 
     choices = Choices(arch, labels, size, anchors, masks, normalize, channels, resize, score, nms)
-    manifest, checks = build_bundle(weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images)
+    manifest, checks = build_bundle(
+        weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images
+    )
     if as_json:
         print_json(manifest.to_json())
         return

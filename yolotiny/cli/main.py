@@ -38,7 +38,9 @@ def _show_version(asked: bool) -> None:
 
 
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Freeze, prove, export and run PaddlePaddle YOLOv3-tiny models."""
 
@@ -79,7 +81,9 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_PIPE_CLOSED)
     except OSError as error:
-        log.error("%s: %s. Check the path, its permissions and the free space.", error.filename or "A file", error.strerror)
+        log.error(
+            "%s: %s. Check the path, its permissions and the free space.", error.filename or "A file", error.strerror
+        )
         sys.exit(YolotinyError.exit_status)
     except MemoryError:
         log.error("There is not enough memory. Use a smaller input size or batch.")

@@ -24,7 +24,14 @@ def command(
         print_json([asdict(trial) for trial in trials])
         return
     rows = (
-        (t.precision, figure(t.ap50), figure(t.drop, "+.4f"), figure(t.images_per_second, ".0f"), "yes" if t.kept else "no", t.detail)
+        (
+            t.precision,
+            figure(t.ap50),
+            figure(t.drop, "+.4f"),
+            figure(t.images_per_second, ".0f"),
+            "yes" if t.kept else "no",
+            t.detail,
+        )
         for t in trials
     )
     print(table(("precision", "AP50", "drop", "images/s", "kept", ""), rows, right=(1, 2, 3)))

@@ -22,7 +22,9 @@ class Command(TyperCommand):
             return word in ("auto", _LOCAL) or (":" in word and word.rpartition(":")[2].isdecimal())
 
         pairs = zip(args, [*args[1:], ""], strict=False)
-        return super().parse_args(ctx, [f"--ray={_LOCAL}" if w == "--ray" and not is_address(n) else w for w, n in pairs])
+        return super().parse_args(
+            ctx, [f"--ray={_LOCAL}" if w == "--ray" and not is_address(n) else w for w, n in pairs]
+        )
 
 
 def _summary(row: dict[str, Any]) -> str:
@@ -33,24 +35,35 @@ def _summary(row: dict[str, Any]) -> str:
 
 def command(
     bundle: flags.Bundle,
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N or demo.")],
+    sources: Annotated[
+        list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N or demo.")
+    ],
     score: flags.Score = None,
     nms: flags.Nms = None,
     max_boxes: flags.MaxBoxes = None,
     out: Annotated[str | None, option("--out", "DIR", "Write detections.jsonl and each --format here.")] = None,
     formats: Annotated[
-        list[str] | None, option("--format", "NAME", "pictures (the default without --ray), jsonl, coco, yolo or parquet.")
+        list[str] | None,
+        option("--format", "NAME", "pictures (the default without --ray), jsonl, coco, yolo or parquet."),
     ] = None,
-    frames: Annotated[int | None, option("--frames", "N", "Stop each video or camera after this many frames.", min=1)] = None,
+    frames: Annotated[
+        int | None, option("--frames", "N", "Stop each video or camera after this many frames.", min=1)
+    ] = None,
     backend: flags.Backend = "auto",
     device: flags.Device = "auto",
     precision: flags.Precision = "auto",
     threads: flags.Threads = None,
-    reduced_decode: Annotated[bool, option("--reduced-decode", None, "Decode large JPEGs at a fraction of their size.", flags.RUNNING)] = False,
+    reduced_decode: Annotated[
+        bool, option("--reduced-decode", None, "Decode large JPEGs at a fraction of their size.", flags.RUNNING)
+    ] = False,
     shard: Annotated[str | None, option("--shard", "I/N", "Take part I, from 0, of N stable parts.", _MANY)] = None,
     resume: Annotated[bool, option("--resume", None, "Skip what is already written in --out.", _MANY)] = False,
-    ray: Annotated[str | None, option("--ray", "[ADDRESS]", "Run on this Ray cluster, or on a local one.", _MANY)] = None,
-    actors: Annotated[int | None, option("--actors", "N", "Ray actors; by default as many as fit.", _MANY, min=1)] = None,
+    ray: Annotated[
+        str | None, option("--ray", "[ADDRESS]", "Run on this Ray cluster, or on a local one.", _MANY)
+    ] = None,
+    actors: Annotated[
+        int | None, option("--actors", "N", "Ray actors; by default as many as fit.", _MANY, min=1)
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Detect objects in images, videos or a camera."""

@@ -6,7 +6,9 @@ from yolotiny.cli.training_flags import start, with_shared_flags
 
 @with_shared_flags
 def command(
-    data: Annotated[str | None, option("--data", "DIR", "A folder for each class, or train/ and val/ with such folders.")] = None,
+    data: Annotated[
+        str | None, option("--data", "DIR", "A folder for each class, or train/ and val/ with such folders.")
+    ] = None,
     size: Annotated[str | None, option("--size", "224|WxH", "The size of the crops.")] = None,
     **shared: Any,
 ) -> None:

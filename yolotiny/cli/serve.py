@@ -10,7 +10,9 @@ def command(
     bundle: flags.Bundle,
     host: Annotated[str, option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "N", "The port to listen on.", min=1, max=65535)] = 8000,
-    token: Annotated[str | None, option("--token", "TEXT", "Require this bearer token.", envvar="YOLOTINY_TOKEN")] = None,
+    token: Annotated[
+        str | None, option("--token", "TEXT", "Require this bearer token.", envvar="YOLOTINY_TOKEN")
+    ] = None,
     replicas: Annotated[int, option("--replicas", "N", "Copies of the model.", _LOAD, min=1)] = 1,
     max_batch: Annotated[int, option("--max-batch", "N", "The most images a replica takes at once.", _LOAD, min=1)] = 8,
     max_queue: Annotated[int, option("--max-queue", "N", "Waiting requests beyond this get 503.", _LOAD, min=1)] = 64,

@@ -9,7 +9,9 @@ from yolotiny.cli.training_flags import AUGMENTATION, start, with_shared_flags
 def command(
     data: flags.Data = None,
     images: flags.DataImages = None,
-    split: Annotated[str | None, option("--split", "NAME", "The split to train on; by default `train`, if there is one.")] = None,
+    split: Annotated[
+        str | None, option("--split", "NAME", "The split to train on; by default `train`, if there is one.")
+    ] = None,
     val_split: Annotated[str | None, option("--val-split", "NAME", "The split to validate on.")] = None,
     labels: flags.Labels = None,
     size: flags.Size = None,
@@ -17,7 +19,12 @@ def command(
     masks: flags.Masks = None,
     resize: flags.Resize = None,
     mosaic: Annotated[float, option("--mosaic", "X", "The chance of a four-image mosaic.", AUGMENTATION)] = 0.5,
-    hue: Annotated[float, option("--hue", "X", "The largest hue shift, as a share of the circle.", AUGMENTATION)] = 0.03,
+    flip_vertical: Annotated[
+        float, option("--flip-vertical", "X", "The chance of an upside-down image.", AUGMENTATION)
+    ] = 0.0,
+    hue: Annotated[
+        float, option("--hue", "X", "The largest hue shift, as a share of the circle.", AUGMENTATION)
+    ] = 0.03,
     max_boxes: Annotated[int, option("--max-boxes", "N", "The most boxes in a training picture.", AUGMENTATION)] = 100,
     **shared: Any,
 ) -> None:

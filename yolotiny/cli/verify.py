@@ -12,16 +12,30 @@ _GATES, _REPORTS = "Further gates", "Reports"
 
 def command(
     bundle: flags.Bundle,
-    weights: Annotated[str | None, option("--weights", "PATH", "The checkpoint that it must equal bit for bit.", _GATES)] = None,
+    weights: Annotated[
+        str | None, option("--weights", "PATH", "The checkpoint that it must equal bit for bit.", _GATES)
+    ] = None,
     data: flags.Data = None,
     images: flags.DataImages = None,
     split: flags.Split = None,
-    min_ap50: Annotated[float | None, option("--min-ap50", "X", "The least AP50 on --data, from 0 to 1.", _GATES)] = None,
-    baseline: Annotated[str | None, option("--baseline", "BUNDLE", "A bundle that it must not fall behind.", _GATES)] = None,
-    max_drop: Annotated[float, option("--max-drop", "X", "The AP50 that it may lose against --baseline.", _GATES)] = 0.01,
-    max_size_mb: Annotated[float | None, option("--max-size-mb", "MB", "The most that one model may weigh.", _GATES)] = None,
-    max_latency_ms: Annotated[float | None, option("--max-latency-ms", "MS", "The most median time for an image.", _GATES)] = None,
-    require: Annotated[list[str] | None, option("--require", "BACKEND", "Fail if this backend is skipped.", _GATES)] = None,
+    min_ap50: Annotated[
+        float | None, option("--min-ap50", "X", "The least AP50 on --data, from 0 to 1.", _GATES)
+    ] = None,
+    baseline: Annotated[
+        str | None, option("--baseline", "BUNDLE", "A bundle that it must not fall behind.", _GATES)
+    ] = None,
+    max_drop: Annotated[
+        float, option("--max-drop", "X", "The AP50 that it may lose against --baseline.", _GATES)
+    ] = 0.01,
+    max_size_mb: Annotated[
+        float | None, option("--max-size-mb", "MB", "The most that one model may weigh.", _GATES)
+    ] = None,
+    max_latency_ms: Annotated[
+        float | None, option("--max-latency-ms", "MS", "The most median time for an image.", _GATES)
+    ] = None,
+    require: Annotated[
+        list[str] | None, option("--require", "BACKEND", "Fail if this backend is skipped.", _GATES)
+    ] = None,
     device: Annotated[str, option("--device", "DEVICE", "cpu, or cuda:N to run the GPU backends too.", _GATES)] = "cpu",
     junit: Annotated[str | None, option("--junit", "FILE", "Write JUnit XML.", _REPORTS)] = None,
     markdown: Annotated[str | None, option("--markdown", "FILE", "Write a Markdown table.", _REPORTS)] = None,
@@ -58,7 +72,9 @@ def command(
     if as_json:
         print_json(report.to_json())
     else:
-        print(table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in report.checks)))
+        print(
+            table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in report.checks))
+        )
         print(report.summary)
     if not report.passed:
         raise typer.Exit(CheckFailedError.exit_status)

@@ -42,7 +42,9 @@ class Detector:
 def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int | None) -> Rows:
     """Rows come back to this process, which alone writes them: Ray hands over each once, even after a retry."""
     if video := next((source for source in job.sources if not source.is_image), None):
-        raise YolotinyError(f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it.")
+        raise YolotinyError(
+            f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it."
+        )
     if "pictures" in job.formats:
         raise YolotinyError("--ray draws no pictures. Use --format jsonl, parquet, coco or yolo.")
     if not job.sources:
@@ -56,7 +58,7 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         room = int(min(resources.get("CPU", 0) // threads, resources.get("GPU", 0) if gpus else float("inf")))
         if room < (actors or 1):
             raise YolotinyError(
-                f"Ray has {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs, which is room for {room} "
+                f"Ray has {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs: room for {room} "
                 f"actors on {device} with {threads} threads. Add nodes, or change --actors, --threads or --device."
             )
         context, size = data.DataContext.get_current(), min(actors or room, tasks)
@@ -66,7 +68,11 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         log.info("Using %d Ray actors on %s.", size, device)
         results = data.from_items(items, override_num_blocks=tasks).map_batches(
             Detector,
-            fn_constructor_args=([ray.put(pack(job.bundle))], replace(choices, device=device, threads=threads), job.settings),
+            fn_constructor_args=(
+                [ray.put(pack(job.bundle))],
+                replace(choices, device=device, threads=threads),
+                job.settings,
+            ),
             compute=data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
             batch_size=None,
             num_cpus=threads,

@@ -71,7 +71,9 @@ async def _read_image(request: Request, limit: int) -> tuple[str, bytes]:
     try:
         form = await MultiPartParser(request.headers, replay(), max_files=1).parse()
     except (MultiPartException, ValueError) as error:
-        raise HTTPException(400, f"The form cannot be read ({error}). Send one image, as a file or as the whole body.") from error
+        raise HTTPException(
+            400, f"The form cannot be read ({error}). Send one image, as a file or as the whole body."
+        ) from error
     try:
         upload = next((value for value in form.values() if isinstance(value, UploadFile)), None)
         if upload is None:
@@ -84,7 +86,9 @@ async def _read_image(request: Request, limit: int) -> tuple[str, bytes]:
 def build_api(detect: Detect, describe: Callable[[], dict[str, Any]], digest: bytes | None, max_bytes: int) -> FastAPI:
     api = FastAPI(title="yolotiny", version=__version__, redoc_url=None)
 
-    async def authorise(given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]) -> None:
+    async def authorise(
+        given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
+    ) -> None:
         if not (given and hmac.compare_digest(token_digest(given.credentials), digest or b"")):
             raise HTTPException(401, "Send the token as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
 
@@ -102,7 +106,13 @@ def build_api(detect: Detect, describe: Callable[[], dict[str, Any]], digest: by
     responses: dict[int | str, Any] = {code: {"model": Refusal, "description": text} for code, text in refusals.items()}
     responses[503] = {"description": "Overloaded: try again later"}
 
-    @api.post("/predict", dependencies=guards, response_model=Prediction, responses=responses, openapi_extra={"requestBody": _BODY})
+    @api.post(
+        "/predict",
+        dependencies=guards,
+        response_model=Prediction,
+        responses=responses,
+        openapi_extra={"requestBody": _BODY},
+    )
     async def predict(
         request: Request,
         score: Annotated[float | None, Query(ge=0, le=1)] = None,

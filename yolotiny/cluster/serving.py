@@ -46,7 +46,9 @@ def _answer(engine: Engine, requests: list[_Request]) -> list[Row]:
             picture = engine.load(data)
         except YolotinyError as error:
             return {"error": str(error)}
-        return engine.detect(picture, engine.settings.with_thresholds(score, nms, None), streaming=len(requests) > 1).to_json()
+        return engine.detect(
+            picture, engine.settings.with_thresholds(score, nms, None), streaming=len(requests) > 1
+        ).to_json()
 
     return list(ordered_map(one, requests, engine.workers))
 
@@ -65,7 +67,12 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
         def describe(self) -> dict[str, Any]:
             content, plan = self.engine.bundle.manifest.to_json(), self.engine.plan
             keys = ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds", "sha256")
-            return {**{key: content[key] for key in keys}, "backend": plan.backend, "device": plan.device, "precision": plan.precision}
+            return {
+                **{key: content[key] for key in keys},
+                "backend": plan.backend,
+                "device": plan.device,
+                "precision": plan.precision,
+            }
 
         # With no wait, a lone request goes at once, and those that arrive meanwhile form the next batch.
         @serve.batch(max_batch_size=max_batch, batch_wait_timeout_s=0)
@@ -94,7 +101,9 @@ def _application(options: ServeOptions) -> Any:
         ray_actor_options={"num_cpus": min(threads, usable_cores() / options.replicas), "num_gpus": gpus},
         logging_config={"log_level": "ERROR", "enable_access_log": False},
     )
-    return deployment.bind(pack(open_bundle(options.bundle)), EngineChoices(options.backend, device, options.precision, threads))
+    return deployment.bind(
+        pack(open_bundle(options.bundle)), EngineChoices(options.backend, device, options.precision, threads)
+    )
 
 
 def application(arguments: dict[str, Any]) -> Any:
@@ -108,7 +117,9 @@ def _require_free(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise YolotinyError(f"{host}:{port} cannot be listened on: {error.strerror}. Choose another --host or --port.") from error
+        raise YolotinyError(
+            f"{host}:{port} cannot be listened on: {error.strerror}. Choose another --host or --port."
+        ) from error
 
 
 def serve(options: ServeOptions, host: str, port: int) -> None:
@@ -118,14 +129,22 @@ def serve(options: ServeOptions, host: str, port: int) -> None:
     _require_free(host, port)
     require_verified(options.bundle, "served")
     # A choice that cannot run is far easier to understand here than from inside a replica.
-    Engine(open_bundle(options.bundle), EngineChoices(options.backend, gpus_for(options.device)[1], options.precision, options.threads))
+    Engine(
+        open_bundle(options.bundle),
+        EngineChoices(options.backend, gpus_for(options.device)[1], options.precision, options.threads),
+    )
     if host not in ("127.0.0.1", "localhost", "::1") and not options.token:
         log.warning("Listening on %s without a token: anyone who can reach it can use it.", host)
     stop = threading.Event()
     with ray_session(None) as ray:
         ray_serve = require("ray.serve", "Serving")
+        # Requests are answered a moment before `run` returns, so a signal may come at any time from here.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
         if gpus_for(options.device)[0] * options.replicas > (cards := ray.cluster_resources().get("GPU", 0)):
-            raise YolotinyError(f"{options.replicas} replicas need a GPU each, and there are {cards:g}. Lower --replicas.")
+            raise YolotinyError(
+                f"{options.replicas} replicas need a GPU each, and there are {cards:g}. Lower --replicas."
+            )
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:
             quiet = {"log_level": "ERROR", "enable_access_log": False}
@@ -133,8 +152,6 @@ def serve(options: ServeOptions, host: str, port: int) -> None:
             ray_serve.run(_application(options), name="yolotiny")
         except RuntimeError as error:
             raise YolotinyError(f"{options.bundle} could not be served: {gist(error)}") from error
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
         log.info("Serving %s at http://%s:%d (POST /predict; see /docs). Ctrl-C stops it.", options.bundle, host, port)
         stop.wait()
         ray_serve.shutdown()

@@ -31,7 +31,9 @@ def ray_session(address: str | None) -> Iterator[Any]:
     try:
         ray.init(address or "local", **quiet, **({} if address else local))
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise YolotinyError(f"Ray at {address or 'this machine'} cannot be reached: {gist(error)}. Check `ray status`.") from error
+        raise YolotinyError(
+            f"Ray at {address or 'this machine'} cannot be reached: {gist(error)}. Check `ray status`."
+        ) from error
     try:
         yield ray
     finally:

@@ -30,7 +30,9 @@ def _read(content: Any, path: Path, images: Path | None) -> Dataset:
     for annotation in content["annotations"]:
         image, category = _identity(annotation["image_id"]), _identity(annotation["category_id"])
         if image not in rows or category not in classes:
-            raise ValueError(f"an annotation names image {image} and category {category}, and one of them is not listed")
+            raise ValueError(
+                f"an annotation names image {image} and category {category}, and one of them is not listed"
+            )
         x, y, width, height = map(number, annotation["bbox"])
         rows[image].append((x, y, x + width, y + height, classes[category], int(annotation.get("iscrowd") or 0)))
     folder = images or _image_folder(path, next(iter(files.values()), Path()))

@@ -34,6 +34,9 @@ class Sample:
     def only(self, keep: np.ndarray) -> "Sample":
         return Sample(self.path, self.boxes[keep], self.class_ids[keep], self.ignored[keep])
 
+    def with_area(self) -> "Sample":
+        return self.only((self.boxes[:, 2] > self.boxes[:, 0]) & (self.boxes[:, 3] > self.boxes[:, 1]))
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -56,7 +59,7 @@ class Dataset:
         if self.names is None:
             if self.class_count > len(labels):
                 raise YolotinyError(
-                    f"{self.source} uses class {self.class_count - 1}, but the model has classes 0 to {len(labels) - 1}. "
+                    f"{self.source} uses class {self.class_count - 1}, but the model has {len(labels)} classes. "
                     "Class numbers count from 0: check that the data suits this model."
                 )
             return replace(self, names=tuple(labels))

@@ -22,12 +22,20 @@ def _read(path: Path, images: Path | None, split: str | None) -> Dataset:
     if path.is_dir():
         if voc.annotation_files(path):
             return voc.read_voc(path, images, split)
-        documents = [file for place in (path, child(path, "annotations") or path) for file in sorted(place.glob("*.json"))]
+        documents = [
+            file for place in (path, child(path, "annotations") or path) for file in sorted(place.glob("*.json"))
+        ]
         wanted = [file for file in dict.fromkeys(documents) if "instances" in file.name or "annotations" in file.name]
         wanted = [file for file in wanted if (split or "") in file.stem]
-        return read_coco(wanted[0], images) if len(wanted) == 1 and not child(path, "labels") else read_yolo(path, images, split)
+        return (
+            read_coco(wanted[0], images)
+            if len(wanted) == 1 and not child(path, "labels")
+            else read_yolo(path, images, split)
+        )
     if split is not None:
-        raise YolotinyError(f"{path} is a single file, which has no splits. Leave out the split, or give that split's file.")
+        raise YolotinyError(
+            f"{path} is a single file, which has no splits. Leave out the split, or give that split's file."
+        )
     is_json = path.suffix.lower() == ".json" or read_text(path, MAX_ANNOTATION_BYTES).lstrip().startswith("{")
     return read_coco(path, images) if is_json else read_list(path, images)
 
@@ -39,7 +47,7 @@ def read_dataset(source: PathLike, images: PathLike | None = None, split: str | 
             f"{source} names {len(missing)} images that are missing: {some(missing, 20)}. "
             "Restore them, or give their folder with --images."
         )
-    samples = tuple(sample.only((sample.boxes[:, 2:] > sample.boxes[:, :2]).all(1)) for sample in dataset.samples)
+    samples = tuple(sample.with_area() for sample in dataset.samples)
     skipped = sum(len(before.boxes) - len(after.boxes) for before, after in zip(dataset.samples, samples, strict=True))
     if skipped:
         log.warning("%s: %d boxes have no area and are skipped.", source, skipped)

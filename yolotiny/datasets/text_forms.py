@@ -55,10 +55,20 @@ def _yolo_rows(path: Path, picture: Path) -> list[Row]:
             x, y, w, h = map(number, sides)
             if max(x, y, w, h) > 2:
                 raise ValueError
-            rows.append(((x - w / 2) * width, (y - h / 2) * height, (x + w / 2) * width, (y + h / 2) * height, class_number(kind), 0))
+            rows.append(
+                (
+                    (x - w / 2) * width,
+                    (y - h / 2) * height,
+                    (x + w / 2) * width,
+                    (y + h / 2) * height,
+                    class_number(kind),
+                    0,
+                )
+            )
         except ValueError:
             raise YolotinyError(
-                f"{path}, line {place}: {line[:60]!r} is not `class x y width height`, in fractions of the picture. Correct it."
+                f"{path}, line {place}: {line[:60]!r} is not `class x y width height`, "
+                "in fractions of the picture. Correct it."
             ) from None
     return rows
 
@@ -75,8 +85,12 @@ def yolo_folders(folder: Path, split: str | None) -> tuple[Path, Path] | None:
 
 def read_yolo(folder: Path, images: Path | None, split: str | None) -> Dataset:
     if (folders := yolo_folders(folder, split)) is None:
-        raise YolotinyError(f"{folder} has no split {split!r}: neither images/{split} nor {split}/ exists. Check the name.")
-    home, labels = (images, child(folder, "labels") or folder) if images and split is None else (images or folders[0], folders[1])
+        raise YolotinyError(
+            f"{folder} has no split {split!r}: neither images/{split} nor {split}/ exists. Check the name."
+        )
+    home, labels = (
+        (images, child(folder, "labels") or folder) if images and split is None else (images or folders[0], folders[1])
+    )
     files = {
         path.relative_to(labels).with_suffix(""): path
         for path in sorted(labels.rglob("*.[tT][xX][tT]"))
@@ -110,7 +124,9 @@ def read_list(path: Path, images: Path | None) -> Dataset:
                 x1, y1, x2, y2 = map(number, sides)
                 boxes.append((x1, y1, x2, y2, class_number(kind), 0))
             except ValueError:
-                raise YolotinyError(f"{path}, line {place}: {parts[1][:60]!r} is not x1,y1,x2,y2,class. Correct it.") from None
+                raise YolotinyError(
+                    f"{path}, line {place}: {parts[1][:60]!r} is not x1,y1,x2,y2,class. Correct it."
+                ) from None
         given = local_path(name)
         places = [images / given, images / given.name] if images else [path.parent / given, given]
         rows.setdefault(next((one for one in places if os.path.isfile(one)), places[0]), []).extend(reversed(boxes))

@@ -45,7 +45,9 @@ def _objects(path: Path) -> tuple[str, list[tuple[list[float], str, int]]]:
     try:
         root, found = _parse(path), []
         for entry in root.findall("object"):
-            texts = [entry.findtext(tag) for tag in ("name", *(f"bndbox/{s}" for s in ("xmin", "ymin", "xmax", "ymax")))]
+            texts = [
+                entry.findtext(tag) for tag in ("name", *(f"bndbox/{s}" for s in ("xmin", "ymin", "xmax", "ymax")))
+            ]
             if not all(text and text.strip() for text in texts):
                 raise ValueError("an object lacks its name or a side of its bndbox")
             difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
@@ -60,11 +62,15 @@ def read_voc(folder: Path, images: Path | None, split: str | None) -> Dataset:
     stems = list(files)
     if split is not None:
         if split not in (known := splits(folder)):
-            raise YolotinyError(f"{folder} has no split {split!r} in ImageSets/Main. It has: {some(known, 12) or 'none'}.")
+            raise YolotinyError(
+                f"{folder} has no split {split!r} in ImageSets/Main. It has: {some(known, 12) or 'none'}."
+            )
         stems = list(dict.fromkeys(filter(None, map(str.strip, read_text(known[split], _MAX_XML_BYTES).split("\n")))))
         stems = [stem if stem in files else Path(stem).stem for stem in stems]
         if absent := [stem for stem in stems if stem not in files]:
-            raise YolotinyError(f"{known[split]} lists pictures with no annotation: {some(absent)}. Add or unlist them.")
+            raise YolotinyError(
+                f"{known[split]} lists pictures with no annotation: {some(absent)}. Add or unlist them."
+            )
     home = images or child(folder, "JPEGImages", "images") or folder
     pictures = {path.stem: path for path in list_images(home)}
     annotations = {stem: _objects(files[stem]) for stem in stems}
@@ -72,7 +78,10 @@ def read_voc(folder: Path, images: Path | None, split: str | None) -> Dataset:
     listed = names_beside(folder) or ()
     names = (*listed, *sorted(used - set(listed)))
     samples = tuple(
-        Sample.of(pictures.get(stem, home / file), [(a, b, c, d, names.index(name), hard) for (a, b, c, d), name, hard in objects])
+        Sample.of(
+            pictures.get(stem, home / file),
+            [(a, b, c, d, names.index(name), hard) for (a, b, c, d), name, hard in objects],
+        )
         for stem, (file, objects) in annotations.items()
     )
     return Dataset(str(folder), names, samples)

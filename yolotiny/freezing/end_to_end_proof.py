@@ -75,6 +75,8 @@ def prove_end_to_end(path: Path, settings: Settings, reference: Reference) -> st
         for row, found in enumerate(run(path, score, pixels)):
             expected = decode([head[row] for head in case.heads], chosen)
             if wrong := _unmatched(found, expected, [pixels.shape[2], pixels.shape[1]] * 2):
-                raise CheckFailedError(f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}.")
+                raise CheckFailedError(
+                    f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."
+                )
             compared += len(expected[1])
     return f"{compared} boxes equal the Predictor's at {reference.main} and {reference.second}"

@@ -63,14 +63,21 @@ def infer_normalization(settings: Settings, arrays: Arrays, paths: Sequence[Path
         outputs = (convolve(to_input(canvas), arrays[block.kernel], block.conv) for canvas in canvases)
         first, second = np.mean([[y.mean((0, 2, 3), float), (y * y).mean((0, 2, 3), float)] for y in outputs], 0)
         spread = np.maximum(second - first**2, 0) + NORM_EPSILON
-        scores[normalize, channels] = float(np.mean((first - mean) ** 2 / variance + np.log(spread / variance) ** 2)) + 1e-9
+        scores[normalize, channels] = (
+            float(np.mean((first - mean) ** 2 / variance + np.log(spread / variance) ** 2)) + 1e-9
+        )
     best = min(scores, key=lambda candidate: scores[candidate])
     lead = min(score for (name, _), score in scores.items() if name != best[0]) / scores[best]
-    order_lead = min((s for (name, order), s in scores.items() if name == best[0] and order != best[1]), default=0) / scores[best]
+    order_lead = (
+        min((s for (name, order), s in scores.items() if name == best[0] and order != best[1]), default=0)
+        / scores[best]
+    )
     clear, order_clear = lead >= _CLEAR_RATIO, min(lead, order_lead) >= _CLEAR_RATIO
-    notes = [f"On {len(canvases)} images, normalize={best[0]} fits the first batch norm {lead:.1f} times better than the next"]
+    notes = [f"On {len(canvases)} images, normalize={best[0]} fits {lead:.1f} times better than the next"]
     notes[0] += "." if clear else ": not clear. Give pictures more like the training set."
     if steps.planes == 3:
-        verdict = "." if order_clear else ": RGB against BGR is not clear from these images; labelled ones can settle it."
+        verdict = (
+            "." if order_clear else ": RGB against BGR is not clear from these images; labelled ones can settle it."
+        )
         notes.append(f"channels={best[1]} fits {order_lead:.1f} times better than the other order{verdict}")
     return Inference(best[0] if clear else None, best[1] if order_clear else None, notes)

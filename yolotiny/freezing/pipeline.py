@@ -55,7 +55,9 @@ def _with_inferred_input(model: Model, images: PathLike) -> Settings:
     for name, value in (("normalize", found.normalize), ("channels", found.channels)):
         current, origin = getattr(settings.preprocessing, name), settings.origins[name]
         if value and origin != "given" and (value != current or origin == "assumed"):
-            settings = replace(settings.with_preprocessing(**{name: value}), origins={**settings.origins, name: "inferred"})
+            settings = replace(
+                settings.with_preprocessing(**{name: value}), origins={**settings.origins, name: "inferred"}
+            )
         elif value and value != current:
             log.warning("The images in %s point to --%s %s; %s is used as you asked.", images, name, value, current)
     return settings
@@ -76,7 +78,11 @@ def _write(draft: Path, manifest: Manifest, arrays: Arrays, outputs: Outputs) ->
             log.warning("%s, so yolotiny's own writer makes the ONNX model. It passes the same checks.", obstacle)
         direct = obstacle or not outputs.paddle_format
         writers["onnx"] = "yolotiny" if direct else "paddle2onnx"
-        model = onnx_writer.build_onnx(settings.network, arrays) if direct else onnx_export.convert_frozen(draft, settings.network)
+        model = (
+            onnx_writer.build_onnx(settings.network, arrays)
+            if direct
+            else onnx_export.convert_frozen(draft, settings.network)
+        )
         # The source's name is left out, so that equal weights give equal model files.
         onnx_writer.save_onnx(model, draft / files.ONNX_MODEL, replace(manifest, source={}, pruned=()))
         if outputs.end_to_end:
@@ -105,7 +111,9 @@ def _prove(bundle: Bundle) -> list[Check]:
         checks.append(run_check(f"{name} read back", partial(parameters, name)))
         # A framework may crash on a file that our reader has refused.
         if checks[-1].status == "pass" and name.startswith("end_to_end"):
-            checks.append(run_check(f"{name} boxes", partial(prove_end_to_end, bundle.locate(name), manifest.settings, reference)))
+            checks.append(
+                run_check(f"{name} boxes", partial(prove_end_to_end, bundle.locate(name), manifest.settings, reference))
+            )
         elif checks[-1].status == "pass":
             checks.append(run_check(f"{name} outputs", partial(_prove_model, bundle, name, reference)))
     return checks
@@ -130,7 +138,9 @@ def build_bundle(
     with replacing_bundle(out) as draft:
         reference = make_reference(settings, arrays)
         if not all(np.isfinite(head).all() for head in (*reference.main.heads, *reference.second.heads)):
-            raise YolotinyError(f"{weights} overflows to NaN or infinity when run: its values are damaged. Use another copy.")
+            raise YolotinyError(
+                f"{weights} overflows to NaN or infinity when run: its values are damaged. Use another copy."
+            )
         manifest = _write(draft, manifest, arrays, outputs)
         write_reference(reference, draft / files.REFERENCE)
         bundle = finish_bundle(draft, manifest)
@@ -165,4 +175,6 @@ def freeze(
     The arguments are the flags of `yolotiny freeze`.
     """
     choices = Choices(arch, labels, size, anchors, masks, normalize, channels, resize, score, nms)
-    return build_bundle(weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images)[0].to_json()
+    return build_bundle(weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images)[
+        0
+    ].to_json()

@@ -35,14 +35,18 @@ def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], networ
     for entry in expected:
         tensor = tensors[entry.name]
         if (tensor.dtype, tensor.shape) != (entry.dtype, entry.shape):
-            wrong.append(f"{entry.name} holds {tensor.describe()}, not {list(entry.shape)} ({entry.stored_bytes:,} bytes)")
+            wrong.append(
+                f"{entry.name} holds {tensor.describe()}, not {list(entry.shape)} ({entry.stored_bytes:,} bytes)"
+            )
         elif stored.graph and tensor.stored_bytes != entry.stored_bytes:
             wrong.append(f"{entry.name} takes {tensor.stored_bytes:,} bytes, not {entry.stored_bytes:,}")
         elif (digest := TensorEntry.of(entry.name, tensor.array).sha256) != entry.sha256:
             twin = next((other.name for other in expected if other.sha256 == digest), None)
             wrong.append(f"{entry.name} holds " + (f"the values of {twin}" if twin else "other bits"))
     if wrong:
-        raise CheckFailedError(f"{stored.path}: {len(wrong)} of {len(expected)} parameters are wrong: {some(wrong, 3)}.")
+        raise CheckFailedError(
+            f"{stored.path}: {len(wrong)} of {len(expected)} parameters are wrong: {some(wrong, 3)}."
+        )
     if stored.graph:
         if extra := sorted(tensors.keys() - {entry.name for entry in expected}):
             raise CheckFailedError(f"{stored.path} holds parameters that were not frozen: {some(extra)}.")
@@ -85,7 +89,9 @@ def first_divergence(path: Path, network: Network, reference: Reference) -> str 
             layers = _onnx_samples(path, network, image)
         else:
             stored = read_back(path)
-            names = match_graph(network, stored.graph).names if stored.graph else {name: name for name in network.shapes()}
+            names = (
+                match_graph(network, stored.graph).names if stored.graph else {name: name for name in network.shapes()}
+            )
             arrays = {ours: stored.named()[theirs].array for ours, theirs in names.items()}
             layers = sampled_forward(network, arrays, image)[1]
     except YolotinyError as error:

@@ -157,9 +157,13 @@ def _layer(section: _Section, index: int) -> Layer:
             return Upsample(previous, section.integer("stride", 2))
         case "route":
             groups = section.integer("groups", 1)
-            return Route(section.sources("layers", index), groups, section.integer("group_id", 0, low=0, high=groups - 1))
+            return Route(
+                section.sources("layers", index), groups, section.integer("group_id", 0, low=0, high=groups - 1)
+            )
         case "shortcut":
-            return Shortcut(previous + section.sources("from", index), section.option("activation", ACTIVATIONS, "linear"))
+            return Shortcut(
+                previous + section.sources("from", index), section.option("activation", ACTIVATIONS, "linear")
+            )
         case "dropout":
             return Dropout(previous, section.number("probability", 0.2, low=0, high=0.99))
         case "yolo":
@@ -229,7 +233,10 @@ def _entries(layer: Layer, index: int) -> tuple[str, dict[str, object]]:
         case Dropout():
             return "dropout", {"probability": layer.probability}
     assert isinstance(layer, Yolo)
-    anchors = {"anchors": spell_numbers([side for anchor in layer.anchors for side in anchor]), "num": len(layer.anchors)}
+    anchors = {
+        "anchors": spell_numbers([side for anchor in layer.anchors for side in anchor]),
+        "num": len(layer.anchors),
+    }
     return "yolo", {"classes": layer.classes, **anchors, "mask": spell_numbers(layer.mask), "scale_x_y": layer.scale_xy}
 
 

@@ -81,7 +81,9 @@ class Network:
         if isinstance(layer, Conv | MaxPool):
             padding = layer.padding * (2 if isinstance(layer, Conv) else 1)
             if not 0 < layer.size - padding <= layer.stride:
-                raise self._refusal(layer, "padding that shrinks or grows the grid is not supported (is pad=1 missing?)")
+                raise self._refusal(
+                    layer, "padding that shrinks or grows the grid is not supported (is pad=1 missing?)"
+                )
             stride *= layer.stride
         if isinstance(layer, Upsample):
             stride /= layer.factor
@@ -177,7 +179,7 @@ class Network:
         )
 
     def resized(self, filters: Mapping[int, int], classes: int | None = None) -> "Network":
-        """Return this network with other widths, by layer index. Heads follow `classes`; depthwise layers their input."""
+        """Change widths, by layer index. Heads follow `classes`, and depthwise layers their input."""
         classes = classes or self.classes
         wanted = {**filters, **{head.yolo.sources[0]: len(head.yolo.mask) * (classes + 5) for head in self.heads}}
         layers, widths = list(self.layers), {IMAGE: self.planes}

@@ -38,13 +38,17 @@ def _decode_head(output: np.ndarray, head: Head, score: float) -> Candidates:
 
 def decode(outputs: Sequence[np.ndarray], settings: Settings) -> Candidates:
     """Decode one image's heads, each [C, H, W]: a box is kept once for every class whose score passes, then NMS."""
-    parts = [_decode_head(output, head, settings.score) for output, head in zip(outputs, settings.network.heads, strict=True)]
+    parts = [
+        _decode_head(output, head, settings.score) for output, head in zip(outputs, settings.network.heads, strict=True)
+    ]
     boxes, scores, class_ids = (np.concatenate(column) for column in zip(*parts, strict=True))
     kept = nms(boxes, scores, settings.nms, class_ids=class_ids, limit=settings.max_boxes)
     return boxes[kept], scores[kept], class_ids[kept]
 
 
-def detect(outputs: Sequence[np.ndarray], settings: Settings, placement: Placement, width: int, height: int) -> Detections:
+def detect(
+    outputs: Sequence[np.ndarray], settings: Settings, placement: Placement, width: int, height: int
+) -> Detections:
     boxes, scores, class_ids = decode(outputs, settings)
     boxes = placement.to_source(boxes, width, height)
     # A box that lies wholly in the letterbox padding has nothing left after clipping.

@@ -21,13 +21,17 @@ def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, cap
     """Return a copy with the boxes on it, the first on top."""
     canvas, scale = pixels.copy(), max(0.4, max(pixels.shape[:2]) / 1400)
     weight = max(1, round(scale * 1.5))
-    for box, class_id, caption in reversed(list(zip(boxes.round().astype(int).tolist(), class_ids.tolist(), captions, strict=True))):
+    for box, class_id, caption in reversed(
+        list(zip(boxes.round().astype(int).tolist(), class_ids.tolist(), captions, strict=True))
+    ):
         cv2.rectangle(canvas, box[:2], box[2:], _colour(class_id), weight + 1)
         if caption:
             text = caption if _DRAWS_UNICODE or caption.isascii() else f"class {class_id}"
             (width, height), below = cv2.getTextSize(text, _FONT, scale, weight)
             left, bottom = max(0, min(box[0], canvas.shape[1] - width)), max(box[1], height + below)
-            cv2.rectangle(canvas, (left, bottom - height - below), (left + width, bottom), _colour(class_id), cv2.FILLED)
+            cv2.rectangle(
+                canvas, (left, bottom - height - below), (left + width, bottom), _colour(class_id), cv2.FILLED
+            )
             cv2.putText(canvas, text, (left, bottom - below), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
     return canvas
 

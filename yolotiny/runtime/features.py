@@ -28,7 +28,9 @@ def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
         return names[name], name
     if name.isdecimal() and int(name) in network.ancestors(head.index for head in network.heads):
         return int(name), f"layer {name}"
-    raise YolotinyError(f"{network.name} computes no layer {layer!r}. Give a cfg layer's number or one of: {', '.join(names)}.")
+    raise YolotinyError(
+        f"{network.name} computes no layer {layer!r}. Give a cfg layer's number or one of: {', '.join(names)}."
+    )
 
 
 def feature_picture(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:

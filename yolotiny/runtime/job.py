@@ -19,7 +19,16 @@ from yolotiny.progress import track
 from yolotiny.runtime.drawing import draw_detections
 from yolotiny.runtime.engine import Engine, EngineChoices
 from yolotiny.runtime.overlap import ordered_map
-from yolotiny.runtime.results import FORMATS, Row, error_row, read_rows, video_file, write_coco, write_parquet, yolo_text
+from yolotiny.runtime.results import (
+    FORMATS,
+    Row,
+    error_row,
+    read_rows,
+    video_file,
+    write_coco,
+    write_parquet,
+    yolo_text,
+)
 from yolotiny.runtime.sources import Source, Video, find_sources, parse_shard, shard_of
 from yolotiny.settings import Settings
 
@@ -79,10 +88,14 @@ class Job:
     def _check_folder(self, out: Path) -> None:
         if not (out / _MARKER).is_file():
             if out.exists() and (not out.is_dir() or any(not name.startswith(".") for name in os.listdir(out))):
-                raise YolotinyError(f"{out} is not empty and was not made by `predict`, so it is left alone. Choose another --out.")
+                raise YolotinyError(
+                    f"{out} is not empty and was not made by `predict`, so it is left alone. Choose another --out."
+                )
         elif self.resume and (lines := self.path(f"{self.stem}.jsonl")).exists():
             if (out / _MARKER).read_text() != self._signature():
-                raise YolotinyError(f"{out} holds results of another model or other thresholds. Leave out --resume to replace them.")
+                raise YolotinyError(
+                    f"{out} holds results of another model or other thresholds. Leave out --resume to replace them."
+                )
             self._skip_written(lines)
 
     def _skip_written(self, lines: Path) -> None:
@@ -110,7 +123,9 @@ class Job:
             first = list(itertools.islice(rows, 1))
             if self.out:
                 write_file(self.out / _MARKER, self._signature())
-                lines = stack.enter_context(self.path(f"{self.stem}.jsonl").open("ab" if self.resume else "wb", buffering=0))
+                lines = stack.enter_context(
+                    self.path(f"{self.stem}.jsonl").open("ab" if self.resume else "wb", buffering=0)
+                )
             for row in track(itertools.chain(first, rows), "Predicting", total):
                 self.failures += "error" in row
                 if "yolo" in self.formats and "error" not in row:
@@ -125,12 +140,16 @@ class Job:
                         raise write_error(lines.name, error) from error
                 yield row
         if "coco" in self.formats:
-            write_coco(read_rows(self.path(f"{self.stem}.jsonl")), self.path(f"{self.stem}.coco.json"), self.settings.labels)
+            write_coco(
+                read_rows(self.path(f"{self.stem}.jsonl")), self.path(f"{self.stem}.coco.json"), self.settings.labels
+            )
         if "parquet" in self.formats:
             write_parquet(read_rows(self.path(f"{self.stem}.jsonl")), self.path(f"{self.stem}.parquet"))
 
 
-def image_row(engine: Engine, settings: Settings, label: str, path: str, drawing: Path | None = None, *, streaming: bool) -> Row:
+def image_row(
+    engine: Engine, settings: Settings, label: str, path: str, drawing: Path | None = None, *, streaming: bool
+) -> Row:
     try:
         picture = engine.load(path)
     except YolotinyError as error:
@@ -148,7 +167,9 @@ def _video_rows(job: Job, engine: Engine, source: Source, most: int | None) -> R
     def work(entry: tuple[int, np.ndarray]) -> tuple[Row, np.ndarray | None]:
         number, frame = entry
         found = engine.detect(engine.load(frame), job.settings, streaming=True)
-        return {"source": source.label, "frame": number, **found.to_json()}, draw_detections(frame, found) if drawn else None
+        return {"source": source.label, "frame": number, **found.to_json()}, draw_detections(
+            frame, found
+        ) if drawn else None
 
     def frames(video: Video) -> Iterator[tuple[int, np.ndarray]]:
         try:
@@ -167,7 +188,10 @@ def _video_rows(job: Job, engine: Engine, source: Source, most: int | None) -> R
         yield error_row(source.label, str(error))
         return
     target = (job.out or Path()) / f"{source.name}.mp4"
-    with video_file(target, video.frame_rate) as file, closing(ordered_map(work, frames(video), engine.workers)) as results:
+    with (
+        video_file(target, video.frame_rate) as file,
+        closing(ordered_map(work, frames(video), engine.workers)) as results,
+    ):
         for row, picture in results:
             if picture is not None:
                 file.add(picture)

@@ -25,7 +25,9 @@ class OpenVinoBackend(Backend):
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         core, precision = _core(), options.precision
-        if precision in ("bf16", "fp16") and precision.upper() not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if precision in ("bf16", "fp16") and precision.upper() not in core.get_property(
+            "CPU", "OPTIMIZATION_CAPABILITIES"
+        ):
             raise YolotinyError(f"This CPU has no {precision} arithmetic. Use another precision.")
         self._model = core.read_model(str(options.model()))
         self._lock = threading.Lock()
@@ -76,7 +78,7 @@ class OpenVinoBackend(Backend):
         idle.append(request)
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        with self._run(np.require(image, requirements="CW"), streaming) as heads:
+        with self._run(np.require(image, requirements=("C", "W")), streaming) as heads:
             return [head.copy() for head in heads]
 
     @contextmanager

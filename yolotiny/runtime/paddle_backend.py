@@ -37,7 +37,9 @@ def _muted() -> Iterator[None]:
             os.close(copy)
 
 
-def open_predictor(graph: Path, threads: int = 1, *, onednn: bool = False, gpu: int | None = None, half: bool = False) -> Any:
+def open_predictor(
+    graph: Path, threads: int = 1, *, onednn: bool = False, gpu: int | None = None, half: bool = False
+) -> Any:
     paddle = require("paddle", "The paddle backend")
     if graph.suffix == ".json" and paddle.__version__.startswith("2."):
         raise YolotinyError(f"{graph} is a PIR model, which Paddle {paddle.__version__} cannot run. Use Paddle 3.")
@@ -46,7 +48,9 @@ def open_predictor(graph: Path, threads: int = 1, *, onednn: bool = False, gpu: 
     config.set_cpu_math_library_num_threads(threads)
     if gpu is not None:
         if not paddle.is_compiled_with_cuda():
-            raise YolotinyError(f'cuda:{gpu} is not usable: this Paddle is a CPU build. Install "yolotiny[gpu]" instead.')
+            raise YolotinyError(
+                f'cuda:{gpu} is not usable: this Paddle is a CPU build. Install "yolotiny[gpu]" instead.'
+            )
         if gpu >= (count := paddle.device.cuda.device_count()):
             raise YolotinyError(f"cuda:{gpu} is not usable: Paddle sees {count} GPUs. Check `nvidia-smi`.")
         precisions = paddle.inference.PrecisionType
@@ -94,7 +98,9 @@ class PlainPaddleBackend(Backend):
         graph, self._lock = options.model(), threading.Lock()
         onednn, half = self._use_onednn(graph), options.precision == "fp16"
         # Paddle's own kernels only slow down with more threads.
-        self._predictor = open_predictor(graph, options.threads if onednn else 1, onednn=onednn, gpu=options.gpu, half=half)
+        self._predictor = open_predictor(
+            graph, options.threads if onednn else 1, onednn=onednn, gpu=options.gpu, half=half
+        )
 
     def _use_onednn(self, graph: Path) -> bool:
         return False

@@ -72,7 +72,11 @@ class Predictor:
         return engine.detect(engine.load(image), engine.settings.with_thresholds(score, nms, max_boxes))
 
     def batch(
-        self, images: Iterable[ImageLike], score: float | None = None, nms: float | None = None, max_boxes: int | None = None
+        self,
+        images: Iterable[ImageLike],
+        score: float | None = None,
+        nms: float | None = None,
+        max_boxes: int | None = None,
     ) -> list[Detections]:
         """Return the detections of each image, in order."""
         engine, images = self._engine, list(_many(images))
@@ -82,9 +86,13 @@ class Predictor:
         return list(self.stream(images, score, nms, max_boxes))
 
     def stream(
-        self, images: Iterable[ImageLike], score: float | None = None, nms: float | None = None, max_boxes: int | None = None
+        self,
+        images: Iterable[ImageLike],
+        score: float | None = None,
+        nms: float | None = None,
+        max_boxes: int | None = None,
     ) -> Iterator[Detections]:
-        """Yield the detections of each image lazily and in order, with every core busy. A bad image raises in its turn."""
+        """Yield detections lazily and in order, with every core busy. A bad image raises in its turn."""
         settings = self._engine.settings.with_thresholds(score, nms, max_boxes)
         # The source may refill an array as soon as it is asked for the next one.
         owned = (image.copy() if isinstance(image, np.ndarray) else image for image in _many(images))
@@ -95,7 +103,8 @@ class Predictor:
         network, array = self._engine.settings.network, np.asarray(nchw)
         if array.dtype.kind != "f" or array.ndim != 4 or array.shape[1] != network.planes or not len(array):
             raise YolotinyError(
-                f"raw() got {array.dtype} {list(array.shape)}. Give normalised floats of shape [N, {network.planes}, H, W]."
+                f"raw() got {array.dtype} {list(array.shape)}. "
+                f"Give normalised floats of shape [N, {network.planes}, H, W]."
             )
         network.check_size(array.shape[3], array.shape[2])
         return self._engine.next_backend().raw(np.ascontiguousarray(array, np.float32))

@@ -11,7 +11,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.extras import require
-from yolotiny.files import replacing, write_file
+from yolotiny.files import replacing
 
 Row = dict[str, Any]
 
@@ -68,11 +68,26 @@ def write_parquet(rows: Iterator[Row], path: Path) -> None:
     arrow, parquet = require("pyarrow"), require("pyarrow.parquet")
     text, whole, real = arrow.string(), arrow.int32(), arrow.float64()
     found = arrow.struct({"label": text, "class_id": whole, "score": real, "box": arrow.list_(real)})
-    schema = arrow.schema({"source": text, "frame": whole, "width": whole, "height": whole, "detections": arrow.list_(found), "error": text})
+    schema = arrow.schema(
+        {
+            "source": text,
+            "frame": whole,
+            "width": whole,
+            "height": whole,
+            "detections": arrow.list_(found),
+            "error": text,
+        }
+    )
     with replacing(path) as draft, parquet.ParquetWriter(draft, schema) as writer:
         while group := [row for _, row in zip(range(_PARQUET_ROWS), rows, strict=False)]:
             for row in group:  # File names need not be valid UTF-8; Parquet's strings must.
-                row.update({key: row[key].encode(errors="backslashreplace").decode() for key in ("source", "error") if key in row})
+                row.update(
+                    {
+                        key: row[key].encode(errors="backslashreplace").decode()
+                        for key in ("source", "error")
+                        if key in row
+                    }
+                )
             writer.write_table(arrow.Table.from_pylist(group, schema))
 
 

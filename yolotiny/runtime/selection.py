@@ -33,7 +33,9 @@ _KINDS = {
         ("onnxruntime_backend.OnnxRuntimeBackend", ("fp32", "int8")),
         ("onnxruntime_backend.CudaBackend", _GPU_PRECISIONS),
     ),
-    "paddle": _Kind("paddle", ("paddle_backend.PaddleBackend", ("fp32",)), ("paddle_backend.PaddleBackend", _GPU_PRECISIONS)),
+    "paddle": _Kind(
+        "paddle", ("paddle_backend.PaddleBackend", ("fp32",)), ("paddle_backend.PaddleBackend", _GPU_PRECISIONS)
+    ),
     "opencv": _Kind("cv2", ("opencv_backend.OpenCvBackend", ("fp32",))),
     "tensorrt": _Kind("onnxruntime", None, ("onnxruntime_backend.TensorRtBackend", _GPU_PRECISIONS)),
 }
@@ -135,7 +137,9 @@ def variant_fault(bundle: Bundle, variant: Variant, backend: Backend) -> str | N
     error = reference_error(bundle, backend)
     if error <= 1.5 * variant.reference_error + 1e-3:
         return None
-    return f"its outputs are {error:.1%} off the reference here, against {variant.reference_error:.1%} where it was judged"
+    return (
+        f"its outputs are {error:.1%} off the reference here, against {variant.reference_error:.1%} where it was judged"
+    )
 
 
 def precisions_of(backend: str, gpus: tuple[int, ...]) -> tuple[str, ...]:
@@ -159,7 +163,9 @@ def _first_plan(bundle: Bundle, backend: str, precision: str, gpus: tuple[int, .
     return (usable or [plan for plan in plans if plan.backend == "paddle"] or plans)[0]
 
 
-def _select_on(bundle: Bundle, backend: str, precision: str, gpus: tuple[int, ...], threads: int) -> tuple[Plan, list[Backend]]:
+def _select_on(
+    bundle: Bundle, backend: str, precision: str, gpus: tuple[int, ...], threads: int
+) -> tuple[Plan, list[Backend]]:
     kept = [variant for variant in bundle.manifest.variants if variant.device == ("cuda" if gpus else "cpu")]
     kept.sort(key=lambda variant: -variant.images_per_second)
     if precision != "auto":
@@ -167,7 +173,9 @@ def _select_on(bundle: Bundle, backend: str, precision: str, gpus: tuple[int, ..
         backends = open_backends(bundle, plan, threads)
         judged = next((v for v in kept if v.precision.removesuffix(TRIM) == plan.arithmetic != "fp32"), None)
         if judged and (fault := variant_fault(bundle, judged, backends[0])):
-            raise YolotinyError(f"{bundle.path} is not right in {precision} on this machine: {fault}. Use fp32 or auto.")
+            raise YolotinyError(
+                f"{bundle.path} is not right in {precision} on this machine: {fault}. Use fp32 or auto."
+            )
         return plan, backends
     refused: set[str] = set()
     for variant in kept:
@@ -197,7 +205,10 @@ def _has_gpu_driver() -> bool:
 
 
 def select(bundle: Bundle, backend: str, device: str | int, precision: str, threads: int) -> tuple[Plan, list[Backend]]:
-    backend, precision = choose("backend", backend, ("auto", *BACKENDS)), choose("precision", precision, ("auto", *PRECISIONS))
+    backend, precision = (
+        choose("backend", backend, ("auto", *BACKENDS)),
+        choose("precision", precision, ("auto", *PRECISIONS)),
+    )
     gpus = parse_device(device)
     if gpus is None and backend == "tensorrt":
         gpus = (0,)

@@ -108,7 +108,9 @@ class Video:
                 ok, frame = self._capture.read()
                 # Some containers only estimate their length.
                 if not ok and (count == 0 or count < 0.95 * announced - 2):
-                    raise YolotinyError(f"{self.source.label} is truncated or damaged after {count} frames. Copy it again.")
+                    raise YolotinyError(
+                        f"{self.source.label} is truncated or damaged after {count} frames. Copy it again."
+                    )
                 if not ok:
                     return
                 yield frame

@@ -1,5 +1,6 @@
-"""Rewrite an OpenVINO model's mid-sized 3x3 convolutions by Winograd's F(4x4, 3x3), which needs a quarter of the products.
+"""Rewrite an OpenVINO model's mid-sized 3x3 convolutions by Winograd's F(4x4, 3x3).
 
+That takes a quarter of the products.
 In fp32 the plain convolutions already run at the processor's arithmetic limit, and OpenVINO has no Winograd on x86.
 """
 
@@ -66,6 +67,10 @@ def rewrite(model: Any) -> None:
         _, channels, height, width = node.get_input_shape(0)
         plain = all(list(attributes[key]) == [1, 1] for key in ("strides", "dilations", "pads_begin", "pads_end"))
         tiles = math.ceil(height / _TILE) * math.ceil(width / _TILE)
-        pays = tiles >= _FEWEST_TILES and max(height, width) <= _LONGEST_SIDE and channels * len(kernel) >= _FEWEST_CHANNEL_PAIRS
+        pays = (
+            tiles >= _FEWEST_TILES
+            and max(height, width) <= _LONGEST_SIDE
+            and channels * len(kernel) >= _FEWEST_CHANNEL_PAIRS
+        )
         if plain and pays and kernel.shape[2:] == (3, 3):
             node.output(0).replace(_convolution(node.input_value(0), kernel, height, width).output(0))

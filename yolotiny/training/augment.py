@@ -43,7 +43,12 @@ def _jittered_size(scene: Scene, steps: Preprocessing, rng: Generator, scale: fl
 def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: tuple[int, int, int, int]) -> Scene:
     """Draw `scene` at `size` with its top left at `corner`, inside `window` only. Boxes cut to a sliver are dropped."""
     (x, y), (width, height) = corner, size
-    left, top, right, bottom = max(x, window[0]), max(y, window[1]), min(x + width, window[2]), min(y + height, window[3])
+    left, top, right, bottom = (
+        max(x, window[0]),
+        max(y, window[1]),
+        min(x + width, window[2]),
+        min(y + height, window[3]),
+    )
     if left >= right or top >= bottom:
         return Scene(canvas, scene.boxes[:0], scene.class_ids[:0])
     canvas[top:bottom, left:right] = cv2.resize(scene.pixels, size)[top - y : bottom - y, left - x : right - x]
@@ -66,23 +71,32 @@ def jitter(scene: Scene, steps: Preprocessing, rng: Generator, scale: float = 0.
     return _paste(_blank(steps), scene, size, (x, y), (0, 0, steps.width, steps.height))
 
 
-def mosaic(scenes: Sequence[Scene], steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2) -> Scene:
+def mosaic(
+    scenes: Sequence[Scene], steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2
+) -> Scene:
     """Fill the four quarters around a random point, each with a random part of one scene."""
     canvas, width, height = _blank(steps), steps.width, steps.height
     x, y = (round(rng.uniform(0.3, 0.7) * side) for side in (width, height))
     parts = []
-    for scene, window in zip(scenes, ((0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)), strict=True):
+    for scene, window in zip(
+        scenes, ((0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)), strict=True
+    ):
         size = _jittered_size(scene, steps, rng, scale, aspect)
-        left, top = (window[axis] + round(rng.uniform() * (window[axis + 2] - window[axis] - size[axis])) for axis in (0, 1))
+        left, top = (
+            window[axis] + round(rng.uniform() * (window[axis + 2] - window[axis] - size[axis])) for axis in (0, 1)
+        )
         parts.append(_paste(canvas, scene, size, (left, top), window))
-    return Scene(canvas, np.concatenate([part.boxes for part in parts]), np.concatenate([part.class_ids for part in parts]))
+    return Scene(
+        canvas, np.concatenate([part.boxes for part in parts]), np.concatenate([part.class_ids for part in parts])
+    )
 
 
-def flip(scene: Scene, rng: Generator, chance: float = 0.5) -> Scene:
+def flip(scene: Scene, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> Scene:
     if rng.uniform() >= chance:
         return scene
-    boxes = scene.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [scene.size[0], 0] * 2
-    return replace(scene, pixels=cv2.flip(scene.pixels, 1), boxes=boxes)
+    axis, boxes = int(vertical), scene.boxes.copy()
+    boxes[:, [axis, axis + 2]] = scene.size[axis] - scene.boxes[:, [axis + 2, axis]]
+    return replace(scene, pixels=cv2.flip(scene.pixels, 1 - axis), boxes=boxes)
 
 
 def shift_hsv(pixels: np.ndarray, turn: float, saturation: float, value: float) -> np.ndarray:
@@ -109,7 +123,10 @@ def pad_boxes(scene: Scene, most: int) -> tuple[np.ndarray, np.ndarray, int]:
 def random_resized_crop(pixels: np.ndarray, size: Size, rng: Generator, least_area: float = 0.08) -> np.ndarray:
     height, width = pixels.shape[:2]
     area, aspect = rng.uniform(least_area, 1) * width * height, (4 / 3) ** rng.uniform(-1, 1) * size[0] / size[1]
-    w, h = (min(max(round(math.sqrt(square)), 1), side) for square, side in ((area * aspect, width), (area / aspect, height)))
+    w, h = (
+        min(max(round(math.sqrt(square)), 1), side)
+        for square, side in ((area * aspect, width), (area / aspect, height))
+    )
     x, y = rng.integers(width - w + 1), rng.integers(height - h + 1)
     return cv2.resize(pixels[y : y + h, x : x + w], size)
 

@@ -36,13 +36,17 @@ class Classification(Task):
         divided = (data / "train").is_dir() and (data / "val").is_dir()
         training = _class_folders(data / "train" if divided else data)
         if len(training) < 2:
-            raise YolotinyError(f"{data} has {len(training)} folders of images. Give a folder with one for each class, two or more.")
+            raise YolotinyError(
+                f"{data} has {len(training)} folders of images. Give a folder with one for each class, two or more."
+            )
         other = Path(options.val_data) if options.val_data else data / "val" if divided else None
         validation = other and _class_folders(other)
         if validation is not None and (not validation or validation.keys() - training.keys()):
             raise YolotinyError(f"{other} must hold folders of images named among {some(training)}. Check its folders.")
         self.names = list(training)
-        self.training, self.validation = self.divide(self._labelled(training), self._labelled(validation) if validation else None)
+        self.training, self.validation = self.divide(
+            self._labelled(training), self._labelled(validation) if validation else None
+        )
         settings, loaded = load_start(options, None)
         self.settings = replace(settings, origins={**settings.origins, "normalize": "given", "channels": "given"})
         network, rng = settings.network, np.random.default_rng(options.seed)
@@ -51,7 +55,9 @@ class Classification(Task):
         backbone = network.ancestors([network.backbone_end])
         self.blocks = [block for block in network.live_blocks if block.index in backbone]
         self.arrays = {name: loaded.get(name, array) for name, array in fresh_arrays(self.blocks, rng).items()}
-        self.arrays[_KERNEL] = rng.normal(0, 0.01, (network.widths[network.backbone_end], len(training))).astype(np.float32)
+        self.arrays[_KERNEL] = rng.normal(0, 0.01, (network.widths[network.backbone_end], len(training))).astype(
+            np.float32
+        )
         self.arrays[_BIAS] = np.zeros(len(training), np.float32)
 
     def _labelled(self, folders: dict[str, list[Path]]) -> list[tuple[Path, int]]:
@@ -83,4 +89,6 @@ class Classification(Task):
 
     def preview(self, example: Example) -> np.ndarray:
         image, label = example
-        return draw_boxes(self.settings.preprocessing.to_pixels(image), np.array([[0, 0, *self.size]]), label, [self.names[label[0]]])
+        return draw_boxes(
+            self.settings.preprocessing.to_pixels(image), np.array([[0, 0, *self.size]]), label, [self.names[label[0]]]
+        )

@@ -35,7 +35,10 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
     data, split, val_split = options.data or "", options.split, options.val_split
     # Without a choice, a data set's own division is kept, so that its test pictures stay unseen.
     if split is None and has_split(data, "train"):
-        split, val_split = "train", val_split or next((name for name in ("val", "valid") if has_split(data, name)), None)
+        split, val_split = (
+            "train",
+            val_split or next((name for name in ("val", "valid") if has_split(data, name)), None),
+        )
     training = read_dataset(data, options.images, split)
     if options.labels:
         training = training.matched(read_labels(options.labels))
@@ -60,7 +63,8 @@ class Detection(Task):
         self.settings = replace(settings, origins=dict.fromkeys(settings.origins, "given"))
         self.blocks, self.default_lr = settings.network.live_blocks, _FINE_TUNING_LR if complete else Task.default_lr
         self.training, self.validation = self.divide(
-            training.matched(settings.labels).samples, validation and validation.matched(settings.labels).samples
+            training.matched(settings.labels).samples,
+            validation.matched(settings.labels).samples if validation else None,
         )
         self._warned = False
 
@@ -75,7 +79,10 @@ class Detection(Task):
                 scene = augment.mosaic([scene, *others], steps, rng)
             else:
                 scene = augment.jitter(scene, steps, rng)
-            scene = augment.flip(replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, options.hue)), rng, options.flip)
+            scene = augment.flip(
+                replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, options.hue)), rng, options.flip
+            )
+            scene = augment.flip(scene, rng, options.flip_vertical, vertical=True)
         boxes, class_ids, lost = augment.pad_boxes(scene, options.max_boxes)
         return steps.to_input(scene.pixels[None])[0], boxes, class_ids, np.array([lost], np.int32)
 
@@ -90,13 +97,17 @@ class Detection(Task):
         anchors = [round(side * ANCHOR_UNITS) for anchor in used for side in anchor]
         mask, stride = [used.index(anchor) for anchor in head.anchors], head.stride * ANCHOR_UNITS
         fixed = {"use_label_smooth": False, "scale_x_y": head.yolo.scale_xy}
-        return paddle.vision.ops.yolo_loss(output, boxes, class_ids, anchors, mask, head.yolo.classes, _IGNORE_IOU, stride, **fixed)
+        return paddle.vision.ops.yolo_loss(
+            output, boxes, class_ids, anchors, mask, head.yolo.classes, _IGNORE_IOU, stride, **fixed
+        )
 
     def loss(self, ops: PaddleOperations, batch: list[Any]) -> Any:
         images, corners, class_ids, lost = batch
         if int(lost.sum()) and not self._warned:
             self._warned = True
-            log.warning("Some pictures have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1])
+            log.warning(
+                "Some pictures have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
+            )
         low, high, network = corners[..., :2], corners[..., 2:], self.settings.network
         boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(self.settings.size)
         pairs = zip(walk(network, ops, images), network.heads, strict=True)
@@ -108,7 +119,9 @@ class Detection(Task):
             pixels = load_image(sample.path)
             canvas, placement = steps.fit(pixels)
             heads = walk(settings.network, ops, ops.paddle.to_tensor(steps.to_input(canvas[None])))
-            found.append(detect([head.numpy()[0] for head in heads], settings, placement, pixels.shape[1], pixels.shape[0]))
+            found.append(
+                detect([head.numpy()[0] for head in heads], settings, placement, pixels.shape[1], pixels.shape[0])
+            )
         scores = score(self.validation, found, len(settings.labels))
         return {"ap": scores.ap, "ap50": scores.ap50}
 

@@ -68,6 +68,8 @@ def load_batches(make: ExampleMaker, batches: list[list[int]], epoch: int, worke
         loader = paddle.io.DataLoader(_Examples(make, epoch), batch_sampler=filled, use_shared_memory=False, **options)
         for place, tensors in enumerate(loader):
             if len(tensors) == 1:
-                tensors = [paddle.to_tensor(column) for column in _collate([make(index, epoch) for index in filled[place]])]
+                tensors = [
+                    paddle.to_tensor(column) for column in _collate([make(index, epoch) for index in filled[place]])
+                ]
             yield tensors
     yield from [None] * (len(batches) - len(filled))

@@ -35,7 +35,9 @@ def _frozen_count(task: Task) -> int:
     if choice == "backbone":
         choice = str(sum(block.index <= network.backbone_end for block in task.blocks))
     if not choice.isdecimal() or int(choice) >= len(task.blocks):
-        raise YolotinyError(f"--freeze cannot be {choice!r}. Give `backbone`, or a count of convolutions below {len(task.blocks)}.")
+        raise YolotinyError(
+            f"--freeze cannot be {choice!r}. Give `backbone`, or a count of convolutions below {len(task.blocks)}."
+        )
     return int(choice)
 
 
@@ -65,19 +67,22 @@ class Learner:
 
     def step(self, batch: list[Any] | None, images: int, rate: float) -> float:
         """`images` counts the batches of all ranks. Returns their summed loss."""
-        paddle, loss = self.session.paddle, self.session.paddle.zeros([1])
+        loss = self.session.paddle.zeros([1])
         if batch is not None:
             loss = self.task.loss(self.ops, batch)
             (loss / images).backward()
+        else:
+            # A rank with no images still needs gradients of its own to receive the others' into.
+            sum((tensor * 0).sum() for tensor in self.trained).backward()  # type: ignore[union-attr]
         if self.session.ranks > 1:
-            gradients = [paddle.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in self.trained]
+            gradients = [tensor.grad for tensor in self.trained]
             loss, *gradients = self.session.sum_across_ranks([loss.detach().reshape([1]), *gradients])
             for tensor, gradient in zip(self.trained, gradients, strict=True):
-                tensor._set_grad_ivar(gradient) if tensor.grad is None else tensor.grad.copy_(gradient, True)
+                tensor.grad.copy_(gradient, True)
         self.optimizer.set_lr(rate)
         self.optimizer.step()
         self.optimizer.clear_grad()
-        return float(loss)
+        return loss.item()
 
     def share_statistics(self) -> None:
         """Each rank's batch norms saw only its own shard."""
@@ -110,16 +115,22 @@ def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: 
             total += learner.step(batch, count, schedule(progress.step))
             progress.step += 1
             if not math.isfinite(total):
-                raise YolotinyError(f"{run.path}: the loss is not finite at step {progress.step}. Start again with a lower --lr.")
+                raise YolotinyError(
+                    f"{run.path}: the loss is not finite at step {progress.step}. Start again with a lower --lr."
+                )
         learner.share_statistics()
         if session.rank == 0:
             figures = {"loss": total / sum(counts), "lr": schedule(progress.step - 1), **learner.validate()}
             progress.history.append({"epoch": epoch + 1, "step": progress.step, "images": sum(counts), **figures})
             run.save_epoch(progress, learner.weights(), learner.state())
-            log.info("epoch %d/%d  %s", epoch + 1, options.epochs, "  ".join(f"{key} {x:.4g}" for key, x in figures.items()))
+            log.info(
+                "epoch %d/%d  %s", epoch + 1, options.epochs, "  ".join(f"{key} {x:.4g}" for key, x in figures.items())
+            )
 
 
-def train(options: Options, out: PathLike, *, resume: bool = False, device: str = "auto", workers: int | None = None) -> Learner:
+def train(
+    options: Options, out: PathLike, *, resume: bool = False, device: str = "auto", workers: int | None = None
+) -> Learner:
     session, folder, options = Session(device), Path(out), anchored(options)
     if resume and (folder / RUN_RECORD).exists():
         options = resumed_options(folder, options)
@@ -128,22 +139,31 @@ def train(options: Options, out: PathLike, *, resume: bool = False, device: str 
             raise YolotinyError(f"{out} holds an earlier run. Add --resume to go on with it, or choose another --out.")
         require_empty(folder)
     task = make_task(options)
-    run, sharding = RunFolder(folder, task), Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks)
+    run, sharding = (
+        RunFolder(folder, task),
+        Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks),
+    )
     if not len(sharding):
-        raise YolotinyError(f"{options.data} has {task.count} images, fewer than one step takes. Use --last-batch keep.")
+        raise YolotinyError(
+            f"{options.data} has {task.count} images, fewer than one step takes. Use --last-batch keep."
+        )
     progress, arrays = (run.load() if resume else None) or (Progress(task.count, session.ranks), task.arrays)
     if (progress.images, progress.ranks) != (task.count, session.ranks):
         raise YolotinyError(
             f"{out} was trained on {progress.images} images by {progress.ranks} processes; there are now {task.count} "
             f"and {session.ranks}. Restore them, or start a new run with --weights {out}."
         )
-    workers = min(4, max(1, usable_cores() // session.ranks - 1)) if workers is None else at_least("--workers", workers, 0)
+    workers = (
+        min(4, max(1, usable_cores() // session.ranks - 1)) if workers is None else at_least("--workers", workers, 0)
+    )
     # The optimizer names its state by counters, which must start afresh for a checkpoint's names to match.
     with session.paddle.utils.unique_name.guard():
         learner = Learner(session, task, arrays)
         if session.rank == 0:
             if not task.held_out:
-                log.warning("No validation data: figures are measured on training images. See --val-split and --holdout.")
+                log.warning(
+                    "No validation data: figures are measured on training images. See --val-split and --holdout."
+                )
             run.write_record(progress)
         _run_epochs(learner, run, progress, sharding, workers)
     return learner

@@ -38,6 +38,7 @@ class Options:
     augment: bool = True
     mosaic: float = 0.5
     flip: float = 0.5
+    flip_vertical: float = 0.0
     hue: float = 0.03
     max_boxes: int = 100
     monitor: str | None = None
@@ -48,7 +49,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("holdout", "warmup", "hold", "floor", "mosaic", "flip", "hue", "weight_decay"):
+        for name in ("holdout", "warmup", "hold", "floor", "mosaic", "flip", "flip_vertical", "hue", "weight_decay"):
             fraction(f"--{name.replace('_', '-')}", getattr(self, name))
         for name, lowest in (("epochs", 1), ("batch", 1), ("max_boxes", 1), ("save_every", 1), ("seed", 0)):
             if (value := getattr(self, name)) is not None:
@@ -61,6 +62,8 @@ class Options:
 
     def restart_fractions(self) -> tuple[float, ...]:
         try:
-            return tuple(fraction("--restarts", float(part)) for part in (self.restarts or "").split(",") if part.strip())
+            return tuple(
+                fraction("--restarts", float(part)) for part in (self.restarts or "").split(",") if part.strip()
+            )
         except ValueError:
             raise YolotinyError(f"--restarts cannot be {self.restarts!r}. Give fractions: 0.05,0.15,0.3,0.5") from None

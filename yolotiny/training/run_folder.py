@@ -42,7 +42,9 @@ class Progress:
 def anchored(options: Options) -> Options:
     """Make paths absolute, so that a run resumes from any folder."""
     given = {name: getattr(options, name) for name in _PATH_OPTIONS}
-    paths: dict[str, Any] = {name: os.path.abspath(v) for name, v in given.items() if v and v != DEMO and os.path.exists(v)}
+    paths: dict[str, Any] = {
+        name: os.path.abspath(v) for name, v in given.items() if v and v != DEMO and os.path.exists(v)
+    }
     return replace(options, **paths)
 
 
@@ -53,7 +55,9 @@ def resumed_options(folder: Path, given: Options) -> Options:
         check_format_version(record, path)
         saved = Options(**record["options"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise YolotinyError(f"{path} is damaged ({gist(error)}). Start a new run with --weights {folder / LAST}.") from error
+        raise YolotinyError(
+            f"{path} is damaged ({gist(error)}). Start a new run with --weights {folder / LAST}."
+        ) from error
     for option in fields(Options):
         ours, theirs = getattr(given, option.name), getattr(saved, option.name)
         if ours not in (option.default, theirs):
@@ -79,7 +83,9 @@ class RunFolder:
                 raise ValueError
         except (LookupError, ValueError, AttributeError, TypeError):
             known = ", ".join(f"{{{key}}}" for key in row)
-            raise YolotinyError(f"--name cannot be {template!r}. Give a file name, other than `last`, using {known}.") from None
+            raise YolotinyError(
+                f"--name cannot be {template!r}. Give a file name, other than `last`, using {known}."
+            ) from None
         return name
 
     def load(self) -> tuple[Progress, dict[str, np.ndarray]] | None:
@@ -91,7 +97,9 @@ class RunFolder:
         check_format_version(record, checkpoint.path)
         if "progress" not in record:
             raise YolotinyError(f"{checkpoint.path} holds no training state. Start a new run with it as --weights.")
-        return Progress(**record["progress"]), {str(tensor.name): np.array(tensor.array) for tensor in checkpoint.tensors}
+        return Progress(**record["progress"]), {
+            str(tensor.name): np.array(tensor.array) for tensor in checkpoint.tensors
+        }
 
     def write_record(self, progress: Progress) -> None:
         # A figure measured on the training pictures is no ground for preferring earlier weights.
@@ -133,9 +141,14 @@ class RunFolder:
         if improved:
             progress.best_value, progress.best_file = value, self._file_name(row)
         settings = self.task.settings.to_json()
-        whole = safetensors_bytes(weights | {OPTIMIZER + key: state[key] for key in state}, {**settings, "progress": asdict(progress)})
+        whole = safetensors_bytes(
+            weights | {OPTIMIZER + key: state[key] for key in state}, {**settings, "progress": asdict(progress)}
+        )
         if improved or (every and due):
-            write_file(self.path / self._file_name(row), safetensors_bytes(weights, settings) if self.options.weights_only else whole)
+            write_file(
+                self.path / self._file_name(row),
+                safetensors_bytes(weights, settings) if self.options.weights_only else whole,
+            )
         # In this order, a kill at any point leaves a record whose files all exist.
         write_file(self.path / LAST, whole)
         self.write_record(progress)

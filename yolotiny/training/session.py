@@ -32,10 +32,14 @@ class Session:
         self.rank, self.ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
         gpus, cards = parse_device(device), paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         if gpus and len(gpus) > 1:
-            raise YolotinyError("One process trains on one card. For several, start it under paddle.distributed.launch.")
+            raise YolotinyError(
+                "One process trains on one card. For several, start it under paddle.distributed.launch."
+            )
         if gpus and gpus[0] >= cards:
             cause = f"Paddle sees {cards} GPUs" if paddle.is_compiled_with_cuda() else "this Paddle is a CPU build"
-            raise YolotinyError(f'cuda:{gpus[0]} is not usable: {cause}. Install "yolotiny[gpu]", and check `nvidia-smi`.')
+            raise YolotinyError(
+                f'cuda:{gpus[0]} is not usable: {cause}. Install "yolotiny[gpu]", and check `nvidia-smi`.'
+            )
         on_gpu = bool(cards and gpus != ())
         # Under the launcher, plain "gpu" is the card given to this rank.
         paddle.set_device("cpu" if not on_gpu else f"gpu:{gpus[0]}" if gpus and self.ranks == 1 else "gpu")

@@ -46,7 +46,9 @@ def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) 
     return names if sum(name_key(a) == name_key(b) for a, b in zip(names, labels, strict=True)) > 0.9 * count else None
 
 
-def start_detector(options: Options, names: tuple[str, ...] | None, count: int) -> tuple[Settings, dict[str, np.ndarray], bool]:
+def start_detector(
+    options: Options, names: tuple[str, ...] | None, count: int
+) -> tuple[Settings, dict[str, np.ndarray], bool]:
     """Return the settings, every starting tensor, and whether all of them came from the given weights."""
     settings, loaded = load_start(options, options.size)
     heads = [name for block in settings.network.head_blocks for name in block.shapes]
@@ -54,7 +56,9 @@ def start_detector(options: Options, names: tuple[str, ...] | None, count: int) 
     if labels is None:
         labels = names or tuple(map(str, range(count)))
         if heads[0] in loaded:
-            log.warning("The classes change, from %s to %s, so the heads are reset.", some(settings.labels), some(labels))
+            log.warning(
+                "The classes change, from %s to %s, so the heads are reset.", some(settings.labels), some(labels)
+            )
         loaded = {name: array for name, array in loaded.items() if name not in heads}
     network, rng = settings.network.resized({}, len(labels)), np.random.default_rng(options.seed)
     arrays = fresh_arrays(network.live_blocks, rng)

@@ -42,7 +42,9 @@ class Task(ABC):
         shuffled = [items[place] for place in np.random.default_rng(self.options.seed).permutation(len(items))]
         held = math.ceil(self.options.holdout * len(items)) if validation is None else 0
         if held >= len(items):
-            raise YolotinyError(f"--holdout {self.options.holdout} leaves nothing of {self.options.data} to train on. Lower it.")
+            raise YolotinyError(
+                f"--holdout {self.options.holdout} leaves nothing of {self.options.data} to train on. Lower it."
+            )
         self.held_out, self.count = bool(validation or held), len(items) - held
         return shuffled[held:], list(validation or shuffled[: held or _STAND_IN_COUNT])
 
