@@ -1,8 +1,10 @@
-"""From pixels to network input, and from input coordinates back to the source."""
+"""From pixels to network input, and from input coordinates back to the source.
+
+OpenCV is imported where it is used, so that reading a model's settings does not load it.
+"""
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from yolotiny.errors import choose
@@ -68,6 +70,8 @@ class Preprocessing:
 
     def fit(self, pixels: np.ndarray, trim_to: int = 0) -> tuple[np.ndarray, Placement]:
         """Resize BGR pixels onto the canvas. With `trim_to`, letterbox padding stops at the next multiple of it."""
+        import cv2
+
         width, height = canvas_width, canvas_height = self.width, self.height
         if self.resize == "letterbox":
             scale = min(width / pixels.shape[1], height / pixels.shape[0])
@@ -81,6 +85,8 @@ class Preprocessing:
 
     def in_channel_order(self, canvases: np.ndarray) -> np.ndarray:
         """Turn BGR uint8 [N, H, W, 3] into the network's channels, still uint8 [N, H, W, C]."""
+        import cv2
+
         if self.planes == 3 and self.channels == "bgr":
             return np.ascontiguousarray(canvases)
         code = cv2.COLOR_BGR2GRAY if self.planes == 1 else cv2.COLOR_BGR2RGB
@@ -88,6 +94,8 @@ class Preprocessing:
 
     def to_input(self, canvases: np.ndarray) -> np.ndarray:
         """Turn BGR uint8 [N, H, W, 3] into the network's float32 [N, C, H, W]."""
+        import cv2
+
         mean, divisor = self.mean_and_divisor
         tables = (np.arange(256, dtype=np.float32) - mean[:, None]) / divisor[:, None]
         result = np.empty((len(canvases), self.planes, *canvases.shape[1:3]), np.float32)
