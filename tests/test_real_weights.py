@@ -7,6 +7,7 @@ import pytest
 
 import yolotiny
 from tests.support import BACKENDS, REAL, assert_detections, assert_heads, darknet_bytes, needs_real_data, random_arrays
+from yolotiny import machine
 from yolotiny.network.cfg import built_in, load_network
 
 pytestmark = needs_real_data
@@ -118,3 +119,11 @@ def test_stream_equals_one_at_a_time_on_another_backend(frozen):
     )
     for path, found in zip(paths, yolotiny.Predictor(frozen("true-masks")).stream(paths), strict=True):
         np.testing.assert_allclose(found.boxes, plain(path).boxes, atol=0.02)
+
+
+def test_int8_keeps_the_accuracy_of_the_published_weights(frozen, tmp_path):
+    bundle = shutil.copytree(frozen("true-masks"), tmp_path / "b")
+    if "vnni" not in machine.features():
+        pytest.skip("int8 may saturate on a CPU without VNNI")
+    assert {trial.precision: trial.kept for trial in yolotiny.optimize(bundle, data=COCO)}["int8+trim"]
+    assert yolotiny.evaluate(bundle, COCO, precision="int8+trim").ap50 >= 0.398 - 0.01

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", "
 # Pillow knows more formats, but some of them start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 258
+_START_OF_SCAN, _FRAME_MARKERS = 0xDA, (0xC0, 0xC1, 0xC2)
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 _EXPECTED = "a path, encoded bytes, a PIL image, or a BGR uint8 array of shape [H, W, 3] with values 0 to 255"
 
@@ -32,6 +34,10 @@ class Picture:
     pixels: np.ndarray
     width: int
     height: int
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "Picture":
+        return cls(pixels, pixels.shape[1], pixels.shape[0])
 
 
 def _too_large(name: str, size: str) -> YolotinyError:
@@ -93,25 +99,44 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return (image.height, image.width) if turned else image.size
 
 
+def _jpeg_header(data: bytes) -> tuple[int, int, int, int] | None:
+    """Return the width, the height, the channels and where the pixels start. Pillow takes far longer over this."""
+    position, frame = 2, None
+    while data.startswith(b"\xff\xd8") and position + 10 <= len(data) and data[position] == 0xFF:
+        marker, length, _, height, width, channels = struct.unpack_from(">xBHBHHB", data, position)
+        if marker == _START_OF_SCAN:
+            return frame and (*frame, position)
+        if marker in _FRAME_MARKERS:
+            frame = frame or (width, height, channels)
+        position += 2 + length
+    return None
+
+
+def _decode_jpeg(data: bytes, enough: tuple[int, int] | None) -> Picture:
+    if enough:
+        width, height = _upright_size(Image.open(io.BytesIO(data), formats=_FORMATS))
+        for factor, flags in _REDUCTIONS.items():
+            if width >= factor * enough[0] and height >= factor * enough[1]:
+                return Picture(_with_opencv(data, flags), width, height)
+    return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
+
+
 def _decode(data: bytes, name: str, enough: tuple[int, int] | None) -> Picture:
-    stream = io.BytesIO(data)
-    image = Image.open(stream, formats=_FORMATS)
-    _check_size(name, *image.size)
-    if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-        # Pillow stopped where the pixels start. Some OpenCV versions fill a missing end with grey.
-        if data.rfind(b"\xff\xd9") < stream.tell():
+    if header := _jpeg_header(data):
+        width, height, channels, start = header
+        _check_size(name, width, height)
+        # Some OpenCV versions fill a missing end with grey.
+        if data.rfind(b"\xff\xd9") < start:
             raise ValueError("the JPEG ends before its last pixel")
-        if enough:
-            width, height = _upright_size(image)
-            for factor, flags in _REDUCTIONS.items():
-                if width >= factor * enough[0] and height >= factor * enough[1]:
-                    return Picture(_with_opencv(data, flags), width, height)
-        pixels = _with_opencv(data, cv2.IMREAD_COLOR)
-    elif _is_deep_colour(image, data):
+        if channels in (1, 3):
+            return _decode_jpeg(data, enough)
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _check_size(name, *image.size)
+    if _is_deep_colour(image, data):
         pixels = _from_16_bits(_with_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH), name)
     else:
         pixels = _from_pillow(image, name)
-    return Picture(pixels, pixels.shape[1], pixels.shape[0])
+    return Picture.of(pixels)
 
 
 def load_picture(source: ImageLike, enough: tuple[int, int] | None = None) -> Picture:
@@ -138,7 +163,7 @@ def load_picture(source: ImageLike, enough: tuple[int, int] | None = None) -> Pi
         raise YolotinyError(f"{name} is not an image, or its header is damaged. Use {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Decoders raise many kinds of error on damaged data.
         raise YolotinyError(f"{name} is truncated or damaged: {gist(error)}. Copy it again.") from error
-    return Picture(pixels, pixels.shape[1], pixels.shape[0])
+    return Picture.of(pixels)
 
 
 def load_image(source: ImageLike) -> np.ndarray:

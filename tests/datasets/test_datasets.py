@@ -83,6 +83,7 @@ def test_missing_images_are_named(tmp_path, form, folder):
         ("voc", "voc/Annotations/00.xml", "<annotation><object>", "00.xml"),
         ("voc", "voc/Annotations/00.xml", '<!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>', "00.xml"),
         ("coco.json", "coco.json", '{"images": []}', "categories"),
+        ("coco.json", "coco.json", '{"images": [], "categories": [{"id": 1, "name": null}]}', "no name"),
     ],
 )
 def test_bad_annotations_name_their_place(tmp_path, form, file, text, words):

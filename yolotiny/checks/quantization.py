@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from yolotiny.bundle.manifest import INPUT_NAME
 from yolotiny.bundle.onnx_writer import build_onnx, save_onnx
@@ -14,6 +15,16 @@ from yolotiny.extras import require
 from yolotiny.images import load_image
 from yolotiny.network.numpy_ops import Arrays
 from yolotiny.settings import Settings
+
+
+def _make_activations_unsigned(model: onnx.ModelProto) -> None:
+    """The same levels, 128 higher. With signed ones, OpenVINO gets YOLOv3-tiny's heads badly wrong."""
+    zero_points = {node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    for tensor in model.graph.initializer:
+        if tensor.name in zero_points and tensor.data_type == onnx.TensorProto.INT8:
+            shifted = onnx.numpy_helper.to_array(tensor).astype(int) + 128
+            tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    del model.graph.value_info[:]
 
 
 def write_int8(settings: Settings, arrays: Arrays, calibration: Sequence[Path], path: Path) -> None:
@@ -35,4 +46,5 @@ def write_int8(settings: Settings, arrays: Arrays, calibration: Sequence[Path], 
             subset_size=len(calibration),
             advanced_parameters=advanced,
         )
+    _make_activations_unsigned(model)
     save_onnx(model, path)

@@ -26,6 +26,9 @@ def _read(content: Any, path: Path, images: Path | None) -> Dataset:
     files = {_identity(image["id"]): local_path(image["file_name"]) for image in content["images"]}
     if len(files) < len(content["images"]) or len(classes) < len(categories):
         raise ValueError("two images or two categories share an id")
+    names = tuple("" if category["name"] is None else clean_name(str(category["name"])) for category in categories)
+    if not all(names):
+        raise ValueError("a category has no name")
     rows: dict[str, list[Row]] = {identity: [] for identity in files}
     for annotation in content["annotations"]:
         image, category = _identity(annotation["image_id"]), _identity(annotation["category_id"])
@@ -37,7 +40,7 @@ def _read(content: Any, path: Path, images: Path | None) -> Dataset:
         rows[image].append((x, y, x + width, y + height, classes[category], int(annotation.get("iscrowd") or 0)))
     folder = images or _image_folder(path, next(iter(files.values()), Path()))
     samples = tuple(Sample.of(folder / files[identity], rows[identity]) for identity in files)
-    return Dataset(str(path), tuple(clean_name(str(category["name"])) for category in categories), samples)
+    return Dataset(str(path), names, samples)
 
 
 def read_coco(path: Path, images: Path | None) -> Dataset:

@@ -46,8 +46,8 @@ class Engine:
 
     @property
     def workers(self) -> int:
-        """A card needs two workers to stay busy while images are decoded."""
-        return max(self.threads, 2 * len(self.plan.gpus))
+        """A spare worker fills the gaps while others wait for Python's lock. A card needs two to stay busy."""
+        return max(self.threads + (self.threads > 1), 2 * len(self.plan.gpus))
 
     def next_backend(self) -> Backend:
         return next(self._turns)

@@ -1,24 +1,44 @@
 """OpenVINO, with uint8 input and the normalisation inside the graph."""
 
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.extras import require
+from yolotiny.network.layers import Shape
 from yolotiny.runtime import winograd
 from yolotiny.runtime.backend import Backend, BackendOptions, Heads
 
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
+_COMMON_SHARE, _MOST_FIXED_SHAPES = 0.05, 6
 
 
 @cache
 def _core() -> Any:
     return require("openvino", "The openvino backend").Core()
+
+
+class _Compiled:
+    """A model that is compiled on first use, while other threads go on with other shapes, and its idle requests."""
+
+    def __init__(self, compile_model: Callable[[], Any]) -> None:
+        self._model, self._lock = cache(compile_model), threading.Lock()
+        self._idle: list[Any] = []
+
+    @contextmanager
+    def run(self, data: np.ndarray) -> Iterator[Heads]:
+        with self._lock:
+            request = self._idle.pop() if self._idle else self._model().create_infer_request()
+        request.set_input_tensor(require("openvino").Tensor(data, shared_memory=True))
+        request.infer(share_outputs=True)
+        yield [tensor.data for tensor in request.output_tensors]
+        self._idle.append(request)
 
 
 class OpenVinoBackend(Backend):
@@ -31,8 +51,8 @@ class OpenVinoBackend(Backend):
             raise YolotinyError(f"This CPU has no {precision} arithmetic. Use another precision.")
         self._model = core.read_model(str(options.model()))
         self._lock = threading.Lock()
-        # For each kind of call: the compiled model, and its requests that are not in use.
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self._compiled: dict[tuple[bool, Shape | None, bool], _Compiled] = {}
+        self._calls: Counter[Shape] = Counter()
 
     def _with_pixel_input(self, model: Any) -> Any:
         openvino, op = require("openvino"), require("openvino.opset13")
@@ -47,7 +67,7 @@ class OpenVinoBackend(Backend):
         image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
         return openvino.Model(model.get_results(), [pixels])
 
-    def _compile(self, pixels: bool, shape: tuple[int, ...] | None, streaming: bool) -> Any:
+    def _compile(self, pixels: bool, shape: Shape | None, streaming: bool) -> Any:
         model, threads = self._model.clone(), self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
         # The rewrite takes longer to compile, which only a stream earns back.
@@ -62,26 +82,27 @@ class OpenVinoBackend(Backend):
         }
         return _core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
 
-    @contextmanager
-    def _run(self, data: np.ndarray, streaming: bool) -> Iterator[Heads]:
-        pixels, steps = data.dtype == np.uint8, self.options.preprocessing
-        usual = pixels and data.shape[:3] == (1, steps.height, steps.width)
-        key = pixels, (1, steps.planes, steps.height, steps.width) if usual else None, streaming
+    def _compiled_for(self, data: np.ndarray, streaming: bool) -> _Compiled:
+        """A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own."""
+        pixels, shape = data.dtype == np.uint8, None
         with self._lock:
+            if pixels and len(data) == 1:
+                own = (1, data.shape[3], *data.shape[1:3])
+                self._calls[own] += 1
+                fixed = [key[1] for key in self._compiled if key[1] and key[2] == streaming]
+                common = self._calls[own] >= _COMMON_SHARE * self._calls.total() and len(fixed) < _MOST_FIXED_SHAPES
+                shape = own if common or own in fixed else None
+            key = pixels, shape, streaming
             if key not in self._compiled:
-                self._compiled[key] = self._compile(*key), []
-            compiled, idle = self._compiled[key]
-            request = idle.pop() if idle else compiled.create_infer_request()
-        request.set_input_tensor(require("openvino").Tensor(data, shared_memory=True))
-        request.infer(share_outputs=True)
-        yield [tensor.data for tensor in request.output_tensors]
-        idle.append(request)
+                self._compiled[key] = _Compiled(partial(self._compile, *key))
+            return self._compiled[key]
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        with self._run(np.require(image, requirements=("C", "W")), streaming) as heads:
+        with self._compiled_for(image, streaming).run(np.require(image, requirements=("C", "W"))) as heads:
             return [head.copy() for head in heads]
 
     @contextmanager
     def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
-        with self._run(self.options.preprocessing.in_channel_order(canvases), streaming) as heads:
+        pixels = self.options.preprocessing.in_channel_order(canvases)
+        with self._compiled_for(pixels, streaming).run(pixels) as heads:
             yield heads
