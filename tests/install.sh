@@ -14,7 +14,7 @@ full/bin/yolotiny-freeze --weights demo --onnx --end-to-end --out bundle
 full/bin/yolotiny verify bundle --require paddle,onnxruntime,openvino,opencv
 
 "$python" -m venv small
-small/bin/pip install --quiet --no-compile "yolotiny[runtime] @ git+file://$repository"
+small/bin/pip install --quiet --no-compile "yolotiny[runtime] @ git+file://localhost$repository"
 small/bin/python -c "import importlib.util as u; assert u.find_spec('paddle') is None"
 small/bin/yolotiny verify bundle --require onnxruntime
 small/bin/yolotiny predict bundle demo --out pictures | grep triangle

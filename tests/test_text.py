@@ -44,3 +44,8 @@ def test_paddles_numbered_label_list(tmp_path):
 @given(st.lists(st.text('ab ,"<', min_size=1).map(str.strip).filter(bool), min_size=2))
 def test_spelled_labels_read_back(names):
     assert read_labels(spell_labels(names)) == tuple(names)
+
+
+def test_a_missing_file_with_a_comma_is_not_a_list():
+    with pytest.raises(YolotinyError, match="does not exist"):
+        read_labels("cats,dogs.txt")

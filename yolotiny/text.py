@@ -74,11 +74,16 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\xa0", " ").strip())
 
 
+def _is_inline(text: str) -> bool:
+    """A mistyped path with a comma in it must not be taken for the names themselves."""
+    return "," in text and "\n" not in text and not (os.path.exists(text) or text.lower().endswith((".txt", ".names")))
+
+
 def read_labels(source: PathLike | Sequence[str]) -> tuple[str, ...]:
     """Read class names from a file with one a line, a comma-separated string, or a sequence."""
     if not isinstance(source, str | os.PathLike):
         lines = [str(name) for name in source]
-    elif isinstance(source, str) and "," in source and "\n" not in source and not os.path.exists(source):
+    elif isinstance(source, str) and _is_inline(source):
         lines = next(csv.reader([source]))
     else:
         lines = read_text(source).split("\n")

@@ -224,3 +224,18 @@ def test_read_checkpoint_refuses_damage(tmp_path):
     (path := tmp_path / "cut").write_bytes(SEEDS["single"][:-5])
     with pytest.raises(YolotinyError, match="truncated"):
         read_checkpoint(path)
+
+
+def test_missing_tensors_are_named_as_the_user_named_them(freeze):
+    gone = ("route.bn._mean", "head1.bias", "head0.weight", "tip0.conv.weight")
+    state = read_checkpoint(CHECKPOINTS / "paddle-2.6/state-dict.pdparams")
+    freeze({name: array for name, array in state.items() if name not in gone}).refused("missing", *gone)
+
+
+@pytest.mark.parametrize("graph", ["2.6/frozen/model.pdmodel", "3.3/frozen/model.json", "1.8/frozen-folder/__model__"])
+@pytest.mark.parametrize(("content", "words"), [(b"", "empty"), (LFS, "Git LFS")], ids=["empty", "lfs"])
+def test_a_lost_graph_is_not_passed_over(freeze, tmp_path, graph, content, words):
+    source = CHECKPOINTS / f"paddle-{graph}"
+    folder = shutil.copytree(source.parent, tmp_path / "f")
+    (folder / source.name).write_bytes(content)
+    freeze(folder).refused(source.name, words)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support import CHECKPOINTS, FLUID, snapshot
+from tests.support import CHECKPOINTS, DATA, FLUID, snapshot
 from yolotiny import read_checkpoint
 from yolotiny.checkpoints.model import Choices, load_model
 from yolotiny.extras import require
@@ -112,3 +112,15 @@ def test_convert_overwrites_no_input_and_no_folder(cli, tmp_path, out, words):
     before = snapshot(tmp_path)
     cli("convert", source, "--out", tmp_path / out).refused(words)
     assert snapshot(tmp_path) == before
+
+
+def test_the_anchors_of_a_graph_survive_conversion(cli, tmp_path):
+    cli("convert", DATA / "fluid/frozen-decoded", "--out", tmp_path / "w.pdparams")
+    assert load_model(tmp_path / "w.pdparams", Choices()).settings.network.heads[1].anchors[0] == (10, 11)
+
+
+def test_a_darknet_backbone_ends_at_the_first_head(cli, arrays, tmp_path):
+    report = cli("convert", FLUID / "folder", "--backbone", "--out", tmp_path / "b.weights", "--json").json
+    assert report["dropped"]["conv2d_12.w_0"] == "after a gap"
+    kept = [array for name, array in arrays.items() if name not in report["dropped"]]
+    assert (len(kept), (tmp_path / "b.weights").stat().st_size) == (55, 20 + sum(array.nbytes for array in kept))

@@ -32,14 +32,18 @@ def surface():
     for module in (yolotiny.boxes, yolotiny.grids, yolotiny.testing):
         names |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     names |= {f"Predictor.{name}": getattr(yolotiny.Predictor, name) for name in ("__call__", "batch", "stream", "raw")}
-    flags = {f"yolotiny {name}": [flag for one in command.params for flag in one.opts] for name, command in COMMANDS.items()}
+    flags = {
+        f"yolotiny {name}": [flag for one in command.params for flag in one.opts] for name, command in COMMANDS.items()
+    }
     return {name: list(inspect.signature(value).parameters) for name, value in names.items()} | flags
 
 
 def test_no_released_name_argument_or_flag_is_gone():
     now = surface()
     for name, released in json.loads(Path(__file__).with_name("surface.json").read_text()).items():
-        assert set(released) <= set(now[name]) if name.startswith("yolotiny ") else now[name][: len(released)] == released
+        assert (
+            set(released) <= set(now[name]) if name.startswith("yolotiny ") else now[name][: len(released)] == released
+        )
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["inspect", FLUID / "frozen-combined"]])
@@ -74,7 +78,9 @@ def test_the_readmes_commands_and_the_python_examples_run(cli, tmp_path, monkeyp
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_uses_only_real_flags_and_links(page):
     for name, *words in commands_in(page):
-        assert {word for word in words if word.startswith("--")} <= {flag for one in COMMANDS[name].params for flag in one.opts}
+        assert {word for word in words if word.startswith("--")} <= {
+            flag for one in COMMANDS[name].params for flag in one.opts
+        }
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists()

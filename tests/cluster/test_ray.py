@@ -1,5 +1,6 @@
 import ipaddress
 import json
+import socket
 
 from tests.cluster.scenarios import same
 from tests.isolation import isolated, needs_namespace
@@ -65,3 +66,10 @@ def test_serve_refuses_a_bundle_that_fails_verify(cli, own_bundle):
     flip_bit(own_bundle / "reference.npz")
     outcome = cli("serve", own_bundle, "--port", 18731)
     assert (outcome.status, "reference.npz" in outcome.err) == (1, True)
+
+
+def test_an_address_where_no_ray_listens(cli, letterboxed):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        cli("predict", letterboxed, IMAGES[0], "--ray", address).refused(address, "cannot be reached")

@@ -41,11 +41,11 @@ def test_heads_equal_paddle_1_8_on_each_backend(bundle, backend):
 
 
 @pytest.mark.parametrize(
-    "options", [{"end_to_end": True}, {"onnx_only": True, "end_to_end": True, "normalize": "imagenet"}]
+    "options", [{"end_to_end": True}, {}, {"onnx_only": True, "end_to_end": True, "normalize": "imagenet"}]
 )
 def test_every_kind_of_layer_agrees_on_every_backend(everything, tmp_path, options):
     yolotiny.freeze(everything, tmp_path / "b", **options)
-    verdict = yolotiny.verify(tmp_path / "b", require=["onnxruntime", "opencv"])
+    verdict = yolotiny.verify(tmp_path / "b", require=["openvino", "opencv" if options else "paddle"])
     assert verdict.passed, verdict
 
 
@@ -238,3 +238,9 @@ def test_a_bundle_of_format_1_still_opens_whole(tmp_path):
     assert verdict.passed, verdict
     assert_heads(yolotiny.Predictor(stored, precision="fp32").raw, HEADS)
     assert sorted(yolotiny.Predictor(stored)(IMAGES[0]).labels) == ["circle", "triangle"]
+
+
+def test_a_bundle_with_a_damaged_manifest_can_be_frozen_over(own_bundle):
+    os.truncate(own_bundle / "manifest.json", 500)
+    yolotiny.freeze("demo", own_bundle, onnx_only=True)
+    assert sorted(os.listdir(own_bundle)) == ["manifest.json", "model.onnx", "reference.npz"]

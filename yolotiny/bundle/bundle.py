@@ -8,7 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yolotiny.bundle.manifest import FORMAT, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, FileEntry, Manifest, seal
+from yolotiny.bundle.manifest import (
+    ALL_FILES,
+    FORMAT,
+    ONNX_MODEL,
+    PADDLE_GRAPHS,
+    PADDLE_PARAMETERS,
+    FileEntry,
+    Manifest,
+    seal,
+)
 from yolotiny.checkpoints.checkpoint import MALFORMED
 from yolotiny.checkpoints.damage import NOT_CHECKPOINTS
 from yolotiny.checkpoints.model import check_format_version
@@ -129,12 +138,15 @@ def _own_files(out: Path) -> set[str]:
     """The files of the bundle at `out`. Anything that is not a bundle or an empty folder is refused."""
     if not out.is_dir() or not any(out.iterdir()):
         return set()
+    text = read_bytes(out / MANIFEST, _MAX_MANIFEST_BYTES) if (out / MANIFEST).is_file() else b""
     try:
-        content = json.loads((out / MANIFEST).read_bytes())
+        content = json.loads(text)
         if content["format"] == FORMAT:
             return {MANIFEST, *content["files"]}
-    except (*MALFORMED, OSError):
-        pass
+    except MALFORMED:
+        # Freezing again is the cure for a damaged manifest, so that must not stand in its way.
+        if f'"{FORMAT}"'.encode() in text:
+            return {MANIFEST, *ALL_FILES}
     raise YolotinyError(f"{out} is not empty and is not a yolotiny bundle, so it is left alone. Choose another --out.")
 
 

@@ -20,6 +20,10 @@ PADDLE_PARAMETERS = "model.pdiparams"
 ONNX_MODEL, INT8_MODEL = "model.onnx", "model.int8.onnx"
 END_TO_END_ONNX, END_TO_END_PADDLE = "end_to_end.onnx", "end_to_end.pdmodel"
 REFERENCE = "reference.npz"
+ALL_FILES = (
+    *PADDLE_GRAPHS.values(),
+    *(PADDLE_PARAMETERS, ONNX_MODEL, INT8_MODEL, END_TO_END_ONNX, END_TO_END_PADDLE, "end_to_end.pdiparams", REFERENCE),
+)
 INPUT_NAME = "image"
 
 

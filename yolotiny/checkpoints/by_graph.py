@@ -10,6 +10,7 @@ from yolotiny.network.layers import LEAKY_SLOPE, NORM_EPSILON, Anchors, Block, M
 from yolotiny.network.network import Network
 from yolotiny.network.walk import Operations, walk
 
+_ACTIVATIONS = frozenset({"relu", "leaky relu"})
 _NETWORK_KINDS = ("convolution", "batch norm", "relu", "leaky relu", "max pool", "upsample", "concat", "add")
 
 
@@ -196,29 +197,40 @@ def _compare(network: Network, graph: Graph, any_input: bool) -> GraphMatch:
     heads.sort(key=lambda node: (-node.stride, node.depth))
     match, differences = GraphMatch(), []
     paired: dict[_Node, _Node] = {}
-    pending = list(zip(expected, heads, strict=True))
+    # Above a difference in structure the two graphs are out of step, and what differs there explains nothing.
+    pending = [(ours, theirs, True) for ours, theirs in zip(expected, heads, strict=True)]
     while pending:
-        ours, theirs = pending.pop()
+        ours, theirs, in_step = pending.pop()
         if any_input and ours.kind == "image":
             continue
         if ours in paired:
             if paired[ours] is not theirs:
-                differences.append((ours.depth, f"the output of {ours.layer} is wired to other layers"))
+                differences.append(
+                    (not in_step, ours.depth, 1.0, f"the output of {ours.layer} is wired to other layers")
+                )
             continue
         paired[ours] = theirs
         if str(ours) != str(theirs):
-            differences.append((ours.depth, f"at {ours.layer} it has {theirs} where the network has {ours}"))
+            # Activations are easily changed; other layers mean a more distant network.
+            slight = {ours.kind, theirs.kind} <= _ACTIVATIONS
+            differences.append(
+                (
+                    not in_step,
+                    ours.depth,
+                    0.01 if slight else 1.0,
+                    f"at {ours.layer} it has {theirs} where the network has {ours}",
+                )
+            )
         elif ours.kind == "image" and len(shape := graph.shapes.get(theirs.tensors[0], ())) == 4 and min(shape[2:]) > 0:
             match.size = shape[3], shape[2]
         match.names.update(zip(ours.tensors, theirs.tensors, strict=False))
         if len(ours.inputs) == len(theirs.inputs):
             order = (lambda node: node.depth) if ours.kind == "add" else (lambda node: 0)
-            pending += zip(sorted(ours.inputs, key=order), sorted(theirs.inputs, key=order), strict=True)
+            pairs = zip(sorted(ours.inputs, key=order), sorted(theirs.inputs, key=order), strict=True)
+            in_step &= str(ours) == str(theirs) or {ours.kind, theirs.kind} <= _ACTIVATIONS
+            pending += [(*pair, in_step) for pair in pairs]
     if differences:
-        # Activations are easily changed; layers of other sizes mean a more distant network.
-        raise misfit(
-            min(differences)[1], sum(0.01 if "relu where" in text or "slope" in text else 1 for _, text in differences)
-        )
+        raise misfit(min(differences)[-1], sum(weight for _, _, weight, _ in differences))
     match.decoders = [decoders[head] for head in heads] if decoders else []
     return match
 

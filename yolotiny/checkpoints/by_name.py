@@ -2,26 +2,19 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import product
 
 from yolotiny.checkpoints.checkpoint import Checkpoint, MisfitError, Reading, Tensor
 from yolotiny.checkpoints.coherence import settle
 from yolotiny.checkpoints.fitting import Fit, could_be_kernel, fit, numberings
+from yolotiny.checkpoints.units import Unit, find_units, natural
 from yolotiny.errors import some
 from yolotiny.network.layers import IMAGE, Block, Conv
 from yolotiny.network.network import Network
 
 _NUMBERED = re.compile(r"(?P<prefix>.*?)(?P<kind>conv2d|batch_norm)(?:2d)?_(?P<number>\d{1,9})\.(?P<suffix>[wb]_\d)")
-_LEAVES = {
-    **dict.fromkeys(("weight", "weights", "kernel", "w", "w_0", "scale", "gamma"), "scale"),
-    **dict.fromkeys(("bias", "biases", "b", "b_0", "offset", "beta"), "offset"),
-    **dict.fromkeys(("mean", "_mean", "running_mean", "moving_mean", "w_1"), "mean"),
-    **dict.fromkeys(("variance", "_variance", "var", "running_var", "moving_variance", "w_2"), "variance"),
-}
-_LEAF = re.compile(rf"(.*?)[._/]({'|'.join(_LEAVES)})")
-_KIND_WORDS = re.compile(r"(conv|batch_?norm|bn|norm)(2d)?")
-_MAX_UNITS, _MAX_STEPS = 1000, 50_000
+_MAX_STEPS = 50_000
 _ADVICE = "Number the layers in their names, in the network's order, or give the frozen model, whose graph settles it."
 
 
@@ -49,54 +42,6 @@ def name_by_number(template: Network, tensors: dict[str, Tensor]) -> Fit | None:
     return min(fits, key=lambda one: one.faults + len(stored) - len(one.reading))
 
 
-@dataclass(frozen=True, eq=False)
-class _Unit:
-    """A convolution and its batch norm, under the user's name."""
-
-    name: str
-    parts: dict[str, Tensor]
-
-    @property
-    def has_norm(self) -> bool:
-        return bool(self.parts.keys() - {"kernel", "bias"})
-
-    @property
-    def family(self) -> tuple[str, bool]:
-        return re.sub(r"\d+", "#", self.name), self.has_norm
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
-def _bare(name: str) -> tuple[str, ...]:
-    """`stage2.conv1` and `stage2.bn1` are the same without the words for their kinds."""
-    return tuple(re.findall(r"[a-z]+|\d+", _KIND_WORDS.sub(" ", name.lower())))
-
-
-def _units(tensors: dict[str, Tensor], ordered: bool) -> list[_Unit]:
-    modules: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        if (match := _LEAF.fullmatch(name)) and len(tensor.shape) in (1, 4):
-            modules.setdefault(match[1], {})["kernel" if len(tensor.shape) == 4 else _LEAVES[match[2]]] = tensor
-    names = (list(modules) if ordered else sorted(modules, key=_natural))[: 2 * _MAX_UNITS]
-    units = {name: _Unit(name, modules[name]) for name in names if "kernel" in modules[name]}
-    by_bare: dict[tuple[str, ...], list[_Unit]] = {}
-    for unit in units.values():
-        by_bare.setdefault(_bare(unit.name), []).append(unit)
-        if unit.parts.keys() == {"kernel", "offset"}:
-            unit.parts["bias"] = unit.parts.pop("offset")
-    for before, name in zip([None, *names], names, strict=False):
-        if name not in units:
-            width = next(iter(modules[name].values())).shape
-            twins = by_bare.get(_bare(name), [])
-            for unit in (twins if len(twins) == 1 else []) + ([units[before]] if before in units else []):
-                if not unit.has_norm and unit.parts["kernel"].shape[:1] == width:
-                    unit.parts.update(modules[name])
-                    break
-    return list(units.values())
-
-
 def _feeders(network: Network, index: int) -> list[int]:
     """The convolutions whose channels, joined, make up a built-in's layer."""
     if index == IMAGE or isinstance(network.layers[index], Conv):
@@ -104,7 +49,7 @@ def _feeders(network: Network, index: int) -> list[int]:
     return [feeder for source in network.layers[index].sources for feeder in _feeders(network, source)]
 
 
-def _suits(template: Network, block: Block, unit: _Unit, widths: dict[int, int]) -> bool:
+def _suits(template: Network, block: Block, unit: Unit, widths: dict[int, int]) -> bool:
     shape = unit.parts["kernel"].shape
     if unit.has_norm != bool(block.norm) or not could_be_kernel(template, block, shape):
         return False
@@ -113,9 +58,9 @@ def _suits(template: Network, block: Block, unit: _Unit, widths: dict[int, int])
     return not known or shape[0 if block.conv.groups > 1 else 1] == sum(widths[feeder] for feeder in feeders)
 
 
-def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[_Unit]]) -> Iterator[list[_Unit]]:
+def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[Unit]]) -> Iterator[list[Unit]]:
     """Every way to give each block a unit of its shape, taking units from the front of the queues."""
-    pending: list[tuple[list[_Unit], list[int]]] = [([], [0] * len(queues))]
+    pending: list[tuple[list[Unit], list[int]]] = [([], [0] * len(queues))]
     for _ in range(_MAX_STEPS // len(queues)):
         if not pending:
             return
@@ -133,13 +78,13 @@ def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[_
         raise MisfitError("")
 
 
-def _reading(pairs: Iterator[tuple[Block, _Unit]]) -> Reading:
+def _reading(pairs: Iterator[tuple[Block, Unit]]) -> Reading:
     return {
         block.names[part]: tensor for block, unit in pairs for part, tensor in unit.parts.items() if part in block.names
     }
 
 
-def _aligned(template: Network, units: list[_Unit]) -> Iterator[tuple[Block, _Unit]]:
+def _aligned(template: Network, units: list[Unit]) -> Iterator[tuple[Block, Unit]]:
     """Pair off what can be paired, in order, so that the rest can be named as missing."""
     left, widths = list(units), {IMAGE: template.planes}
     for block in template.blocks:
@@ -151,15 +96,21 @@ def _aligned(template: Network, units: list[_Unit]) -> Iterator[tuple[Block, _Un
 
 def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> tuple[Fit, bool]:
     """Return the reading, and whether it is certain. An uncertain one serves only to word the refusal."""
-    units = _units(tensors, checkpoint.ordered)
+    units, lacking = find_units(tensors, checkpoint.ordered)
+    if lacking:
+        raise MisfitError(
+            f"{checkpoint.path} is missing tensors: {', '.join(lacking)}. Use a complete checkpoint.",
+            len(lacking),
+            _reading(_aligned(template, units)),
+        )
     tops = {unit.name.partition(".")[0] for unit in units}
     if len(tops) > 1 and len(units) in (len(tops) * len(template.blocks), len(tops) * len(template.live_blocks)):
         raise MisfitError(
             f"{checkpoint.path} is ambiguous: it holds {len(tops)} whole networks, under {some(sorted(tops))}. "
             f"Pick one first: yolotiny convert {checkpoint.path} --select {min(tops)}. --out one.pdparams"
         )
-    families: dict[tuple[str, bool], list[_Unit]] = {}
-    for unit in sorted(units, key=lambda unit: _natural(unit.name)):
+    families: dict[tuple[str, bool], list[Unit]] = {}
+    for unit in sorted(units, key=lambda unit: natural(unit.name)):
         families.setdefault(unit.family, []).append(unit)
     whole = [template.blocks, template.live_blocks]
     headless = [tuple(block for block in blocks if block not in template.head_blocks) for blocks in whole]
@@ -177,4 +128,5 @@ def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[s
         if sound:
             in_order = [one for one, chosen in sound if checkpoint.ordered and chosen == units]
             return settle([one for one, _ in sound], in_order, checkpoint.path, _ADVICE), True
-    return fit(template, _reading(_aligned(template, units))), False
+    # Widths that were guessed around a gap would only mislead.
+    return replace(fit(template, _reading(_aligned(template, units))), misshapen=[]), False

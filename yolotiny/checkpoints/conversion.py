@@ -1,6 +1,7 @@
 """Write a checkpoint in another format, with optional surgery on its keys."""
 
 import json
+import math
 import os
 import pickle
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.checkpoints.arrays import OPTIMIZER_STATE, Survey, survey
-from yolotiny.checkpoints.binding import is_classifier
+from yolotiny.checkpoints.binding import Weights, is_classifier
 from yolotiny.checkpoints.checkpoint import MisfitError
 from yolotiny.checkpoints.darknet import write_darknet
 from yolotiny.checkpoints.model import FORMAT_VERSION, Choices, choose_settings, recorded_settings
@@ -117,6 +118,32 @@ def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: str, record: di
             raise CheckFailedError(f"{out} did not read back as it was written, so it was not kept. Check the disk.")
 
 
+def _write_darknet(weights: Weights, out: Path, report: Conversion) -> None:
+    """The format has no names, so it must end at the first layer that is missing."""
+    stored = {name: tensor.name or name for name, tensor in weights.tensors.items()}
+    kept = {name: array for name, array in weights.arrays.items() if stored[name] not in report.dropped}
+    gap = next((block.index for block in weights.network.live_blocks if block.kernel not in kept), math.inf)
+    for block in weights.network.blocks:
+        if block.index >= gap:
+            report.dropped |= {stored[name]: "after a gap" for name in block.shapes if kept.pop(name, None) is not None}
+        elif block.kernel in kept and (lost := [name for name in block.shapes if name not in kept]):
+            raise YolotinyError(f"{out} cannot be written without {some(lost)}: Darknet stores whole layers.")
+    if not kept:
+        raise YolotinyError(f"{out} would be empty: a Darknet file must start with the first layer. Keep it.")
+    report.tensors, report.renamed = len(kept), {}
+    write_file(out, write_darknet(weights.network, kept))
+
+
+def _needs_cfg(found: Survey, report: Conversion) -> bool:
+    """Whether the tensors alone would lose something: the network, or the anchors that a graph held."""
+    if found.weights is None or report.format == "darknet":
+        return found.weights is not None
+    whole = set(report.dropped.values()) <= {OPTIMIZER_STATE}
+    return whole and bool(
+        found.checkpoint.darknet or found.weights.graph.decoders or not found.weights.network.built_in
+    )
+
+
 def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
     """The cfg to put beside `out`; no text if an equal one is there already."""
     assert found.weights is not None
@@ -150,28 +177,9 @@ def convert(
     if problems := not_finite(arrays, checkpoint.path):
         raise YolotinyError(problems[0])
     report.tensors = len(arrays)
-    whole = set(report.dropped.values()) <= {OPTIMIZER_STATE}
-    # Named formats get a cfg too where the network could not be told from the tensors alone.
-    described = found.weights and (
-        kind == "darknet" or (whole and (checkpoint.darknet or not found.weights.network.built_in))
-    )
-    cfg, cfg_text = _cfg_beside(found, target) if described else (target, None)
+    cfg, cfg_text = _cfg_beside(found, target) if _needs_cfg(found, report) else (target, None)
     if found.weights and kind == "darknet":
-        stored = {name: tensor.name or name for name, tensor in found.reading.items()}
-        kept = {name: array for name, array in found.weights.arrays.items() if stored[name] not in report.dropped}
-        data, report.renamed = write_darknet(found.weights.network, kept), {}
-        gap = next((block.index for block in found.weights.network.live_blocks if block.kernel not in kept), None)
-        for block in found.weights.network.blocks:
-            if gap is not None and block.index >= gap:
-                report.dropped |= {
-                    stored[name]: "after a gap" for name in block.shapes if kept.pop(name, None) is not None
-                }
-            elif block.kernel in kept and (lost := [name for name in block.shapes if name not in kept]):
-                raise YolotinyError(f"{out} cannot be written without {some(lost)}: Darknet stores whole layers.")
-        if not kept:
-            raise YolotinyError(f"{out} would be empty: a Darknet file must start with the first layer. Keep it.")
-        report.tensors = len(kept)
-        write_file(target, data)
+        _write_darknet(found.weights, target, report)
     else:
         recorded = recorded_settings(checkpoint)
         _write_named(arrays, target, kind, recorded.to_json() if recorded else None)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ MANIFEST, RUN_RECORD = "manifest.json", "run.json"
 _GRAPHS = ("program", "pir")
 _ARCHIVES = ("zip", "gzip", "tar")
 _WHOLE_FILES = ("pickle", "safetensors", "darknet", "onnx", *_ARCHIVES)
+_PLACEHOLDERS = ("lfs", "html", "empty", "zeros")
 _GRAPH_SUFFIXES, _VALUE_SUFFIXES = (".pdmodel", ".json"), (".pdiparams", ".pdparams")
 _VARIABLE = re.compile(r".*(\.[wb]_\d+|[._](weights?|bias|scale|offset|mean|variance))")
 _SPARE_COPY = re.compile(r".*\.[wb]_\d+(\.\w+|~| .*)|.*( \(\d+\)| - Copy| copy)\.[wb]_\d+")
@@ -181,12 +183,24 @@ def _single_file(file: Path, nesting: int) -> Checkpoint:
     return _blame_transfer(reader(data, path), data)
 
 
+def _refuse_lost_graph(candidates: Iterable[Path]) -> None:
+    """Going on without it would skip the comparison with the network."""
+    for path in candidates:
+        named_as_graph = path.name == "__model__" or path.suffix == ".pdmodel"
+        beside_values = path.suffix == ".json" and path.with_suffix(".pdiparams").exists()
+        kind = kind_of(path)
+        if (named_as_graph and kind in damage.NOT_CHECKPOINTS) or (beside_values and kind in _PLACEHOLDERS):
+            cause = f"is a damaged graph. {COPY_AGAIN}" if kind == "unknown" else damage.NOT_CHECKPOINTS[kind]
+            raise YolotinyError(f"{path} {cause}")
+
+
 def _file(path: Path, nesting: int) -> Checkpoint:
     kind = kind_of(path)
     if kind in _GRAPHS:
         return _frozen(path)
     usual = ("__model__", "model") if path.name in ("__params__", "params") else ()
     for graph in _with(path, _GRAPH_SUFFIXES, *usual) if kind in ("records", "pickle") else ():
+        _refuse_lost_graph([graph])
         if kind_of(graph) in _GRAPHS:
             return _frozen(graph, path)
     return _single_file(path, nesting)
@@ -219,6 +233,7 @@ def _folder(folder: Path, nesting: int) -> Checkpoint:
         return ours
     entries = _visible(folder)
     kinds = {path: kind_of(path) for path in entries if path.is_file()}
+    _refuse_lost_graph(kinds)
     graphs = {path.stem: path for path, kind in kinds.items() if kind in _GRAPHS}
     if not graphs and sum(bool(_VARIABLE.fullmatch(path.name)) for path in kinds) >= 2:
         return _variables(folder, list(kinds), None)
@@ -226,7 +241,7 @@ def _folder(folder: Path, nesting: int) -> Checkpoint:
     whole = [path for path, kind in kinds.items() if kind in _WHOLE_FILES and path.suffix not in (".pdopt", ".info")]
     if not graphs and len(records) > 1 and (loose := _variables(folder, list(kinds), None)).tensors:
         return loose
-    broken = [path for path, kind in kinds.items() if kind in ("lfs", "html", "empty", "zeros")]
+    broken = [path for path, kind in kinds.items() if kind in _PLACEHOLDERS]
     found = list(graphs.values()) or records + whole or [path for path in entries if path.is_dir()] or broken
     if len(found) > 1:
         raise YolotinyError(

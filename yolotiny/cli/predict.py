@@ -2,7 +2,7 @@ import json
 from collections import Counter
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Exit
 from typer.core import TyperCommand
 
 from yolotiny.cli import flags
@@ -91,5 +91,7 @@ def command(
             print(printable(_summary(row)), flush=True)
     if out:
         log.info("Wrote %s", out)
+    if job.failures and (resume or len(job.sources) > 1):
+        log.info("%d of the sources could not be read.", job.failures)
     if job.failures:
-        raise YolotinyError(f"{job.failures} of the sources could not be read; the others were processed.")
+        raise Exit(YolotinyError.exit_status)

@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,17 @@ from yolotiny.machine import usable_cores
 from yolotiny.runtime.engine import Engine, EngineChoices
 from yolotiny.runtime.selection import parse_device
 
+_CONNECT_SECONDS = 10
+
+
+def _require_reachable(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    host, _, port = address.rpartition("//")[2].rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise YolotinyError(f"Ray at {address} cannot be reached: {gist(error)}. Check `ray status` there.") from error
+
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[Any]:
@@ -25,6 +37,8 @@ def ray_session(address: str | None) -> Iterator[Any]:
     if address is None:
         # Despite its name this switch holds on Linux too; without it Ray binds its ports to the machine's own address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    elif ":" in address:
+        _require_reachable(address)
     ray = require("ray", "Running on Ray")
     local = {"num_cpus": usable_cores(), "include_dashboard": False, "object_store_memory": 512 << 20}
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR, "runtime_env": {"env_vars": NO_REPORTING}}

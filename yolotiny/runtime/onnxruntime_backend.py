@@ -1,6 +1,8 @@
 """ONNX Runtime on the CPU, and on a GPU through its CUDA and TensorRT providers."""
 
+import sys
 import threading
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,8 @@ class CudaBackend(Backend):
                 'Run: pip uninstall onnxruntime && pip install "yolotiny[gpu]"'
             )
         if hasattr(runtime, "preload_dlls"):
-            runtime.preload_dlls()
+            with redirect_stdout(sys.stderr):
+                runtime.preload_dlls()
         self._session = open_session(*self._model_and_providers())
         # When a provider cannot start, ONNX Runtime logs that and carries on with the next, down to the CPU.
         if self._session.get_providers()[0] != self.provider:
