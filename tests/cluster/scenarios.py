@@ -104,6 +104,7 @@ def served(bundle, folder):
             "bad_image": httpx.post(f"{URL}/predict", content=b"junk", headers=token).status_code,
             "oversized": httpx.post(f"{URL}/predict", content=bytes(20_000_001), headers=token).status_code,
             "labels": httpx.get(f"{URL}/model", headers=token).json()["labels"],
+            "reporters": sum("UsageStatsHead" in str(p.info["cmdline"]) for p in psutil.process_iter(["cmdline"])),
             "addresses": sorted({c.laddr.ip for c in psutil.net_connections("tcp") if c.status == "LISTEN"}),
         }
     return {**report, "status": server.returncode}
@@ -116,5 +117,7 @@ def started_by(image, *command):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as scratch:
-        os.environ["RAY_TMPDIR"] = scratch
+        # Where this file exists, a Ray that the scenario starts itself does not look for cloud metadata.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(RAY_TMPDIR=scratch, HOME=scratch)
         print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -50,6 +50,7 @@ def test_32_clients_get_right_answers_or_503(letterboxed):
         list(LABELS),
         0,
     ]
+    assert report["reporters"] == 0
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in report["addresses"]), (
         report
     )

@@ -3,9 +3,9 @@
 import json
 import logging
 import os
+import pickle
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +21,13 @@ _IMAGES_PER_TASK = 16
 
 
 class Detector:
-    def __init__(self, files: list[Any], choices: EngineChoices, settings: Settings) -> None:
+    def __init__(self, files: bytes, choices: EngineChoices, settings: Settings) -> None:
         self.files, self.choices, self.settings = files, choices, settings
         self.engine: Engine | None = None
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
         try:
-            self.engine = engine = self.engine or unpack(require("ray").get(self.files[0]), self.choices)
+            self.engine = engine = self.engine or unpack(require("ray").get(pickle.loads(self.files)), self.choices)
         except YolotinyError as error:
             # Ray would restart a failing actor and bury the cause.
             return {"row": [json.dumps({"refusal": str(error)})]}
@@ -66,10 +66,12 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         context.execution_options.preserve_order = True
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         log.info("Using %d Ray actors on %s.", size, device)
+        # Pickled, the reference pins the bundle in Ray's store, where a restarted actor finds it again.
+        files = ray.cloudpickle.dumps(ray.put(pack(job.bundle)))
         results = data.from_items(items, override_num_blocks=tasks).map_batches(
             Detector,
             fn_constructor_args=(
-                [ray.put(pack(job.bundle))],
+                files,
                 replace(choices, device=device, threads=threads),
                 job.settings,
             ),

@@ -53,11 +53,20 @@ def _answer(engine: Engine, requests: list[_Request]) -> list[Row]:
     return list(ordered_map(one, requests, engine.workers))
 
 
+def _keep_replica_port_private() -> None:
+    """Once it is constructed, a replica opens a port for other replicas on every interface, with no authentication."""
+    replica = require("ray.serve._private.replica")
+    if bind := getattr(replica, "add_port_to_grpc_server", None):
+        replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
+
+
 def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
     serve = require("ray.serve", "Serving")
 
     class Detector:
-        def __init__(self, files: dict[str, bytes], choices: EngineChoices) -> None:
+        def __init__(self, files: dict[str, bytes], choices: EngineChoices, one_machine: bool) -> None:
+            if one_machine:
+                _keep_replica_port_private()
             self.engine = unpack(files, choices)
             # Compile both routes now, so that no request waits for that.
             blank = encode_image(np.zeros((8, 8, 3), np.uint8), ".png"), None, None
@@ -87,7 +96,7 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
     return serve.ingress()(Detector)
 
 
-def _application(options: ServeOptions) -> Any:
+def _application(options: ServeOptions, *, one_machine: bool) -> Any:
     serve, (gpus, device) = require("ray.serve", "Serving"), gpus_for(options.device)
     from yolotiny.cluster.routes import token_digest
 
@@ -102,7 +111,9 @@ def _application(options: ServeOptions) -> Any:
         logging_config={"log_level": "ERROR", "enable_access_log": False},
     )
     return deployment.bind(
-        pack(open_bundle(options.bundle)), EngineChoices(options.backend, device, options.precision, threads)
+        pack(open_bundle(options.bundle)),
+        EngineChoices(options.backend, device, options.precision, threads),
+        one_machine,
     )
 
 
@@ -110,7 +121,7 @@ def application(arguments: dict[str, Any]) -> Any:
     """The `import_path` of a Ray Serve config; its `args` are the flags of `yolotiny serve`."""
     options = ServeOptions(**{"token": os.environ.get("YOLOTINY_TOKEN"), **arguments})
     require_verified(options.bundle, "served")
-    return _application(options)
+    return _application(options, one_machine=False)
 
 
 def _require_free(host: str, port: int) -> None:
@@ -149,7 +160,7 @@ def serve(options: ServeOptions, host: str, port: int) -> None:
         try:
             quiet = {"log_level": "ERROR", "enable_access_log": False}
             ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-            ray_serve.run(_application(options), name="yolotiny")
+            ray_serve.run(_application(options, one_machine=True), name="yolotiny")
         except RuntimeError as error:
             raise YolotinyError(f"{options.bundle} could not be served: {gist(error)}") from error
         log.info("Serving %s at http://%s:%d (POST /predict; see /docs). Ctrl-C stops it.", options.bundle, host, port)

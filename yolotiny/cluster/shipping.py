@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.checkpoints.reading import MANIFEST
@@ -43,7 +44,9 @@ def ray_session(address: str | None) -> Iterator[Any]:
     local = {"num_cpus": usable_cores(), "include_dashboard": False, "object_store_memory": 512 << 20}
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR, "runtime_env": {"env_vars": NO_REPORTING}}
     try:
-        ray.init(address or "local", **quiet, **({} if address else local))
+        # Even with the dashboard and usage reporting off, Ray's API server asks cloud metadata addresses where it is.
+        with mock.patch.object(require("ray._private.node").Node, "start_api_server"):
+            ray.init(address or "local", **quiet, **({} if address else local))
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise YolotinyError(
             f"Ray at {address or 'this machine'} cannot be reached: {gist(error)}. Check `ray status`."
