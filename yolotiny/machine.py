@@ -1,8 +1,10 @@
 """What this machine's processor offers, and how much of it this process may use."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -61,6 +63,15 @@ def features() -> str:
 
 def describe() -> str:
     return f"{cpu_name()}, {usable_cores()} cores ({features()})"
+
+
+def tune_allocator(*, keep_freed: bool) -> None:
+    """Make glibc either keep freed buffers for reuse, or hand large ones straight back. For our own processes only."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    keeping, returning = {mmap_max: 0, trim_threshold: 2**31 - 1}, {mmap_threshold: 4 << 20, trim_threshold: 16 << 20}
+    for option, value in (keeping if keep_freed else returning).items() if mallopt else ():
+        mallopt(option, value)  # type: ignore[misc]
 
 
 def cache_folder() -> Path:

@@ -1,4 +1,5 @@
 import json
+import sys
 from collections import Counter
 from typing import Annotated, Any
 
@@ -68,10 +69,15 @@ def command(
 ) -> None:
     """Detect objects in images, videos or a camera."""
     from yolotiny.bundle.bundle import open_bundle
+    from yolotiny.machine import tune_allocator
     from yolotiny.runtime.engine import EngineChoices
     from yolotiny.runtime.job import Job, local_rows
     from yolotiny.text import printable
 
+    # Loading frees several copies of the weights.
+    tune_allocator(keep_freed=False)
+    # OpenVINO would import its model converter, which is slow and is not used here.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     opened = open_bundle(bundle).require_sealed()
     settings = opened.manifest.settings.with_thresholds(score, nms, max_boxes)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)

@@ -39,7 +39,10 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self._lock = threading.Lock()
-        self._sessions = {options.threads: open_session(options.model(), options.threads)}
+        # Each session holds its own weights, and most programs need only one of the two.
+        self._sessions: dict[int, Any] = {}
+        require("onnxruntime", "The onnxruntime backend")
+        options.model()
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
         threads = 1 if streaming else self.options.threads

@@ -50,6 +50,9 @@ class OpenVinoBackend(Backend):
         ):
             raise YolotinyError(f"This CPU has no {precision} arithmetic. Use another precision.")
         self._model = core.read_model(str(options.model()))
+        if precision != "int8":
+            # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
+            require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
         self._lock = threading.Lock()
         self._compiled: dict[tuple[bool, Shape | None, bool], _Compiled] = {}
         self._calls: Counter[Shape] = Counter()

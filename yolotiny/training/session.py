@@ -1,10 +1,7 @@
 """Set Paddle up for training in this process, alone or as one of several ranks."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from yolotiny import machine
@@ -18,11 +15,7 @@ def _tune_cpu() -> None:
     if machine.is_amd() and "avx2" in machine.cpu_flags():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in machine.cpu_flags() else "5")
     # Every step frees and allocates the same large buffers. Keeping them mapped saves faulting each page in again.
-    if sys.platform == "linux":
-        trim_threshold, mmap_max = -1, -4
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(mmap_max, 0)
-            ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    machine.tune_allocator(keep_freed=True)
 
 
 class Session:
