@@ -32,11 +32,11 @@ fuzz: .venv/.dev
 	$(PYTHON) -m venv .venv
 
 .venv/.cpu: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[cpu]"
+	$(BIN)/pip install --quiet --editable ".[cpu]"
 	touch $@
 
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,dev]"
+	$(BIN)/pip install --quiet --editable ".[cpu,ray,dev]"
 	touch $@ .venv/.cpu
 
 .venv-paddle2/.ready: setup.cfg
