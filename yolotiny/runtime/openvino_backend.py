@@ -12,7 +12,7 @@ import numpy as np
 from yolotiny.errors import YolotinyError
 from yolotiny.extras import require
 from yolotiny.network.layers import Shape
-from yolotiny.runtime import winograd
+from yolotiny.runtime import int8_rewrites, winograd
 from yolotiny.runtime.backend import Backend, BackendOptions, Heads
 
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
@@ -22,6 +22,14 @@ _COMMON_SHARE, _MOST_FIXED_SHAPES = 0.05, 6
 @cache
 def _core() -> Any:
     return require("openvino", "The openvino backend").Core()
+
+
+def _leave_heads_channels_last(model: Any) -> None:
+    """That is how the convolutions write them, so this spares a reordering."""
+    for result in model.get_results():
+        turned = require("openvino.opset13").transpose(result.input_value(0), np.array([0, 2, 3, 1]))
+        result.input(0).replace_source_output(turned.output(0))
+    model.validate_nodes_and_infer_types()
 
 
 class _Compiled:
@@ -37,7 +45,7 @@ class _Compiled:
             request = self._idle.pop() if self._idle else self._model().create_infer_request()
         request.set_input_tensor(require("openvino").Tensor(data, shared_memory=True))
         request.infer(share_outputs=True)
-        yield [tensor.data for tensor in request.output_tensors]
+        yield [tensor.data.transpose(0, 3, 1, 2) for tensor in request.output_tensors]
         self._idle.append(request)
 
 
@@ -76,6 +84,9 @@ class OpenVinoBackend(Backend):
         # The rewrite takes longer to compile, which only a stream earns back.
         if shape and streaming and self.options.precision == "fp32":
             winograd.rewrite(model)
+        if shape and self.options.precision == "int8":
+            int8_rewrites.rewrite(model)
+        _leave_heads_channels_last(model)
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
             "INFERENCE_PRECISION_HINT": _HINTS[self.options.precision],
