@@ -1,9 +1,12 @@
 """Import optional frameworks quietly and offline, or name the install line."""
 
+import logging
 import os
 import sys
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes in its own zlib symbols unless this loads first
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -35,17 +38,29 @@ def install_line(package: str) -> str:
     return f'pip install "yolotiny[{_EXTRAS[package]}]"'
 
 
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Importing Paddle sets the root logger to INFO and gives it a handler, which disables the user's `basicConfig`."""
+    handlers, level = logging.root.handlers[:], logging.root.level
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
+        logging.root.setLevel(level)
+
+
 def require(module: str, purpose: str = "This command") -> Any:
     """Import `module` with its usage reporting off, for this process and its children only."""
-    package = module.partition(".")[0]
-    if sys.modules.get(module) is None:
+    package, first = module.partition(".")[0], sys.modules.get(module) is None
+    if first:
         os.environ.update(NO_REPORTING)
         os.environ.setdefault("GLOG_minloglevel", "2")
         # OpenVINO and NNCF fall back to silent stubs when their reporting client cannot be imported.
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", module=r"(paddle|nncf|openvino|ray)(\.|$)")
     try:
-        return import_module(module)
+        with _root_logger_kept() if first else nullcontext():
+            return import_module(module)
     except (ImportError, OSError) as error:
         cause = f"cannot be loaded ({gist(error)})" if installed(package) else "is not installed"
         raise YolotinyError(f"{purpose} needs {package}, which {cause}. Run: {install_line(package)}") from error

@@ -244,3 +244,8 @@ def test_a_bundle_with_a_damaged_manifest_can_be_frozen_over(own_bundle):
     os.truncate(own_bundle / "manifest.json", 500)
     yolotiny.freeze("demo", own_bundle, onnx_only=True)
     assert sorted(os.listdir(own_bundle)) == ["manifest.json", "model.onnx", "reference.npz"]
+
+
+def test_importing_paddle_leaves_the_users_logging_alone():
+    code = "import logging as l, yolotiny.extras as e; e.require('paddle'); print(l.root, l.root.handlers)"
+    assert python("-c", code).stdout.strip() == "<RootLogger root (WARNING)> []"

@@ -37,7 +37,7 @@ def write_int8(settings: Settings, arrays: Arrays, calibration: Sequence[Path], 
 
     # The overflow fix halves the weights' range for CPUs without VNNI. We check each machine at load instead.
     advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
         model = nncf.quantize(
             build_onnx(settings.network, arrays, fold_norms=True),
