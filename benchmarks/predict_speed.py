@@ -16,7 +16,7 @@ from peers import SCORE, engines, usual_script
 import yolotiny
 from yolotiny import machine
 
-GFLOP = 5.565
+GFLOP, TURNS = 5.565, 4
 SGEMM = """
 import timeit, numpy as np
 a = np.ones((2048, 2048), "f")
@@ -36,6 +36,23 @@ def as_rows(found):
 
 def same(first, second):
     return first.shape == second.shape and np.allclose(first, second, atol=0.05)
+
+
+def race(runners, paths, rounds):
+    """A shared machine's speed drifts within seconds, so each runner takes short turns with the first, the baseline."""
+    (baseline, *others), rates, ratios = runners, {}, {}
+
+    def seconds(name, block):
+        # The last runner's threads spin for a while.
+        time.sleep(0.1)
+        return timeit.timeit(lambda: list(runners[name](block)), number=1)
+
+    for name in others * rounds:
+        theirs, own = np.sum([[seconds(who, paths[i::TURNS]) for who in (baseline, name)] for i in range(TURNS)], 0)
+        rates.setdefault(baseline, []).append(len(paths) / theirs)
+        rates.setdefault(name, []).append(len(paths) / own)
+        ratios.setdefault(name, []).append(theirs / own)
+    return rates, ratios
 
 
 def main(rounds, scratch):
@@ -60,19 +77,7 @@ def main(rounds, scratch):
     results = {
         name: [x if isinstance(x, np.ndarray) else as_rows(x) for x in run(paths)] for name, run in runners.items()
     }
-    # A shared machine's speed drifts, so each runner is timed straight after the baseline, and the ratios are kept.
-    baseline, rates, ratios = next(iter(runners)), {}, {}
-
-    def rate(name):
-        time.sleep(0.2)
-        start = time.perf_counter()
-        count = sum(1 for _ in runners[name](paths))
-        rates.setdefault(name, []).append(count / (time.perf_counter() - start))
-        return rates[name][-1]
-
-    for _ in range(rounds):
-        for name in list(runners)[1:]:
-            ratios.setdefault(name, []).append(1 / rate(baseline) * rate(name))
+    baseline, (rates, ratios) = next(iter(runners)), race(runners, paths, rounds)
     print(machine.describe())
     rows = []
     for name in runners:
@@ -88,11 +93,12 @@ def main(rounds, scratch):
             )
         )
     print_table(("", "Images/s", "Against the usual script", "AP50", "Same detections"), rows)
-    blob, raw, limit = np.zeros((1, 3, 416, 416), np.float32), yolotiny.Predictor(plain).raw, sgemm_rate()
-    best = min(timeit.repeat(lambda: raw(blob), number=1, repeat=50))
+    blob, raw = np.zeros((1, 3, 416, 416), np.float32), yolotiny.Predictor(plain).raw
+    turns = [(sgemm_rate(), min(timeit.repeat(lambda: raw(blob), number=1, repeat=50))) for _ in range(5)]
+    limit, best = max(rate for rate, _ in turns), min(seconds for _, seconds in turns)
     print(f"fp32 network alone: {best * 1000:.1f} ms, {GFLOP / best / limit:.0%} of sgemm at {limit:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(int(sys.argv[1]) if sys.argv[1:] else 3, Path(folder))
+        main(int(sys.argv[1]) if sys.argv[1:] else 7, Path(folder))
