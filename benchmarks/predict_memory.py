@@ -1,6 +1,7 @@
 """Cold start, memory over a long stream, and reduced decoding: python benchmarks/predict_memory.py"""
 
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -9,6 +10,13 @@ import cv2
 from common import WEIGHTS, YOLOTINY, coco_images, measured, print_table
 
 import yolotiny
+
+
+def seconds_to_first_line(command):
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert b"detections" in child.stdout.readline()
+        return time.perf_counter() - start
 
 
 def main(scratch):
@@ -20,24 +28,11 @@ def main(scratch):
             (scratch / f"x{copies}/{number}.jpg").symlink_to(path)
     for backend in ("onnxruntime", "openvino", "opencv"):
         command = [*YOLOTINY, "predict", bundle, "--backend", backend, "--json"]
-        starts = [measured([*command, paths[0]]) for _ in range(5)]
-        assert not any(status for *_, status in starts)
-        peaks = (
-            [f"{measured([*command, scratch / name])[1]:.0f}" for name in ("x1", "x10")]
-            if backend != "opencv"
-            else ["", ""]
-        )
-        rows.append(
-            (
-                backend,
-                f"{statistics.median(s for s, *_ in starts):.2f}",
-                f"{max(mb for _, mb, _ in starts):.0f}",
-                *peaks,
-            )
-        )
-    print_table(
-        ("Backend", "One image: seconds", "Peak MB", f"Peak MB, {len(paths)} images", f"{10 * len(paths)} images"), rows
-    )
+        start = statistics.median(seconds_to_first_line([*command, paths[0]]) for _ in range(15))
+        runs = [measured([*command, source]) for source in (paths[0], scratch / "x1", scratch / "x10")]
+        assert not any(status for *_, status in runs)
+        rows.append((backend, f"{start:.2f}", *(f"{peak:.0f}" for _, peak, _ in runs)))
+    print_table(("Backend", "Seconds to the first result", "Peak MB, 1 image", len(paths), 10 * len(paths)), rows)
     photos = [cv2.imencode(".jpg", cv2.resize(cv2.imread(path), (4000, 3000)))[1].tobytes() for path in paths[:40]]
     seconds = []
     for reduced in (False, True):

@@ -64,7 +64,7 @@ def build_app() -> typer.Typer:
 
 
 def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
-    # Paddle gives the root logger a handler of its own, which would repeat every line.
+    # A framework may give the root logger a handler of its own, which would repeat every line.
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")
