@@ -50,7 +50,7 @@ def test_the_report_is_self_contained_and_escaped(quick_freeze, tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;x" in page
     assert page.count("<polyline") == 4
-    assert {source[:10] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image"}
+    assert {source[:10] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image", "#worst"}
 
 
 @pytest.mark.parametrize(
