@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -133,6 +134,15 @@ def test_hashes_are_checked_on_load(own_bundle, name):
     for path in (own_bundle, own_bundle / name):
         with pytest.raises(YolotinyError, match=f"{name} has changed"):
             Predictor(path)
+
+
+def test_a_model_too_new_for_the_runtime_is_one_clear_error(cli, own_bundle):
+    model = onnx.load(own_bundle / "model.onnx")
+    model.ir_version = 99
+    onnx.save(model, own_bundle / "model.onnx")
+    reseal(own_bundle)
+    for images in (IMAGES[:1], IMAGES[:3]):
+        cli("predict", own_bundle, *images, "--backend", "onnxruntime").refused("could not load", "model.onnx")
 
 
 def test_an_edited_manifest_is_refused_but_a_reformatted_one_is_not(own_bundle):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,8 @@ class BackendOptions:
     threads: int
     precision: str = "fp32"
     gpu: int | None = None
+    # Words a framework's refusal of the model, for the loading that a backend puts off until first use.
+    loading: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Backend(ABC):

@@ -42,13 +42,15 @@ class OnnxRuntimeBackend(Backend):
         # Each session holds its own weights, and most programs need only one of the two.
         self._sessions: dict[int, Any] = {}
         require("onnxruntime", "The onnxruntime backend")
+        # A damaged file is refused now, not at the first image.
         options.model()
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
         threads = 1 if streaming else self.options.threads
         with self._lock:
             if threads not in self._sessions:
-                self._sessions[threads] = open_session(self.options.model(), threads)
+                with self.options.loading():
+                    self._sessions[threads] = open_session(self.options.model(), threads)
         return self._sessions[threads].run(None, {INPUT_NAME: image})
 
 

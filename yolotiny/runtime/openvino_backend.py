@@ -94,7 +94,8 @@ class OpenVinoBackend(Backend):
             "NUM_STREAMS": threads if streaming else 1,
             "ENABLE_CPU_PINNING": False,
         }
-        return _core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
+        with self.options.loading():
+            return _core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
 
     def _compiled_for(self, data: np.ndarray, streaming: bool) -> _Compiled:
         """A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own."""

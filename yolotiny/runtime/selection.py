@@ -1,6 +1,8 @@
 """Choose a backend, a device and a precision, and prove any fast choice on this machine before using it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -111,18 +113,23 @@ def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
             bundle.checked(PADDLE_PARAMETERS)
         return bundle.checked(name)
 
+    @contextmanager
+    def loading() -> Iterator[None]:
+        try:
+            yield
+        except YolotinyError:
+            raise
+        except Exception as error:  # Each framework has error types of its own.
+            raise YolotinyError(
+                f"{plan.backend} could not load {bundle.locate(name)} on {plan.device}: {gist(error)}. "
+                "Try another backend or device."
+            ) from error
+
     module, _, adapter = ((kind.gpu if plan.gpus else kind.cpu) or ("",))[0].partition(".")
     create = getattr(import_module(f"yolotiny.runtime.{module}"), adapter)
-    options = BackendOptions(model, bundle.manifest.settings.preprocessing, threads, plan.arithmetic)
-    try:
+    options = BackendOptions(model, bundle.manifest.settings.preprocessing, threads, plan.arithmetic, loading=loading)
+    with loading():
         return [create(replace(options, gpu=gpu)) for gpu in plan.gpus or (None,)]
-    except YolotinyError:
-        raise
-    except Exception as error:  # Each framework has error types of its own.
-        raise YolotinyError(
-            f"{plan.backend} could not load {bundle.locate(name)} on {plan.device}: {gist(error)}. "
-            "Try another backend or device."
-        ) from error
 
 
 def reference_error(bundle: Bundle, backend: Backend) -> float:
