@@ -68,10 +68,15 @@ def describe() -> str:
 def tune_allocator(*, keep_freed: bool) -> None:
     """Make glibc either keep freed buffers for reuse, or hand large ones straight back. For our own processes only."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is None:
+        return
     trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-    keeping, returning = {mmap_max: 0, trim_threshold: 2**31 - 1}, {mmap_threshold: 4 << 20, trim_threshold: 16 << 20}
-    for option, value in (keeping if keep_freed else returning).items() if mallopt else ():
-        mallopt(option, value)  # type: ignore[misc]
+    if keep_freed:
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
+    else:
+        mallopt(mmap_threshold, 4 << 20)
+        mallopt(trim_threshold, 16 << 20)
 
 
 def cache_folder() -> Path:

@@ -8,6 +8,7 @@ from yolotiny.extras import require
 from yolotiny.network.cfg import parse_cfg
 from yolotiny.runtime import int8_rewrites
 from yolotiny.runtime.features import bundle_arrays
+from yolotiny.runtime.openvino_graphs import has, nodes
 
 THIN_STEM = """
 [net]|width=64|height=32|channels=3
@@ -25,8 +26,7 @@ THIN_STEM = """
 
 
 def count(model, kind, **attributes):
-    nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == kind]
-    return sum(attributes.items() <= node.get_attributes().items() for node in nodes)
+    return sum(has(node, **attributes) for node in nodes(model, kind))
 
 
 @pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])

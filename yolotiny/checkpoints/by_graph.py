@@ -210,24 +210,19 @@ def _compare(network: Network, graph: Graph, any_input: bool) -> GraphMatch:
                 )
             continue
         paired[ours] = theirs
-        if str(ours) != str(theirs):
-            # Activations are easily changed; other layers mean a more distant network.
-            slight = {ours.kind, theirs.kind} <= _ACTIVATIONS
-            differences.append(
-                (
-                    not in_step,
-                    ours.depth,
-                    0.01 if slight else 1.0,
-                    f"at {ours.layer} it has {theirs} where the network has {ours}",
-                )
-            )
+        same = str(ours) == str(theirs)
+        # Activations are easily changed; other layers mean a more distant network.
+        slight = {ours.kind, theirs.kind} <= _ACTIVATIONS
+        if not same:
+            text = f"at {ours.layer} it has {theirs} where the network has {ours}"
+            differences.append((not in_step, ours.depth, 0.01 if slight else 1.0, text))
         elif ours.kind == "image" and len(shape := graph.shapes.get(theirs.tensors[0], ())) == 4 and min(shape[2:]) > 0:
             match.size = shape[3], shape[2]
         match.names.update(zip(ours.tensors, theirs.tensors, strict=False))
         if len(ours.inputs) == len(theirs.inputs):
             order = (lambda node: node.depth) if ours.kind == "add" else (lambda node: 0)
             pairs = zip(sorted(ours.inputs, key=order), sorted(theirs.inputs, key=order), strict=True)
-            in_step &= str(ours) == str(theirs) or {ours.kind, theirs.kind} <= _ACTIVATIONS
+            in_step &= same or slight
             pending += [(*pair, in_step) for pair in pairs]
     if differences:
         raise misfit(min(differences)[-1], sum(weight for _, _, weight, _ in differences))

@@ -5,43 +5,19 @@ from typing import Any
 import numpy as np
 
 from yolotiny.extras import require
+from yolotiny.runtime.openvino_graphs import has, is_plain_3x3, nodes, upstream
 
 _DEQUANTIZE = ("Multiply", "Subtract", "Convert")
 _QUANTIZE = ("Convert", "FakeQuantize")
 _THIN_FILTERS = 16
 
 
-def _upstream(node: Any, port: int, *kinds: str) -> list[Any]:
-    """The nodes that feed a port, nearest first and along their first inputs. Empty unless they are of these kinds."""
-    found = []
-    for kind in kinds:
-        node, port = node.input_value(port).get_node(), 0
-        if node.get_type_name() not in kind.split("|"):
-            return []
-        found.append(node)
-    return found
-
-
-def _nodes(model: Any, kind: str) -> list[Any]:
-    return [node for node in model.get_ordered_ops() if node.get_type_name() == kind]
-
-
-def _has(node: Any, **expected: list[int]) -> bool:
-    attributes = node.get_attributes()
-    return all(list(attributes[name]) == value for name, value in expected.items())
-
-
-def _is_plain_3x3(conv: Any) -> bool:
-    ones = [1, 1]
-    return list(conv.get_input_shape(1))[2:] == [3, 3] and _has(conv, strides=ones, pads_begin=ones, pads_end=ones)
-
-
 def _pad_first(conv: Any) -> None:
     """Left to pad with a zero point itself, a convolution sums all its weights again on every call."""
-    op, pools = require("openvino.opset13"), _upstream(conv, 0, "MaxPool")
-    steps = _upstream(pools[0] if pools else conv, 0, *_DEQUANTIZE)
-    zero = steps and _upstream(steps[1], 1, "Convert", "Constant")
-    if not zero or zero[-1].data.size != 1 or not _is_plain_3x3(conv):
+    op, pools = require("openvino.opset13"), upstream(conv, 0, "MaxPool")
+    steps = upstream(pools[0] if pools else conv, 0, *_DEQUANTIZE)
+    zero = steps and upstream(steps[1], 1, "Convert", "Constant")
+    if not zero or zero[-1].data.size != 1 or not is_plain_3x3(conv):
         return
     multiply, subtract, convert = steps
     x, border = convert.input_value(0), np.array([0, 0, 1, 1])
@@ -64,16 +40,16 @@ def _pool_two_at_once(pool: Any) -> None:
 
     So the convolution before it writes each four columns in the order 0, 2, 1, 3, and two pixels pass for one.
     """
-    steps = _upstream(pool, 0, *_DEQUANTIZE, *_QUANTIZE, "PRelu|Relu", "Add", "Convolution")
-    if not steps or not _has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):
+    steps = upstream(pool, 0, *_DEQUANTIZE, *_QUANTIZE, "PRelu|Relu", "Add", "Convolution")
+    if not steps or not has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):
         return
     op, (add, conv) = require("openvino.opset13"), steps[-2:]
     _, filters, height, width = conv.get_output_shape(0)
-    weights, bias = _upstream(conv, 1, *_DEQUANTIZE, "Constant"), _upstream(add, 1, "Reshape", "Constant")
-    scale = weights and _upstream(weights[0], 1, "Reshape", "Constant")
-    zero = weights and _upstream(weights[1], 1, "Reshape", "Convert", "Constant")
+    weights, bias = upstream(conv, 1, *_DEQUANTIZE, "Constant"), upstream(add, 1, "Reshape", "Constant")
+    scale = weights and upstream(weights[0], 1, "Reshape", "Constant")
+    zero = weights and upstream(weights[1], 1, "Reshape", "Convert", "Constant")
     private = all(len(step.output(0).get_target_inputs()) == 1 for step in steps[:-1])
-    fits = filters <= _THIN_FILTERS and not width % 4 and not height % 2 and _is_plain_3x3(conv)
+    fits = filters <= _THIN_FILTERS and not width % 4 and not height % 2 and is_plain_3x3(conv)
     if not (scale and zero and bias and private and fits) or zero[-1].data.any():
         return
 
@@ -93,7 +69,7 @@ def _pool_two_at_once(pool: Any) -> None:
 
 def rewrite(model: Any) -> None:
     """Change `model`, which must have a fixed shape and a batch of one, in place."""
-    for pool in _nodes(model, "MaxPool"):
+    for pool in nodes(model, "MaxPool"):
         _pool_two_at_once(pool)
-    for conv in _nodes(model, "Convolution"):
+    for conv in nodes(model, "Convolution"):
         _pad_first(conv)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.extras import require
+from yolotiny.runtime.openvino_graphs import is_plain_3x3, nodes, upstream
 
 _TILE, _SPAN = 4, 6
 # Of the usual interpolation points, these give the least rounding error.
@@ -60,17 +61,16 @@ def _convolution(x: Any, kernel: np.ndarray, height: int, width: int) -> Any:
 
 def rewrite(model: Any) -> None:
     """Change `model`, which must have a fixed shape and a batch of one, in place."""
-    for node in model.get_ordered_ops():
-        if node.get_type_name() != "Convolution" or node.input_value(1).get_node().get_type_name() != "Constant":
+    for node in nodes(model, "Convolution"):
+        weights = upstream(node, 1, "Constant")
+        if not weights or not is_plain_3x3(node):
             continue
-        kernel, attributes = node.input_value(1).get_node().data, node.get_attributes()
-        _, channels, height, width = node.get_input_shape(0)
-        plain = all(list(attributes[key]) == [1, 1] for key in ("strides", "dilations", "pads_begin", "pads_end"))
+        kernel, (_, channels, height, width) = weights[0].data, node.get_input_shape(0)
         tiles = math.ceil(height / _TILE) * math.ceil(width / _TILE)
         pays = (
             tiles >= _FEWEST_TILES
             and max(height, width) <= _LONGEST_SIDE
             and channels * len(kernel) >= _FEWEST_CHANNEL_PAIRS
         )
-        if plain and pays and kernel.shape[2:] == (3, 3):
+        if pays:
             node.output(0).replace(_convolution(node.input_value(0), kernel, height, width).output(0))
