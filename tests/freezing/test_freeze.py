@@ -45,7 +45,8 @@ def test_heads_equal_paddle_1_8_on_each_backend(bundle, backend):
 )
 def test_every_kind_of_layer_agrees_on_every_backend(everything, tmp_path, options):
     yolotiny.freeze(everything, tmp_path / "b", **options)
-    verdict = yolotiny.verify(tmp_path / "b", require=["openvino", "opencv" if options else "paddle"])
+    required = ["openvino", "onnxruntime", "opencv"] if options else ["openvino", "paddle"]
+    verdict = yolotiny.verify(tmp_path / "b", require=required)
     assert verdict.passed, verdict
 
 
