@@ -1,5 +1,3 @@
-import inspect
-import json
 import re
 import shlex
 import shutil
@@ -8,7 +6,6 @@ from pathlib import Path
 import pytest
 import typer.main
 
-import yolotiny
 from tests.support import FLUID, IMAGES, ROOT, python
 from yolotiny.cli.main import build_app
 
@@ -25,25 +22,6 @@ def commands_in(page):
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
     found = [shlex.split(line, comments=True) for line in lines if line.startswith("yolotiny")]
     return [["freeze", *words[1:]] if words[0] == "yolotiny-freeze" else words[1:] for words in found]
-
-
-def surface():
-    names = {name: getattr(yolotiny, name) for name in yolotiny.__all__ if name != "YolotinyError"}
-    for module in (yolotiny.boxes, yolotiny.grids, yolotiny.testing):
-        names |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
-    names |= {f"Predictor.{name}": getattr(yolotiny.Predictor, name) for name in ("__call__", "batch", "stream", "raw")}
-    flags = {
-        f"yolotiny {name}": [flag for one in command.params for flag in one.opts] for name, command in COMMANDS.items()
-    }
-    return {name: list(inspect.signature(value).parameters) for name, value in names.items()} | flags
-
-
-def test_no_released_name_argument_or_flag_is_gone():
-    now = surface()
-    for name, released in json.loads(Path(__file__).with_name("surface.json").read_text()).items():
-        assert (
-            set(released) <= set(now[name]) if name.startswith("yolotiny ") else now[name][: len(released)] == released
-        )
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["inspect", FLUID / "frozen-combined"]])

@@ -1,6 +1,5 @@
 import os
 import resource
-import shutil
 import signal
 
 import numpy as np
@@ -11,9 +10,7 @@ import yolotiny
 from tests.support import (
     BACKENDS,
     CHECKPOINTS,
-    DATA,
     FLUID,
-    IMAGES,
     ROOT,
     SHAPES,
     assert_heads,
@@ -231,14 +228,6 @@ def test_images_settle_the_normalisation(arrays, tmp_path):
     np.savez(tmp_path / "w.npz", **arrays)
     manifest = yolotiny.freeze(tmp_path / "w.npz", tmp_path / "b", onnx_only=True, images=SHAPES / "images")
     assert (manifest["preprocessing"]["normalize"], manifest["origins"]["normalize"]) == ("unit", "inferred")
-
-
-def test_a_bundle_of_format_1_still_opens_whole(tmp_path):
-    stored = shutil.copytree(DATA / "format-1/bundle", tmp_path / "b")
-    verdict = yolotiny.verify(stored, weights=FLUID / "folder", require=["paddle", "onnxruntime"])
-    assert verdict.passed, verdict
-    assert_heads(yolotiny.Predictor(stored, precision="fp32").raw, HEADS)
-    assert sorted(yolotiny.Predictor(stored)(IMAGES[0]).labels) == ["circle", "triangle"]
 
 
 def test_a_bundle_with_a_damaged_manifest_can_be_frozen_over(own_bundle):

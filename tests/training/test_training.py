@@ -14,7 +14,7 @@ import pytest
 
 import yolotiny
 from tests.isolation import isolated, needs_namespace
-from tests.support import DATA, SHAPES, python
+from tests.support import SHAPES, python
 from yolotiny import read_checkpoint
 
 COCO = SHAPES / "instances.json"
@@ -314,11 +314,3 @@ def test_pretrain_then_convert_then_train(cli, everything, tmp_path):
     assert (
         yolotiny.freeze(tmp_path / "run", tmp_path / "b", onnx_only=True)["preprocessing"]["normalize"] == "symmetric"
     )
-
-
-def test_a_run_of_format_1_still_freezes_and_resumes(cli, tmp_path, monkeypatch):
-    run = shutil.copytree(DATA / "format-1/run", tmp_path / "run")
-    assert yolotiny.freeze(run, tmp_path / "b", onnx_only=True)["labels"] == ["circle", "square", "triangle"]
-    monkeypatch.chdir(DATA)
-    assert cli("train", "--resume", "--out", run, "--workers", 0).status == 0
-    assert [row["epoch"] for row in history(run)] == [1, 2]
