@@ -18,7 +18,7 @@ lint: .venv/.dev
 
 # The [gpu] extra brings Paddle 2.6.2, which also runs on a CPU.
 test-paddle2: .venv-paddle2/.ready
-	.venv-paddle2/bin/python -m pytest tests/freezing tests/test_real_weights.py
+	.venv-paddle2/bin/python -m pytest tests/tasks/test_freeze.py tests/exporting tests/test_real_weights.py
 
 # Installs a built wheel and a git URL of the last commit, each outside the checkout. PYTHON chooses the interpreter.
 test-install:

@@ -15,8 +15,8 @@ import numpy as np
 from common import WEIGHTS, YOLOTINY, measured, print_table
 
 import yolotiny
-from yolotiny.checkpoints.records import write_record
-from yolotiny.network.cfg import built_in
+from yolotiny.formats.records import write_record
+from yolotiny.model.cfg import built_in
 
 
 def summary(runs, status=0):

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from yolotiny.extras import installed, require
+from yolotiny.support.extras import installed, require
 
 SIZE, SCORE, NMS = 416, 0.25, 0.45
 ANCHORS = np.array([[(81, 82), (135, 169), (344, 319)], [(23, 27), (37, 58), (81, 82)]], np.float32)
@@ -46,8 +46,8 @@ def _ncnn(bundle, scratch):
     import ncnn
 
     from yolotiny.bundle.bundle import open_bundle
-    from yolotiny.network.walk import Operations, walk
-    from yolotiny.runtime.features import bundle_arrays
+    from yolotiny.model.walk import Operations, walk
+    from yolotiny.tasks.features import bundle_arrays
 
     opened = open_bundle(bundle)
     arrays, layers, weights = bundle_arrays(opened), [["Input", [], ""]], []
@@ -105,7 +105,7 @@ def _ncnn(bundle, scratch):
 
 def engines(bundle, scratch, cores):
     """The first is the baseline."""
-    from yolotiny.runtime.paddle_backend import open_predictor, run_predictor
+    from yolotiny.backends.paddle_backend import open_predictor, run_predictor
 
     onnx = str(bundle / "model.onnx")
     session, net = require("onnxruntime").InferenceSession(onnx), cv2.dnn.readNetFromONNX(onnx)

@@ -14,7 +14,7 @@ from common import COCO, WEIGHTS, coco_images, print_table
 from peers import SCORE, engines, usual_script
 
 import yolotiny
-from yolotiny import machine
+from yolotiny.support import machine
 
 GFLOP, TURNS = 5.565, 4
 SGEMM = """

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import yolotiny
-from tests.support import EVERYTHING, FLUID, LABELS, darknet_bytes, random_arrays
+from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, random_arrays
 from yolotiny.cli.main import build_app, run
 from yolotiny.errors import log
-from yolotiny.network.cfg import parse_cfg
+from yolotiny.model.cfg import parse_cfg
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

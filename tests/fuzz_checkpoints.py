@@ -22,12 +22,12 @@ with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" 
     import numpy as np
     from safetensors.numpy import save
 
-    from tests.support import CHECKPOINTS, EVERYTHING, FLUID, darknet_bytes, random_arrays
+    from tests.helpers import CHECKPOINTS, EVERYTHING, FLUID, darknet_bytes, random_arrays
     from yolotiny import YolotinyError
-    from yolotiny.checkpoints.arrays import read_checkpoint
-    from yolotiny.checkpoints.listing import list_checkpoint
-    from yolotiny.checkpoints.model import Choices, load_model
-    from yolotiny.network.cfg import parse_cfg
+    from yolotiny.importing.loading import Choices, load_model
+    from yolotiny.importing.survey import read_checkpoint
+    from yolotiny.model.cfg import parse_cfg
+    from yolotiny.tasks.inspect import list_checkpoint
 
 GRAPHS = {
     "program": CHECKPOINTS / "paddle-2.6/frozen/model.pdmodel",

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.helpers import ROOT
 
 # Its own process namespace ends whatever the scenario started. The second interface stands for a machine's real one.
 _SETUP = (

@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from tests.support import IMAGES
+from tests.helpers import IMAGES
 from yolotiny import YolotinyError
 from yolotiny.grids import channel_grid, image_grid, image_with_features
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import yolotiny
-from tests.support import BACKENDS, REAL, assert_detections, assert_heads, darknet_bytes, needs_real_data, random_arrays
-from yolotiny import machine
-from yolotiny.network.cfg import built_in, load_network
+from tests.helpers import BACKENDS, REAL, assert_detections, assert_heads, darknet_bytes, needs_real_data, random_arrays
+from yolotiny.model.cfg import built_in, load_network
+from yolotiny.support import machine
 
 pytestmark = needs_real_data
 BCCD, DARKNET, COCO = REAL / "bccd", REAL / "darknet", REAL / "coco/instances.json"

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from yolotiny.errors import YolotinyError
 
 if TYPE_CHECKING:
-    from yolotiny.checkpoints.arrays import read_checkpoint
-    from yolotiny.checks.diagnosis import diagnose
-    from yolotiny.checks.evaluation import evaluate
-    from yolotiny.checks.optimization import optimize
-    from yolotiny.checks.verification import verify
-    from yolotiny.freezing.pipeline import freeze
-    from yolotiny.runtime.detections import Detections
-    from yolotiny.runtime.predictor import Predictor
+    from yolotiny.importing.survey import read_checkpoint
+    from yolotiny.predicting.detections import Detections
+    from yolotiny.predicting.predictor import Predictor
+    from yolotiny.tasks.diagnose import diagnose
+    from yolotiny.tasks.evaluate import evaluate
+    from yolotiny.tasks.freeze import freeze
+    from yolotiny.tasks.optimize import optimize
+    from yolotiny.tasks.verify import verify
 
 __version__ = "0.1.0"
 
@@ -31,14 +31,14 @@ __all__ = [
 
 # Names load on first use, so that a program pays only for the parts it calls.
 _HOMES = {
-    "Detections": "runtime.detections",
-    "Predictor": "runtime.predictor",
-    "diagnose": "checks.diagnosis",
-    "evaluate": "checks.evaluation",
-    "freeze": "freezing.pipeline",
-    "optimize": "checks.optimization",
-    "read_checkpoint": "checkpoints.arrays",
-    "verify": "checks.verification",
+    "Detections": "predicting.detections",
+    "Predictor": "predicting.predictor",
+    "diagnose": "tasks.diagnose",
+    "evaluate": "tasks.evaluate",
+    "freeze": "tasks.freeze",
+    "optimize": "tasks.optimize",
+    "read_checkpoint": "importing.survey",
+    "verify": "tasks.verify",
 }
 
 

@@ -29,7 +29,8 @@ def _sides(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """Intersection over union, broadcast: `iou(a[:, None], b)` is the full matrix. Empty boxes give 0."""
-    a, b = _as_boxes(first), _as_boxes(second)
+    a = _as_boxes(first)
+    b = _as_boxes(second)
     width = np.maximum(np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]), 0)
     height = np.maximum(np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]), 0)
     shared = width * height
@@ -38,7 +39,8 @@ def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
 
 def ciou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """Complete IoU, broadcast: IoU less penalties for the distance of the centres and for unlike aspect."""
-    a, b = _as_boxes(first), _as_boxes(second)
+    a = _as_boxes(first)
+    b = _as_boxes(second)
     overlap = iou(a, b)
     distance = (((a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2) ** 2).sum(-1)
     diagonal = ((np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2])) ** 2).sum(-1)
@@ -58,7 +60,8 @@ def nms(
 
     A box is dropped when its IoU with a better kept box exceeds `threshold`; with `class_ids`, only within its class.
     """
-    corners, ranks = _as_boxes(boxes), np.asarray(scores, np.float64)
+    corners = _as_boxes(boxes)
+    ranks = np.asarray(scores, np.float64)
     classes = np.zeros(ranks.shape, int) if class_ids is None else np.asarray(class_ids)
     if corners.ndim != 2 or not ranks.shape == classes.shape == corners.shape[:1]:
         raise YolotinyError("nms needs boxes of shape [N, 4], with N scores and N class ids.")

@@ -10,7 +10,9 @@ from yolotiny.errors import YolotinyError
 
 __all__ = ["channel_grid", "image_grid", "image_with_features"]
 
-_GAP, _CAPTION_HEIGHT, _BACKGROUND = 4, 16, 32
+_GAP = 4
+_CAPTION_HEIGHT = 16
+_BACKGROUND = 32
 
 
 def image_grid(
@@ -22,13 +24,15 @@ def image_grid(
         raise YolotinyError("A grid needs at least one picture, each a uint8 array of shape [H, W] or [H, W, 3].")
     if captions is not None and len(captions) != len(tiles):
         raise YolotinyError(f"There are {len(captions)} captions for {len(tiles)} pictures. Give one for each.")
-    columns, band = columns or math.ceil(math.sqrt(len(tiles))), 0 if captions is None else _CAPTION_HEIGHT
+    columns = columns or math.ceil(math.sqrt(len(tiles)))
+    band = 0 if captions is None else _CAPTION_HEIGHT
     rows = [range(start, min(start + columns, len(tiles))) for start in range(0, len(tiles), columns)]
     tops = np.cumsum([_GAP, *(max(tiles[place].shape[0] for place in row) + band + _GAP for row in rows)])
     lefts = np.cumsum([_GAP, *(max(t.shape[1] for t in tiles[c::columns]) + _GAP for c in range(len(rows[0])))])
     sheet = np.full((tops[-1], lefts[-1], 3), _BACKGROUND, np.uint8)
     for place, tile in enumerate(tiles):
-        top, left = tops[place // columns], lefts[place % columns]
+        top = tops[place // columns]
+        left = lefts[place % columns]
         cell = sheet[top : top + band + tile.shape[0], left : left + tile.shape[1]]
         cell[band:] = tile
         if captions is not None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from yolotiny.checks.verification import verify
-from yolotiny.files import PathLike
+from yolotiny.support.files import PathLike
+from yolotiny.tasks.verify import verify
 
 __all__ = ["assert_verified"]
 

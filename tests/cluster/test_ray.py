@@ -3,9 +3,9 @@ import json
 import socket
 
 from tests.cluster.scenarios import same
+from tests.helpers import IMAGES, LABELS, SHAPES, flip_bit
 from tests.isolation import isolated, needs_namespace
-from tests.support import IMAGES, LABELS, SHAPES, flip_bit
-from yolotiny.extras import require
+from yolotiny.support.extras import require
 
 
 def scenario(*arguments, **options):

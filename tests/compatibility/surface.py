@@ -9,7 +9,7 @@ import shutil
 import typer.main
 
 import yolotiny
-from tests.support import CHECKPOINTS, FLUID, IMAGES, SHAPES
+from tests.helpers import CHECKPOINTS, FLUID, IMAGES, SHAPES
 from yolotiny.cli.main import build_app
 
 COCO = SHAPES / "instances.json"

@@ -11,7 +11,7 @@ import pytest
 
 import yolotiny
 from tests.compatibility import surface
-from tests.support import BACKENDS, DATA, FLUID, IMAGES, SHAPES, assert_heads
+from tests.helpers import BACKENDS, DATA, FLUID, IMAGES, SHAPES, assert_heads
 
 RELEASED = json.loads(Path(__file__).with_name("release-1.json").read_text())
 STORED = DATA / "format-1"

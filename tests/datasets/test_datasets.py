@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support import LABELS, SHAPES
+from tests.helpers import LABELS, SHAPES
 from yolotiny import YolotinyError, evaluate
 from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.reading import read_dataset

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import yolotiny
+from tests.helpers import SHAPES, python
 from tests.isolation import isolated, needs_namespace
-from tests.support import SHAPES, python
 from yolotiny import read_checkpoint
 
 COCO = SHAPES / "instances.json"

@@ -1,1 +1,1 @@
-"""A bundle: its manifest, its reference outputs, and the writers of its model files."""
+"""A bundle: its manifest, its reference outputs, and the names of its files."""

@@ -18,13 +18,13 @@ from yolotiny.bundle.manifest import (
     Manifest,
     seal,
 )
-from yolotiny.checkpoints.checkpoint import MALFORMED
-from yolotiny.checkpoints.damage import NOT_CHECKPOINTS
-from yolotiny.checkpoints.model import check_format_version
-from yolotiny.checkpoints.reading import MANIFEST, kind_of, locate, scan
-from yolotiny.checkpoints.tensor_files import GRAPH_HASH_KEY, RECORD_KEY, onnx_parts
 from yolotiny.errors import DamagedBundleError, YolotinyError, gist
-from yolotiny.files import PathLike, read_bytes, replacing, sha256
+from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.formats.damage import NOT_CHECKPOINTS
+from yolotiny.formats.tensor_files import GRAPH_HASH_KEY, RECORD_KEY, onnx_parts
+from yolotiny.importing.loading import check_format_version
+from yolotiny.importing.scanning import MANIFEST, kind_of, locate, scan
+from yolotiny.support.files import PathLike, read_bytes, replacing, sha256
 
 RESTORE = "Copy the bundle again, or freeze it again."
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -56,7 +56,8 @@ class Bundle:
 
     def fault(self, name: str) -> str | None:
         """Say how a file differs from its entry in the manifest."""
-        path, expected = self.locate(name), self.manifest.files[name]
+        path = self.locate(name)
+        expected = self.manifest.files[name]
         try:
             found = FileEntry.of(path)
         except OSError as error:

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.checkpoints.model import FORMAT_VERSION
-from yolotiny.checkpoints.records import record_size
-from yolotiny.checkpoints.tensor_files import payload
-from yolotiny.files import file_sha256, sha256
-from yolotiny.settings import Settings
+from yolotiny.formats.records import record_size
+from yolotiny.formats.tensor_files import payload
+from yolotiny.importing.loading import FORMAT_VERSION
+from yolotiny.model.settings import Settings
+from yolotiny.support.files import file_sha256, sha256
 
 FORMAT = "yolotiny-bundle"
 PADDLE_GRAPHS = {"pdmodel": "model.pdmodel", "pir": "model.json"}
 PADDLE_PARAMETERS = "model.pdiparams"
-ONNX_MODEL, INT8_MODEL = "model.onnx", "model.int8.onnx"
-END_TO_END_ONNX, END_TO_END_PADDLE = "end_to_end.onnx", "end_to_end.pdmodel"
+ONNX_MODEL = "model.onnx"
+INT8_MODEL = "model.int8.onnx"
+END_TO_END_ONNX = "end_to_end.onnx"
+END_TO_END_PADDLE = "end_to_end.pdmodel"
 REFERENCE = "reference.npz"
 ALL_FILES = (
     *PADDLE_GRAPHS.values(),

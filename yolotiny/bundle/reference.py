@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.bundle.bundle import RESTORE
-from yolotiny.checkpoints.checkpoint import MALFORMED
 from yolotiny.errors import DamagedBundleError, gist
-from yolotiny.network.layers import Block
-from yolotiny.network.network import Network
-from yolotiny.network.numpy_ops import Arrays, forward
-from yolotiny.settings import Settings
+from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.model.layers import Block
+from yolotiny.model.network import Network
+from yolotiny.model.numpy_ops import Arrays, forward
+from yolotiny.model.settings import Settings
 
 _TOLERANCE = 1e-3
 # Above this magnitude float32 rounding alone nears the tolerance, which then grows in proportion.
@@ -75,7 +75,8 @@ def sampled_forward(
 
 def _pictures(count: int, width: int, height: int) -> np.ndarray:
     """Patches at several scales, which drive the layers more as photographs do than plain noise would."""
-    random, total = np.random.RandomState(0), np.zeros((count, height, width, 3), np.int32)
+    random = np.random.RandomState(0)
+    total = np.zeros((count, height, width, 3), np.int32)
     for cell, weight in ((61, 8), (23, 4), (7, 3), (1, 1)):
         shape = (count, height // cell + 1, width // cell + 1)
         patches = (2 * random.randint(0, 256, (*shape, 1)) + random.randint(0, 256, (*shape, 3))) // 3
@@ -84,9 +85,12 @@ def _pictures(count: int, width: int, height: int) -> np.ndarray:
 
 
 def make_reference(settings: Settings, arrays: Arrays) -> Reference:
-    network, to_input, step = settings.network, settings.preprocessing.to_input, settings.network.size_step
+    network = settings.network
+    to_input = settings.preprocessing.to_input
+    step = settings.network.size_step
     other = (5 * step, 3 * step) if settings.size != (5 * step, 3 * step) else (3 * step, 4 * step)
-    main, second = to_input(_pictures(1, *settings.size)), to_input(_pictures(3, *other))
+    main = to_input(_pictures(1, *settings.size))
+    second = to_input(_pictures(3, *other))
     heads, layers = sampled_forward(network, arrays, second)
     return Reference(Case(main, forward(network, arrays, main)), Case(second, heads), layers)
 

@@ -16,7 +16,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Time each backend and kept precision: latency, throughput, stages, cold start and memory."""
-    from yolotiny.checks.timing import STAGES, bench
+    from yolotiny.measuring.timing import STAGES, bench
 
     report = bench(bundle, images, runs, backend, device, precision, threads)
     if as_json:

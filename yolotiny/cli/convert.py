@@ -28,7 +28,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another format, without its optimizer state."""
-    from yolotiny.checkpoints.conversion import Surgery, convert
+    from yolotiny.tasks.convert import Surgery, convert
 
     report = convert(path, out, Surgery(select or (), strip or (), drop or (), backbone), arch=arch, to=to)
     if as_json:

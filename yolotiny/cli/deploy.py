@@ -12,7 +12,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Verify a bundle, and write what a deployment target needs."""
-    from yolotiny.deployment import deploy
+    from yolotiny.tasks.deploy import deploy
 
     written, next_step = deploy(bundle, target, out)
     if as_json:

@@ -12,8 +12,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Find wrong anchors, masks, normalisation or label order, and print the command that mends them."""
-    from yolotiny.checks.diagnosis import diagnose
-    from yolotiny.text import printable
+    from yolotiny.support.text import printable
+    from yolotiny.tasks.diagnose import diagnose
 
     result = diagnose(bundle, images=images, data=data, split=split)
     if as_json:

@@ -21,7 +21,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Measure COCO AP and AP50 on labelled pictures."""
-    from yolotiny.checks.evaluation import evaluate
+    from yolotiny.tasks.evaluate import evaluate
 
     result = evaluate(
         bundle,

@@ -19,9 +19,9 @@ def command(
 ) -> None:
     """Draw the network's input, one layer's channels, and each head's objectness."""
     from yolotiny.bundle.bundle import open_bundle
-    from yolotiny.files import protect_inputs
-    from yolotiny.images import save_image
-    from yolotiny.runtime.features import feature_picture
+    from yolotiny.support.files import protect_inputs
+    from yolotiny.support.images import save_image
+    from yolotiny.tasks.features import feature_picture
 
     protect_inputs(out, image)
     save_image(out, feature_picture(open_bundle(bundle), image, layer, limit))

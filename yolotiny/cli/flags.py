@@ -9,7 +9,8 @@ def option(name: str, metavar: str | None, text: str, panel: str | None = None, 
     return Option(name, metavar=metavar, help=text, rich_help_panel=panel, **extra)
 
 
-SETTINGS, RUNNING = "Settings that weights do not store", "Where it runs"
+SETTINGS = "Settings that weights do not store"
+RUNNING = "Where it runs"
 
 Json = Annotated[bool, option("--json", None, "Print JSON alone on standard output.")]
 Bundle = Annotated[str, Argument(metavar="BUNDLE", help="A bundle folder, or its model.onnx.")]

@@ -13,7 +13,8 @@ _ROWS_SHOWN = 3
 
 
 def _describe(manifest: "Manifest") -> str:
-    settings, tensors = manifest.settings, manifest.tensors
+    settings = manifest.settings
+    tensors = manifest.tensors
     network = settings.network
     values = {
         "arch": f"{network.name}, {network.classes} classes, {network.flops(*settings.size) / 1e9:.2f} GFLOP",
@@ -62,8 +63,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Turn a checkpoint into a proven bundle, or refuse and name the cause."""
-    from yolotiny.checkpoints.model import Choices
-    from yolotiny.freezing.pipeline import Outputs, build_bundle
+    from yolotiny.importing.loading import Choices
+    from yolotiny.tasks.freeze import Outputs, build_bundle
 
     choices = Choices(arch, labels, size, anchors, masks, normalize, channels, resize, score, nms)
     manifest, checks = build_bundle(

@@ -61,9 +61,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """List a checkpoint's tensors, the network it fits, and its problems."""
-    from yolotiny.checkpoints.listing import compare_checkpoints, list_checkpoint, protect_checkpoints
-    from yolotiny.files import write_file
-    from yolotiny.text import printable
+    from yolotiny.support.files import write_file
+    from yolotiny.support.text import printable
+    from yolotiny.tasks.inspect import compare_checkpoints, list_checkpoint, protect_checkpoints
 
     if log_file:
         protect_checkpoints(log_file, path, diff)

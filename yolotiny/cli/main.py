@@ -20,12 +20,13 @@ _COMMANDS = {
     "Deploy": ("deploy", "serve"),
 }
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from yolotiny.text import printable
+        from yolotiny.support.text import printable
 
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr)
@@ -65,7 +66,8 @@ def build_app() -> typer.Typer:
 
 def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
     # A framework may give the root logger a handler of its own, which would repeat every line.
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_Handler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")
     if hasattr(sys.stdout, "reconfigure"):

@@ -17,7 +17,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Try lower precisions and trimmed padding, and keep in the bundle those that stay accurate."""
-    from yolotiny.checks.optimization import optimize
+    from yolotiny.tasks.optimize import optimize
 
     trials = optimize(bundle, data=data, images=images, split=split, max_drop=max_drop, backend=backend, device=device)
     if as_json:

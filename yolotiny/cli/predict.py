@@ -69,10 +69,10 @@ def command(
 ) -> None:
     """Detect objects in images, videos or a camera."""
     from yolotiny.bundle.bundle import open_bundle
-    from yolotiny.machine import tune_allocator
-    from yolotiny.runtime.engine import EngineChoices
-    from yolotiny.runtime.job import Job, local_rows
-    from yolotiny.text import printable
+    from yolotiny.predicting.engine import EngineChoices
+    from yolotiny.support.machine import tune_allocator
+    from yolotiny.support.text import printable
+    from yolotiny.tasks.predict import Job, local_rows
 
     # Loading frees several copies of the weights.
     tune_allocator(keep_freed=False)

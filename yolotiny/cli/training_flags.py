@@ -10,7 +10,9 @@ from typing import Annotated, Any
 from yolotiny.cli.flags import Arch, Channels, Json, Normalize, option
 from yolotiny.cli.output import print_json
 
-SCHEDULE, AUGMENTATION, CHECKPOINTS = "Schedule", "Augmentation", "Checkpoints"
+SCHEDULE = "Schedule"
+AUGMENTATION = "Augmentation"
+CHECKPOINTS = "Checkpoints"
 
 Out = Annotated[str, option("--out", "RUN", "The run's folder.")]
 Weights = Annotated[str | None, option("--weights", "PATH", "Start from this checkpoint or backbone.")]
@@ -98,7 +100,7 @@ def with_shared_flags(function: Callable[..., None]) -> Callable[..., None]:
 
 def start(task: str, given: dict[str, Any]) -> None:
     """`given` holds the command's arguments, which are named as the fields of Options are."""
-    from yolotiny.checkpoints.reading import RUN_RECORD
+    from yolotiny.importing.scanning import RUN_RECORD
     from yolotiny.training.loop import train, write_preview
     from yolotiny.training.options import Options
 

@@ -7,7 +7,8 @@ from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json, table
 from yolotiny.errors import CheckFailedError, YolotinyError
 
-_GATES, _REPORTS = "Further gates", "Reports"
+_GATES = "Further gates"
+_REPORTS = "Reports"
 
 
 def command(
@@ -42,9 +43,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Prove that a bundle is intact and right. Also checks a Paddle inference model against its own graph."""
-    from yolotiny.checkpoints.listing import protect_checkpoints
-    from yolotiny.checks.verification import verify
-    from yolotiny.files import protect_inputs, write_file
+    from yolotiny.support.files import protect_inputs, write_file
+    from yolotiny.tasks.inspect import protect_checkpoints
+    from yolotiny.tasks.verify import verify
 
     if junit and junit == markdown:
         raise YolotinyError(f"--junit and --markdown both name {junit}. Give each its own file.")

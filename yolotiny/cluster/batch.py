@@ -11,18 +11,20 @@ import numpy as np
 
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
-from yolotiny.extras import require
-from yolotiny.runtime.engine import Engine, EngineChoices
-from yolotiny.runtime.job import Job, Rows, image_row
-from yolotiny.runtime.overlap import ordered_map
-from yolotiny.settings import Settings
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support.extras import require
+from yolotiny.support.overlap import ordered_map
+from yolotiny.tasks.predict import Job, Rows, image_row
 
 _IMAGES_PER_TASK = 16
 
 
 class Detector:
     def __init__(self, files: bytes, choices: EngineChoices, settings: Settings) -> None:
-        self.files, self.choices, self.settings = files, choices, settings
+        self.files = files
+        self.choices = choices
+        self.settings = settings
         self.engine: Engine | None = None
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
@@ -49,20 +51,24 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         raise YolotinyError("--ray draws no pictures. Use --format jsonl, parquet, coco or yolo.")
     if not job.sources:
         return
-    (gpus, device), threads = gpus_for(choices.device), choices.threads or 1
+    (gpus, device) = gpus_for(choices.device)
+    threads = choices.threads or 1
     # As JSON, since a file name need not be valid UTF-8.
     items = [json.dumps([source.label, os.fspath(Path(source.label).absolute())]) for source in job.sources]
     tasks = -(-len(items) // _IMAGES_PER_TASK)
     with ray_session(address) as ray:
-        data, resources = require("ray.data"), ray.cluster_resources()
+        data = require("ray.data")
+        resources = ray.cluster_resources()
         room = int(min(resources.get("CPU", 0) // threads, resources.get("GPU", 0) if gpus else float("inf")))
         if room < (actors or 1):
             raise YolotinyError(
                 f"Ray has {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs: room for {room} "
                 f"actors on {device} with {threads} threads. Add nodes, or change --actors, --threads or --device."
             )
-        context, size = data.DataContext.get_current(), min(actors or room, tasks)
-        context.enable_progress_bars, context.print_on_execution_start = False, False
+        context = data.DataContext.get_current()
+        size = min(actors or room, tasks)
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
         context.execution_options.preserve_order = True
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         log.info("Using %d Ray actors on %s.", size, device)

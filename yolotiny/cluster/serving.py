@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.checks.verification import require_verified
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
-from yolotiny.extras import require
-from yolotiny.images import encode_image
-from yolotiny.machine import usable_cores
-from yolotiny.runtime.engine import Engine, EngineChoices
-from yolotiny.runtime.overlap import ordered_map
-from yolotiny.runtime.results import Row
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.results import Row
+from yolotiny.support.extras import require
+from yolotiny.support.images import encode_image
+from yolotiny.support.machine import usable_cores
+from yolotiny.support.overlap import ordered_map
+from yolotiny.tasks.verify import require_verified
 
 _Request = tuple[bytes, float | None, float | None]
 
@@ -74,7 +74,8 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
                 _answer(self.engine, [blank] * count)
 
         def describe(self) -> dict[str, Any]:
-            content, plan = self.engine.bundle.manifest.to_json(), self.engine.plan
+            content = self.engine.bundle.manifest.to_json()
+            plan = self.engine.plan
             keys = ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds", "sha256")
             return {
                 **{key: content[key] for key in keys},
@@ -89,7 +90,7 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
             return await asyncio.to_thread(_answer, self.engine, requests)
 
         def __serve_build_asgi_app__(self) -> Any:
-            from yolotiny.cluster.routes import build_api
+            from yolotiny.serving.routes import build_api
 
             return build_api(lambda data, score, nms: self.detect((data, score, nms)), self.describe, digest, max_bytes)
 
@@ -97,8 +98,9 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
 
 
 def _application(options: ServeOptions, *, one_machine: bool) -> Any:
-    serve, (gpus, device) = require("ray.serve", "Serving"), gpus_for(options.device)
-    from yolotiny.cluster.routes import token_digest
+    serve = require("ray.serve", "Serving")
+    (gpus, device) = gpus_for(options.device)
+    from yolotiny.serving.routes import token_digest
 
     threads = options.threads or max(1, usable_cores() // options.replicas)
     digest = token_digest(options.token) if options.token else None

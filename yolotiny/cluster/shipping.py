@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from yolotiny.backends.selection import parse_device
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.checkpoints.reading import MANIFEST
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.extras import NO_REPORTING, require
-from yolotiny.machine import usable_cores
-from yolotiny.runtime.engine import Engine, EngineChoices
-from yolotiny.runtime.selection import parse_device
+from yolotiny.importing.scanning import MANIFEST
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support.extras import NO_REPORTING, require
+from yolotiny.support.machine import usable_cores
 
 _CONNECT_SECONDS = 10
 

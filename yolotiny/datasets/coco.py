@@ -6,7 +6,7 @@ from typing import Any
 
 from yolotiny.datasets.dataset import MAX_ANNOTATION_BYTES, Dataset, Row, Sample, local_path, number
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.text import clean_name, read_text
+from yolotiny.support.text import clean_name, read_text
 
 
 def _identity(value: Any) -> str:
@@ -15,7 +15,8 @@ def _identity(value: Any) -> str:
 
 
 def _image_folder(path: Path, first: Path) -> Path:
-    here, split = path.parent, path.stem.rpartition("_")[2]
+    here = path.parent
+    split = path.stem.rpartition("_")[2]
     places = [base / name for base in (here, here / "..") for name in ("images", ".", split, f"images/{split}")]
     return next((place for place in places if (place / first).is_file()), places[0])
 
@@ -31,7 +32,8 @@ def _read(content: Any, path: Path, images: Path | None) -> Dataset:
         raise ValueError("a category has no name")
     rows: dict[str, list[Row]] = {identity: [] for identity in files}
     for annotation in content["annotations"]:
-        image, category = _identity(annotation["image_id"]), _identity(annotation["category_id"])
+        image = _identity(annotation["image_id"])
+        category = _identity(annotation["category_id"])
         if image not in rows or category not in classes:
             raise ValueError(
                 f"an annotation names image {image} and category {category}, and one of them is not listed"

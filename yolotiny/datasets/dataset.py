@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.text import read_labels
+from yolotiny.support.text import read_labels
 
 MAX_ANNOTATION_BYTES = 1 << 30
 MAX_CLASS_ID = 65535

@@ -9,8 +9,8 @@ from yolotiny.datasets.coco import read_coco
 from yolotiny.datasets.dataset import MAX_ANNOTATION_BYTES, Dataset, child
 from yolotiny.datasets.text_forms import read_list, read_yolo, yolo_folders
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.files import PathLike
-from yolotiny.text import read_text
+from yolotiny.support.files import PathLike
+from yolotiny.support.text import read_text
 
 
 def has_split(source: PathLike, split: str) -> bool:

@@ -20,8 +20,8 @@ from yolotiny.datasets.dataset import (
     number,
 )
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.images import image_size, list_images
-from yolotiny.text import read_labels, read_text
+from yolotiny.support.images import image_size, list_images
+from yolotiny.support.text import read_labels, read_text
 
 _BOX_TOKEN = re.compile(r"[-+\d.eE]+(,[-+\d.eE]*)+")
 
@@ -77,7 +77,8 @@ def yolo_folders(folder: Path, split: str | None) -> tuple[Path, Path] | None:
     """The folders of pictures and of label files, for the layouts images/<split> and <split>/images."""
     if split is not None and (own := child(folder, split)) and own.is_dir():
         return yolo_folders(own, None)
-    pictures, labels = child(folder, "images", "JPEGImages") or folder, child(folder, "labels")
+    pictures = child(folder, "images", "JPEGImages") or folder
+    labels = child(folder, "labels")
     if split is None:
         return pictures, labels or pictures
     return (pictures / split, (labels or pictures) / split) if (pictures / split).is_dir() else None
@@ -96,7 +97,8 @@ def read_yolo(folder: Path, images: Path | None, split: str | None) -> Dataset:
         for path in sorted(labels.rglob("*.[tT][xX][tT]"))
         if path.name.lower() not in NAME_FILES and not path.name.startswith(".")
     }
-    samples, labelled = [], 0
+    samples = []
+    labelled = 0
     for picture in list_images(home):
         # A picture without a label file shows nothing, by the convention of this form.
         file = files.pop(picture.relative_to(home).with_suffix(""), None)
@@ -116,7 +118,8 @@ def read_list(path: Path, images: Path | None) -> Dataset:
     rows: dict[Path, list[Row]] = {}
     for place, line in _lines(path):
         # Boxes are taken from the end, since a path may hold spaces.
-        name, boxes = line, []
+        name = line
+        boxes = []
         while len(parts := name.rsplit(None, 1)) == 2 and _BOX_TOKEN.fullmatch(parts[1]):
             name = parts[0]
             try:

@@ -8,9 +8,9 @@ from defusedxml import ElementTree
 
 from yolotiny.datasets.dataset import Dataset, Sample, child, local_path, names_beside, number
 from yolotiny.errors import YolotinyError, gist, some
-from yolotiny.files import read_bytes
-from yolotiny.images import list_images
-from yolotiny.text import clean_name, decode, read_text
+from yolotiny.support.files import read_bytes
+from yolotiny.support.images import list_images
+from yolotiny.support.text import clean_name, decode, read_text
 
 _MAX_XML_BYTES = 16 << 20
 
@@ -43,7 +43,8 @@ def _parse(path: Path) -> Element:
 
 def _objects(path: Path) -> tuple[str, list[tuple[list[float], str, int]]]:
     try:
-        root, found = _parse(path), []
+        root = _parse(path)
+        found = []
         for entry in root.findall("object"):
             texts = [
                 entry.findtext(tag) for tag in ("name", *(f"bndbox/{s}" for s in ("xmin", "ymin", "xmax", "ymax")))

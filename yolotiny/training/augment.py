@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from yolotiny.preprocessing import GREY, Preprocessing
+from yolotiny.model.preprocessing import GREY, Preprocessing
 
 SLIVER_PIXELS = 5
 Size = tuple[int, int]
@@ -35,26 +35,27 @@ def letterbox(scene: Scene, steps: Preprocessing) -> Scene:
 def _jittered_size(scene: Scene, steps: Preprocessing, rng: Generator, scale: float, aspect: float) -> Size:
     gains = np.array([steps.width, steps.height]) / scene.size
     gains = np.full(2, gains.min()) if steps.resize == "letterbox" else gains
-    zoom, skew = (1 + scale) ** rng.uniform(-1, 1), (1 + aspect) ** rng.uniform(-0.5, 0.5)
+    zoom = (1 + scale) ** rng.uniform(-1, 1)
+    skew = (1 + aspect) ** rng.uniform(-0.5, 0.5)
     width, height = np.maximum(np.rint(gains * scene.size * zoom * [skew, 1 / skew]), 1)
     return int(width), int(height)
 
 
 def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: tuple[int, int, int, int]) -> Scene:
     """Draw `scene` at `size` with its top left at `corner`, inside `window` only. Boxes cut to a sliver are dropped."""
-    (x, y), (width, height) = corner, size
-    left, top, right, bottom = (
-        max(x, window[0]),
-        max(y, window[1]),
-        min(x + width, window[2]),
-        min(y + height, window[3]),
-    )
+    (x, y) = corner
+    (width, height) = size
+    left = max(x, window[0])
+    top = max(y, window[1])
+    right = min(x + width, window[2])
+    bottom = min(y + height, window[3])
     if left >= right or top >= bottom:
         return Scene(canvas, scene.boxes[:0], scene.class_ids[:0])
     canvas[top:bottom, left:right] = cv2.resize(scene.pixels, size)[top - y : bottom - y, left - x : right - x]
     whole = scene.boxes * np.tile(np.divide(size, scene.size), 2) + corner * 2
     boxes = whole.clip((left, top) * 2, (right, bottom) * 2)
-    sides, uncut = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
+    sides = boxes[:, 2:] - boxes[:, :2]
+    uncut = whole[:, 2:] - whole[:, :2]
     # An object that was small to begin with is no sliver.
     keep = (sides >= np.minimum(SLIVER_PIXELS, uncut - 1e-6)).all(1) & (sides > 0).all(1)
     return Scene(canvas, boxes[keep], scene.class_ids[keep])
@@ -75,7 +76,9 @@ def mosaic(
     scenes: Sequence[Scene], steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2
 ) -> Scene:
     """Fill the four quarters around a random point, each with a random part of one scene."""
-    canvas, width, height = _blank(steps), steps.width, steps.height
+    canvas = _blank(steps)
+    width = steps.width
+    height = steps.height
     x, y = (round(rng.uniform(0.3, 0.7) * side) for side in (width, height))
     parts = []
     for scene, window in zip(
@@ -94,7 +97,8 @@ def mosaic(
 def flip(scene: Scene, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> Scene:
     if rng.uniform() >= chance:
         return scene
-    axis, boxes = int(vertical), scene.boxes.copy()
+    axis = int(vertical)
+    boxes = scene.boxes.copy()
     boxes[:, [axis, axis + 2]] = scene.size[axis] - scene.boxes[:, [axis + 2, axis]]
     return replace(scene, pixels=cv2.flip(scene.pixels, 1 - axis), boxes=boxes)
 
@@ -115,19 +119,22 @@ def hsv_jitter(pixels: np.ndarray, rng: Generator, hue: float = 0.03, gain: floa
 def pad_boxes(scene: Scene, most: int) -> tuple[np.ndarray, np.ndarray, int]:
     """Return exactly `most` boxes and class ids, the largest first and then zeros, and the number that did not fit."""
     order = np.argsort(-(scene.boxes[:, 2:] - scene.boxes[:, :2]).prod(1), kind="stable")[:most]
-    boxes, class_ids = np.zeros((most, 4), np.float32), np.zeros(most, np.int32)
+    boxes = np.zeros((most, 4), np.float32)
+    class_ids = np.zeros(most, np.int32)
     boxes[: len(order)], class_ids[: len(order)] = scene.boxes[order], scene.class_ids[order]
     return boxes, class_ids, len(scene.boxes) - len(order)
 
 
 def random_resized_crop(pixels: np.ndarray, size: Size, rng: Generator, least_area: float = 0.08) -> np.ndarray:
     height, width = pixels.shape[:2]
-    area, aspect = rng.uniform(least_area, 1) * width * height, (4 / 3) ** rng.uniform(-1, 1) * size[0] / size[1]
+    area = rng.uniform(least_area, 1) * width * height
+    aspect = (4 / 3) ** rng.uniform(-1, 1) * size[0] / size[1]
     w, h = (
         min(max(round(math.sqrt(square)), 1), side)
         for square, side in ((area * aspect, width), (area / aspect, height))
     )
-    x, y = rng.integers(width - w + 1), rng.integers(height - h + 1)
+    x = rng.integers(width - w + 1)
+    y = rng.integers(height - h + 1)
     return cv2.resize(pixels[y : y + h, x : x + w], size)
 
 
@@ -143,6 +150,8 @@ def centre_crop(pixels: np.ndarray, size: Size, share: float = 0.875) -> np.ndar
     """The same as resizing the shorter side to `size / share` and cutting `size` from the middle."""
     height, width = pixels.shape[:2]
     scale = share * min(width / size[0], height / size[1])
-    w, h = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-    x, y = (width - w) // 2, (height - h) // 2
+    w = max(1, round(size[0] * scale))
+    h = max(1, round(size[1] * scale))
+    x = (width - w) // 2
+    y = (height - h) // 2
     return cv2.resize(pixels[y : y + h, x : x + w], size)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, some
-from yolotiny.images import list_images, load_image
-from yolotiny.network.paddle_ops import PaddleOperations
-from yolotiny.network.walk import walk
-from yolotiny.runtime.drawing import draw_boxes
-from yolotiny.settings import parse_size
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.settings import parse_size
+from yolotiny.model.walk import walk
+from yolotiny.predicting.drawing import draw_boxes
+from yolotiny.support.images import list_images, load_image
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
@@ -19,7 +19,8 @@ from yolotiny.training.start import load_start
 from yolotiny.training.task import Task, fresh_arrays
 
 _DEFAULT_SIZE = 224
-_KERNEL, _BIAS = "fc.w_0", "fc.b_0"
+_KERNEL = "fc.w_0"
+_BIAS = "fc.b_0"
 
 
 def _class_folders(folder: Path) -> dict[str, list[Path]]:
@@ -49,7 +50,8 @@ class Classification(Task):
         )
         settings, loaded = load_start(options, None)
         self.settings = replace(settings, origins={**settings.origins, "normalize": "given", "channels": "given"})
-        network, rng = settings.network, np.random.default_rng(options.seed)
+        network = settings.network
+        rng = np.random.default_rng(options.seed)
         self.size = parse_size(options.size or _DEFAULT_SIZE)
         network.check_size(*self.size)
         backbone = network.ancestors([network.backbone_end])
@@ -64,7 +66,8 @@ class Classification(Task):
         return [(path, self.names.index(name)) for name, paths in folders.items() for path in paths]
 
     def example(self, index: int, epoch: int) -> Example:
-        (path, label), rng = self.training[index], self.generator(index, epoch)
+        (path, label) = self.training[index]
+        rng = self.generator(index, epoch)
         if self.options.augment:
             pixels = augment.colour_jitter(augment.random_resized_crop(load_image(path), self.size, rng), rng)
             pixels = pixels[:, ::-1] if rng.uniform() < self.options.flip else pixels

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.checks.evaluation import for_scoring
-from yolotiny.checks.scoring import score
 from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.reading import has_split, read_dataset
 from yolotiny.errors import log
-from yolotiny.extras import require
-from yolotiny.images import load_image
-from yolotiny.network.layers import Head
-from yolotiny.network.paddle_ops import ANCHOR_UNITS, PaddleOperations
-from yolotiny.network.walk import walk
-from yolotiny.runtime.decoding import detect
-from yolotiny.runtime.drawing import draw_boxes
-from yolotiny.text import read_labels
+from yolotiny.measuring.scoring import score
+from yolotiny.model.layers import Head
+from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations
+from yolotiny.model.walk import walk
+from yolotiny.predicting.decoding import detect
+from yolotiny.predicting.drawing import draw_boxes
+from yolotiny.support.extras import require
+from yolotiny.support.images import load_image
+from yolotiny.support.text import read_labels
+from yolotiny.tasks.evaluate import for_scoring
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
@@ -32,13 +32,13 @@ _NOTHING_HERE = -30.0
 
 
 def _read(options: Options) -> tuple[Dataset, Dataset | None]:
-    data, split, val_split = options.data or "", options.split, options.val_split
+    data = options.data or ""
+    split = options.split
+    val_split = options.val_split
     # Without a choice, a data set's own division is kept, so that its test pictures stay unseen.
     if split is None and has_split(data, "train"):
-        split, val_split = (
-            "train",
-            val_split or next((name for name in ("val", "valid") if has_split(data, name)), None),
-        )
+        split = "train"
+        val_split = val_split or next((name for name in ("val", "valid") if has_split(data, name)), None)
     training = read_dataset(data, options.images, split)
     if options.labels:
         training = training.matched(read_labels(options.labels))
@@ -61,7 +61,8 @@ class Detection(Task):
         settings, self.arrays, complete = start_detector(options, training.names, training.class_count)
         # Whatever was assumed before, these are now the settings that the weights were trained with.
         self.settings = replace(settings, origins=dict.fromkeys(settings.origins, "given"))
-        self.blocks, self.default_lr = settings.network.live_blocks, _FINE_TUNING_LR if complete else Task.default_lr
+        self.blocks = settings.network.live_blocks
+        self.default_lr = _FINE_TUNING_LR if complete else Task.default_lr
         self.training, self.validation = self.divide(
             training.matched(settings.labels).samples,
             validation.matched(settings.labels).samples if validation else None,
@@ -69,7 +70,9 @@ class Detection(Task):
         self._warned = False
 
     def example(self, index: int, epoch: int) -> Example:
-        options, steps, rng = self.options, self.settings.preprocessing, self.generator(index, epoch)
+        options = self.options
+        steps = self.settings.preprocessing
+        rng = self.generator(index, epoch)
         scene = _scene(self.training[index])
         if not options.augment:
             scene = augment.letterbox(scene, steps)
@@ -95,7 +98,8 @@ class Detection(Task):
         # An anchor that no head has would claim boxes that are then never learnt.
         used = sorted({anchor for other in self.settings.network.heads for anchor in other.anchors})
         anchors = [round(side * ANCHOR_UNITS) for anchor in used for side in anchor]
-        mask, stride = [used.index(anchor) for anchor in head.anchors], head.stride * ANCHOR_UNITS
+        mask = [used.index(anchor) for anchor in head.anchors]
+        stride = head.stride * ANCHOR_UNITS
         fixed = {"use_label_smooth": False, "scale_x_y": head.yolo.scale_xy}
         return paddle.vision.ops.yolo_loss(
             output, boxes, class_ids, anchors, mask, head.yolo.classes, _IGNORE_IOU, stride, **fixed
@@ -108,13 +112,17 @@ class Detection(Task):
             log.warning(
                 "Some pictures have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
-        low, high, network = corners[..., :2], corners[..., 2:], self.settings.network
+        low = corners[..., :2]
+        high = corners[..., 2:]
+        network = self.settings.network
         boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(self.settings.size)
         pairs = zip(walk(network, ops, images), network.heads, strict=True)
         return sum(self._head_loss(ops.paddle, output, head, boxes, class_ids).sum() for output, head in pairs)
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
-        settings, steps, found = for_scoring(self.settings), self.settings.preprocessing, []
+        settings = for_scoring(self.settings)
+        steps = self.settings.preprocessing
+        found = []
         for sample in self.validation:
             pixels = load_image(sample.path)
             canvas, placement = steps.fit(pixels)

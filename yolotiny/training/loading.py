@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError
-from yolotiny.extras import require
+from yolotiny.support.extras import require
 
 Example = tuple[np.ndarray, ...]
 # From an image's index and the epoch.
@@ -32,7 +32,8 @@ class Sharding:
 
     def batches(self, epoch: int, rank: int = 0) -> list[list[int]]:
         """With `keep`, a rank's last batch may be short or empty."""
-        order, step = np.random.default_rng([self.seed, epoch]).permutation(self.count), self.batch * self.ranks
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+        step = self.batch * self.ranks
         if self.last_batch == "pad":
             order = np.resize(order, len(self) * step)
         return [order[start : start + step][rank :: self.ranks].tolist() for start in range(0, len(self) * step, step)]
@@ -40,7 +41,8 @@ class Sharding:
 
 class _Examples:
     def __init__(self, make: ExampleMaker, epoch: int) -> None:
-        self.make, self.epoch = make, epoch
+        self.make = make
+        self.epoch = epoch
 
     def __getitem__(self, index: int) -> Example | None:
         try:
@@ -61,7 +63,8 @@ def _start_worker(_: int) -> None:
 
 def load_batches(make: ExampleMaker, batches: list[list[int]], epoch: int, workers: int) -> Iterator[list[Any] | None]:
     """Yield each batch as Paddle tensors, and None for an empty one."""
-    paddle, filled = require("paddle"), [batch for batch in batches if batch]
+    paddle = require("paddle")
+    filled = [batch for batch in batches if batch]
     if filled:
         options = {"num_workers": workers, "worker_init_fn": _start_worker, "collate_fn": _collate}
         # Containers often have too little shared memory for whole batches.

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.checkpoints.reading import RUN_RECORD
 from yolotiny.errors import YolotinyError, at_least, log
-from yolotiny.files import PathLike, protect_inputs, require_empty
 from yolotiny.grids import image_grid
-from yolotiny.images import save_image
-from yolotiny.machine import usable_cores
-from yolotiny.network.paddle_ops import PaddleOperations
-from yolotiny.progress import track
+from yolotiny.importing.scanning import RUN_RECORD
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.support.files import PathLike, protect_inputs, require_empty
+from yolotiny.support.images import save_image
+from yolotiny.support.machine import usable_cores
+from yolotiny.support.progress import track
 from yolotiny.training.classification import Classification
 from yolotiny.training.detection import Detection
 from yolotiny.training.loading import Sharding, load_batches
@@ -31,7 +31,8 @@ def make_task(options: Options) -> Task:
 
 
 def _frozen_count(task: Task) -> int:
-    choice, network = (task.options.freeze or "0").strip().lower(), task.settings.network
+    choice = (task.options.freeze or "0").strip().lower()
+    network = task.settings.network
     if choice == "backbone":
         choice = str(sum(block.index <= network.backbone_end for block in task.blocks))
     if not choice.isdecimal() or int(choice) >= len(task.blocks):
@@ -45,8 +46,11 @@ class Learner:
     """The tensors and their optimizer."""
 
     def __init__(self, session: Session, task: Task, arrays: dict[str, np.ndarray]) -> None:
-        self.session, self.task, paddle = session, task, session.paddle
-        frozen, learning = task.blocks[: _frozen_count(task)], task.blocks[_frozen_count(task) :]
+        self.session = session
+        self.task = task
+        paddle = session.paddle
+        frozen = task.blocks[: _frozen_count(task)]
+        learning = task.blocks[_frozen_count(task) :]
         self.statistics = [block.names[part] for block in learning if block.norm for part in ("mean", "variance")]
         fixed = {*self.statistics, *(name for block in frozen for name in block.shapes)}
         self.tensors = {}
@@ -103,13 +107,16 @@ class Learner:
 
 
 def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: Sharding, workers: int) -> None:
-    session, task, options = learner.session, learner.task, learner.task.options
+    session = learner.session
+    task = learner.task
+    options = learner.task.options
     shape = options.warmup, options.hold, options.floor, options.restart_fractions()
     schedule = Schedule(len(sharding) * options.epochs, options.lr or task.default_lr, *shape)
     for epoch in range(progress.step // len(sharding), options.epochs):
         shards = [sharding.batches(epoch, rank) for rank in range(session.ranks)]
         counts = [sum(map(len, batches)) for batches in zip(*shards, strict=True)]
-        batches, total = load_batches(task.example, shards[session.rank], epoch, workers), 0.0
+        batches = load_batches(task.example, shards[session.rank], epoch, workers)
+        total = 0.0
         for batch, count in zip(track(batches, f"Epoch {epoch + 1}", len(counts)), counts, strict=True):
             session.paddle.seed(options.seed + progress.step * session.ranks + session.rank)
             total += learner.step(batch, count, schedule(progress.step))
@@ -131,7 +138,9 @@ def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: 
 def train(
     options: Options, out: PathLike, *, resume: bool = False, device: str = "auto", workers: int | None = None
 ) -> Learner:
-    session, folder, options = Session(device), Path(out), anchored(options)
+    session = Session(device)
+    folder = Path(out)
+    options = anchored(options)
     if resume and (folder / RUN_RECORD).exists():
         options = resumed_options(folder, options)
     elif session.rank == 0:
@@ -139,10 +148,8 @@ def train(
             raise YolotinyError(f"{out} holds an earlier run. Add --resume to go on with it, or choose another --out.")
         require_empty(folder)
     task = make_task(options)
-    run, sharding = (
-        RunFolder(folder, task),
-        Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks),
-    )
+    run = RunFolder(folder, task)
+    sharding = Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks)
     if not len(sharding):
         raise YolotinyError(
             f"{options.data} has {task.count} images, fewer than one step takes. Use --last-batch keep."

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.checkpoints.conversion import safetensors_bytes
-from yolotiny.checkpoints.model import FORMAT_VERSION, check_format_version
-from yolotiny.checkpoints.reading import DEMO, RUN_RECORD, scan
 from yolotiny.errors import YolotinyError, choose, gist
-from yolotiny.extras import installed, require
-from yolotiny.files import replacing, write_file
-from yolotiny.text import read_text
+from yolotiny.importing.loading import FORMAT_VERSION, check_format_version
+from yolotiny.importing.scanning import DEMO, RUN_RECORD, scan
+from yolotiny.support.extras import installed, require
+from yolotiny.support.files import replacing, write_file
+from yolotiny.support.text import read_text
+from yolotiny.tasks.convert import safetensors_bytes
 from yolotiny.training.options import Options
 from yolotiny.training.task import Task
 
@@ -59,7 +59,8 @@ def resumed_options(folder: Path, given: Options) -> Options:
             f"{path} is damaged ({gist(error)}). Start a new run with --weights {folder / LAST}."
         ) from error
     for option in fields(Options):
-        ours, theirs = getattr(given, option.name), getattr(saved, option.name)
+        ours = getattr(given, option.name)
+        theirs = getattr(saved, option.name)
         if ours not in (option.default, theirs):
             raise YolotinyError(
                 f"{folder} was started with {option.name}={theirs}, and cannot be resumed with {ours}. "
@@ -70,7 +71,9 @@ def resumed_options(folder: Path, given: Options) -> Options:
 
 class RunFolder:
     def __init__(self, path: Path, task: Task) -> None:
-        self.path, self.task, self.options = path, task, task.options
+        self.path = path
+        self.task = task
+        self.options = task.options
         self.monitor = choose("--monitor", self.options.monitor or task.metrics[0], ("loss", *task.metrics))
         self.maximise = self.options.mode == "max" or (self.options.mode == "auto" and self.monitor != "loss")
         self._file_name({"epoch": 1, "step": 1, "lr": 0.0, "loss": 0.0, **dict.fromkeys(task.metrics, 0.0)})
@@ -134,12 +137,16 @@ class RunFolder:
             figure.savefig(draft)
 
     def save_epoch(self, progress: Progress, weights: dict[str, np.ndarray], state: dict[str, np.ndarray]) -> None:
-        row, every, outdone = progress.history[-1], self.options.save_every, progress.best_file
-        value, best = row[self.monitor], progress.best_value
+        row = progress.history[-1]
+        every = self.options.save_every
+        outdone = progress.best_file
+        value = row[self.monitor]
+        best = progress.best_value
         due = not every or row["epoch"] % every == 0 or row["epoch"] == self.options.epochs
         improved = due and (best is None or (value > best if self.maximise else value < best))
         if improved:
-            progress.best_value, progress.best_file = value, self._file_name(row)
+            progress.best_value = value
+            progress.best_file = self._file_name(row)
         settings = self.task.settings.to_json()
         whole = safetensors_bytes(
             weights | {OPTIMIZER + key: state[key] for key in state}, {**settings, "progress": asdict(progress)}

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from yolotiny import machine
+from yolotiny.backends.selection import parse_device
 from yolotiny.errors import YolotinyError
-from yolotiny.extras import require
-from yolotiny.runtime.selection import parse_device
+from yolotiny.support import machine
+from yolotiny.support.extras import require
 
 
 def _tune_cpu() -> None:
@@ -22,8 +22,10 @@ class Session:
     def __init__(self, device: str) -> None:
         _tune_cpu()
         self.paddle = paddle = require("paddle", "Training")
-        self.rank, self.ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
-        gpus, cards = parse_device(device), paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+        self.rank = paddle.distributed.get_rank()
+        self.ranks = paddle.distributed.get_world_size()
+        gpus = parse_device(device)
+        cards = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         if gpus and len(gpus) > 1:
             raise YolotinyError(
                 "One process trains on one card. For several, start it under paddle.distributed.launch."

@@ -4,25 +4,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.checkpoints.binding import Weights, bind_any
-from yolotiny.checkpoints.checkpoint import Checkpoint
-from yolotiny.checkpoints.model import Choices, candidates, choose_settings
-from yolotiny.checkpoints.reading import scan
 from yolotiny.datasets.dataset import name_key
 from yolotiny.errors import log, some
-from yolotiny.network.cfg import BUILT_INS, load_network
-from yolotiny.settings import Settings
+from yolotiny.formats.checkpoint import Checkpoint
+from yolotiny.importing.binding import Weights, bind_any
+from yolotiny.importing.loading import Choices, candidates, choose_settings
+from yolotiny.importing.scanning import scan
+from yolotiny.model.cfg import BUILT_INS, load_network
+from yolotiny.model.settings import Settings
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
 
 # Nearly every cell is background; starting there keeps the first steps from being spent on learning that.
-_OBJECTNESS_BIAS, _HEAD_SPREAD = -4.0, 0.01
+_OBJECTNESS_BIAS = -4.0
+_HEAD_SPREAD = 0.01
 
 
 def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, np.ndarray]]:
     """Return the settings, and whichever tensors the given weights hold."""
     if options.weights is None:
-        checkpoint, origin = Checkpoint("", "none"), "given" if options.arch else "assumed"
+        checkpoint = Checkpoint("", "none")
+        origin = "given" if options.arch else "assumed"
         weights = Weights(load_network(options.arch or BUILT_INS[0]), {})
     else:
         checkpoint = scan(options.weights)
@@ -35,7 +37,8 @@ def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, 
 
 def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
     """The labels under which the heads stay valid; None if the classes change."""
-    labels, unnamed = settings.labels, settings.origins["labels"] == "assumed"
+    labels = settings.labels
+    unnamed = settings.origins["labels"] == "assumed"
     if count != len(labels):
         return None
     if names is None or unnamed:
@@ -60,7 +63,8 @@ def start_detector(
                 "The classes change, from %s to %s, so the heads are reset.", some(settings.labels), some(labels)
             )
         loaded = {name: array for name, array in loaded.items() if name not in heads}
-    network, rng = settings.network.resized({}, len(labels)), np.random.default_rng(options.seed)
+    network = settings.network.resized({}, len(labels))
+    rng = np.random.default_rng(options.seed)
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
         arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from yolotiny.errors import YolotinyError
-from yolotiny.network.layers import Block
-from yolotiny.network.paddle_ops import PaddleOperations
-from yolotiny.settings import Settings
+from yolotiny.model.layers import Block
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.settings import Settings
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
 
@@ -45,7 +45,8 @@ class Task(ABC):
             raise YolotinyError(
                 f"--holdout {self.options.holdout} leaves nothing of {self.options.data} to train on. Lower it."
             )
-        self.held_out, self.count = bool(validation or held), len(items) - held
+        self.held_out = bool(validation or held)
+        self.count = len(items) - held
         return shuffled[held:], list(validation or shuffled[: held or _STAND_IN_COUNT])
 
     @abstractmethod

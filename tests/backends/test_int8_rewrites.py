@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from tests.helpers import EVERYTHING, IMAGES, darknet_bytes, random_arrays
+from yolotiny.backends.openvino import int8_rewrites
+from yolotiny.backends.openvino.graphs import has, nodes
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.exporting.quantization import write_int8
+from yolotiny.model.cfg import parse_cfg
+from yolotiny.support.extras import require
+from yolotiny.tasks.features import bundle_arrays
+
+THIN_STEM = """
+[net]|width=64|height=32|channels=3
+[convolutional]|batch_normalize=1|filters=16|size=3|pad=1|activation=leaky
+[maxpool]|size=2|stride=2
+[convolutional]|batch_normalize=1|filters=8|size=3|pad=1|activation=relu
+[maxpool]|size=2|stride=2
+[convolutional]|batch_normalize=1|filters=32|size=3|pad=1|activation=leaky
+[maxpool]|size=2|stride=1
+[convolutional]|batch_normalize=1|filters=32|size=3|pad=1|activation=leaky
+[convolutional]|batch_normalize=1|filters=32|size=3|pad=1|activation=leaky
+[convolutional]|filters=7|size=1|activation=linear
+[yolo]|mask=0|anchors=8,8|classes=2|num=1
+""".replace("|", "\n")
+
+
+def count(model, kind, **attributes):
+    return sum(has(node, **attributes) for node in nodes(model, kind))
+
+
+@pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
+def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
+    network, openvino = parse_cfg(cfg, "net"), require("openvino")
+    (tmp_path / "net.cfg").write_text(cfg)
+    (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network)))
+    bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
+    write_int8(bundle.manifest.settings, bundle_arrays(bundle), IMAGES[:4], tmp_path / "int8.onnx")
+    image = np.random.default_rng(0).random((1, network.planes, 32, 96), np.float32)
+    plain = openvino.Core().read_model(tmp_path / "int8.onnx")
+    plain.reshape(image.shape)
+    rewritten = plain.clone()
+    int8_rewrites.rewrite(rewritten)
+    if cfg == THIN_STEM:
+        assert (count(rewritten, "Convolution", strides=[1, 4]), count(rewritten, "Pad")) == (2, 2)
+    expected, found = (
+        openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(image).to_tuple()
+        for model in (plain, rewritten)
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert other.std() > 0.01
+        np.testing.assert_array_equal(one, other)

@@ -1,0 +1,1 @@
+"""One adapter for each runtime, and the choice among them."""

@@ -1,0 +1,23 @@
+"""ONNX through OpenCV's dnn module, which every install has."""
+
+import threading
+
+import cv2
+import numpy as np
+
+from yolotiny.backends.backend import Backend, BackendOptions, Heads
+
+
+class OpenCvBackend(Backend):
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        # OpenCV has one pool for the whole process, so it is only ever made smaller.
+        cv2.setNumThreads(min(options.threads, cv2.getNumThreads()))
+        self._net = cv2.dnn.readNetFromONNX(np.fromfile(options.model(), np.uint8))
+        self._outputs = sorted(self._net.getUnconnectedOutLayersNames(), key=lambda name: (len(name), name))
+        self._lock = threading.Lock()
+
+    def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
+        with self._lock:
+            self._net.setInput(image)
+            return [np.array(output) for output in self._net.forward(self._outputs)]

@@ -1,0 +1,1 @@
+"""The OpenVINO adapter, and the graph rewrites that make it faster."""

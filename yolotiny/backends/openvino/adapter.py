@@ -1,0 +1,129 @@
+"""OpenVINO, with uint8 input and the normalisation inside the graph."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from yolotiny.backends.backend import Backend, BackendOptions, Heads
+from yolotiny.backends.openvino import int8_rewrites, winograd
+from yolotiny.errors import YolotinyError
+from yolotiny.model.layers import Shape
+from yolotiny.support.extras import require
+
+_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
+_COMMON_SHARE = 0.05
+_MOST_FIXED_SHAPES = 6
+
+
+@cache
+def _core() -> Any:
+    return require("openvino", "The openvino backend").Core()
+
+
+def _leave_heads_channels_last(model: Any) -> None:
+    """That is how the convolutions write them, so this spares a reordering."""
+    for result in model.get_results():
+        turned = require("openvino.opset13").transpose(result.input_value(0), np.array([0, 2, 3, 1]))
+        result.input(0).replace_source_output(turned.output(0))
+    model.validate_nodes_and_infer_types()
+
+
+class _Compiled:
+    """A model that is compiled on first use, while other threads go on with other shapes, and its idle requests."""
+
+    def __init__(self, compile_model: Callable[[], Any]) -> None:
+        self._model = cache(compile_model)
+        self._lock = threading.Lock()
+        self._idle: list[Any] = []
+
+    @contextmanager
+    def run(self, data: np.ndarray) -> Iterator[Heads]:
+        with self._lock:
+            request = self._idle.pop() if self._idle else self._model().create_infer_request()
+        request.set_input_tensor(require("openvino").Tensor(data, shared_memory=True))
+        request.infer(share_outputs=True)
+        yield [tensor.data.transpose(0, 3, 1, 2) for tensor in request.output_tensors]
+        self._idle.append(request)
+
+
+class OpenVinoBackend(Backend):
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        core = _core()
+        precision = options.precision
+        if precision in ("bf16", "fp16") and precision.upper() not in core.get_property(
+            "CPU", "OPTIMIZATION_CAPABILITIES"
+        ):
+            raise YolotinyError(f"This CPU has no {precision} arithmetic. Use another precision.")
+        self._model = core.read_model(str(options.model()))
+        if precision != "int8":
+            # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
+            require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
+        self._lock = threading.Lock()
+        self._compiled: dict[tuple[bool, Shape | None, bool], _Compiled] = {}
+        self._calls: Counter[Shape] = Counter()
+
+    def _with_pixel_input(self, model: Any) -> Any:
+        openvino = require("openvino")
+        op = require("openvino.opset13")
+        (image,) = model.get_parameters()
+        shape = openvino.PartialShape([image.get_partial_shape()[axis] for axis in (0, 2, 3, 1)])
+        pixels = op.parameter(shape, np.uint8)
+        # One number for all channels vectorises better than three.
+        mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.options.preprocessing.mean_and_divisor)
+        # This stays ahead of the first convolution, whose zero padding must mean zero after normalisation.
+        # Transposing last costs nothing, since the convolutions work channels-last.
+        x = op.divide(op.subtract(op.convert(pixels, "f32"), op.constant(mean)), op.constant(divisor))
+        image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
+        return openvino.Model(model.get_results(), [pixels])
+
+    def _compile(self, pixels: bool, shape: Shape | None, streaming: bool) -> Any:
+        model = self._model.clone()
+        threads = self.options.threads
+        model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
+        # The rewrite takes longer to compile, which only a stream earns back.
+        if shape and streaming and self.options.precision == "fp32":
+            winograd.rewrite(model)
+        if shape and self.options.precision == "int8":
+            int8_rewrites.rewrite(model)
+        _leave_heads_channels_last(model)
+        config = {
+            # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
+            "INFERENCE_PRECISION_HINT": _HINTS[self.options.precision],
+            "INFERENCE_NUM_THREADS": threads,
+            "NUM_STREAMS": threads if streaming else 1,
+            "ENABLE_CPU_PINNING": False,
+        }
+        with self.options.loading():
+            return _core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
+
+    def _compiled_for(self, data: np.ndarray, streaming: bool) -> _Compiled:
+        """A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own."""
+        pixels = data.dtype == np.uint8
+        shape = None
+        with self._lock:
+            if pixels and len(data) == 1:
+                own = (1, data.shape[3], *data.shape[1:3])
+                self._calls[own] += 1
+                fixed = [key[1] for key in self._compiled if key[1] and key[2] == streaming]
+                common = self._calls[own] >= _COMMON_SHARE * self._calls.total() and len(fixed) < _MOST_FIXED_SHAPES
+                shape = own if common or own in fixed else None
+            key = pixels, shape, streaming
+            if key not in self._compiled:
+                self._compiled[key] = _Compiled(partial(self._compile, *key))
+            return self._compiled[key]
+
+    def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
+        with self._compiled_for(image, streaming).run(np.require(image, requirements=("C", "W"))) as heads:
+            return [head.copy() for head in heads]
+
+    @contextmanager
+    def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
+        pixels = self.options.preprocessing.in_channel_order(canvases)
+        with self._compiled_for(pixels, streaming).run(pixels) as heads:
+            yield heads

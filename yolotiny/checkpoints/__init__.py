@@ -1,1 +1,0 @@
-"""Read checkpoints with NumPy alone, name their tensors, and bind them to a network."""

@@ -1,1 +1,0 @@
-"""Judge a bundle: verify, evaluate, diagnose, optimize and time it."""

@@ -1,0 +1,1 @@
+"""The writers of model files, in one table."""

@@ -1,0 +1,62 @@
+"""Convert the frozen Paddle model with paddle2onnx."""
+
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from yolotiny.bundle.manifest import ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS
+from yolotiny.errors import CheckFailedError, gist
+from yolotiny.exporting.onnx_writer import OPSET, name_interface
+from yolotiny.model.network import Network
+
+_VERSION = "1.3.1"
+_TIME_LIMIT_SECONDS = 600
+
+
+def obstacle(paddle_format: str) -> str | None:
+    """Say why paddle2onnx cannot be used, if it cannot."""
+    if paddle_format == "pir":
+        return f"paddle2onnx {_VERSION} does not read PIR"
+    try:
+        version = metadata.version("paddle2onnx")
+    except metadata.PackageNotFoundError:
+        return "paddle2onnx is not installed (it has no wheel for Python 3.13 and later)"
+    # Version 2 runs pip during an export.
+    return None if version == _VERSION else f"paddle2onnx is at {version}, and only {_VERSION} is trusted"
+
+
+def convert_frozen(folder: Path, network: Network) -> onnx.ModelProto:
+    out = folder / ONNX_MODEL
+    files = (
+        Path(__file__).with_name("paddle2onnx_child.py"),
+        folder / PADDLE_GRAPHS["pdmodel"],
+        folder / PADDLE_PARAMETERS,
+    )
+    command = [sys.executable, *map(str, (*files, out, OPSET))]
+    try:
+        child = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT_SECONDS, check=False)
+        if child.returncode or not out.is_file() or not out.stat().st_size:
+            output = (child.stdout + child.stderr).decode(errors="replace").strip().splitlines()
+            if output and output[-1].startswith("OSError"):
+                raise OSError(output[-1].partition("] ")[2])
+            raise ValueError(f"exit status {child.returncode}: {output[-1] if output else 'it wrote nothing'}")
+        model = onnx.load_from_string(out.read_bytes())
+    except (ValueError, DecodeError, subprocess.TimeoutExpired) as error:
+        raise CheckFailedError(
+            f"paddle2onnx could not write {ONNX_MODEL} ({gist(error)}). Nothing was replaced. "
+            "Use --onnx-only, which does without it."
+        ) from error
+    # paddle2onnx writes weights as Constant nodes; quantisers and viewers look for initializers.
+    graph = model.graph
+    for place in reversed(range(len(graph.node))):
+        node = graph.node[place]
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[place]
+    graph.name = "yolotiny"
+    return name_interface(model, network)

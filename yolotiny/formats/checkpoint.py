@@ -1,0 +1,114 @@
+"""Tensors as a file holds them."""
+
+import re
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from yolotiny.errors import YolotinyError
+from yolotiny.formats.programs import Graph
+from yolotiny.model.layers import Shape
+from yolotiny.support.files import Buffer
+
+MAX_CHECKPOINT_BYTES = 2 << 30
+MAX_TENSORS = 50_000
+COPY_AGAIN = "Copy or download it again, in binary mode."
+# What walking a damaged structure can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
+
+_STATES = (
+    r"velocity|moment\d?(_max)?|momentum|mean_square|mean_grad|inf_norm|beta\d_pow_acc|_avg_squared_(grad|update)"
+    r"|squared|linear|sum_\d|(old_)?num_(accumulates|updates)|fp32_master|ema"
+)
+_OPTIMIZER_STATE = re.compile(
+    rf"(^|(\.[wb]_\d+|_?weights?|_?bias|scale|offset)[._])({_STATES})_\d+(_\w+_\d+)?$"
+    r"|^@.*@$|(^|\.)learning_rate(_\w+)?$|num_batches_tracked$|^(optimizer|optim|opt)(_state(_dict)?)?[./]"
+)
+
+
+def is_optimizer_state(name: str) -> bool:
+    return _OPTIMIZER_STATE.search(name) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str | None
+    array: np.ndarray
+    # The stored type. NumPy has no bfloat16, so `array` holds those values as float32.
+    dtype: str
+    stored_bytes: int
+    offset: int | None = None
+    ends_file: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.array.size * item_size(self.dtype)
+
+    def describe(self) -> str:
+        return f"{self.dtype} {list(self.shape)} ({self.stored_bytes:,} bytes)"
+
+
+def item_size(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def array_from(payload: Buffer, dtype: str, shape: Shape) -> np.ndarray:
+    if dtype == "bfloat16":
+        return widen_bfloat16(np.frombuffer(payload, "<u2")).reshape(shape)
+    return np.frombuffer(payload, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+
+
+@dataclass
+class Checkpoint:
+    """What could be read. Readers go as far as a damaged file allows, and list the damage in `problems`."""
+
+    path: str
+    format: str
+    tensors: list[Tensor] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Whether the tensors stand in the order in which their layers were created.
+    ordered: bool = False
+    graph: Graph | None = None
+    # A Darknet file's bytes. Only a network can cut them into tensors.
+    darknet: bytes | None = None
+    # The name and bytes of a cfg that lies beside the weights.
+    cfg: tuple[str, bytes] | None = None
+    # Settings that a bundle or a training run recorded.
+    recorded: dict[str, Any] | None = None
+
+    @property
+    def nameless(self) -> bool:
+        return any(tensor.name is None for tensor in self.tensors)
+
+    def named(self) -> dict[str, Tensor]:
+        """The named tensors that are not an optimizer's."""
+        return {t.name: t for t in self.tensors if t.name is not None and not is_optimizer_state(t.name)}
+
+    def require_sound(self) -> None:
+        if self.problems:
+            more = [f"{len(self.problems) - 5} more problems: run `yolotiny inspect`."] * (len(self.problems) > 5)
+            raise YolotinyError("\n".join(self.problems[:5] + more))
+
+
+# The network's tensor names, each with the stored tensor that is taken for it.
+Reading = dict[str, Tensor]
+
+
+class MisfitError(YolotinyError):
+    """A checkpoint does not suit one network. Of several misfits, the one at the least distance explains it best."""
+
+    def __init__(self, message: str, distance: float = 0, partly: Reading | None = None) -> None:
+        super().__init__(message)
+        self.distance = distance
+        self.partly = partly or {}

@@ -1,1 +1,0 @@
-"""The network as data: layers, the cfg parser, and the walks over them."""

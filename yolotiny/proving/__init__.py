@@ -1,0 +1,1 @@
+"""Checks, and the one driver that runs them on model files."""

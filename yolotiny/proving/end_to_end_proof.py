@@ -1,0 +1,83 @@
+"""Hold the end-to-end models to the Predictor's own decoding of the reference heads."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.bundle.manifest import INPUT_NAME
+from yolotiny.bundle.reference import Case, Reference
+from yolotiny.errors import CheckFailedError
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.decoding import Candidates, decode, sigmoid
+
+_BOXES_WANTED = 20
+
+
+def _revealing_score(case: Case, settings: Settings) -> float:
+    """The seeded input shows no objects, and two empty lists would agree. This threshold lets some boxes through."""
+    scores = []
+    for output, head in zip(case.heads, settings.network.heads, strict=True):
+        chances = sigmoid(output.reshape(len(output), len(head.anchors), 5 + head.yolo.classes, -1))
+        scores.append((chances[:, :, 4:5] * chances[:, :, 5:]).ravel())
+    best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
+    # The widest gap among the lower half keeps rounding from moving a box across the threshold.
+    cut = len(best) // 2 + int(np.argmin(best[len(best) // 2 + 1 :] / (best[len(best) // 2 : -1] + 1e-300)))
+    return float(best[cut] + best[cut + 1]) / 2
+
+
+def _run_onnx(path: Path, score: float | None, pixels: np.ndarray) -> list[Candidates]:
+    import onnx
+
+    from yolotiny.backends.onnxruntime_backend import open_session
+    from yolotiny.exporting.end_to_end import SCORE_CONSTANT
+
+    model = onnx.load(path)
+    for constant in model.graph.initializer:
+        if constant.name == SCORE_CONSTANT and score is not None:
+            constant.CopyFrom(onnx.numpy_helper.from_array(np.array([score], np.float32), SCORE_CONSTANT))
+    outputs = open_session(model.SerializeToString(), 1).run(None, {INPUT_NAME: pixels})
+    return [(boxes[:count], scores[:count], ids[:count]) for boxes, scores, ids, count in zip(*outputs, strict=True)]
+
+
+def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[Candidates]:
+    from yolotiny.backends.paddle_backend import open_predictor, run_predictor
+    from yolotiny.exporting.paddle_writer import parse_program
+
+    program = parse_program(path.read_bytes())
+    for attribute in (attribute for op in program.blocks[0].ops for attribute in op.attrs):
+        if attribute.name in ("conf_thresh", "score_threshold") and score is not None:
+            attribute.f = score
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
+        (copy := Path(scratch, path.name)).write_bytes(program.SerializeToString())
+        shutil.copyfile(path.with_suffix(".pdiparams"), copy.with_suffix(".pdiparams"))
+        rows, counts = run_predictor(open_predictor(copy), pixels)
+    parts = np.split(rows.reshape(-1, 6)[: counts.sum()] if counts.sum() else np.empty((0, 6)), np.cumsum(counts)[:-1])
+    return [(part[:, 2:], part[:, 1], part[:, 0]) for part in parts]
+
+
+def _unmatched(found: Candidates, expected: Candidates, sides: list[int]) -> int:
+    ours, theirs = (np.clip(boxes, 0, sides) for boxes in (expected[0], found[0]))
+    # ONNX Runtime's sigmoid is an approximation, good to about 1e-7 in absolute terms.
+    close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=3e-7) & (expected[2][:, None] == found[2])
+    close &= (np.abs(ours[:, None] - theirs) < 0.5).all(2)
+    return int((~close.any(0)).sum() + (~close.any(1)).sum())
+
+
+def prove_end_to_end(path: Path, settings: Settings, reference: Reference) -> str:
+    run = _run_onnx if path.suffix == ".onnx" else _run_paddle
+    compared = 0
+    lowered = [(case, max(_revealing_score(case, settings), 1e-5)) for case in (reference.main, reference.second)]
+    for case, score in [(reference.second, None), *lowered]:
+        pixels = np.stack([settings.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
+        chosen = settings if score is None else replace(settings, score=score)
+        for row, found in enumerate(run(path, score, pixels)):
+            expected = decode([head[row] for head in case.heads], chosen)
+            if wrong := _unmatched(found, expected, [pixels.shape[2], pixels.shape[1]] * 2):
+                raise CheckFailedError(
+                    f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."
+                )
+            compared += len(expected[1])
+    return f"{compared} boxes equal the Predictor's at {reference.main} and {reference.second}"

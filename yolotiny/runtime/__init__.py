@@ -1,1 +1,0 @@
-"""Run a bundle: the Predictor, one adapter for each backend, sources and outputs."""

@@ -1,0 +1,1 @@
+"""Files, text, pictures and optional frameworks. Nothing here knows of models."""

@@ -1,0 +1,33 @@
+"""Overlap work on many items while keeping their order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AHEAD_PER_WORKER = 4
+
+
+def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+    """Like `map`, on threads, reading a bounded number of items ahead. No thread outlives the generator."""
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(workers, "yolotiny")
+    source = iter(items)
+    try:
+        while True:
+            try:
+                pending.append(pool.submit(work, next(source)))
+            except Exception as end:
+                # Whatever ended the source, the items before that are still owed.
+                while pending:
+                    yield pending.popleft().result()
+                if isinstance(end, StopIteration):
+                    return
+                raise
+            while pending and (pending[0].done() or len(pending) >= _AHEAD_PER_WORKER * workers):
+                yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,53 @@
+"""A picture of what the network sees: its input, one layer's channels, and each head's objectness."""
+
+import cv2
+import numpy as np
+
+from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.manifest import ONNX_MODEL, PADDLE_PARAMETERS
+from yolotiny.errors import YolotinyError
+from yolotiny.grids import channel_grid, image_grid
+from yolotiny.importing.scanning import scan
+from yolotiny.model.network import Network
+from yolotiny.model.numpy_ops import forward
+from yolotiny.predicting.decoding import sigmoid
+from yolotiny.support.images import ImageLike, load_image
+
+
+def bundle_arrays(bundle: Bundle) -> dict[str, np.ndarray]:
+    names = [ONNX_MODEL] if bundle.has(ONNX_MODEL) else [bundle.paddle_graph or ONNX_MODEL, PADDLE_PARAMETERS]
+    checkpoint = scan(next(iter([bundle.checked(name) for name in names])))
+    checkpoint.require_sound()
+    return {name: np.require(tensor.array, requirements="A") for name, tensor in checkpoint.named().items()}
+
+
+def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
+    names = {block.name: block.index for block in network.live_blocks}
+    name = (layer or list(names)[min(2, len(names) - 1)]).strip().lower()
+    if name in names:
+        return names[name], name
+    if name.isdecimal() and int(name) in network.ancestors(head.index for head in network.heads):
+        return int(name), f"layer {name}"
+    raise YolotinyError(
+        f"{network.name} computes no layer {layer!r}. Give a cfg layer's number or one of: {', '.join(names)}."
+    )
+
+
+def feature_picture(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
+    settings = bundle.require_sealed().manifest.settings
+    network = settings.network
+    steps = settings.preprocessing
+    index, title = _find_layer(network, layer)
+    x = steps.to_input(steps.fit(load_image(image))[0][None])
+    features, *heads = forward(network, bundle_arrays(bundle), x, [index, *(head.index for head in network.heads)])
+    seen = steps.to_pixels(x[0])
+    tiles = [seen]
+    captions = ["input"]
+    for name, head, output in zip(network.head_names, network.heads, heads, strict=True):
+        objectness = sigmoid(output[0, 4 :: 5 + network.classes]).max(0)
+        levels = cv2.resize((objectness * 255).astype(np.uint8), settings.size, interpolation=cv2.INTER_NEAREST)
+        tiles.append(cv2.addWeighted(seen, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.6, 0))
+        captions.append(f"{name} objectness, stride {head.stride}")
+    count, height, width = features.shape[1:]
+    heading = f"{title}: {min(limit, count)} of {count} channels, {width}x{height}"
+    return image_grid([image_grid(tiles, captions, 1), channel_grid(features[0], limit=limit)], ["", heading], 2)
