@@ -16,7 +16,7 @@ from common import WEIGHTS, YOLOTINY, measured, print_table
 
 import yolotiny
 from yolotiny.formats.records import write_record
-from yolotiny.model.cfg import built_in
+from yolotiny.model.presets import built_in
 
 
 def summary(runs, status=0):

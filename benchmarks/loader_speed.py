@@ -4,8 +4,9 @@ import time
 
 from common import REAL
 
+from yolotiny.tasks.train import make_task
 from yolotiny.training.loading import Sharding, load_batches
-from yolotiny.training.loop import Learner, make_task
+from yolotiny.training.loop import Learner
 from yolotiny.training.options import Options
 from yolotiny.training.session import Session
 

@@ -47,10 +47,9 @@ def _ncnn(bundle, scratch):
 
     from yolotiny.bundle.bundle import open_bundle
     from yolotiny.model.walk import Operations, walk
-    from yolotiny.tasks.features import bundle_arrays
 
     opened = open_bundle(bundle)
-    arrays, layers, weights = bundle_arrays(opened), [["Input", [], ""]], []
+    arrays, layers, weights = opened.read_model().weights, [["Input", [], ""]], []
 
     def layer(kind, inputs, settings=""):
         layers.append([kind, inputs, settings])

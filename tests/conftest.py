@@ -9,10 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import yolotiny
-from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, random_arrays
+from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, network_of, random_arrays
 from yolotiny.cli.main import build_app, run
 from yolotiny.errors import log
-from yolotiny.model.cfg import parse_cfg
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -95,5 +94,5 @@ def arrays():
 def everything(tmp_path):
     """Darknet weights, with their cfg beside them, for the network that has every kind of layer."""
     (tmp_path / "all.cfg").write_text(EVERYTHING)
-    (tmp_path / "all.weights").write_bytes(darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all"))))
+    (tmp_path / "all.weights").write_bytes(darknet_bytes(random_arrays(network_of(EVERYTHING))))
     return tmp_path / "all.weights"

@@ -24,7 +24,8 @@ with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" 
 
     from tests.helpers import CHECKPOINTS, EVERYTHING, FLUID, darknet_bytes, random_arrays
     from yolotiny import YolotinyError
-    from yolotiny.importing.loading import Choices, load_model
+    from yolotiny.importing.choosing import Choices
+    from yolotiny.importing.loading import load_model
     from yolotiny.importing.survey import read_checkpoint
     from yolotiny.model.cfg import parse_cfg
     from yolotiny.tasks.inspect import list_checkpoint
@@ -47,7 +48,7 @@ def seeds():
         "safetensors": save(arrays),
         "npz": npz.getvalue(),
         "tar": tar.getvalue(),
-        "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all"))),
+        "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all").network)),
         **{name: path.read_bytes() for name, path in GRAPHS.items()},
     }
 
@@ -61,11 +62,11 @@ def exercise(folder, name, content):
     if name in GRAPHS and not path.with_suffix(".pdiparams").exists():
         shutil.copy(GRAPHS[name].with_suffix(".pdiparams"), path.with_suffix(".pdiparams"))
     try:
-        json.dumps(list_checkpoint(path), allow_nan=False)
-        model = load_model(path, Choices())
+        json.dumps(list_checkpoint(path).to_json(), allow_nan=False)
+        model = load_model(path, Choices()).model
     except YolotinyError:
         return "refused"
-    live = model.weights.live
+    live = model.weights
     assert {name: array.shape for name, array in live.items()} == model.settings.network.shapes()
     assert all(np.isfinite(array).all() for array in live.values())
     return "read"

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from yolotiny.bundle.manifest import seal
+from yolotiny.importing.candidates import given_candidate
+from yolotiny.model.cfg import parse_cfg
 from yolotiny.support.extras import installed
 from yolotiny.support.files import file_sha256
 
@@ -19,6 +21,8 @@ SHAPES = DATA / "shapes"
 CHECKPOINTS = SHAPES / "checkpoints"
 FLUID = CHECKPOINTS / "paddle-1.8"
 IMAGES = sorted((SHAPES / "images").iterdir())
+AS_SAVED = DATA / "as-saved"
+MOBILENET = DATA / "mobilenet-v1-tiny-neck"
 LABELS = ("circle", "square", "triangle")
 REAL = Path(os.environ.get("YOLOTINY_TEST_DATA", ROOT.parent / "shared/data"))
 
@@ -61,14 +65,46 @@ EVERYTHING = """
 """.replace("|", "\n")
 
 
-def random_arrays(network, seed=0):
-    rng, arrays = np.random.default_rng(seed), {}
-    for name, shape in network.shapes(unread=True).items():
+# The layers and activations that came after format 1, around a head with squared sizes and one without.
+NEWER_LAYERS = """
+[net]|width=64|height=32
+[convolutional]|batch_normalize=1|bias=1|epsilon=0.001|filters=8|size=3|stride=2|pad_before=0|activation=hard_swish
+[avgpool]
+[convolutional]|filters=4|activation=swish
+[convolutional]|filters=8|activation=hard_sigmoid|slope=0.2|shift=0.5
+[scale_channels]|from=0
+[convolutional]|bias=0|filters=8|size=3|pad=1|activation=logistic
+[sam]|from=-2
+[activation]|activation=scaled|slope=9|shift=-0.5
+[activation]|activation=relu6
+[local_avgpool]|size=3|stride=2|padding=2
+[convolutional]|batch_normalize=1|filters=8|size=3|pad=1|activation=leaky|slope=0.3
+[maxpool]|size=2|stride=1|zero_padded=1
+[local_avgpool]|size=3|stride=2|padding=2|zero_padded=1
+[convolutional]|batch_normalize=1|filters=8|activation=mish
+[convolutional]|filters=7|activation=logistic
+[yolo]|classes=2|num=2|anchors=4,5,20,16|mask=1|new_coords=1|scale_x_y=2
+[tile]|input=13|stride=2
+[slice]|start=1|stop=6
+[route]|layers=-1,11
+[convolutional]|filters=7|activation=linear
+[yolo]|classes=2|num=2|anchors=4,5,20,16|mask=0
+""".replace("|", "\n")
+
+
+def seeded_arrays(shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    arrays = {}
+    for name, shape in shapes.items():
         if len(shape) == 4:
             arrays[name] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
         else:
             arrays[name] = rng.uniform(0.5, 1.5, shape) if name.endswith(("w_0", "w_2")) else rng.normal(0, 0.3, shape)
     return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+
+def random_arrays(network, seed=0):
+    return seeded_arrays(network.shapes(unread=True), seed)
 
 
 def darknet_bytes(arrays, header=(0, 2, 0, 12345, 0)):
@@ -119,3 +155,31 @@ def python(*arguments, **options):
 def without(*packages):
     """Code that runs the command line as if these packages were not installed."""
     return f"import sys; sys.modules.update(dict.fromkeys({packages!r})); from yolotiny.cli.main import main; main()"
+
+
+def network_of(text, name="all"):
+    return parse_cfg(text, name).network
+
+
+def load_network(arch):
+    return given_candidate(arch).network
+
+
+def save_darknet(folder, cfg, name="net", seed=0):
+    """Write a cfg with seeded weights beside it, and return the weights' path."""
+    (folder / f"{name}.cfg").write_text(cfg)
+    (folder / f"{name}.weights").write_bytes(darknet_bytes(random_arrays(network_of(cfg), seed)))
+    return folder / f"{name}.weights"
+
+
+def matched_share(detect, expected_file, floor=0.06):
+    """The share of the expected boxes that `detect(path)` finds, as dicts with a label, a score and a box."""
+    hits = []
+    for name, expected in json.loads(expected_file.read_text()).items():
+        found = detect(SHAPES / "images" / name)
+        for entry in (entry for entry in expected if entry["score"] > floor):
+            alike = [
+                one for one in found if one["label"] == entry["label"] and abs(one["score"] - entry["score"]) < 0.01
+            ]
+            hits.append(any(np.abs(np.subtract(one["box"], entry["box"])).max() <= 1.5 for one in alike))
+    return np.mean(hits)

@@ -6,8 +6,17 @@ import numpy as np
 import pytest
 
 import yolotiny
-from tests.helpers import BACKENDS, REAL, assert_detections, assert_heads, darknet_bytes, needs_real_data, random_arrays
-from yolotiny.model.cfg import built_in, load_network
+from tests.helpers import (
+    BACKENDS,
+    REAL,
+    assert_detections,
+    assert_heads,
+    darknet_bytes,
+    load_network,
+    needs_real_data,
+    random_arrays,
+)
+from yolotiny.model.presets import built_in
 from yolotiny.support import machine
 
 pytestmark = needs_real_data

@@ -22,6 +22,10 @@ class DamagedBundleError(YolotinyError):
     """A bundle's files are not the ones that were frozen."""
 
 
+class UnavailableError(YolotinyError):
+    """A package, a device or a file that a step needs is not there. A check that meets this is skipped."""
+
+
 def choose(setting: str, value: str, options: Collection[str]) -> str:
     """Return `value` in its standard spelling, or refuse it with the list of options."""
     spelled = str(value).strip().lower()
@@ -31,12 +35,14 @@ def choose(setting: str, value: str, options: Collection[str]) -> str:
 
 
 def fraction(setting: str, value: float) -> float:
+    """Return `value` if it lies from 0 to 1, or refuse it."""
     if not 0 <= value <= 1:
         raise YolotinyError(f"{setting} cannot be {value}. Give a number from 0 to 1.")
     return float(value)
 
 
 def at_least(setting: str, value: int, lowest: int) -> int:
+    """Return `value` if it is `lowest` or more, or refuse it."""
     if value < lowest:
         raise YolotinyError(f"{setting} cannot be {value}. Give {lowest} or more.")
     return value

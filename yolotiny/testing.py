@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from yolotiny.proving.check import Status
 from yolotiny.support.files import PathLike
 from yolotiny.tasks.verify import verify
 
@@ -13,5 +14,5 @@ def assert_verified(bundle: PathLike, **gates: Any) -> None:
     __tracebackhide__ = True  # pytest then points at the caller's line.
     verdict = verify(bundle, **gates)
     if not verdict.passed:
-        failed = (f"{check.name}: {check.detail}" for check in verdict.checks if check.status == "fail")
+        failed = (f"{check.name}: {check.detail}" for check in verdict.checks if check.status is Status.FAIL)
         raise AssertionError("\n".join([f"{bundle} {verdict.summary}", *failed]))

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import IMAGES
 from yolotiny import Predictor, YolotinyError
-from yolotiny.backends.onnxruntime_backend import CUDA, TENSORRT
+from yolotiny.backends.cuda_backend import CUDA, TENSORRT
 from yolotiny.support.extras import require
 
 
@@ -51,7 +51,7 @@ def test_a_stream_is_spread_over_the_cards(bundle, sessions):
 
 
 def test_a_provider_that_does_not_start_is_an_error(bundle, sessions):
-    with pytest.raises(YolotinyError, match="cuda:2 is not usable"):
+    with pytest.raises(YolotinyError, match=r"cuda:2 .* is not usable with onnxruntime 1\.\d+.*yolotiny\[cuda\]"):
         Predictor(bundle, device="cuda:2")
 
 

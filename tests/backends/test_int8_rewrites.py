@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from tests.helpers import EVERYTHING, IMAGES, darknet_bytes, random_arrays
+from tests.helpers import EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
 from yolotiny.backends.openvino import int8_rewrites
 from yolotiny.backends.openvino.graphs import has, nodes
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.exporting.quantization import write_int8
-from yolotiny.model.cfg import parse_cfg
+from yolotiny.exporting.onnx_writer import save_onnx
+from yolotiny.exporting.quantization import quantize
 from yolotiny.support.extras import require
-from yolotiny.tasks.features import bundle_arrays
+from yolotiny.support.machine import sums_int8_exactly
 
 THIN_STEM = """
 [net]|width=64|height=32|channels=3
@@ -31,11 +31,12 @@ def count(model, kind, **attributes):
 
 @pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
 def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
-    network, openvino = parse_cfg(cfg, "net"), require("openvino")
+    network = network_of(cfg)
+    openvino = require("openvino")
     (tmp_path / "net.cfg").write_text(cfg)
     (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network)))
     bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
-    write_int8(bundle.manifest.settings, bundle_arrays(bundle), IMAGES[:4], tmp_path / "int8.onnx")
+    save_onnx(quantize(bundle.read_model(), IMAGES[:4], full_range=sums_int8_exactly()), tmp_path / "int8.onnx")
     image = np.random.default_rng(0).random((1, network.planes, 32, 96), np.float32)
     plain = openvino.Core().read_model(tmp_path / "int8.onnx")
     plain.reshape(image.shape)

@@ -93,10 +93,10 @@ def test_bad_annotations_name_their_place(tmp_path, form, file, text, words):
         read_dataset(root / form)
 
 
-def test_boxes_with_no_area_are_counted(tmp_path):
-    (tmp_path / "l.txt").write_text("00.jpg 1,1,9,9,0 5,5,5,9,0 9,9,1,1,0")
+def test_boxes_with_no_area_are_counted_and_swapped_corners_put_in_order(tmp_path):
+    (tmp_path / "l.txt").write_text("00.jpg 1,1,9,9,0 5,5,5,9,0 9,8,1,2,0")
     dataset = read_dataset(tmp_path / "l.txt", SHAPES / "images")
-    assert (dataset.skipped_boxes, len(dataset.samples[0].boxes)) == (2, 1)
+    assert (dataset.skipped_boxes, dataset.samples[0].boxes.tolist()) == (1, [[1, 1, 9, 9], [1, 2, 9, 8]])
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_classes_match_by_name_then_by_order(caplog, names, expected, warns):
 
 def test_other_classes_are_refused():
     with pytest.raises(YolotinyError, match="knows no x"):
-        Dataset("d", ("a", "x"), ()).matched("abc")
+        Dataset("d", ("a", "x"), (Sample.of(SHAPES, [(0, 0, 1, 1, 1, 0)]),)).matched("abc")

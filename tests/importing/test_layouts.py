@@ -10,19 +10,19 @@ from safetensors.numpy import save_file
 from tests.helpers import CHECKPOINTS, DATA, FLUID, SHAPES, assert_heads, darknet_bytes, random_arrays
 from yolotiny import YolotinyError, read_checkpoint
 from yolotiny.formats.records import record_size, write_record
-from yolotiny.importing.loading import Choices, load_model
-from yolotiny.model.cfg import built_in
+from yolotiny.importing.choosing import Choices
+from yolotiny.importing.loading import load_model
+from yolotiny.model.activations import Leaky
 from yolotiny.model.numpy_ops import forward
+from yolotiny.model.presets import built_in
 
 STATE_DICT = CHECKPOINTS / "paddle-3.3/state-dict.pdparams"
 ANSWERS = json.loads((DATA / "fluid/answers.json").read_text())
 
 
 def assert_is_the_shapes_model(path):
-    model = load_model(path, Choices())
-    assert_heads(
-        lambda image: forward(model.settings.network, model.weights.arrays, image), SHAPES / "expected-heads.npz"
-    )
+    model = load_model(path, Choices()).model
+    assert_heads(lambda image: forward(model.settings.network, model.weights, image), SHAPES / "expected-heads.npz")
 
 
 def test_records_equal_paddles_own_bytes(arrays):
@@ -38,7 +38,7 @@ def test_schedule_counter_does_not_shift_the_parameters(arrays):
 
 @pytest.mark.parametrize("name", ANSWERS)
 def test_other_optimizers_widths_and_frozen_layers_from_paddle_1_8(name):
-    weights = load_model(DATA / "fluid" / name, Choices()).weights
+    weights = load_model(DATA / "fluid" / name, Choices()).binding
     digest = hashlib.sha256(b"".join(weights.arrays[key].tobytes() for key in sorted(weights.arrays)))
     assert {"classes": weights.network.classes, "sha256": digest.hexdigest()} == ANSWERS[name]
 
@@ -120,13 +120,13 @@ def test_darknet_headers_and_the_class_count_from_the_length(header, tmp_path):
     expected = random_arrays(built_in("yolov3-tiny").resized({}, 1))
     (path := tmp_path / "w").write_bytes(darknet_bytes(expected, header))
     assert path.stat().st_size == 34_704_996 - 4 * (5 - len(header))
-    model = load_model(path, Choices())
+    model = load_model(path, Choices()).model
     assert model.settings.labels == ("0",)
-    assert all(np.array_equal(model.weights.arrays[name], array) for name, array in expected.items())
+    assert all(np.array_equal(model.weights[name], array) for name, array in expected.items())
 
 
 def test_anchors_and_size_are_read_from_a_graph():
-    settings = load_model(DATA / "fluid/frozen-decoded", Choices()).settings
+    settings = load_model(DATA / "fluid/frozen-decoded", Choices()).model.settings
     assert [head.anchors for head in settings.network.heads] == [
         ((40, 41), (50, 51), (60, 61)),
         ((10, 11), (20, 21), (30, 31)),
@@ -134,9 +134,11 @@ def test_anchors_and_size_are_read_from_a_graph():
     assert (settings.size, settings.origins["anchors"], settings.origins["size"]) == ((128, 96), "read", "read")
 
 
-def test_a_graph_with_another_activation_is_refused():
-    with pytest.raises(YolotinyError, match=r"at conv2d_0 it has leaky relu \(slope 0.02\) where the network has relu"):
-        load_model(DATA / "fluid/frozen-leaky", Choices())
+def test_a_graph_with_another_activation_is_read_as_it_is_unless_a_network_is_named():
+    network = load_model(DATA / "fluid/frozen-leaky", Choices()).model.network
+    assert network.blocks[0].conv.activation == Leaky(0.02)
+    with pytest.raises(YolotinyError, match=r"at conv2d_0 it has .*leaky slope=0.02 where the network has .*relu"):
+        load_model(DATA / "fluid/frozen-leaky", Choices("paddle-tiny"))
 
 
 def test_two_networks_in_one_file_are_refused(tmp_path):

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
-from tests.helpers import EVERYTHING, SHAPES, assert_heads
+from tests.helpers import EVERYTHING, SHAPES, assert_heads, load_network, network_of
 from yolotiny import YolotinyError
-from yolotiny.model.cfg import built_in, load_network, parse_cfg, write_cfg
+from yolotiny.model.cfg import parse_cfg
+from yolotiny.model.cfg_writing import write_cfg
 from yolotiny.model.layers import MaxPool
 from yolotiny.model.numpy_ops import NumpyOperations, forward
+from yolotiny.model.presets import built_in
 
 
 def test_yolov3_tiny_has_darknets_figures():
@@ -29,12 +31,12 @@ def test_numpy_forward_equals_paddle_1_8(arrays):
 
 def test_padded_cells_never_win_a_pool():
     x = -np.array([[[[1.0, 2], [3, 4]]]])
-    assert NumpyOperations({}).max_pool(x, MaxPool((0,), 2, 1, 1)).tolist() == x.tolist()
+    assert NumpyOperations({}).max_pool(x, MaxPool((0,), 2, 1, 0)).tolist() == x.tolist()
 
 
 def test_a_written_cfg_reads_back():
-    network = parse_cfg(EVERYTHING, "all")
-    assert parse_cfg(write_cfg(network), "again") == network
+    cfg = parse_cfg(EVERYTHING, "all")
+    assert parse_cfg(write_cfg(cfg.network, cfg.stated), "again") == cfg
 
 
 @pytest.mark.parametrize(
@@ -51,13 +53,13 @@ def test_a_written_cfg_reads_back():
 )
 def test_cfg_as_people_save_it(tmp_path, save):
     (path := tmp_path / "my net.cfg").write_bytes(save(EVERYTHING))
-    assert load_network(path) == parse_cfg(EVERYTHING, "all")
+    assert load_network(path) == network_of(EVERYTHING)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("activation=relu", "activation=mish", "mish is not supported"),
+        ("activation=relu", "activation=selu", "selu is not supported"),
         ("[dropout]", "[reorg]", "reorg"),
         ("size=5", "dilation=2\nsize=5", "dilation"),
         ("filters=16", "filters=many", "numbers"),

@@ -92,7 +92,7 @@ def test_a_changed_graph_names_the_first_layer(own_bundle):
     reseal(own_bundle)
     found = failures(own_bundle)
     assert "first layer that diverges is conv2d_3" in found["layers model.onnx"]
-    assert "at conv2d_4 it has abs" in found["parameters model.pdmodel"]
+    assert "(abs, which writes relu_4.tmp_0), this operator is not supported" in found["parameters model.pdmodel"]
 
 
 @pytest.mark.parametrize("key", ["head0", "second_head1"])

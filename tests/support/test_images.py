@@ -13,7 +13,7 @@ from PIL import Image
 from tests.helpers import IMAGES
 from yolotiny import YolotinyError
 from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing
-from yolotiny.support.images import image_size, list_images, load_image, load_picture
+from yolotiny.support.images import list_images, load_image, load_picture, read_picture_header
 
 PICTURE = Image.open(IMAGES[1]).convert("RGB")
 BGR = np.asarray(PICTURE)[..., ::-1]
@@ -50,7 +50,7 @@ def test_exif_rotation(kind, tmp_path):
     exif[0x0112] = 6
     (path := tmp_path / "turned").write_bytes(encoded(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif))
     assert gap(load_image(path)) < 3
-    assert image_size(path) == PICTURE.size
+    assert read_picture_header(path).upright_size == PICTURE.size
 
 
 @pytest.mark.parametrize("bits", [12, 16])
@@ -111,15 +111,15 @@ def test_letterbox_fits_any_shape_and_maps_back(width, height, trim):
 )
 def test_normalisations_by_arithmetic(name, red, blue):
     pure_red = np.array([[[[0, 0, 255]]]], np.uint8)
-    assert Preprocessing(1, 1, normalize=name).to_input(pure_red).ravel()[[0, 2]] == pytest.approx(
+    assert Preprocessing(1, 1, normalize=NORMALIZATIONS[name]).to_input(pure_red).ravel()[[0, 2]] == pytest.approx(
         [red, blue], abs=1e-5
     )
-    assert Preprocessing(1, 1, normalize=name, channels="bgr").to_input(pure_red).ravel()[[2, 0]] == pytest.approx(
-        [red, blue], abs=1e-5
-    )
+    assert Preprocessing(1, 1, normalize=NORMALIZATIONS[name], channels="bgr").to_input(pure_red).ravel()[
+        [2, 0]
+    ] == pytest.approx([red, blue], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", NORMALIZATIONS)
 def test_normalising_can_be_undone(name):
-    steps = Preprocessing(1, 1, normalize=name)
+    steps = Preprocessing(1, 1, normalize=NORMALIZATIONS[name])
     assert np.array_equal(steps.to_pixels(steps.to_input(BGR[None].copy())[0]), BGR)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yolotiny import YolotinyError
-from yolotiny.support.text import read_labels, spell_labels
+from yolotiny.support.labels import read_labels, spell_labels
 
 NAMES = ("红细胞", "white cell", "血小板")
 
@@ -15,20 +15,31 @@ def test_labels_as_people_save_them(tmp_path, encoding, gap):
     assert read_labels(tmp_path / "my labels.txt") == NAMES
 
 
-def test_western_accents_are_not_taken_for_chinese(tmp_path):
-    (path := tmp_path / "l").write_bytes("crème\nforêts\n".encode("cp1252"))
-    assert read_labels(path) == ("crème", "forêts")
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1251", ("круг", "квадрат", "треугольник")),
+        ("cp1251", ("Кошка", "мяч")),
+        ("cp1252", ("crème", "forêts")),
+        ("cp1252", ("Größe",)),
+        ("gbk", ("猫", "狗")),
+        ("cp949", ("고양이", "개", "사람")),
+    ],
+)
+def test_short_lists_in_the_code_pages_of_windows(tmp_path, caplog, encoding, names):
+    (path := tmp_path / "l").write_bytes("\r\n".join(names).encode(encoding))
+    assert read_labels(path) == names
+    assert "is not UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("Größe".encode("cp1252"), "ambiguous"),
         (b"\n \n", "no class names"),
         (b"\x01\x02", "binary"),
         (b"a" * 2_000_000, "limit"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_unusable_labels_are_refused(tmp_path, content, words):
     (path := tmp_path / "l").write_bytes(content)

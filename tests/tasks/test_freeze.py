@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,16 +12,17 @@ from tests.helpers import (
     BACKENDS,
     CHECKPOINTS,
     FLUID,
+    NEWER_LAYERS,
     ROOT,
     SHAPES,
     assert_heads,
     python,
+    save_darknet,
     snapshot,
     without,
 )
 from yolotiny.exporting import paddle2onnx_converter, paddle_writer
-from yolotiny.support.extras import require
-from yolotiny.tasks import freeze as pipeline
+from yolotiny.support.extras import installed, require
 
 HEADS = SHAPES / "expected-heads.npz"
 
@@ -44,6 +46,13 @@ def test_every_kind_of_layer_agrees_on_every_backend(everything, tmp_path, optio
     yolotiny.freeze(everything, tmp_path / "b", **options)
     required = ["openvino", "onnxruntime", "opencv"] if options else ["openvino", "paddle"]
     verdict = yolotiny.verify(tmp_path / "b", require=required)
+    assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize("options", [{"end_to_end": True}, {}, {"onnx_only": True}])
+def test_the_newer_layers_agree_on_every_backend(tmp_path, options):
+    yolotiny.freeze(save_darknet(tmp_path, NEWER_LAYERS), tmp_path / "b", **options)
+    verdict = yolotiny.verify(tmp_path / "b")
     assert verdict.passed, verdict
 
 
@@ -151,7 +160,7 @@ def test_another_paddle2onnx_is_never_run(cli, tmp_path, monkeypatch):
     assert (outcome.json["writers"]["onnx"], "own writer" in outcome.err) == ("yolotiny", True)
 
 
-@pytest.mark.skipif(paddle2onnx_converter.obstacle("pdmodel") is not None, reason="paddle2onnx is not installed")
+@pytest.mark.skipif(not installed("paddle2onnx"), reason="paddle2onnx is not installed")
 @pytest.mark.parametrize(
     "body", ["import os; os.abort()", "raise SystemExit(0)", "open(a[2], 'w')", "open(a[2], 'w').write('junk')"]
 )
@@ -177,7 +186,7 @@ def test_a_failed_write_leaves_the_previous_bundle(own_bundle, limit):
 
 def test_a_killed_run_leaves_the_previous_bundle_and_the_next_cleans_up(own_bundle):
     before = snapshot(own_bundle)
-    code = "import os, sys, yolotiny.tasks.freeze as p; p._prove = lambda _: os.kill(os.getpid(), 9); "
+    code = "import os, sys, yolotiny.tasks.freeze as p; p.prove_new_bundle = lambda _: os.kill(os.getpid(), 9); "
     code += "p.freeze('demo', sys.argv[1], onnx_only=True)"
     assert python("-c", code, own_bundle).returncode == -signal.SIGKILL
     assert snapshot(own_bundle) == before
@@ -186,12 +195,13 @@ def test_a_killed_run_leaves_the_previous_bundle_and_the_next_cleans_up(own_bund
 
 
 def test_a_save_with_exchanged_tensors_is_caught(tmp_path, monkeypatch):
-    def exchanging(settings, arrays, *rest):
-        paddle_writer.write_paddle(
-            settings, {**arrays, "conv2d_1.w_0": arrays["conv2d_2.w_0"], "conv2d_2.w_0": arrays["conv2d_1.w_0"]}, *rest
-        )
+    write = paddle_writer.write_paddle
 
-    monkeypatch.setattr(pipeline, "write_paddle", exchanging)
+    def exchanging(model, path):
+        exchanged = {"conv2d_1.w_0": model.weights["conv2d_2.w_0"], "conv2d_2.w_0": model.weights["conv2d_1.w_0"]}
+        write(replace(model, weights={**model.weights, **exchanged}), path)
+
+    monkeypatch.setattr(paddle_writer, "write_paddle", exchanging)
     with pytest.raises(yolotiny.YolotinyError, match=r"conv2d_1\.w_0 holds the values of conv2d_2\.w_0"):
         yolotiny.freeze("demo", tmp_path / "b")
     assert not os.listdir(tmp_path)
@@ -217,6 +227,9 @@ def test_a_bundle_freezes_again_with_its_own_settings(quick_freeze, tmp_path):
         "resize": "stretch",
         "normalize": "unit",
         "channels": "bgr",
+        "interpolation": "linear",
+        "mean": [0, 0, 0],
+        "std": [255, 255, 255],
     }
     assert (manifest["labels"][2], manifest["anchors"][5]) == ("triangle", [1.5, 2])
 

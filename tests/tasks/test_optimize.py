@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import pytest
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.exporting import quantization
-from yolotiny.tasks.optimize import divide
+from yolotiny.measuring.judging import divide
 
 DATA = SHAPES / "instances.json"
 
@@ -59,12 +60,13 @@ def test_int8_that_is_wrong_on_this_machine_falls_back_aloud(optimized, tmp_path
 
 
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):
-    write = quantization.write_int8
-    monkeypatch.setattr(
-        quantization,
-        "write_int8",
-        lambda s, arrays, *rest: write(s, {k: np.flip(v, 0) if v.ndim == 4 else v for k, v in arrays.items()}, *rest),
-    )
+    quantize = quantization.quantize
+
+    def spoiling(model, *rest, **options):
+        flipped = {name: np.flip(array, 0) if array.ndim == 4 else array for name, array in model.weights.items()}
+        return quantize(replace(model, weights=flipped), *rest, **options)
+
+    monkeypatch.setattr(quantization, "quantize", spoiling)
     rows = {row["precision"]: row for row in cli("optimize", own_bundle, "--images", SHAPES / "images", "--json").json}
     assert (rows["fp32"]["kept"], rows["fp32"]["ap50"], rows["int8"]["kept"]) == (True, pytest.approx(1), False)
     assert "int8" not in json.dumps(json.loads((own_bundle / "manifest.json").read_text())["files"])

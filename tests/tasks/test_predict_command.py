@@ -11,7 +11,6 @@ import pytest
 from pycocotools.coco import COCO
 
 from tests.helpers import IMAGES, SHAPES, snapshot
-from yolotiny.predicting import sources
 from yolotiny.support.extras import require
 
 FOLDER = SHAPES / "images"
@@ -92,7 +91,7 @@ def test_video(cli, bundle, tmp_path):
 
 def test_camera(cli, bundle, tmp_path, monkeypatch):
     clip, real = str(write_video(tmp_path / "clip.avi", 9)), cv2.VideoCapture
-    monkeypatch.setattr(sources.cv2, "VideoCapture", lambda source: real(clip if source == 0 else ""))
+    monkeypatch.setattr(cv2, "VideoCapture", lambda source: real(clip if source == 0 else ""))
     assert [row["source"] for row in cli("predict", bundle, "camera:0", "--frames", 4, "--json").lines] == [
         "camera:0"
     ] * 4

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.tasks.train import train
 from yolotiny.training.detection import Detection
-from yolotiny.training.loop import train
 from yolotiny.training.options import Options
 
 data, out = sys.argv[1], Path(sys.argv[2])

@@ -59,6 +59,9 @@ def test_a_rectangular_bgr_run_learns_and_records_its_settings(cli, tmp_path):
     )
     manifest = yolotiny.freeze(tmp_path / "run", tmp_path / "b", onnx_only=True)
     assert manifest["preprocessing"] == {
+        "interpolation": "linear",
+        "mean": [123.675, 116.28, 103.53],
+        "std": [58.395, 57.12, 57.375],
         "width": 192,
         "height": 96,
         "resize": "stretch",

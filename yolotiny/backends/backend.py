@@ -8,25 +8,36 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.model.cells import Cells
+from yolotiny.model.preprocessing import GREY, Preprocessing
+from yolotiny.model.settings import Settings
 
 Heads = list[np.ndarray]
+# The most pictures that go to a card at once.
+GPU_BATCH = 16
 
 
 @dataclass(frozen=True)
 class BackendOptions:
+    """What a backend is opened with."""
+
     # Returns the model file, checked afresh: a backend may load it again long after the Predictor was made.
     model: Callable[[], Path]
-    preprocessing: Preprocessing
+    settings: Settings
     threads: int
-    precision: str = "fp32"
+    arithmetic: Arithmetic = Arithmetic.FP32
     gpu: int | None = None
     # Words a framework's refusal of the model, for the loading that a backend puts off until first use.
     loading: Callable[[], AbstractContextManager[None]] = nullcontext
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.settings.preprocessing
+
 
 class Backend(ABC):
-    """Every method may be called from several threads at once."""
+    """Runs a model on one device. Every method may be called from several threads at once."""
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
@@ -42,3 +53,17 @@ class Backend(ABC):
     def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
         """Run on BGR uint8 [N, H, W, 3]. The backend owns the result, and may reuse it after the block."""
         yield self.raw(self.options.preprocessing.to_input(canvases), streaming=streaming)
+
+    def likely_cells(self, canvases: np.ndarray, floor: float, *, streaming: bool = False) -> list[list[Cells]]:
+        """Run on BGR uint8 [N, H, W, 3], and return for each image and head the cells above an objectness floor."""
+        heads = self.options.settings.network.heads
+        with self.borrow_heads(canvases, streaming=streaming) as outputs:
+            return [
+                [Cells.above(output[image], head, floor) for output, head in zip(outputs, heads, strict=True)]
+                for image in range(len(canvases))
+            ]
+
+    def run_blank(self) -> None:
+        """Run one grey picture. Some libraries load lazily, so only this shows that they work."""
+        width, height = self.options.settings.size
+        self.likely_cells(np.full((1, height, width, 3), GREY, np.uint8), 0)

@@ -9,6 +9,8 @@ from yolotiny.backends.backend import Backend, BackendOptions, Heads
 
 
 class OpenCvBackend(Backend):
+    """One network, which one thread at a time may use."""
+
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         # OpenCV has one pool for the whole process, so it is only ever made smaller.

@@ -1,33 +1,29 @@
-"""Open a bundle, hand out its files only after checking them, and replace one safely."""
+"""Open a bundle, and hand out its files only after checking them."""
 
 import json
-import mmap
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yolotiny.bundle.manifest import (
-    ALL_FILES,
-    FORMAT,
-    ONNX_MODEL,
-    PADDLE_GRAPHS,
-    PADDLE_PARAMETERS,
-    FileEntry,
-    Manifest,
-    seal,
-)
+import numpy as np
+
+from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, seal
+from yolotiny.bundle.names import MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
+from yolotiny.bundle.versions import check_format_version, migrated
 from yolotiny.errors import DamagedBundleError, YolotinyError, gist
-from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.formats.damage import NOT_CHECKPOINTS
-from yolotiny.formats.tensor_files import GRAPH_HASH_KEY, RECORD_KEY, onnx_parts
-from yolotiny.importing.loading import check_format_version
-from yolotiny.importing.scanning import MANIFEST, kind_of, locate, scan
-from yolotiny.support.files import PathLike, read_bytes, replacing, sha256
+from yolotiny.formats.checkpoint import MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format
+from yolotiny.formats.frozen import read_frozen
+from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of, locate
+from yolotiny.formats.onnx_files import OnnxFile, onnx_problem, read_onnx
+from yolotiny.formats.tensor_files import RECORD_KEY
+from yolotiny.model.settings import Model, Settings
+from yolotiny.support.files import PathLike, read_bytes
 
 RESTORE = "Copy the bundle again, or freeze it again."
-_MAX_MANIFEST_BYTES = 16 << 20
+MAX_MANIFEST_BYTES = 16 << 20
+
+
+class NotABundleError(YolotinyError):
+    """A path holds something other than a bundle."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +32,21 @@ class Bundle:
 
     path: Path
     manifest: Manifest
-    # Whether the manifest still has the hash that was written into it.
-    sealed: bool = True
+    # The hash that was written into the manifest, and whether the manifest still has it.
+    sha256: str
+    sealed: bool
     lone: bool = False
 
+    @property
+    def settings(self) -> Settings:
+        return self.manifest.settings
+
     def locate(self, name: str) -> Path:
+        """Return the path of one of its files."""
         return self.path if self.lone else self.path / name
 
     def has(self, name: str) -> bool:
+        """Say whether a file is both listed and there."""
         return name in self.manifest.files and self.locate(name).is_file()
 
     @property
@@ -52,7 +55,7 @@ class Bundle:
 
     @property
     def paddle_graph(self) -> str | None:
-        return next((name for name in PADDLE_GRAPHS.values() if name in self.manifest.files), None)
+        return next((name for name in PADDLE_GRAPHS if name in self.manifest.files), None)
 
     def fault(self, name: str) -> str | None:
         """Say how a file differs from its entry in the manifest."""
@@ -64,13 +67,15 @@ class Bundle:
             return f"{path} is missing or unreadable ({error.strerror})."
         if found == expected:
             return None
-        if (kind := kind_of(path)) in ("lfs", "html", "empty"):
+        if (kind := kind_of(path)) in PLACEHOLDERS:
             return f"{path} {NOT_CHECKPOINTS[kind]}"
         if found.bytes != expected.bytes:
-            return f"{path} has {found.bytes:,} bytes; it was frozen with {expected.bytes:,}."
+            cause = "is truncated: it has" if found.bytes < expected.bytes else "has"
+            return f"{path} {cause} {found.bytes:,} bytes; it was frozen with {expected.bytes:,}."
         return f"{path} has changed since it was frozen: its SHA-256 hash differs from the manifest's."
 
     def checked(self, name: str) -> Path:
+        """Return the path of a file, once its size and hash have been checked."""
         if name not in self.manifest.files:
             raise YolotinyError(f"{self.path} has no {name}. Give the whole bundle folder, or freeze it again.")
         if fault := self.fault(name):
@@ -78,6 +83,7 @@ class Bundle:
         return self.locate(name)
 
     def require_sealed(self) -> "Bundle":
+        """Return this bundle, unless its manifest was changed."""
         if not self.sealed:
             raise DamagedBundleError(
                 f"{self.locate(MANIFEST)} was edited or damaged: its SHA-256 hash no longer matches its content. "
@@ -85,95 +91,95 @@ class Bundle:
             )
         return self
 
+    def read_parameters(self) -> Checkpoint:
+        """Read the parameters from a model file whose hash is right."""
+        if self.paddle_graph and not self.has(ONNX_MODEL):
+            return read_frozen(self.checked(self.paddle_graph), self.checked(PADDLE_PARAMETERS))
+        path = self.checked(ONNX_MODEL)
+        return read_onnx(read_bytes(path, MAX_CHECKPOINT_BYTES), str(path))
 
-def _parse(text: str | bytes, path: Path) -> tuple[Manifest, bool]:
+    def read_model(self) -> Model:
+        """Return the model that was frozen."""
+        checkpoint = self.require_sealed().read_parameters()
+        checkpoint.require_sound()
+        stored = checkpoint.named()
+        weights = {name: np.require(stored[name].array, requirements="A") for name in self.settings.network.shapes()}
+        return Model(self.settings, weights)
+
+
+def _with_manifest(path: Path, text: str | bytes, manifest_path: Path) -> Bundle:
     try:
         content = json.loads(text)
-        check_format_version(content, path)
+        check_format_version(content, manifest_path)
         if content["format"] != FORMAT:
             raise ValueError("it is not a yolotiny manifest")
-        return Manifest.from_json(content), content["sha256"] == seal(content)
     except MALFORMED as error:
-        raise DamagedBundleError(f"{path} is damaged: {gist(error)}. {RESTORE}") from error
+        kind = kind_of(manifest_path)
+        cause = NOT_CHECKPOINTS[kind] if kind in PLACEHOLDERS else f"is damaged: {gist(error)}. {RESTORE}"
+        raise DamagedBundleError(f"{manifest_path} {cause}") from error
+    try:
+        manifest = Manifest.from_json(migrated(content, manifest_path))
+        return Bundle(path, manifest, content["sha256"], content["sha256"] == seal(content))
+    except (*MALFORMED, YolotinyError) as error:
+        raise DamagedBundleError(f"{manifest_path} is damaged: {gist(error)}. {RESTORE}") from error
 
 
 def _open_onnx(path: Path) -> Bundle:
     try:
-        with path.open("rb") as file:
-            graph, metadata = onnx_parts(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-    except (*MALFORMED, OSError) as error:
-        raise DamagedBundleError(f"{path} is a damaged ONNX model: {gist(error)}. {RESTORE}") from error
-    if RECORD_KEY not in metadata:
+        file = OnnxFile.of(read_bytes(path, MAX_CHECKPOINT_BYTES))
+    except MALFORMED as error:
+        raise DamagedBundleError(f"{onnx_problem(path, error)} {RESTORE}") from error
+    if RECORD_KEY not in file.metadata:
         raise YolotinyError(
             f"{path} carries no yolotiny manifest, so its anchors and labels are unknown. "
             f"Give the bundle folder or its {ONNX_MODEL}, made by `yolotiny-freeze --onnx`."
         )
-    if metadata.get(GRAPH_HASH_KEY) != sha256(graph):
+    if not file.unchanged:
         raise DamagedBundleError(f"{path} has changed since it was frozen: its SHA-256 hash differs. {RESTORE}")
-    manifest, sealed = _parse(metadata[RECORD_KEY], path)
-    return Bundle(path, replace(manifest, files={ONNX_MODEL: FileEntry.of(path)}), sealed, lone=True)
+    bundle = _with_manifest(path, file.metadata[RECORD_KEY], path)
+    return replace(bundle, manifest=replace(bundle.manifest, files={ONNX_MODEL: FileEntry.of(path)}), lone=True)
 
 
-class NotABundleError(YolotinyError):
-    pass
+def require_manifest(source: PathLike) -> None:
+    """Refuse a bundle folder that has lost its manifest, though its `model.onnx` could still be opened alone."""
+    path = locate(source)
+    if (path / REFERENCE).exists() and not (path / MANIFEST).exists():
+        raise DamagedBundleError(f"{path / MANIFEST} is missing. {RESTORE}")
+
+
+def _not_a_bundle(source: PathLike, path: Path) -> YolotinyError:
+    kinds = [kind_of(file) for file in path.iterdir()] if path.is_dir() else [kind_of(path)]
+    if any(kind is not Kind.ABSENT and kind not in NOT_CHECKPOINTS for kind in kinds):
+        return NotABundleError(
+            f"{source} is a checkpoint, not a bundle. "
+            f'Freeze it first: yolotiny-freeze --weights "{source}" --onnx --out bundle'
+        )
+    detail = "Check the path." if path.is_dir() else f"It {NOT_CHECKPOINTS.get(kinds[0], 'is not a regular file.')}"
+    return NotABundleError(f"{source} is not a bundle: it has no {MANIFEST}. {detail}")
 
 
 def open_bundle(source: PathLike) -> Bundle:
+    """Open a bundle by its folder, its manifest, its Paddle model, or its `model.onnx` alone."""
     path = locate(source)
-    if path.name in (MANIFEST, PADDLE_PARAMETERS, *PADDLE_GRAPHS.values()) and (path.parent / MANIFEST).is_file():
+    if path.name in (MANIFEST, PADDLE_PARAMETERS, *PADDLE_GRAPHS) and (path.parent / MANIFEST).is_file():
         path = path.parent
     if (path / MANIFEST).is_file():
-        return Bundle(path, *_parse(read_bytes(path / MANIFEST, _MAX_MANIFEST_BYTES), path / MANIFEST))
-    if kind_of(onnx := path / ONNX_MODEL if path.is_dir() else path) == "onnx":
+        return _with_manifest(path, read_bytes(path / MANIFEST, MAX_MANIFEST_BYTES), path / MANIFEST)
+    onnx = path / ONNX_MODEL if path.is_dir() else path
+    if kind_of(onnx) is Kind.ONNX:
         return _open_onnx(onnx)
-    checkpoint = scan(source)
-    if checkpoint.format == "unknown":
-        raise NotABundleError(f"{source} is not a bundle: it has no {MANIFEST}. {checkpoint.problems[0]}")
-    raise NotABundleError(
-        f"{source} is a checkpoint ({checkpoint.format}), not a bundle. "
-        f'Freeze it first: yolotiny-freeze --weights "{source}" --onnx --out bundle'
-    )
+    require_manifest(path)
+    raise _not_a_bundle(source, path)
 
 
-def _own_files(out: Path) -> set[str]:
-    """The files of the bundle at `out`. Anything that is not a bundle or an empty folder is refused."""
-    if not out.is_dir() or not any(out.iterdir()):
-        return set()
-    text = read_bytes(out / MANIFEST, _MAX_MANIFEST_BYTES) if (out / MANIFEST).is_file() else b""
-    try:
-        content = json.loads(text)
-        if content["format"] == FORMAT:
-            return {MANIFEST, *content["files"]}
-    except MALFORMED:
-        # Freezing again is the cure for a damaged manifest, so that must not stand in its way.
-        if f'"{FORMAT}"'.encode() in text:
-            return {MANIFEST, *ALL_FILES}
-    raise YolotinyError(f"{out} is not empty and is not a yolotiny bundle, so it is left alone. Choose another --out.")
+def has_manifest(folder: Path) -> bool:
+    """Say whether a folder has a manifest of ours, even a damaged one. Other tools use that file name too."""
+    path = folder / MANIFEST
+    return path.is_file() and f'"{FORMAT}"'.encode() in read_bytes(path, MAX_MANIFEST_BYTES)
 
 
-@contextmanager
-def replacing_bundle(out: PathLike) -> Iterator[Path]:
-    """Yield a folder that replaces `out` in one step. Files that the user put into an old bundle are carried over."""
-    target = Path(out)
-    own = _own_files(target)
-    if target.resolve() in (Path.cwd(), *Path.cwd().parents):
-        raise YolotinyError(f"{out} is or holds the current folder, which cannot be replaced. Choose another --out.")
-    with replacing(target, folder=True) as draft:
-        yield draft
-        for entry in target.iterdir() if target.is_dir() else ():
-            if entry.name in own:
-                continue
-            if (draft / entry.name).exists():
-                raise YolotinyError(f"{entry} is not part of the bundle and would be overwritten. Move it away first.")
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, draft / entry.name, symlinks=True)
-            else:
-                shutil.copy2(entry, draft / entry.name, follow_symlinks=False)
-
-
-def finish_bundle(draft: Path, manifest: Manifest) -> Bundle:
-    """Record every file in `draft`, write the manifest, and open the result as any reader would."""
-    files = {path.name: FileEntry.of(path) for path in draft.iterdir() if path.name != MANIFEST}
-    text = json.dumps(replace(manifest, files=files).to_json(), indent=1, ensure_ascii=False) + "\n"
-    (draft / MANIFEST).write_bytes(text.encode("utf-8", "backslashreplace"))
-    return open_bundle(draft).require_sealed()
+def read_as_checkpoint(folder: Path) -> Checkpoint:
+    """Read a bundle's parameters and its record, to freeze or train from."""
+    checkpoint = open_bundle(folder).read_parameters()
+    recorded = json.loads(read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES))
+    return replace(checkpoint, format=Format.BUNDLE, recorded=recorded)

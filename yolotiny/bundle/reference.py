@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.bundle import RESTORE
+from yolotiny.bundle.bundle import RESTORE, Bundle
+from yolotiny.bundle.names import REFERENCE
 from yolotiny.errors import DamagedBundleError, gist
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.model.layers import Block
+from yolotiny.model.blocks import Block, Weights
 from yolotiny.model.network import Network
-from yolotiny.model.numpy_ops import Arrays, forward
-from yolotiny.model.settings import Settings
+from yolotiny.model.numpy_ops import forward
+from yolotiny.model.settings import Model
 
 _TOLERANCE = 1e-3
 # Above this magnitude float32 rounding alone nears the tolerance, which then grows in proportion.
@@ -22,6 +23,8 @@ _USUAL_PEAK = 50
 
 @dataclass(frozen=True)
 class Case:
+    """An input, and the heads that it must give."""
+
     image: np.ndarray
     heads: list[np.ndarray]
 
@@ -36,13 +39,15 @@ class Case:
         return Case(self.image[:1], [head[:1] for head in self.heads])
 
     def relative_error(self, heads: Sequence[np.ndarray]) -> float:
-        """The root mean square error over that of the reference: the measure for lower precisions."""
+        """Return the root mean square error over that of the reference: the measure for lower precisions."""
         error = sum(float(np.square(got - want).sum()) for got, want in zip(heads, self.heads, strict=True))
         return float(np.sqrt(error / max(sum(float(np.square(head).sum()) for head in self.heads), 1e-30)))
 
 
 @dataclass(frozen=True)
 class Reference:
+    """What a model must compute."""
+
     # One image at the bundle's size, and three at another.
     main: Case
     second: Case
@@ -59,22 +64,24 @@ def difference(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
 
 
 def sample(output: np.ndarray) -> np.ndarray:
+    """Reduce a layer's output to each channel's mean and two corners, which is enough to see it go wrong."""
     return np.stack([output[0].mean((1, 2)), output[0, :, 0, 0], output[0, :, -1, -1]])
 
 
 def sampled_forward(
-    network: Network, arrays: Arrays, image: np.ndarray
+    network: Network, weights: Weights, image: np.ndarray
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """Run the network, and return its heads and a sample of each block's output."""
     layers = {}
 
     def observe(block: Block, output: np.ndarray) -> None:
         layers[block.name] = sample(output)
 
-    return forward(network, arrays, image, observe=observe), layers
+    return forward(network, weights, image, observe=observe), layers
 
 
 def _pictures(count: int, width: int, height: int) -> np.ndarray:
-    """Patches at several scales, which drive the layers more as photographs do than plain noise would."""
+    """Draw patches at several scales, which drive the layers more as photographs do than noise would."""
     random = np.random.RandomState(0)
     total = np.zeros((count, height, width, 3), np.int32)
     for cell, weight in ((61, 8), (23, 4), (7, 3), (1, 1)):
@@ -84,15 +91,21 @@ def _pictures(count: int, width: int, height: int) -> np.ndarray:
     return (total // 16).astype(np.uint8)
 
 
-def make_reference(settings: Settings, arrays: Arrays) -> Reference:
-    network = settings.network
-    to_input = settings.preprocessing.to_input
-    step = settings.network.size_step
-    other = (5 * step, 3 * step) if settings.size != (5 * step, 3 * step) else (3 * step, 4 * step)
-    main = to_input(_pictures(1, *settings.size))
-    second = to_input(_pictures(3, *other))
-    heads, layers = sampled_forward(network, arrays, second)
-    return Reference(Case(main, forward(network, arrays, main)), Case(second, heads), layers)
+def seeded_case(model: Model, size: tuple[int, int]) -> Case:
+    """Run one seeded picture of this size through the NumPy forward pass."""
+    image = model.settings.preprocessing.to_input(_pictures(1, *size))
+    return Case(image, forward(model.network, model.weights, image))
+
+
+def make_reference(model: Model) -> Reference:
+    """Compute the reference for a model."""
+    step = model.network.size_step
+    other_size = (5 * step, 3 * step)
+    if other_size == model.settings.size:
+        other_size = (3 * step, 4 * step)
+    second = model.settings.preprocessing.to_input(_pictures(3, *other_size))
+    heads, layers = sampled_forward(model.network, model.weights, second)
+    return Reference(seeded_case(model, model.settings.size), Case(second, heads), layers)
 
 
 def write_reference(reference: Reference, path: Path) -> None:
@@ -112,3 +125,10 @@ def read_reference(path: Path, network: Network) -> Reference:
             return Reference(main, second, {block.name: stored[f"layer_{block.name}"] for block in network.live_blocks})
     except (*MALFORMED, OSError, EOFError, zipfile.BadZipFile) as error:
         raise DamagedBundleError(f"{path} is damaged: {gist(error)}. {RESTORE}") from error
+
+
+def reference_of(bundle: Bundle) -> Reference:
+    """Return a bundle's stored reference. A lone ONNX file has none, so it is computed from the parameters."""
+    if bundle.lone:
+        return make_reference(bundle.read_model())
+    return read_reference(bundle.checked(REFERENCE), bundle.settings.network)

@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from typing import Annotated
 
 from yolotiny.cli import flags
@@ -16,20 +17,17 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Time each backend and kept precision: latency, throughput, stages, cold start and memory."""
-    from yolotiny.measuring.timing import STAGES, bench
+    from yolotiny.measuring.timing import STAGES
+    from yolotiny.tasks.bench import bench
 
     report = bench(bundle, images, runs, backend, device, precision, threads)
     if as_json:
-        print_json(report)
+        print_json(asdict(report))
         return
     header = ("backend", "precision", "median ms", "p99 ms", "images/s", *STAGES, "cold start s", "MB")
-    rows = (
-        (
-            *(row["backend"], row["precision"]),
-            *(figure(row[key], ".1f") for key in ("median_ms", "p99_ms", "images_per_second")),
-            *(figure(row["stages_ms"][stage], ".2f") for stage in STAGES),
-            *(figure(row["cold_start_s"], ".2f"), figure(row["memory_mb"], ".0f")),
-        )
-        for row in report["rows"]
-    )
-    print(report["machine"], table(header, rows, right=range(2, len(header))), sep="\n")
+    rows = []
+    for row in report.rows:
+        speeds = [figure(value, ".1f") for value in (row.median_ms, row.p99_ms, row.images_per_second)]
+        times = [figure(value, ".2f") for value in (*row.stages_ms.values(), row.cold_start_s)]
+        rows.append((row.backend, row.precision, *speeds, *times, figure(row.memory_mb, ".0f")))
+    print(report.machine, table(header, rows, right=range(2, len(header))), sep="\n")

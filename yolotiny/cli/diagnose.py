@@ -1,6 +1,8 @@
 from dataclasses import asdict
+from typing import Annotated
 
 from yolotiny.cli import flags
+from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json
 
 
@@ -9,16 +11,17 @@ def command(
     images: flags.Images = None,
     data: flags.Data = None,
     split: flags.Split = None,
+    sheet: Annotated[str | None, option("--sheet", "PNG", "Draw a few pictures under each likely setting.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Find wrong anchors, masks, normalisation or label order, and print the command that mends them."""
     from yolotiny.support.text import printable
     from yolotiny.tasks.diagnose import diagnose
 
-    result = diagnose(bundle, images=images, data=data, split=split)
+    result = diagnose(bundle, images=images, data=data, split=split, sheet=sheet)
     if as_json:
         print_json(asdict(result))
-    else:
-        print(
-            printable("\n".join([*result.notes, f"Run: {result.command}" if result.command else "Nothing to change."]))
-        )
+        return
+    untested = f"Not tested, or not told apart from another value: {', '.join(result.untested)}."
+    advice = f"Run: {result.command}" if result.command else "Nothing to change."
+    print(printable("\n".join([*result.notes, untested, advice])))

@@ -4,7 +4,7 @@ from typer import Argument
 
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
-from yolotiny.cli.output import print_json
+from yolotiny.cli.output import print_written
 
 
 def command(
@@ -25,4 +25,4 @@ def command(
 
     protect_inputs(out, image)
     save_image(out, feature_picture(open_bundle(bundle), image, layer, limit))
-    print_json({"written": [out]}) if as_json else print(f"Wrote {out}")
+    print_written(out, as_json)

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 
 def option(name: str, metavar: str | None, text: str, panel: str | None = None, **extra: Any) -> Any:
+    """Declare a flag."""
     return Option(name, metavar=metavar, help=text, rich_help_panel=panel, **extra)
 
 
@@ -16,8 +17,14 @@ Json = Annotated[bool, option("--json", None, "Print JSON alone on standard outp
 Bundle = Annotated[str, Argument(metavar="BUNDLE", help="A bundle folder, or its model.onnx.")]
 Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint in any supported format, or a bundle.")]
 
-Arch = Annotated[str | None, option("--arch", "NAME|CFG", "paddle-tiny, yolov3-tiny, or a Darknet cfg file.")]
-Labels = Annotated[str | None, option("--labels", "FILE", "Class names, one on each line; or a,b,c.", SETTINGS)]
+_ARCH = (
+    "A frozen model, a Darknet cfg, or a built-in: paddle-tiny, yolov3-tiny, ppyolo-tiny, yolov3-mobilenet-v1, "
+    "yolov3-mobilenet-v3."
+)
+Arch = Annotated[str | None, option("--arch", "NAME|FILE", _ARCH)]
+Labels = Annotated[
+    str | None, option("--labels", "FILE", "Class names: a text, YAML or COCO file, or a,b,c.", SETTINGS)
+]
 Size = Annotated[str | None, option("--size", "416|WxH", "The network's input size.", SETTINGS)]
 Anchors = Annotated[str | None, option("--anchors", "W,H,...", "Anchor sizes in input pixels.", SETTINGS)]
 Masks = Annotated[
@@ -36,17 +43,17 @@ Backend = Annotated[
 ]
 Device = Annotated[str, option("--device", "DEVICE", "auto, cpu (or -1), cuda:N, or several cards as 0,1.", RUNNING)]
 Precision = Annotated[
-    str, option("--precision", "NAME", "auto, fp32, bf16, fp16 or int8; each also with +trim.", RUNNING)
+    str, option("--precision", "NAME", "auto, fp32, tf32, bf16, fp16 or int8; each also with +trim.", RUNNING)
 ]
 Threads = Annotated[
     int | None, option("--threads", "N", "CPU threads; by default, all that the container allows.", RUNNING)
 ]
 
-_DATA = "A COCO JSON file, a VOC folder, a YOLO-txt folder, or a list of `path x1,y1,x2,y2,class ...`."
+_DATA = "Labelled pictures: the data set's folder, or the file that describes it (COCO, VOC, YOLO, LabelMe and others)."
 Data = Annotated[str | None, option("--data", "PATH", _DATA)]
 RequiredData = Annotated[str, option("--data", "PATH", _DATA)]
 Images = Annotated[
     str | None, option("--images", "DIR", "The pictures: those of --data, or unlabelled ones without it.")
 ]
 DataImages = Annotated[str | None, option("--images", "DIR", "Where the pictures of --data are, if not beside it.")]
-Split = Annotated[str | None, option("--split", "NAME", "A split of a VOC or YOLO folder, such as test.")]
+Split = Annotated[str | None, option("--split", "NAME", "A split of --data, such as test.")]

@@ -1,80 +1,122 @@
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from yolotiny.cli import flags
+from yolotiny.cli.config import FreezeConfig
 from yolotiny.cli.flags import option
-from yolotiny.cli.output import print_json, table
+from yolotiny.cli.output import checks_table, print_json, table
 from yolotiny.errors import some
 
 if TYPE_CHECKING:
     from yolotiny.bundle.manifest import Manifest
+    from yolotiny.model.settings import Settings
 
 _FILES = "Files to write"
-_ROWS_SHOWN = 3
+_KERNELS_SHOWN = 3
+# A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
+_NEED_CONFIRMING = ("size", "anchors", "masks", "normalize", "channels", "resize")
+_EVALUATION_SCORE = 0.05
+
+Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint or a frozen model, a run or a bundle.")]
+Out = Annotated[str, option("--out", "DIR", "The bundle to make or replace.")]
+Interpolation = Annotated[
+    str | None, option("--interpolation", "NAME", "nearest, linear, cubic, area or lanczos.", flags.SETTINGS)
+]
+Mean = Annotated[
+    str | None, option("--mean", "R,G,B", "With --std, in place of --normalize: 0.485,... or 123.7,...", flags.SETTINGS)
+]
+Std = Annotated[str | None, option("--std", "R,G,B", "The divisors that go with --mean.", flags.SETTINGS)]
+Images = Annotated[
+    str | None, option("--images", "DIR", "Pictures to infer the normalisation and to audit with.", flags.SETTINGS)
+]
+AcceptSuspect = Annotated[bool, option("--accept-suspect", None, "Freeze weights that the audit would refuse.")]
+Onnx = Annotated[bool, option("--onnx", None, "Also write model.onnx.", _FILES)]
+OnnxOnly = Annotated[bool, option("--onnx-only", None, "Write ONNX alone, without Paddle.", _FILES)]
+EndToEnd = Annotated[bool, option("--end-to-end", None, "Also write models from pixels to boxes.", _FILES)]
+PaddleFormat = Annotated[str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)]
 
 
-def _describe(manifest: "Manifest") -> str:
-    settings = manifest.settings
-    tensors = manifest.tensors
+def _settings_table(settings: "Settings") -> str:
     network = settings.network
     values = {
         "arch": f"{network.name}, {network.classes} classes, {network.flops(*settings.size) / 1e9:.2f} GFLOP",
         "labels": some(settings.labels),
         **settings.spelled(),
     }
-    kernels = [entry for entry in tensors if len(entry.shape) == 4][:_ROWS_SHOWN]
-    rows = [(e.name, list(e.shape), f"{e.payload_bytes:,}", f"{e.stored_bytes:,}") for e in kernels]
-    totals = sum(entry.payload_bytes for entry in tensors), sum(entry.stored_bytes for entry in tensors)
-    rows.append((f"all {len(tensors)}", "", *(f"{total:,}" for total in totals)))  # type: ignore[arg-type]
-    parts = [
-        table(
-            ("setting", "origin", "value"), ((name, settings.origins[name], value) for name, value in values.items())
-        ),
-        table(("parameter", "shape", "payload bytes", "stored bytes"), rows, right=(2, 3)),
-    ]
-    return "\n\n".join(parts + [f"Pruned, since nothing reads them: {some(manifest.pruned)}"] * bool(manifest.pruned))
+    rows = []
+    for name, value in values.items():
+        setting = "normalize" if name in ("mean", "std") else name
+        file = settings.read_from.get(setting)
+        rows.append((name, f"read from {file}" if file else settings.origins[setting], value))
+    return table(("setting", "origin", "value"), rows)
+
+
+def _parameters_table(manifest: "Manifest") -> str:
+    tensors = manifest.tensors
+    kernels = [entry for entry in tensors if len(entry.shape) == 4][:_KERNELS_SHOWN]
+    rows = [(entry.name, str(list(entry.shape)), entry.payload_bytes, entry.stored_bytes) for entry in kernels]
+    payload = sum(entry.payload_bytes for entry in tensors)
+    rows.append((f"all {len(tensors)}", "", payload, sum(entry.stored_bytes for entry in tensors)))
+    spelled = ((name, shape, f"{payload:,}", f"{stored:,}") for name, shape, payload, stored in rows)
+    return table(("parameter", "shape", "payload bytes", "stored bytes"), spelled, right=(2, 3))
+
+
+def _closing_lines(settings: "Settings", out: str) -> list[str]:
+    """Say what nobody confirmed, and how to confirm it."""
+    from yolotiny.model.settings import Origin
+
+    lines = []
+    if settings.score < _EVALUATION_SCORE and settings.origins["score"] is Origin.READ:
+        lines.append(f"The score of {settings.score:g} suits measuring AP. To see only sure boxes, use --score 0.5.")
+    if assumed := [name for name in _NEED_CONFIRMING if settings.origins[name] is Origin.ASSUMED]:
+        bundle = shlex.quote(out)
+        lines.append(f"Only assumed, since weights do not store them: {', '.join(assumed)}.")
+        lines.append(
+            f"To confirm them: yolotiny diagnose {bundle} --data DATA  (no labels: --images DIR --sheet sheet.png)"
+        )
+    return lines
 
 
 def command(
-    weights: Annotated[
-        str, option("--weights", "PATH|demo", "A checkpoint in any supported format, a run or a bundle.")
-    ],
-    out: Annotated[str, option("--out", "DIR", "The bundle to make or replace.")] = "bundle",
+    weights: Weights,
+    out: Out = "bundle",
     arch: flags.Arch = None,
     labels: flags.Labels = None,
     size: flags.Size = None,
     anchors: flags.Anchors = None,
     masks: flags.Masks = None,
     normalize: flags.Normalize = None,
+    mean: Mean = None,
+    std: Std = None,
     channels: flags.Channels = None,
     resize: flags.Resize = None,
-    images: Annotated[
-        str | None, option("--images", "DIR", "Infer the normalisation from these pictures.", flags.SETTINGS)
-    ] = None,
+    interpolation: Interpolation = None,
+    images: Images = None,
     score: flags.Score = None,
     nms: flags.Nms = None,
-    onnx: Annotated[bool, option("--onnx", None, "Also write model.onnx.", _FILES)] = False,
-    onnx_only: Annotated[bool, option("--onnx-only", None, "Write ONNX alone, without Paddle.", _FILES)] = False,
-    end_to_end: Annotated[
-        bool, option("--end-to-end", None, "Also write models from pixels to boxes.", _FILES)
-    ] = False,
-    paddle_format: Annotated[
-        str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)
-    ] = "pdmodel",
+    accept_suspect: AcceptSuspect = False,
+    onnx: Onnx = False,
+    onnx_only: OnnxOnly = False,
+    end_to_end: EndToEnd = False,
+    paddle_format: PaddleFormat = "pdmodel",
+    config: FreezeConfig = None,
     as_json: flags.Json = False,
 ) -> None:
     """Turn a checkpoint into a proven bundle, or refuse and name the cause."""
-    from yolotiny.importing.loading import Choices
-    from yolotiny.tasks.freeze import Outputs, build_bundle
+    from yolotiny.importing.choosing import Choices
+    from yolotiny.tasks.freeze import choose_formats, freeze_checkpoint
 
-    choices = Choices(arch, labels, size, anchors, masks, normalize, channels, resize, score, nms)
-    manifest, checks = build_bundle(
-        weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images
+    choices = Choices(
+        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std
     )
+    formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
+    frozen = freeze_checkpoint(weights, out, choices, formats, images, accept_suspect)
+    manifest = frozen.manifest
     if as_json:
         print_json(manifest.to_json())
         return
-    print(_describe(manifest), end="\n\n")
-    print(table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in checks)))
-    print(f"\nWrote {out}: {', '.join(sorted(manifest.files))}")
-    if "assumed" in (manifest.settings.origins[name] for name in ("masks", "normalize")):
-        print("Weights cannot confirm an assumed setting; `yolotiny diagnose` tests them on your pictures.")
+    parts = [_settings_table(manifest.settings), _parameters_table(manifest)]
+    if manifest.pruned:
+        parts.append(f"Pruned, since nothing reads them: {some(manifest.pruned)}")
+    parts += [checks_table(frozen.checks), f"Wrote {out}: {', '.join(sorted(manifest.files))}"]
+    print("\n\n".join(parts), *_closing_lines(manifest.settings, out), sep="\n")

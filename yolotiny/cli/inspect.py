@@ -1,55 +1,48 @@
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import figure, table
 from yolotiny.errors import YolotinyError, some
 
-_STATISTICS = ("min", "max", "mean", "std")
+if TYPE_CHECKING:
+    from yolotiny.tasks.inspect import Comparison, Listing
 
 
-def _listing(report: dict[str, Any]) -> list[str]:
-    header = ("name", "role", "shape", "dtype", "payload", "stored", *_STATISTICS)
-    rows = [
-        (
-            *(row[key] for key in header[:4]),
-            *(f"{row[key]:,}" for key in ("payload_bytes", "stored_bytes")),
-            *(figure(row[key], ".4g") for key in _STATISTICS),
-        )
-        for row in report["tensors"]
-    ]
-    lines = [f"{report['path']}: {report['format']}", table(header, rows, right=range(4, 10))]
-    lines += [f"{row['name']} = {row['values']}" for row in report["tensors"] if "values" in row]
+def _listing(report: "Listing") -> list[str]:
+    header = ("name", "role", "shape", "dtype", "payload", "stored", "min", "max", "mean", "std")
+    rows = []
+    for row in report.tensors:
+        sizes = f"{row.payload_bytes:,}", f"{row.stored_bytes:,}"
+        statistics = [figure(value, ".4g") for value in (row.min, row.max, row.mean, row.std)]
+        rows.append((row.name, row.role, list(row.shape), row.dtype, *sizes, *statistics))
+    lines = [f"{report.path}: {report.format}", table(header, rows, right=range(4, 10))]
+    lines += [f"{row.name} = {row.values}" for row in report.tensors if row.values is not None]
+    totals = report.totals
     lines.append(
-        "{tensors:,} tensors, {values:,} values, {payload_bytes:,} payload and {stored_bytes:,} stored bytes".format(
-            **report["totals"]
-        )
+        f"{totals.tensors:,} tensors, {totals.values:,} values, "
+        f"{totals.payload_bytes:,} payload and {totals.stored_bytes:,} stored bytes"
     )
-    if network := report["architecture"]:
-        size = "{}x{}".format(*network["size"])
+    if network := report.architecture:
+        width, height = network.size
         lines.append(
-            f"Fits {network['name']}: {network['classes']} classes, {network['flops'] / 1e9:.2f} GFLOP at {size}"
+            f"Fits {network.name}: {network.classes} classes, {network.flops / 1e9:.2f} GFLOP at {width}x{height}"
         )
-        lines += [f"  stride {head['stride']}: anchors {head['anchors']}" for head in network["heads"]]
-        lines += [f"  unread layers: {some(network['unread_layers'])}"] * bool(network["unread_layers"])
-    lines += [
-        f"{name}: {some(value, 10) if name == 'labels' else value}"
-        for name, value in (report["settings"] or {}).items()
-    ]
-    return lines + report["notes"]
+        lines += [f"  stride {head.stride}: anchors {list(map(list, head.anchors))}" for head in network.heads]
+        if network.unread_layers:
+            lines.append(f"  unread layers: {some(network.unread_layers)}")
+    for name, value in (report.settings or {}).items():
+        lines.append(f"{name}: {some(value, 10) if isinstance(value, list) else value}")
+    return lines + report.notes
 
 
-def _differences(report: dict[str, Any], first: str, second: str) -> list[str]:
-    rows = [(entry["name"], entry["detail"]) for entry in report["changed"]]
-    rows += [
-        (name, f"only in {path}")
-        for path, key in ((first, "only_in_first"), (second, "only_in_second"))
-        for name in report[key]
-    ]
-    return [table(("name", "difference"), sorted(rows))] * bool(rows) + [
-        f"{report['same']} tensors are identical; {len(rows)} differ."
-    ]
+def _differences(report: "Comparison", first: str, second: str) -> list[str]:
+    rows = [(change.name, change.detail) for change in report.changed]
+    rows += [(name, f"only in {first}") for name in report.only_in_first]
+    rows += [(name, f"only in {second}") for name in report.only_in_second]
+    summary = f"{report.same} tensors are identical; {len(rows)} differ."
+    return [table(("name", "difference"), sorted(rows)), summary] if rows else [summary]
 
 
 def command(
@@ -67,19 +60,17 @@ def command(
 
     if log_file:
         protect_checkpoints(log_file, path, diff)
-    report = compare_checkpoints(path, diff, arch) if diff else list_checkpoint(path, arch, values=values)
-    lines = (
-        [json.dumps(report, allow_nan=False)]
-        if as_json
-        else _differences(report, path, diff)
-        if diff
-        else _listing(report)
-    )
-    text = printable("\n".join(lines))
+    report: Comparison | Listing
+    if diff:
+        report = compare_checkpoints(path, diff, arch)
+        lines = _differences(report, path, diff)
+    else:
+        report = list_checkpoint(path, arch, values=values)
+        lines = _listing(report)
+    text = printable(json.dumps(report.to_json(), allow_nan=False) if as_json else "\n".join(lines))
     if log_file:
-        write_file(
-            log_file, "\n".join([text, *(() if as_json else (f"problem: {one}" for one in report["problems"])), ""])
-        )
+        problems = [] if as_json else [f"problem: {problem}" for problem in report.problems]
+        write_file(log_file, "\n".join([text, *problems, ""]))
     print(text)
-    if report["problems"]:
-        raise YolotinyError("\n".join(report["problems"]))
+    if report.problems:
+        raise YolotinyError("\n".join(report.problems))

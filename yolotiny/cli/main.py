@@ -1,24 +1,38 @@
 """The two entry points."""
 
+import io
 import logging
 import os
 import sys
 import warnings
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from yolotiny import __version__
+from yolotiny.cli import (
+    bench,
+    convert,
+    deploy,
+    diagnose,
+    evaluate,
+    features,
+    freeze,
+    inspect,
+    optimize,
+    predict,
+    pretrain,
+    serve,
+    train,
+    verify,
+)
 from yolotiny.errors import YolotinyError, log
 
-_COMMANDS = {
-    "Freeze": ("freeze", "inspect", "convert"),
-    "Check": ("verify", "eval", "diagnose"),
-    "Run": ("predict", "optimize", "bench", "features"),
-    "Train": ("train", "pretrain"),
-    "Deploy": ("deploy", "serve"),
-}
+_FREEZE = "Freeze"
+_CHECK = "Check"
+_RUN = "Run"
+_TRAIN = "Train"
+_DEPLOY = "Deploy"
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -55,22 +69,35 @@ def _new_app() -> typer.Typer:
 
 
 def build_app() -> typer.Typer:
+    """Return the `yolotiny` command."""
     app = _new_app()
     app.callback(no_args_is_help=True, epilog=_EXIT_STATUS)(_options)
-    for panel, names in _COMMANDS.items():
-        for name in names:
-            module = import_module(f"yolotiny.cli.{name}")
-            app.command(name, cls=getattr(module, "Command", None), rich_help_panel=panel)(module.command)
+    app.command("freeze", rich_help_panel=_FREEZE)(freeze.command)
+    app.command("inspect", rich_help_panel=_FREEZE)(inspect.command)
+    app.command("convert", rich_help_panel=_FREEZE)(convert.command)
+    app.command("verify", rich_help_panel=_CHECK)(verify.command)
+    app.command("eval", rich_help_panel=_CHECK)(evaluate.command)
+    app.command("diagnose", rich_help_panel=_CHECK)(diagnose.command)
+    app.command("predict", rich_help_panel=_RUN, cls=predict.Command)(predict.command)
+    app.command("optimize", rich_help_panel=_RUN)(optimize.command)
+    app.command("bench", rich_help_panel=_RUN)(bench.command)
+    app.command("features", rich_help_panel=_RUN)(features.command)
+    app.command("train", rich_help_panel=_TRAIN)(train.command)
+    app.command("pretrain", rich_help_panel=_TRAIN)(pretrain.command)
+    app.command("deploy", rich_help_panel=_DEPLOY)(deploy.command)
+    app.command("serve", rich_help_panel=_DEPLOY)(serve.command)
     return app
 
 
 def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None:
+    """Run a command, and turn each error that a user can cause into one line and an exit status."""
     # A framework may give the root logger a handler of its own, which would repeat every line.
     log.handlers = [_Handler()]
     log.propagate = False
     log.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")
-    if hasattr(sys.stdout, "reconfigure"):
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A console or a pipe on Windows may lack the letters of a label or a path.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name=name)
@@ -98,5 +125,5 @@ def main() -> None:
 
 def freeze_main() -> None:
     app = _new_app()
-    app.command(epilog=_EXIT_STATUS)(import_module("yolotiny.cli.freeze").command)
+    app.command(epilog=_EXIT_STATUS)(freeze.command)
     run(app, "yolotiny-freeze")

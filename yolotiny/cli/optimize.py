@@ -23,15 +23,8 @@ def command(
     if as_json:
         print_json([asdict(trial) for trial in trials])
         return
-    rows = (
-        (
-            t.precision,
-            figure(t.ap50),
-            figure(t.drop, "+.4f"),
-            figure(t.images_per_second, ".0f"),
-            "yes" if t.kept else "no",
-            t.detail,
-        )
-        for t in trials
-    )
+    rows = []
+    for trial in trials:
+        figures = figure(trial.ap50), figure(trial.drop, "+.4f"), figure(trial.images_per_second, ".0f")
+        rows.append((trial.precision, *figures, "yes" if trial.kept else "no", trial.detail))
     print(table(("precision", "AP50", "drop", "images/s", "kept", ""), rows, right=(1, 2, 3)))

@@ -2,12 +2,24 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
+
+if TYPE_CHECKING:
+    from yolotiny.proving.check import Check
 
 
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))
+
+
+def print_written(path: str, as_json: bool) -> None:
+    """Say that one file was written."""
+    if as_json:
+        print_json({"written": [path]})
+    else:
+        print(f"Wrote {path}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:
@@ -25,4 +37,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collec
 
 
 def figure(value: float | None, pattern: str = ".3f") -> str:
+    """Spell a number, or a dash for none."""
     return "-" if value is None else format(value, pattern)
+
+
+def checks_table(checks: Iterable["Check"]) -> str:
+    """Lay out checks, one on each line."""
+    return table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in checks))

@@ -1,7 +1,8 @@
 import json
 import sys
 from collections import Counter
-from typing import Annotated, Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit
 from typer.core import TyperCommand
@@ -13,6 +14,10 @@ from yolotiny.errors import YolotinyError, log
 _MANY = "Large jobs"
 _LOCAL = "local"
 _MOST_LISTED = 20
+
+
+if TYPE_CHECKING:
+    from yolotiny.predicting.results import Row
 
 
 class Command(TyperCommand):
@@ -28,28 +33,50 @@ class Command(TyperCommand):
         )
 
 
-def _summary(row: dict[str, Any]) -> str:
+def _summary(row: "Row") -> str:
     counts = Counter(found["label"] for found in row["detections"])
     place = row["source"] + (f" frame {row['frame']}" if "frame" in row else "")
     return f"{place}: " + (", ".join(f"{count} {label}" for label, count in counts.items()) or "nothing")
 
 
+def _show(row: "Row", as_json: bool, listed: bool) -> None:
+    from yolotiny.support.text import printable
+
+    if "error" in row:
+        log.error("%s", row["error"])
+    if as_json:
+        print(json.dumps(row), flush=True)
+    elif listed and "error" not in row:
+        print(printable(_summary(row)), flush=True)
+
+
 def command(
     bundle: flags.Bundle,
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N or demo.")
+        list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N, stream URLs or demo.")
     ],
     score: flags.Score = None,
     nms: flags.Nms = None,
     max_boxes: flags.MaxBoxes = None,
+    classes: Annotated[list[str] | None, option("--classes", "A,B", "Report only these classes.")] = None,
+    class_score: Annotated[
+        list[str] | None, option("--class-score", "NAME=X", "A score of its own for a class.")
+    ] = None,
+    agnostic: Annotated[
+        bool, option("--agnostic", None, "Let boxes of different classes suppress each other.")
+    ] = False,
+    tile: Annotated[int | None, option("--tile", "PIXELS", "Cut pictures into tiles, to find small objects.")] = None,
     out: Annotated[str | None, option("--out", "DIR", "Write detections.jsonl and each --format here.")] = None,
     formats: Annotated[
         list[str] | None,
-        option("--format", "NAME", "pictures (the default without --ray), jsonl, coco, yolo or parquet."),
+        option(
+            "--format", "NAME", "pictures (the default without --ray), jsonl, csv, coco, yolo, voc, crops or parquet."
+        ),
     ] = None,
     frames: Annotated[
         int | None, option("--frames", "N", "Stop each video or camera after this many frames.", min=1)
     ] = None,
+    every: Annotated[int, option("--every", "N", "Take every Nth frame of a video.", min=1)] = 1,
     backend: flags.Backend = "auto",
     device: flags.Device = "auto",
     precision: flags.Precision = "auto",
@@ -70,8 +97,8 @@ def command(
     """Detect objects in images, videos or a camera."""
     from yolotiny.bundle.bundle import open_bundle
     from yolotiny.predicting.engine import EngineChoices
+    from yolotiny.predicting.query import Query
     from yolotiny.support.machine import tune_allocator
-    from yolotiny.support.text import printable
     from yolotiny.tasks.predict import Job, local_rows
 
     # Loading frees several copies of the weights.
@@ -79,22 +106,20 @@ def command(
     # OpenVINO would import its model converter, which is slow and is not used here.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     opened = open_bundle(bundle).require_sealed()
-    settings = opened.manifest.settings.with_thresholds(score, nms, max_boxes)
+    query = Query.of(opened.settings, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
-    job = Job.plan(opened, settings, sources, out, formats or ["jsonl"] * bool(ray and out), shard, resume)
+    if ray and out and not formats:
+        formats = ["jsonl"]
+    job = Job.plan(opened, query, sources, out, formats or (), shard, resume)
     if ray:
         from yolotiny.cluster.batch import ray_rows
 
         rows = ray_rows(job, choices, None if ray == _LOCAL else ray, actors)
     else:
-        rows = local_rows(job, choices, frames)
-    for row in job.record(rows):
-        if "error" in row:
-            log.error("%s", row["error"])
-        if as_json:
-            print(json.dumps(row), flush=True)
-        elif "error" not in row and (out is None or len(job.sources) <= _MOST_LISTED):
-            print(printable(_summary(row)), flush=True)
+        rows = local_rows(job, choices, frames, every)
+    with closing(job.record(rows)) as recorded:
+        for row in recorded:
+            _show(row, as_json, listed=out is None or len(job.sources) <= _MOST_LISTED)
     if out:
         log.info("Wrote %s", out)
     if job.failures and (resume or len(job.sources) > 1):

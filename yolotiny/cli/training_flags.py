@@ -1,14 +1,13 @@
 """What `train` and `pretrain` share."""
 
-import json
-from collections.abc import Callable
-from dataclasses import fields
-from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from yolotiny.cli.flags import Arch, Channels, Json, Normalize, option
-from yolotiny.cli.output import print_json
+from yolotiny.cli.flags import option
+from yolotiny.cli.output import print_json, print_written
+
+if TYPE_CHECKING:
+    from yolotiny.training.options import Options
 
 SCHEDULE = "Schedule"
 AUGMENTATION = "Augmentation"
@@ -55,66 +54,24 @@ WeightsOnly = Annotated[bool, option("--weights-only", None, "Leave the optimize
 Resume = Annotated[bool, option("--resume", None, "Go on with the run in --out.", CHECKPOINTS)]
 
 
-def _shared(
-    out: Out = "runs/run",
-    weights: Weights = None,
-    arch: Arch = None,
-    val_data: ValData = None,
-    normalize: Normalize = None,
-    channels: Channels = None,
-    holdout: Holdout = 0.0,
-    freeze: Freeze = None,
-    epochs: Epochs = 100,
-    batch: Batch = 8,
-    last_batch: LastBatch = "keep",
-    lr: Lr = None,
-    warmup: Warmup = 0.05,
-    hold: Hold = 0.0,
-    floor: Floor = 0.01,
-    restarts: Restarts = None,
-    weight_decay: WeightDecay = 0.05,
-    augment: Augment = True,
-    flip: Flip = 0.5,
-    preview: Preview = None,
-    monitor: Monitor = None,
-    mode: Mode = "auto",
-    save_every: SaveEvery = None,
-    name: Name = None,
-    weights_only: WeightsOnly = False,
-    resume: Resume = False,
-    seed: Seed = 0,
-    device: Device = "auto",
-    workers: Workers = None,
-    as_json: Json = False,
+def run_training(
+    options: "Options", out: str, preview: str | None, resume: bool, device: str, workers: int | None, as_json: bool
 ) -> None:
-    """Only its signature is used."""
+    """Train, or draw the preview, and print what comes next."""
+    from yolotiny.tasks.train import train, write_preview
+    from yolotiny.training.options import TaskKind
+    from yolotiny.training.run_folder import read_record
 
-
-def with_shared_flags(function: Callable[..., None]) -> Callable[..., None]:
-    """Put the shared flags in the place of a command's `**shared`, where Typer finds them."""
-    own = [entry for entry in signature(function).parameters.values() if entry.kind is not entry.VAR_KEYWORD]
-    function.__signature__ = Signature([*own, *signature(_shared).parameters.values()])  # type: ignore[attr-defined]
-    function.__annotations__ |= _shared.__annotations__
-    return function
-
-
-def start(task: str, given: dict[str, Any]) -> None:
-    """`given` holds the command's arguments, which are named as the fields of Options are."""
-    from yolotiny.importing.scanning import RUN_RECORD
-    from yolotiny.training.loop import train, write_preview
-    from yolotiny.training.options import Options
-
-    options = Options(task, **{field.name: given[field.name] for field in fields(Options) if field.name in given})
-    if preview := given["preview"]:
+    if preview:
         write_preview(options, preview)
-        print_json({"written": [preview]}) if given["as_json"] else print(f"Wrote {preview}")
+        print_written(preview, as_json)
         return
-    out = given["out"]
-    if train(options, out, resume=given["resume"], device=given["device"], workers=given["workers"]).session.rank:
+    learner = train(options, out, resume=resume, device=device, workers=workers)
+    if learner.session.rank != 0:
         return
-    if given["as_json"]:
-        print_json(json.loads(Path(out, RUN_RECORD).read_text()))
-    elif task == "detect":
+    if as_json:
+        print_json(read_record(Path(out)))
+    elif options.task is TaskKind.DETECT:
         print(f'Next: yolotiny-freeze --weights "{out}" --onnx')
     else:
         print(f'Next: yolotiny convert "{out}" --backbone --out backbone.safetensors')

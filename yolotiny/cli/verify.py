@@ -3,8 +3,9 @@ from typing import Annotated
 import typer
 
 from yolotiny.cli import flags
+from yolotiny.cli.config import VerifyConfig
 from yolotiny.cli.flags import option
-from yolotiny.cli.output import print_json, table
+from yolotiny.cli.output import checks_table, print_json
 from yolotiny.errors import CheckFailedError, YolotinyError
 
 _GATES = "Further gates"
@@ -22,12 +23,25 @@ def command(
     min_ap50: Annotated[
         float | None, option("--min-ap50", "X", "The least AP50 on --data, from 0 to 1.", _GATES)
     ] = None,
+    min_recall: Annotated[
+        float | None, option("--min-recall", "X", "The least recall at the bundle's own score.", _GATES)
+    ] = None,
+    min_precision: Annotated[
+        float | None, option("--min-precision", "X", "The least precision at the bundle's own score.", _GATES)
+    ] = None,
+    candidate: Annotated[
+        str | None,
+        option("--candidate", "PATH", "An export folder or a converted file that must be this model.", _GATES),
+    ] = None,
     baseline: Annotated[
         str | None, option("--baseline", "BUNDLE", "A bundle that it must not fall behind.", _GATES)
     ] = None,
     max_drop: Annotated[
-        float, option("--max-drop", "X", "The AP50 that it may lose against --baseline.", _GATES)
+        float, option("--max-drop", "X", "The AP50 and the F1 that it may lose against --baseline.", _GATES)
     ] = 0.01,
+    max_class_drop: Annotated[
+        float | None, option("--max-class-drop", "X", "The same for any one class; by default 0.1.", _GATES)
+    ] = None,
     max_size_mb: Annotated[
         float | None, option("--max-size-mb", "MB", "The most that one model may weigh.", _GATES)
     ] = None,
@@ -40,6 +54,7 @@ def command(
     device: Annotated[str, option("--device", "DEVICE", "cpu, or cuda:N to run the GPU backends too.", _GATES)] = "cpu",
     junit: Annotated[str | None, option("--junit", "FILE", "Write JUnit XML.", _REPORTS)] = None,
     markdown: Annotated[str | None, option("--markdown", "FILE", "Write a Markdown table.", _REPORTS)] = None,
+    config: VerifyConfig = None,
     as_json: flags.Json = False,
 ) -> None:
     """Prove that a bundle is intact and right. Also checks a Paddle inference model against its own graph."""
@@ -51,7 +66,7 @@ def command(
         raise YolotinyError(f"--junit and --markdown both name {junit}. Give each its own file.")
     for target in filter(None, (junit, markdown)):
         protect_checkpoints(target, bundle, weights, baseline)
-        protect_inputs(target, data)
+        protect_inputs(target, data, candidate)
     report = verify(
         bundle,
         weights=weights,
@@ -65,6 +80,10 @@ def command(
         max_latency_ms=max_latency_ms,
         device=device,
         require=require or (),
+        min_recall=min_recall,
+        min_precision=min_precision,
+        max_class_drop=max_class_drop,
+        candidate=candidate,
     )
     if junit:
         write_file(junit, report.to_junit())
@@ -73,9 +92,7 @@ def command(
     if as_json:
         print_json(report.to_json())
     else:
-        print(
-            table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in report.checks))
-        )
+        print(checks_table(report.checks))
         print(report.summary)
     if not report.passed:
         raise typer.Exit(CheckFailedError.exit_status)

@@ -11,20 +11,25 @@ import numpy as np
 
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.query import Query
+from yolotiny.predicting.result_folder import Rows
+from yolotiny.predicting.results import ResultFormat
+from yolotiny.predicting.sources import Source
 from yolotiny.support.extras import require
 from yolotiny.support.overlap import ordered_map
-from yolotiny.tasks.predict import Job, Rows, image_row
+from yolotiny.tasks.predict import Job, image_row
 
 _IMAGES_PER_TASK = 16
 
 
 class Detector:
-    def __init__(self, files: bytes, choices: EngineChoices, settings: Settings) -> None:
+    """A Ray actor that opens the model at its first batch."""
+
+    def __init__(self, files: bytes, choices: EngineChoices, query: Query) -> None:
         self.files = files
         self.choices = choices
-        self.settings = settings
+        self.query = query
         self.engine: Engine | None = None
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
@@ -36,19 +41,22 @@ class Detector:
 
         def work(entry: str) -> str:
             label, path = json.loads(entry)
-            return json.dumps(image_row(engine, self.settings, label, path, streaming=True))
+            return json.dumps(image_row(engine, self.query, Source(label, "", is_image=True), path, streaming=True))
 
-        return {"row": list(ordered_map(work, batch["item"], engine.workers))}
+        return {"row": list(ordered_map(work, batch["item"], self.query.workers(engine)))}
 
 
 def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int | None) -> Rows:
-    """Rows come back to this process, which alone writes them: Ray hands over each once, even after a retry."""
+    """Yield a row for each picture, computed on Ray.
+
+    The rows come back to this process, which alone writes them: Ray hands over each once, even after a retry.
+    """
     if video := next((source for source in job.sources if not source.is_image), None):
         raise YolotinyError(
             f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it."
         )
-    if "pictures" in job.formats:
-        raise YolotinyError("--ray draws no pictures. Use --format jsonl, parquet, coco or yolo.")
+    if job.formats & {ResultFormat.PICTURES, ResultFormat.CROPS}:
+        raise YolotinyError("--ray draws no pictures. Use --format jsonl, csv, parquet, coco, voc or yolo.")
     if not job.sources:
         return
     (gpus, device) = gpus_for(choices.device)
@@ -79,7 +87,7 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
             fn_constructor_args=(
                 files,
                 replace(choices, device=device, threads=threads),
-                job.settings,
+                job.query,
             ),
             compute=data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
             batch_size=None,

@@ -81,7 +81,7 @@ def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
                 **{key: content[key] for key in keys},
                 "backend": plan.backend,
                 "device": plan.device,
-                "precision": plan.precision,
+                "precision": str(plan.precision),
             }
 
         # With no wait, a lone request goes at once, and those that arrive meanwhile form the next batch.

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from yolotiny.backends.selection import parse_device
+from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.bundle.names import END_TO_END_FILES, MANIFEST
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.importing.scanning import MANIFEST
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.extras import NO_REPORTING, require
 from yolotiny.support.machine import usable_cores
@@ -59,7 +59,7 @@ def ray_session(address: str | None) -> Iterator[Any]:
 
 def pack(bundle: Bundle) -> dict[str, bytes]:
     """The files that a Predictor may need."""
-    names = [name for name in bundle.manifest.files if not name.startswith("end_to_end")]
+    names = [name for name in bundle.manifest.files if name not in END_TO_END_FILES]
     files = {name: bundle.checked(name).read_bytes() for name in names}
     return files if bundle.lone else {**files, MANIFEST: bundle.locate(MANIFEST).read_bytes()}
 

@@ -1,1 +1,1 @@
-"""Labelled pictures, in the four forms that people keep them in."""
+"""Labelled pictures, as people's tools write them: one module for each format, and their table in `reading`."""

@@ -1,54 +1,69 @@
-"""COCO JSON."""
+"""COCO JSON, as COCO itself, Roboflow, CVAT and Label Studio write it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from yolotiny.datasets.dataset import MAX_ANNOTATION_BYTES, Dataset, Row, Sample, local_path, number
-from yolotiny.errors import YolotinyError, gist
-from yolotiny.support.text import clean_name, read_text
+from yolotiny.datasets.annotations import Annotations, ClassList, Entry, Mark, number, stated_size
+from yolotiny.errors import YolotinyError, gist, some
+from yolotiny.support.labels import coco_classes
+from yolotiny.support.text import clean_name
 
 
 def _identity(value: Any) -> str:
-    """1, 1.0 and "1" are one id."""
+    """Spell an id so that 1, 1.0 and "1" are the same."""
     return str(value).removesuffix(".0")
 
 
-def _image_folder(path: Path, first: Path) -> Path:
-    here = path.parent
-    split = path.stem.rpartition("_")[2]
-    places = [base / name for base in (here, here / "..") for name in ("images", ".", split, f"images/{split}")]
-    return next((place for place in places if (place / first).is_file()), places[0])
+def _mark(annotation: Any, label: int) -> Mark:
+    x, y, width, height = map(number, annotation["bbox"])
+    return Mark((x, y, x + width, y + height), label, bool(int(annotation.get("iscrowd") or 0)))
 
 
-def _read(content: Any, path: Path, images: Path | None) -> Dataset:
-    categories = sorted(content["categories"], key=lambda category: number(category["id"]))
-    classes = {_identity(category["id"]): place for place, category in enumerate(categories)}
-    files = {_identity(image["id"]): local_path(image["file_name"]) for image in content["images"]}
-    if len(files) < len(content["images"]) or len(classes) < len(categories):
-        raise ValueError("two images or two categories share an id")
-    names = tuple("" if category["name"] is None else clean_name(str(category["name"])) for category in categories)
-    if not all(names):
+def _read(content: Any, path: Path) -> Annotations:
+    names = {_identity(category["id"]): category["name"] for category in content["categories"]}
+    if any(name is None or not clean_name(str(name)) for name in names.values()):
         raise ValueError("a category has no name")
-    rows: dict[str, list[Row]] = {identity: [] for identity in files}
+    categories = coco_classes(content, path)
+    classes = {_identity(category["id"]): place for place, category in enumerate(categories)}
+    marks: dict[str, list[Mark]] = {_identity(image["id"]): [] for image in content["images"]}
+    if len(marks) < len(content["images"]) or len(names) < len(content["categories"]):
+        raise ValueError("two images or two categories share an id")
     for annotation in content["annotations"]:
         image = _identity(annotation["image_id"])
         category = _identity(annotation["category_id"])
-        if image not in rows or category not in classes:
+        if image not in marks or category not in classes:
             raise ValueError(
                 f"an annotation names image {image} and category {category}, and one of them is not listed"
             )
-        x, y, width, height = map(number, annotation["bbox"])
-        rows[image].append((x, y, x + width, y + height, classes[category], int(annotation.get("iscrowd") or 0)))
-    folder = images or _image_folder(path, next(iter(files.values()), Path()))
-    samples = tuple(Sample.of(folder / files[identity], rows[identity]) for identity in files)
-    return Dataset(str(path), names, samples)
+        marks[image].append(_mark(annotation, classes[category]))
+    split = path.stem.rpartition("_")[2]
+    bases = [
+        home / name for home in (path.parent, path.parent / "..") for name in ("images", ".", split, f"images/{split}")
+    ]
+    bases = [base for base in bases if base.is_dir()]
+    entries = [
+        Entry(
+            image["file_name"],
+            bases,
+            marks[_identity(image["id"])],
+            stated_size(image.get("width"), image.get("height")),
+        )
+        for image in content["images"]
+    ]
+    parents = [str(name) for identity, name in names.items() if identity not in classes]
+    return Annotations(
+        "COCO",
+        entries,
+        ClassList(tuple(clean_name(str(category["name"])) for category in categories), path),
+        [f"left out the category {some(parents)}, which is only a parent"] if parents else [],
+    )
 
 
-def read_coco(path: Path, images: Path | None) -> Dataset:
+def read_coco(content: Any, path: Path) -> Annotations:
+    """Read a parsed COCO file."""
     try:
-        return _read(json.loads(read_text(path, MAX_ANNOTATION_BYTES)), path, images)
-    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        return _read(content, path)
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else gist(error)
         raise YolotinyError(
             f"{path} is not usable COCO JSON: {cause}. It needs images, categories and annotations with a bbox."

@@ -1,91 +1,123 @@
-"""An ONNX model from uint8 pixels to final boxes, in standard operators."""
+"""Decoding and suppression in standard ONNX operators, and a model from uint8 pixels to final boxes."""
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from yolotiny.bundle.manifest import INPUT_NAME
+from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.exporting.onnx_writer import OnnxGraph, declare
 from yolotiny.model.layers import Head
-from yolotiny.model.numpy_ops import Arrays
-from yolotiny.model.preprocessing import GREY_WEIGHTS, Preprocessing
-from yolotiny.model.settings import Settings
+from yolotiny.model.network import Network
+from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
+from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 
 SCORE_CONSTANT = "score_threshold"
 
 
-def _normalise(g: OnnxGraph, steps: Preprocessing) -> str:
-    x = g.node("Cast", g.node("Transpose", INPUT_NAME, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+def _from_rgb(graph: OnnxGraph, steps: Preprocessing) -> str:
+    x = graph.node("Cast", graph.node("Transpose", INPUT_NAME, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
     if steps.planes == 1:
-        grey = g.node("ReduceSum", g.node("Mul", x, g.constant(np.reshape(GREY_WEIGHTS, (3, 1, 1)))), g.integers(1))
-        x = g.node("Floor", g.add(grey, g.constant(0.5)))
-    elif steps.channels == "bgr":
-        x = g.node("Gather", x, g.integers(2, 1, 0), axis=1)
-    mean, divisor = (g.constant(values.reshape(-1, 1, 1)) for values in steps.mean_and_divisor)
-    return g.node("Div", g.node("Sub", x, mean), divisor)
+        weighted = graph.multiply(x, graph.constant(np.reshape(GREY_WEIGHTS, (3, 1, 1))))
+        grey = graph.node("ReduceSum", weighted, graph.integers(1))
+        x = graph.node("Floor", graph.add(grey, graph.constant(0.5)))
+    elif steps.channels == Channels.BGR:
+        x = graph.node("Gather", x, graph.integers(2, 1, 0), axis=1)
+    return graph.standardised(x, steps)
 
 
-def _decode(g: OnnxGraph, output: str, head: Head) -> tuple[str, str]:
-    """Return boxes [N, cells, 4] and scores [N, cells, classes]."""
+def _grid(graph: OnnxGraph, cells: str, stride: int, size: tuple[int, int] | None) -> str:
+    """Return each cell's column and row: as a constant for a fixed size, or else by counting up a tensor of ones."""
+    if size:
+        columns, rows = np.meshgrid(np.arange(size[0] // stride), np.arange(size[1] // stride))
+        return graph.constant(np.stack([columns, rows], 2)[None, :, :, None])
+    one = helper.make_tensor("one", TensorProto.FLOAT, [1], [1])
+    ones = graph.node("ConstantOfShape", graph.node("Shape", graph.part(cells, 4, 0, 1)), value=one)
+    counts = [graph.node("CumSum", ones, graph.constant(axis, np.int64), exclusive=1) for axis in (2, 1)]
+    return graph.node("Concat", *counts, axis=4)
+
+
+def _decode_head(graph: OnnxGraph, output: str, head: Head, size: tuple[int, int] | None) -> tuple[str, str]:
     classes = head.yolo.classes
     scale = head.yolo.scale_xy
-    cells = g.node("Transpose", output, perm=[0, 2, 3, 1])
-    cells = g.node("Reshape", cells, g.integers(0, 0, 0, len(head.anchors), 5 + classes))
-    # Counting up a tensor of ones gives each cell's column and row at any input size.
-    one = helper.make_tensor("one", TensorProto.FLOAT, [1], [1])
-    ones = g.node("ConstantOfShape", g.node("Shape", g.part(cells, 4, 0, 1)), value=one)
-    grid = g.node(
-        "Concat", *(g.node("CumSum", ones, g.constant(axis, np.int64), exclusive=1) for axis in (2, 1)), axis=4
+    cells = graph.node("Transpose", output, perm=[0, 2, 3, 1])
+    cells = graph.node("Reshape", cells, graph.integers(0, 0, 0, len(head.anchors), 5 + classes))
+
+    def chances(start: int, stop: int) -> str:
+        return graph.node("Sigmoid", graph.part(cells, 4, start, stop))
+
+    within = graph.add(graph.multiply(chances(0, 2), graph.constant(scale)), graph.constant((1 - scale) / 2))
+    centre = graph.multiply(graph.add(within, _grid(graph, cells, head.stride, size)), graph.constant(head.stride))
+    if head.yolo.squared_sizes:
+        root = graph.multiply(chances(2, 4), graph.constant(2))
+        growth = graph.multiply(root, root)
+    else:
+        growth = graph.node("Exp", graph.part(cells, 4, 2, 4))
+    half = graph.multiply(growth, graph.constant(np.array(head.anchors) / 2))
+    boxes = graph.node("Concat", graph.node("Sub", centre, half), graph.add(centre, half), axis=4)
+    scores = graph.multiply(chances(4, 5), chances(5, 5 + classes))
+    return (
+        graph.node("Reshape", boxes, graph.integers(0, -1, 4)),
+        graph.node("Reshape", scores, graph.integers(0, -1, classes)),
     )
-    within = g.node("Mul", g.node("Sigmoid", g.part(cells, 4, 0, 2)), g.constant(scale))
-    centre = g.node("Mul", g.add(g.add(within, g.constant((1 - scale) / 2)), grid), g.constant(head.stride))
-    half = g.node("Mul", g.node("Exp", g.part(cells, 4, 2, 4)), g.constant(np.array(head.anchors) / 2))
-    boxes = g.node("Concat", g.node("Sub", centre, half), g.add(centre, half), axis=4)
-    scores = g.node(
-        "Mul", g.node("Sigmoid", g.part(cells, 4, 4, 5)), g.node("Sigmoid", g.part(cells, 4, 5, 5 + classes))
-    )
-    return g.node("Reshape", boxes, g.integers(0, -1, 4)), g.node("Reshape", scores, g.integers(0, -1, classes))
 
 
-def _suppress(g: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
+def add_decoding(
+    graph: OnnxGraph, outputs: list[str], network: Network, size: tuple[int, int] | None = None
+) -> tuple[str, str]:
+    """Return boxes [N, cells, 4] and scores [N, cells, classes] for the raw heads of a free or a fixed size."""
+    decoded = [_decode_head(graph, output, head, size) for output, head in zip(outputs, network.heads, strict=True)]
+    return graph.concat([boxes for boxes, _ in decoded]), graph.concat([scores for _, scores in decoded])
+
+
+def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
     most = settings.max_boxes
-    limits = g.integers(most), g.constant([settings.nms]), g.constant([settings.score], name=SCORE_CONSTANT)
-    kept = g.node("NonMaxSuppression", boxes, scores, *limits)
+    limits = graph.integers(most), graph.constant([settings.nms]), graph.constant([settings.score], name=SCORE_CONSTANT)
+    kept = graph.node("NonMaxSuppression", boxes, scores, *limits)
     # NMS gives one list for the whole batch. Writing it into a table of zeros separates the images again.
-    zeros = g.node("ConstantOfShape", g.node("Shape", scores))
-    table = g.node("Reshape", g.node("ScatterND", zeros, kept, g.node("GatherND", scores, kept)), g.integers(0, -1))
-    padded = g.node("Pad", table, g.integers(0, 0, 0, most))
-    g.nodes.append(helper.make_node("TopK", [padded, g.integers(most)], ["scores", "places"], "best", axis=1))
+    zeros = graph.node("ConstantOfShape", graph.node("Shape", scores))
+    table = graph.node("ScatterND", zeros, kept, graph.node("GatherND", scores, kept))
+    padded = graph.node("Pad", graph.node("Reshape", table, graph.integers(0, -1)), graph.integers(0, 0, 0, most))
+    graph.nodes.append(helper.make_node("TopK", [padded, graph.integers(most)], ["scores", "places"], "best", axis=1))
     return "scores", "places"
 
 
-def build_end_to_end(settings: Settings, arrays: Arrays) -> onnx.ModelProto:
-    g = OnnxGraph(arrays)
-    network = settings.network
-    most = settings.max_boxes
-    outputs = walk(network, g, _normalise(g, settings.preprocessing))
-    decoded = [_decode(g, output, head) for output, head in zip(outputs, network.heads, strict=True)]
-    boxes = g.concat([box for box, _ in decoded])
-    scores = g.node("Transpose", g.concat([score for _, score in decoded]), perm=[0, 2, 1])
-    best, places = _suppress(g, boxes, scores, settings)
-    found = g.node("Greater", best, g.constant(0))
-    cell_count = g.node("Gather", g.node("Shape", scores), g.integers(2))
-    class_ids = g.node("Where", found, g.node("Div", places, cell_count), g.integers(-1))
-    g.node("Cast", class_ids, to=TensorProto.INT32, name="class_ids")
-    g.node("ReduceSum", g.node("Cast", found, to=TensorProto.INT32), g.integers(1), keepdims=0, name="counts")
-    cells = g.node("Unsqueeze", g.node("Mod", places, cell_count), g.integers(2))
-    picked = g.node("GatherElements", boxes, g.node("Expand", cells, g.integers(1, 1, 4)), axis=1)
-    sides = g.node("Cast", g.node("Gather", g.node("Shape", INPUT_NAME), g.integers(2, 1, 2, 1)), to=TensorProto.FLOAT)
-    clipped = g.node("Min", g.relu(picked), sides)
-    g.node("Where", g.node("Unsqueeze", found, g.integers(2)), clipped, g.constant(0), name="boxes")
-    return g.model(
-        [declare(INPUT_NAME, ["batch", "height", "width", 3], TensorProto.UINT8)],
-        [
-            declare("boxes", ["batch", most, 4]),
-            declare("scores", ["batch", most]),
-            declare("class_ids", ["batch", most], TensorProto.INT32),
-            declare("counts", ["batch"], TensorProto.INT32),
-        ],
+def add_suppression(
+    graph: OnnxGraph, decoded: tuple[str, str], settings: Settings, sides: str, batch: int | str = "batch"
+) -> list[onnx.ValueInfoProto]:
+    """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
+    boxes = decoded[0]
+    scores = graph.node("Transpose", decoded[1], perm=[0, 2, 1])
+    best, places = _suppress(graph, boxes, scores, settings)
+    found = graph.node("Greater", best, graph.constant(0))
+    cell_count = graph.node("Gather", graph.node("Shape", scores), graph.integers(2))
+    class_ids = graph.node("Where", found, graph.node("Div", places, cell_count), graph.integers(-1))
+    graph.node("Cast", class_ids, to=TensorProto.INT32, name="class_ids")
+    graph.node(
+        "ReduceSum", graph.node("Cast", found, to=TensorProto.INT32), graph.integers(1), keepdims=0, name="counts"
     )
+    cells = graph.node("Unsqueeze", graph.node("Mod", places, cell_count), graph.integers(2))
+    picked = graph.node("GatherElements", boxes, graph.node("Expand", cells, graph.integers(1, 1, 4)), axis=1)
+    clipped = graph.node("Min", graph.node("Relu", picked), sides)
+    graph.node("Where", graph.node("Unsqueeze", found, graph.integers(2)), clipped, graph.constant(0), name="boxes")
+    return [
+        declare("boxes", [batch, settings.max_boxes, 4]),
+        declare("scores", [batch, settings.max_boxes]),
+        declare("class_ids", [batch, settings.max_boxes], TensorProto.INT32),
+        declare("counts", [batch], TensorProto.INT32),
+    ]
+
+
+def build_end_to_end(model: Model) -> onnx.ModelProto:
+    """Return the model from uint8 RGB pixels of any size to final boxes."""
+    graph = OnnxGraph(model.weights)
+    heads = walk(model.network, graph, _from_rgb(graph, model.settings.preprocessing))
+    sides = graph.node("Gather", graph.node("Shape", INPUT_NAME), graph.integers(2, 1, 2, 1))
+    outputs = add_suppression(
+        graph,
+        add_decoding(graph, heads, model.network),
+        model.settings,
+        graph.node("Cast", sides, to=TensorProto.FLOAT),
+    )
+    return graph.model([declare(INPUT_NAME, ["batch", "height", "width", 3], TensorProto.UINT8)], outputs)

@@ -8,13 +8,31 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from typing_extensions import assert_never
 
-from yolotiny.bundle.manifest import INPUT_NAME, Manifest
+from yolotiny.bundle.manifest import Manifest
+from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import CheckFailedError, gist
-from yolotiny.formats.tensor_files import GRAPH_HASH_KEY, RECORD_KEY
-from yolotiny.model.layers import LEAKY_SLOPE, NORM_EPSILON, Block, MaxPool
+from yolotiny.formats.onnx_files import GRAPH_HASH_KEY
+from yolotiny.formats.tensor_files import RECORD_KEY
+from yolotiny.model.activations import (
+    Activation,
+    HardSigmoid,
+    HardSwish,
+    Leaky,
+    Linear,
+    Mish,
+    Relu,
+    Relu6,
+    Scaled,
+    Sigmoid,
+    Swish,
+)
+from yolotiny.model.blocks import Block, Part, Weights
+from yolotiny.model.layers import AveragePool, MaxPool, Window
 from yolotiny.model.network import Network
-from yolotiny.model.numpy_ops import Arrays
+from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.model.settings import Model
 from yolotiny.model.walk import Operations, walk
 from yolotiny.support.files import sha256
 
@@ -22,15 +40,18 @@ OPSET = 13
 IR_VERSION = 7
 
 
-class OnnxGraph(Operations[str]):
-    def __init__(self, arrays: Arrays, *, fold_norms: bool = False) -> None:
-        self.arrays = arrays
-        self.fold_norms = fold_norms
+class OnnxNodes:
+    """Collects ONNX nodes and constants, and names their outputs."""
+
+    def __init__(self, prefix: str = "", opset: int = OPSET) -> None:
+        """A `prefix` keeps the names apart from those of a model that the nodes are added to."""
+        self.prefix = prefix
+        self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
 
     def constant(self, value: Any, dtype: type = np.float32, name: str | None = None) -> str:
-        name = name or f"constant_{len(self.constants)}"
+        name = name or f"{self.prefix}constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
@@ -38,42 +59,116 @@ class OnnxGraph(Operations[str]):
         return self.constant(values, np.int64)
 
     def node(self, kind: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
-        name = name or f"{kind.lower()}_{len(self.nodes)}"
+        name = name or f"{self.prefix}{kind.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
     def part(self, x: str, axis: int, start: int, stop: int) -> str:
+        """Slice along one axis."""
         return self.node("Slice", x, self.integers(start), self.integers(stop), self.integers(axis))
 
+    def normalised(self, pixels: str, steps: Preprocessing, name: str | None = None) -> str:
+        """Turn uint8 [N, H, W, C], already in the network's channel order, into its input."""
+        x = self.node("Transpose", self.node("Cast", pixels, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+        return self.standardised(x, steps, name)
+
+    def standardised(self, planes: str, steps: Preprocessing, name: str | None = None) -> str:
+        """Subtract the mean from float [N, C, H, W], and divide by the std."""
+        mean, divisor = (self.constant(values.reshape(-1, 1, 1)) for values in steps.mean_and_divisor)
+        return self.node("Div", self.node("Sub", planes, mean), divisor, name=name)
+
+    def model(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
+        graph = helper.make_graph(self.nodes, "yolotiny", inputs, outputs, self.constants)
+        opsets = [helper.make_opsetid("", self.opset)]
+        ir_version = max(IR_VERSION, helper.find_min_ir_version_for(opsets))
+        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="yolotiny")
+
+
+def _geometry(window: Window) -> dict[str, list[int]]:
+    before, after = window.pads
+    return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": [before, before, after, after]}
+
+
+class OnnxGraph(OnnxNodes, Operations[str]):
+    """A network's layers as plain operators, which every opset from 11 on has."""
+
+    def __init__(self, weights: Weights, *, fold_norms: bool = False, opset: int = OPSET) -> None:
+        super().__init__(opset=opset)
+        self.weights = weights
+        self.fold_norms = fold_norms
+
     def conv(self, x: str, block: Block) -> str:
+        parts = block.parts(self.weights)
+        if self.fold_norms:
+            parts = dict(zip((Part.KERNEL, Part.BIAS), block.folded(self.weights), strict=True))
+        stored = {part: self.constant(array, name=block.names.get(part)) for part, array in parts.items()}
+        inputs = [stored[part] for part in (Part.KERNEL, Part.BIAS) if part in stored]
         conv = block.conv
-        part = {part: self.arrays[name] for part, name in block.names.items()}
-        if block.norm and self.fold_norms:
-            gain = part["scale"] / np.sqrt(part["variance"] + NORM_EPSILON)
-            part = {"kernel": part["kernel"] * gain[:, None, None, None], "bias": part["offset"] - part["mean"] * gain}
-        stored = {key: self.constant(array, name=block.names.get(key)) for key, array in part.items()}
-        geometry = {"kernel_shape": [conv.size] * 2, "strides": [conv.stride] * 2, "pads": [conv.padding] * 4}
-        weights = [stored[key] for key in ("kernel", "bias") if key in stored]
-        x = self.node("Conv", x, *weights, name=block.name, group=conv.groups, dilations=[1, 1], **geometry)
-        if "mean" not in stored:
+        x = self.node("Conv", x, *inputs, name=block.name, group=conv.groups, dilations=[1, 1], **_geometry(conv))
+        if Part.MEAN not in stored:
             return x
-        statistics = (stored[key] for key in ("scale", "offset", "mean", "variance"))
-        return self.node("BatchNormalization", x, *statistics, name=block.norm, epsilon=NORM_EPSILON)
+        statistics = [stored[part] for part in (Part.SCALE, Part.OFFSET, Part.MEAN, Part.VARIANCE)]
+        return self.node("BatchNormalization", x, *statistics, name=block.norm, epsilon=float(conv.epsilon))
 
-    def relu(self, x: str) -> str:
-        return self.node("Relu", x)
-
-    def leaky(self, x: str) -> str:
-        return self.node("LeakyRelu", x, alpha=LEAKY_SLOPE)
+    def activate(self, x: str, activation: Activation) -> str:
+        match activation:
+            case Linear():
+                return x
+            case Relu():
+                return self.node("Relu", x)
+            case Leaky(slope):
+                return self.node("LeakyRelu", x, alpha=float(slope))
+            case Relu6():
+                return self.node("Clip", x, self.constant(0), self.constant(6))
+            case HardSigmoid(slope, offset):
+                return self.node("HardSigmoid", x, alpha=float(slope), beta=float(offset))
+            case HardSwish():
+                return self.multiply(x, self.node("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+            case Sigmoid():
+                return self.node("Sigmoid", x)
+            case Swish():
+                return self.multiply(x, self.node("Sigmoid", x))
+            case Mish():
+                return self.multiply(x, self.node("Tanh", self.node("Softplus", x)))
+            case Scaled(gain, shift):
+                return self.add(self.multiply(x, self.constant(gain)), self.constant(shift))
+            case _:
+                assert_never(activation)
 
     def max_pool(self, x: str, pool: MaxPool) -> str:
+        geometry: Any = _geometry(pool)
+        if not pool.zero_padded:
+            return self.node("MaxPool", x, **geometry)
+        # Runtimes merge a Pad into the pool right after it, and then its zeros no longer count. With a Max between
+        # the two, which changes nothing, they leave both alone.
         before, after = pool.pads
-        pads = [before, before, after, after]
-        return self.node("MaxPool", x, kernel_shape=[pool.size] * 2, strides=[pool.stride] * 2, pads=pads)
+        padded = self.node("Pad", x, self.integers(0, 0, before, before, 0, 0, after, after))
+        kept = self.node("Max", padded, self.constant(-1e30))
+        return self.node("MaxPool", kept, **{**geometry, "pads": [0, 0, 0, 0]})
+
+    def average_pool(self, x: str, pool: AveragePool) -> str:
+        geometry: Any = _geometry(pool)
+        return self.node("AveragePool", x, count_include_pad=int(pool.zero_padded), **geometry)
+
+    def global_pool(self, x: str) -> str:
+        return self.node("GlobalAveragePool", x)
 
     def upsample(self, x: str, factor: int) -> str:
-        modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return self.node("Resize", x, "", self.constant([1, 1, factor, factor]), **modes)
+        # Before opset 13 the region of interest may be empty, but not left out.
+        region = "" if self.opset >= 13 else self.constant([])
+        scales = self.constant([1, 1, factor, factor])
+        return self.node(
+            "Resize",
+            x,
+            region,
+            scales,
+            mode="nearest",
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        )
+
+    def tile(self, x: str, factor: int) -> str:
+        return self.node("Concat", *[self.node("Concat", *[x] * factor, axis=2)] * factor, axis=3)
 
     def concat(self, parts: list[str]) -> str:
         return self.node("Concat", *parts, axis=1)
@@ -84,13 +179,12 @@ class OnnxGraph(Operations[str]):
     def add(self, x: str, y: str) -> str:
         return self.node("Add", x, y)
 
-    def model(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
-        graph = helper.make_graph(self.nodes, "yolotiny", inputs, outputs, self.constants)
-        opsets = [helper.make_opsetid("", OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="yolotiny")
+    def multiply(self, x: str, y: str) -> str:
+        return self.node("Mul", x, y)
 
 
 def declare(name: str, shape: Sequence[int | str] | None, dtype: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
+    """Declare an input or an output. A side that is a word is free."""
     return helper.make_tensor_value_info(name, dtype, shape)
 
 
@@ -108,16 +202,18 @@ def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     return model
 
 
-def build_onnx(network: Network, arrays: Arrays, *, fold_norms: bool = False) -> onnx.ModelProto:
-    graph = OnnxGraph(arrays, fold_norms=fold_norms)
-    heads = walk(network, graph, INPUT_NAME)
-    return name_interface(graph.model([], [declare(name, None) for name in heads]), network)
+def build_onnx(model: Model, *, fold_norms: bool = False, opset: int = OPSET) -> onnx.ModelProto:
+    """Return the ONNX model from normalised input to raw heads."""
+    graph = OnnxGraph(model.weights, fold_norms=fold_norms, opset=opset)
+    heads = walk(model.network, graph, INPUT_NAME)
+    return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 
 
 def save_onnx(model: onnx.ModelProto, path: Path, manifest: Manifest | None = None) -> None:
+    """Check a model and write it, with a manifest and its graph's hash in the metadata if one is given."""
     if manifest is not None:
-        seal = sha256(model.graph.SerializeToString())
-        helper.set_model_props(model, {RECORD_KEY: json.dumps(manifest.to_json()), GRAPH_HASH_KEY: seal})
+        graph_hash = sha256(model.graph.SerializeToString())
+        helper.set_model_props(model, {RECORD_KEY: json.dumps(manifest.to_json()), GRAPH_HASH_KEY: graph_hash})
     data = model.SerializeToString()
     try:
         onnx.checker.check_model(data)

@@ -8,32 +8,41 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from yolotiny.bundle.manifest import ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS
+from yolotiny.bundle.names import ONNX_MODEL, PADDLE_GRAPH, PADDLE_PARAMETERS
 from yolotiny.errors import CheckFailedError, gist
 from yolotiny.exporting.onnx_writer import OPSET, name_interface
+from yolotiny.model.layers import Tile
 from yolotiny.model.network import Network
 
 _VERSION = "1.3.1"
 _TIME_LIMIT_SECONDS = 600
 
 
-def obstacle(paddle_format: str) -> str | None:
-    """Say why paddle2onnx cannot be used, if it cannot."""
-    if paddle_format == "pir":
+def _beyond_paddle2onnx(network: Network) -> bool:
+    """Say whether a network has a layer that runtimes get wrong, or cannot load, as paddle2onnx spells it."""
+    return any(isinstance(layer, Tile) or getattr(layer, "zero_padded", False) for layer in network.layers)
+
+
+def obstacle(folder: Path, network: Network) -> str | None:
+    """Say why paddle2onnx cannot convert the Paddle model in `folder`, if it cannot."""
+    if not (folder / PADDLE_GRAPH).exists():
         return f"paddle2onnx {_VERSION} does not read PIR"
     try:
         version = metadata.version("paddle2onnx")
     except metadata.PackageNotFoundError:
         return "paddle2onnx is not installed (it has no wheel for Python 3.13 and later)"
     # Version 2 runs pip during an export.
-    return None if version == _VERSION else f"paddle2onnx is at {version}, and only {_VERSION} is trusted"
+    if version != _VERSION:
+        return f"paddle2onnx is at {version}, and only {_VERSION} is trusted"
+    return "paddle2onnx is not safe for tiling or zero-padded pools" if _beyond_paddle2onnx(network) else None
 
 
 def convert_frozen(folder: Path, network: Network) -> onnx.ModelProto:
+    """Convert the Paddle model in `folder`, in a child process."""
     out = folder / ONNX_MODEL
     files = (
         Path(__file__).with_name("paddle2onnx_child.py"),
-        folder / PADDLE_GRAPHS["pdmodel"],
+        folder / PADDLE_GRAPH,
         folder / PADDLE_PARAMETERS,
     )
     command = [sys.executable, *map(str, (*files, out, OPSET))]

@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.manifest import END_TO_END_PADDLE, INPUT_NAME, PADDLE_GRAPHS, PADDLE_PARAMETERS
+from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.formats.programs import pir_ops
 from yolotiny.formats.records import record_size
-from yolotiny.model.numpy_ops import Arrays
-from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations
-from yolotiny.model.preprocessing import GREY_WEIGHTS
-from yolotiny.model.settings import Settings
+from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations, PaddleTensor, whole_anchors
+from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels
+from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 from yolotiny.support.extras import require
 
 # Paddle's mode and default programs belong to the whole process.
 _ONE_AT_A_TIME = threading.Lock()
 
-# From Paddle, the settings and the parameters: the feed and the fetches.
-_Builder = Callable[[Any, Settings, dict[str, Any]], tuple[Any, list[Any]]]
+# The feeds and the fetches of a graph.
+Ends = tuple[list[PaddleTensor], list[PaddleTensor]]
+_Builder = Callable[[PaddleOperations, Settings], Ends]
 
 
 def load_paddle() -> Any:
+    """Import Paddle, or say how to do without it."""
     return require("paddle", "Writing a Paddle model (--onnx-only does without)")
 
 
@@ -36,6 +38,7 @@ def _is_paddle_3(paddle: Any) -> bool:
 
 @contextmanager
 def _static_mode(paddle: Any, pir: bool) -> Iterator[None]:
+    """Switch Paddle to building static graphs for the block, and leave its mode as it was afterwards."""
     with _ONE_AT_A_TIME, ExitStack() as stack:
         if paddle.in_dynamic_mode():
             # Unlike enable_static and disable_static, this guard brings back the caller's own tracer and device.
@@ -47,9 +50,9 @@ def _static_mode(paddle: Any, pir: bool) -> Iterator[None]:
         yield
 
 
-def _raw_heads(paddle: Any, settings: Settings, parameters: dict[str, Any]) -> tuple[Any, list[Any]]:
-    image = paddle.static.data(INPUT_NAME, [None, settings.network.planes, None, None], "float32")
-    return image, walk(settings.network, PaddleOperations(parameters), image)
+def _raw_heads(ops: PaddleOperations, settings: Settings) -> Ends:
+    image = ops.paddle.static.data(INPUT_NAME, [None, settings.network.planes, None, None], "float32")
+    return [image], walk(settings.network, ops, image)
 
 
 def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
@@ -58,22 +61,23 @@ def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
     if steps.planes == 1:
         weighted = [paddle.scale(plane, weight) for plane, weight in zip(planes, GREY_WEIGHTS, strict=True)]
         planes = [paddle.cast(paddle.cast(paddle.scale(paddle.add_n(weighted), 1.0, 0.5), "int32"), "float32")]
-    ordered = zip(planes if steps.channels == "rgb" else planes[::-1], *steps.mean_and_divisor, strict=True)
+    ordered = zip(planes if steps.channels == Channels.RGB else planes[::-1], *steps.mean_and_divisor, strict=True)
     scaled = [paddle.scale(x, 1 / float(divisor), -float(mean), bias_after_scale=False) for x, mean, divisor in ordered]
     return paddle.concat(scaled, 1)
 
 
-def _detections(paddle: Any, settings: Settings, parameters: dict[str, Any]) -> tuple[Any, list[Any]]:
+def add_detection(
+    ops: PaddleOperations, settings: Settings, x: PaddleTensor, sizes: PaddleTensor, *, clip: bool = False
+) -> list[PaddleTensor]:
+    """Add the network, its decoding and NMS. Returns rows of class, score and box, and their count for each image."""
+    paddle = ops.paddle
     network = settings.network
-    image = paddle.static.data(INPUT_NAME, [None, None, None, 3], "uint8")
-    shape = paddle.shape(x := _normalised(paddle, settings, image))
-    sizes = paddle.tile(paddle.reshape(paddle.slice(shape, [0], [2], [4]), [1, 2]), [shape[0], 1])
     boxes = []
     scores = []
-    for head, output in zip(network.heads, walk(network, PaddleOperations(parameters), x), strict=True):
-        anchors = [round(side * ANCHOR_UNITS) for anchor in head.anchors for side in anchor]
-        decoding = (anchors, network.classes, settings.score, head.stride * ANCHOR_UNITS)
-        box, score = paddle.vision.ops.yolo_box(output, sizes, *decoding, clip_bbox=False, scale_x_y=head.yolo.scale_xy)
+    for head, output in zip(network.heads, walk(network, ops, x), strict=True):
+        decoding = (whole_anchors(head.anchors), network.classes, settings.score, head.stride * ANCHOR_UNITS)
+        output = ops.with_exponent_sizes(output, head)
+        box, score = paddle.vision.ops.yolo_box(output, sizes, *decoding, clip_bbox=clip, scale_x_y=head.yolo.scale_xy)
         boxes.append(box)
         scores.append(paddle.transpose(score, [0, 2, 1]))
     inputs = {"BBoxes": paddle.concat(boxes, 1), "Scores": paddle.concat(scores, 2)}
@@ -86,10 +90,19 @@ def _detections(paddle: Any, settings: Settings, parameters: dict[str, Any]) -> 
     # `normalized` only stops the operator from adding a pixel to each side.
     fixed = {"background_label": -1, "nms_top_k": -1, "nms_eta": 1.0, "normalized": True}
     block.append_op(type="multiclass_nms3", inputs=inputs, outputs=outputs, attrs={**limits, **fixed})
-    return image, [outputs["Out"], outputs["NmsRoisNum"]]
+    return [outputs["Out"], outputs["NmsRoisNum"]]
 
 
-def _save(settings: Settings, arrays: Arrays, prefix: Path, build: _Builder, pir: bool) -> None:
+def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
+    paddle = ops.paddle
+    image = paddle.static.data(INPUT_NAME, [None, None, None, 3], "uint8")
+    x = _normalised(paddle, settings, image)
+    shape = paddle.shape(x)
+    sizes = paddle.tile(paddle.reshape(paddle.slice(shape, [0], [2], [4]), [1, 2]), [shape[0], 1])
+    return [image], add_detection(ops, settings, x, sizes)
+
+
+def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
     paddle = load_paddle()
     if pir and not _is_paddle_3(paddle):
         raise YolotinyError(
@@ -106,20 +119,21 @@ def _save(settings: Settings, arrays: Arrays, prefix: Path, build: _Builder, pir
                 name: static.create_parameter(
                     shape, "float32", attr=paddle.ParamAttr(name, paddle.nn.initializer.Constant(), trainable=False)
                 )
-                for name, shape in settings.network.shapes().items()
+                for name, shape in model.network.shapes().items()
             }
-            feed, fetches = build(paddle, settings, parameters)
+            feeds, fetches = build(PaddleOperations(parameters), model.settings)
         for name in parameters:
-            static.global_scope().var(name).get_tensor().set(np.asarray(arrays[name]), place)
+            static.global_scope().var(name).get_tensor().set(np.asarray(model.weights[name]), place)
         # PIR has no clone(for_test=True); this graph was built for testing from the start.
         test = main if pir else main.clone(for_test=True)
         try:
-            static.save_inference_model(str(prefix), [feed], fetches, executor, program=test)
+            static.save_inference_model(str(prefix), feeds, fetches, executor, program=test)
         except (RuntimeError, ValueError, SystemError) as error:
             raise OSError(f"Paddle could not save it ({gist(error)})") from error
 
 
 def parse_program(data: bytes) -> Any:
+    """Parse a `.pdmodel` with Paddle's own schema, which keeps every field when it is written again."""
     return require("paddle.base.proto.framework_pb2").ProgramDesc.FromString(data)
 
 
@@ -144,25 +158,33 @@ def _tidy_program(path: Path, outputs: list[str]) -> None:
 def _tidy_pir(path: Path, outputs: list[str]) -> None:
     document = json.loads(path.read_bytes())
     names = iter(outputs)
-    for op in document["program"]["regions"][0]["blocks"][0]["ops"]:
+    for op in pir_ops(document):
         for attribute in op["A"] if op["#"] == "1.fetch" else ():
             if attribute["N"] == "name":
                 attribute["AT"]["D"] = next(names)
     path.write_text(json.dumps(document, separators=(",", ":")))
 
 
-def write_paddle(settings: Settings, arrays: Arrays, folder: Path, paddle_format: str) -> None:
-    """Paddle reports no failed write, so the caller must read the files back."""
-    pir = paddle_format == "pir"
-    graph = folder / PADDLE_GRAPHS[paddle_format]
-    _save(settings, arrays, graph.with_suffix(""), _raw_heads, pir)
-    written = (folder / PADDLE_PARAMETERS).stat().st_size
-    if written < (needed := sum(record_size(array.shape) for array in arrays.values())):
-        raise OSError(f"Paddle wrote only {written:,} bytes of {PADDLE_PARAMETERS}, which needs {needed:,}")
-    (_tidy_pir if pir else _tidy_program)(graph, settings.network.head_names)
+def save_graph(model: Model, graph: Path, build: _Builder, outputs: list[str]) -> None:
+    """Save a graph and its parameters, as PIR if its name ends in `.json`.
+
+    Paddle reports no failed write, so the caller must read the files back.
+    """
+    pir = graph.suffix == ".json"
+    _save(model, graph.with_suffix(""), build, pir)
+    parameters = graph.with_suffix(".pdiparams")
+    written = parameters.stat().st_size
+    needed = sum(map(record_size, model.network.shapes().values()))
+    if written < needed:
+        raise OSError(f"Paddle wrote only {written:,} bytes of {parameters.name}, which needs {needed:,}")
+    (_tidy_pir if pir else _tidy_program)(graph, outputs)
 
 
-def write_paddle_end_to_end(settings: Settings, arrays: Arrays, folder: Path) -> None:
-    graph = folder / END_TO_END_PADDLE
-    _save(settings, arrays, graph.with_suffix(""), _detections, pir=False)
-    _tidy_program(graph, ["detections", "counts"])
+def write_paddle(model: Model, graph: Path) -> None:
+    """Write the model from normalised input to raw heads."""
+    save_graph(model, graph, _raw_heads, model.network.head_names)
+
+
+def write_paddle_end_to_end(model: Model, graph: Path) -> None:
+    """Write the model from uint8 RGB pixels to final boxes."""
+    save_graph(model, graph, _detections, ["detections", "counts"])

@@ -9,16 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from yolotiny.bundle.manifest import INPUT_NAME
-from yolotiny.exporting.onnx_writer import build_onnx, save_onnx
-from yolotiny.model.numpy_ops import Arrays
-from yolotiny.model.settings import Settings
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.exporting.onnx_writer import OPSET, build_onnx
+from yolotiny.model.settings import Model
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
 
 
 def _make_activations_unsigned(model: onnx.ModelProto) -> None:
-    """The same levels, 128 higher. With signed ones, OpenVINO gets YOLOv3-tiny's heads badly wrong."""
+    """Shift the activations' levels up by 128. With signed ones, OpenVINO gets the heads badly wrong."""
     zero_points = {node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear"}
     for tensor in model.graph.initializer:
         if tensor.name in zero_points and tensor.data_type == onnx.TensorProto.INT8:
@@ -27,25 +26,27 @@ def _make_activations_unsigned(model: onnx.ModelProto) -> None:
     del model.graph.value_info[:]
 
 
-def write_int8(settings: Settings, arrays: Arrays, calibration: Sequence[Path], path: Path) -> None:
-    """The result is standard quantised ONNX, which OpenVINO and ONNX Runtime both run."""
+def quantize(model: Model, calibration: Sequence[Path], *, full_range: bool, opset: int = OPSET) -> onnx.ModelProto:
+    """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
+
+    Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
+    """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
-    steps = settings.preprocessing
+    steps = model.settings.preprocessing
 
     def as_input(image: Path) -> dict[str, np.ndarray]:
         return {INPUT_NAME: steps.to_input(steps.fit(load_image(image))[0][None])}
 
-    # The overflow fix halves the weights' range for CPUs without VNNI. We check each machine at load instead.
-    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
+    overflow_fix = nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
-        model = nncf.quantize(
-            build_onnx(settings.network, arrays, fold_norms=True),
+        quantized = nncf.quantize(
+            build_onnx(model, fold_norms=True, opset=opset),
             nncf.Dataset(list(calibration), as_input),
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(calibration),
-            advanced_parameters=advanced,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
-    _make_activations_unsigned(model)
-    save_onnx(model, path)
+    _make_activations_unsigned(quantized)
+    return quantized

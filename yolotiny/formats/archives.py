@@ -7,7 +7,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,10 +19,14 @@ MAX_MEMBERS = 5_000
 # Trained weights hardly compress; untouched optimizer state adds a few times their size in zeros.
 MAX_EXPANSION = 20
 EXPANSION_ALLOWANCE = 32 << 20
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_BYTES = 22
 _FAILURES = (*MALFORMED, OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
 
 class _Limits:
+    """Counts an archive's members and bytes against what its own size allows."""
+
     def __init__(self, path: str, size: int) -> None:
         self.path = path
         self.members = 0
@@ -40,6 +44,7 @@ class _Limits:
             raise self.refusal(f"expands to {self.total:,} bytes or more; the limit for its size is {self.most:,}")
 
     def admit(self, name: str, size: int, *, link: bool) -> Path:
+        """Count one member, and return its path inside the archive."""
         parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
         if ".." in parts or re.match(r"[/\\]|\w:", name) or link:
             raise self.refusal(f"holds {name[:100]!r}, a link or a path that points outside the archive")
@@ -51,28 +56,46 @@ class _Limits:
 
 
 class _MeteredStream(io.RawIOBase):
-    """Tar reads extended headers whole, before a member can be looked at, so the stream itself is limited too."""
+    """A stream that counts what is read from it.
+
+    Tar reads extended headers whole, before a member can be looked at, so the stream itself must be limited.
+    """
 
     def __init__(self, stream: Any, limits: _Limits) -> None:
         self.stream = stream
         self.limits = limits
+        self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:
         data = self.stream.read(size)
         self.limits.spend(len(data))
+        self.ran_out = not data
         return data
 
 
+class CutArchiveError(YolotinyError):
+    """An archive ends early."""
+
+
+def _cut_short(path: str) -> CutArchiveError:
+    return CutArchiveError(f"{path} is truncated: the end of the archive is missing. {COPY_AGAIN}")
+
+
 @contextmanager
-def _worded(path: str) -> Iterator[None]:
+def _worded(path: str, ran_out: Callable[[], bool] = lambda: False) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        raise YolotinyError(f"{path} is a damaged archive, truncated perhaps ({gist(error)}). {COPY_AGAIN}") from error
+        if isinstance(error, EOFError) or (isinstance(error, tarfile.ReadError) and ran_out()):
+            raise _cut_short(path) from error
+        raise YolotinyError(f"{path} is a damaged archive ({gist(error)}). {COPY_AGAIN}") from error
 
 
 @contextmanager
 def open_zip(data: bytes, path: str) -> Iterator[zipfile.ZipFile]:
+    """Open a zip file, once its list of members has been checked against the limits."""
+    if not 0 <= data.rfind(_ZIP_END) <= len(data) - _ZIP_END_BYTES:
+        raise _cut_short(path)
     limits = _Limits(path, len(data))
     with _worded(path), zipfile.ZipFile(io.BytesIO(data)) as archive:
         for member in archive.infolist():
@@ -80,9 +103,7 @@ def open_zip(data: bytes, path: str) -> Iterator[zipfile.ZipFile]:
             # The other methods are decompressed without a bound, whatever size the entry declares.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise limits.refusal("uses a compression other than deflate")
-            if member.filename.endswith("/data.pkl"):
-                raise YolotinyError(f"{path} is a PyTorch checkpoint. Save its state dict as safetensors first.")
-        end = data.rfind(b"PK\x05\x06") + 22 + len(archive.comment)
+        end = data.rfind(_ZIP_END) + _ZIP_END_BYTES + len(archive.comment)
         if end < len(data):
             raise YolotinyError(f"{path} has {len(data) - end:,} trailing bytes after its end. {COPY_AGAIN}")
         yield archive
@@ -95,6 +116,7 @@ def _copy(source: IO[bytes], target: Path) -> None:
 
 
 def unpack_zip(archive: zipfile.ZipFile, path: str, folder: Path) -> None:
+    """Write the members of a zip that `open_zip` has checked into `folder`."""
     limits = _Limits(path, 0)
     for member in archive.infolist():
         if not member.filename.endswith(("/", "\\")):
@@ -103,10 +125,11 @@ def unpack_zip(archive: zipfile.ZipFile, path: str, folder: Path) -> None:
 
 
 def unpack_tar(data: bytes, path: str, folder: Path, *, compressed: bool) -> None:
+    """Write the members of a tar file into `folder`, checking each as it comes."""
     limits = _Limits(path, len(data))
     source = gzip.GzipFile(fileobj=io.BytesIO(data)) if compressed else io.BytesIO(data)
     stream = _MeteredStream(source, _Limits(path, len(data)))
-    with _worded(path):
+    with _worded(path, lambda: stream.ran_out):
         with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
             for member in archive:
                 target = folder / limits.admit(member.name, member.size, link=not (member.isfile() or member.isdir()))

@@ -9,8 +9,9 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.programs import Graph
-from yolotiny.model.layers import Shape
+from yolotiny.support.arrays import Shape
 from yolotiny.support.files import Buffer
+from yolotiny.support.words import Word
 
 MAX_CHECKPOINT_BYTES = 2 << 30
 MAX_TENSORS = 50_000
@@ -18,6 +19,7 @@ COPY_AGAIN = "Copy or download it again, in binary mode."
 # What walking a damaged structure can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
 
+_PROBLEMS_SHOWN = 5
 _STATES = (
     r"velocity|moment\d?(_max)?|momentum|mean_square|mean_grad|inf_norm|beta\d_pow_acc|_avg_squared_(grad|update)"
     r"|squared|linear|sum_\d|(old_)?num_(accumulates|updates)|fp32_master|ema"
@@ -29,11 +31,43 @@ _OPTIMIZER_STATE = re.compile(
 
 
 def is_optimizer_state(name: str) -> bool:
+    """Say whether a name is one that optimizers, schedules or weight averaging give their variables."""
     return _OPTIMIZER_STATE.search(name) is not None
+
+
+class Format(Word):
+    """What a checkpoint was stored as."""
+
+    PADDLE_FOLDER = "paddle-folder"
+    PADDLE_SINGLE_FILE = "paddle-single-file"
+    PADDLE_FROZEN = "paddle-frozen"
+    PADDLE_FROZEN_PIR = "paddle-frozen-pir"
+    PDPARAMS = "pdparams"
+    PYTORCH = "pytorch"
+    SAFETENSORS = "safetensors"
+    NPZ = "npz"
+    ONNX = "onnx"
+    DARKNET = "darknet"
+    BUNDLE = "bundle"
+    # Archives that could not be opened.
+    ZIP = "zip"
+    GZIP = "gzip"
+    TAR = "tar"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class SideFile:
+    """A small text file that lies beside a checkpoint and may state its network or its settings."""
+
+    path: str
+    data: bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """One stored array, with what the file says about it."""
+
     name: str | None
     array: np.ndarray
     # The stored type. NumPy has no bfloat16, so `array` holds those values as float32.
@@ -59,10 +93,12 @@ def item_size(dtype: str) -> int:
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """Turn bfloat16 bit patterns into float32, exactly."""
     return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def array_from(payload: Buffer, dtype: str, shape: Shape) -> np.ndarray:
+    """View little-endian bytes as an array."""
     if dtype == "bfloat16":
         return widen_bfloat16(np.frombuffer(payload, "<u2")).reshape(shape)
     return np.frombuffer(payload, np.dtype(dtype).newbyteorder("<")).reshape(shape)
@@ -73,18 +109,23 @@ class Checkpoint:
     """What could be read. Readers go as far as a damaged file allows, and list the damage in `problems`."""
 
     path: str
-    format: str
+    format: Format
     tensors: list[Tensor] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    # Whether one of the problems is that the file ends early.
+    truncated: bool = False
     notes: list[str] = field(default_factory=list)
+    # For a state dict that recorded them, the name that Paddle gave the variable behind each key.
+    variable_names: dict[str, str] = field(default_factory=dict)
     # Whether the tensors stand in the order in which their layers were created.
     ordered: bool = False
     graph: Graph | None = None
     # A Darknet file's bytes. Only a network can cut them into tensors.
     darknet: bytes | None = None
-    # The name and bytes of a cfg that lies beside the weights.
-    cfg: tuple[str, bytes] | None = None
-    # Settings that a bundle or a training run recorded.
+    cfg: SideFile | None = None
+    # PaddleDetection's `infer_cfg.yml` or PaddleX's `model.yml`.
+    deploy_config: SideFile | None = None
+    # The JSON that a bundle or a training run recorded, still unparsed.
     recorded: dict[str, Any] | None = None
 
     @property
@@ -92,13 +133,21 @@ class Checkpoint:
         return any(tensor.name is None for tensor in self.tensors)
 
     def named(self) -> dict[str, Tensor]:
-        """The named tensors that are not an optimizer's."""
+        """Return the named tensors that are not an optimizer's."""
         return {t.name: t for t in self.tensors if t.name is not None and not is_optimizer_state(t.name)}
 
+    def report_truncated(self, detail: str) -> None:
+        """Add the problem that the file ends early."""
+        self.truncated = True
+        self.problems.append(f"{self.path} is truncated{detail}. {COPY_AGAIN}")
+
     def require_sound(self) -> None:
-        if self.problems:
-            more = [f"{len(self.problems) - 5} more problems: run `yolotiny inspect`."] * (len(self.problems) > 5)
-            raise YolotinyError("\n".join(self.problems[:5] + more))
+        """Raise the first few problems, if there are any."""
+        lines = self.problems[:_PROBLEMS_SHOWN]
+        if unshown := len(self.problems) - len(lines):
+            lines.append(f"{unshown} more problems: run `yolotiny inspect`.")
+        if lines:
+            raise YolotinyError("\n".join(lines))
 
 
 # The network's tensor names, each with the stored tensor that is taken for it.

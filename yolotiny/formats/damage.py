@@ -1,63 +1,14 @@
-"""Tell a file's kind from its first bytes, and recognise the common ways in which files get damaged."""
+"""Recognise the common ways in which files get damaged."""
 
-import re
-import struct
 from collections.abc import Sequence
 
-from yolotiny.formats.checkpoint import COPY_AGAIN
-from yolotiny.formats.records import read_header
+from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint
 
-SNIFF_BYTES = 1024
-
-_SIGNATURES = {
-    "lfs": rb"(\xef\xbb\xbf)?version https://git-lfs",
-    "html": rb"(?is)(\xef\xbb\xbf)?\s*(<!--.*?-->\s*)?<(!doctype|html|head|body|script|meta)",
-    "zip": rb"PK(\x03\x04|\x05\x06)",
-    "gzip": rb"\x1f\x8b\x08",
-    "tar": rb"(?s).{257}ustar",
-    "safetensors": rb'(?s).{4}\0{4}\{\s*["}]',
-    "pickle": rb"\x80[\x02-\x05]",
-    "pir": rb'(?s)(\xef\xbb\xbf)?\s*\{.*"base_code"',
-    "program": rb"(?s)\r?\x0a.{1,5}\x08\x00\x10",
-    "onnx": rb"\x08[\x03-\x14][\x12\x1a\x22\x28\x32\x3a]",
-    "hdf5": rb"\x89HDF",
-    "picture": rb"\xff\xd8\xff|\x89PNG",
-    "cfg": rb"(?s)(\xef\xbb\xbf)?(\s*#[^\n]*\n)*\s*\[net",
-}
-NOT_CHECKPOINTS = {
-    "empty": f"is empty (0 bytes). {COPY_AGAIN}",
-    "lfs": "is a Git LFS pointer, not the weights it stands for. Run `git lfs pull` in its repository.",
-    "html": "is an HTML page, saved in place of the weights. Download it again from the direct (raw) link.",
-    "zeros": f"is zero-filled: space was reserved but nothing was written. {COPY_AGAIN}",
-    "hdf5": "is an HDF5 (Keras) file, which is not supported. Save the weights as safetensors or npz.",
-    "picture": "is a picture, not a checkpoint. Check the order of the arguments.",
-    "cfg": "is a cfg file, not a checkpoint. Give it as --arch, and the weights as --weights.",
-    "unknown": "is not a checkpoint in any known format (Paddle, Darknet, safetensors, npz, zip, tar). Check the path.",
-}
-
-
-def sniff(head: bytes) -> str:
-    if not head:
-        return "empty"
-    for kind, signature in _SIGNATURES.items():
-        if re.match(signature, head):
-            return kind
-    try:
-        read_header(head, 0)
-    except (ValueError, struct.error):
-        if re.match(rb"(?s)[\x00-\x02]\0{3}[\x00-\x09]\0{3}[\x00-\x63]\0{3}", head) and any(head[:8]):
-            return "darknet"
-        if not any(head):
-            return "zeros"
-        return "records" if head.startswith(bytes(12)) else "unknown"
-    return "records"
-
-
-def zero_tail(data: bytes) -> int:
-    return len(data) - len(data.rstrip(b"\0"))
+_LEAST_ZERO_TAIL = 32
 
 
 def zero_tail_problem(path: str, count: int, place: str = "") -> str:
+    """Word the damage of a file that ends in `count` zero bytes."""
     return (
         f"{path} has a zero-filled tail: its last {count:,} bytes{place} are zero, as after a crash, a full disk "
         f"or an unfinished download. {COPY_AGAIN}"
@@ -95,7 +46,20 @@ def shift_of(expected: Sequence[object], found: Sequence[object]) -> str | None:
 
 
 def shift_advice(direction: str) -> str:
+    """Word the damage of tensors that all sit one place late or early."""
     return (
         f"The tensors are shifted: each sits one place {direction}, as when a training checkpoint with a "
         "learning-rate counter is loaded by position. Freeze the original checkpoint instead."
     )
+
+
+def blame_transfer(checkpoint: Checkpoint, data: bytes) -> Checkpoint:
+    """Where a bad copy explains why a file could not be read, put that cause in the place of its symptoms."""
+    if not checkpoint.problems:
+        return checkpoint
+    zeros = len(data) - len(data.rstrip(b"\0"))
+    if converted := text_mode_problem(data, checkpoint.path):
+        checkpoint.problems = [converted]
+    elif zeros >= _LEAST_ZERO_TAIL and not checkpoint.truncated:
+        checkpoint.problems.insert(0, zero_tail_problem(checkpoint.path, zeros))
+    return checkpoint

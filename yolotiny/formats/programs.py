@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from yolotiny.errors import YolotinyError
+from yolotiny.formats.protobuf import CutShortError, parse
+from yolotiny.support.arrays import Shape
 
-from yolotiny.formats.protobuf import Message, integers, parse, text
-from yolotiny.model.layers import Shape
-
+MAX_OPERATORS = 50_000
 DTYPES = {
     0: "bool",
     1: "int16",
@@ -28,6 +28,23 @@ DTYPES = {
     38: "uint64",
 }
 _DENSE_TENSOR = 7
+# The field that holds an attribute's value, by the attribute's kind.
+_ATTRIBUTE_FIELDS = {
+    0: "i",
+    1: "f",
+    2: "s",
+    3: "ints",
+    4: "floats",
+    6: "b",
+    9: "l",
+    11: "longs",
+    12: "doubles",
+    15: "double",
+}
+_RESULT_SLOTS = ("Out", "Output", "Y")
+# An operator's role: forward, or forward and part of the loss. The others belong to training.
+_FORWARD_ROLES = (0, 256)
+
 _PIR_DTYPES = {
     **{f"t_f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"t_i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -37,111 +54,193 @@ _PIR_DTYPES = {
 }
 # PIR passes inputs by position. These are the slots, or the attributes, that ProgramDesc has for them.
 _PIR_SLOTS = {
+    "batch_norm": ("X", "Mean", "Variance", "Scale", "Bias"),
+    "sync_batch_norm": ("X", "Mean", "Variance", "Scale", "Bias"),
+    "affine_channel": ("X", "Scale", "Bias"),
+    "clip": ("X", "min", "max"),
+    "concat": ("X", "axis"),
     "conv2d": ("Input", "Filter"),
     "depthwise_conv2d": ("Input", "Filter"),
-    "batch_norm": ("X", "Mean", "Variance", "Scale", "Bias"),
+    "dropout": ("X", "Seed", "dropout_prob"),
+    "mean": ("X", "dim"),
+    "nearest_interp": ("X", "OutSize", "SizeTensor", "Scale"),
+    "pad": ("X", "pad_value"),
+    "pad3d": ("X", "paddings"),
     "pool2d": ("X", "ksize"),
-    "concat": ("X", "axis"),
+    "reshape": ("X", "shape"),
     "scale": ("X", "scale"),
     "slice": ("Input", "starts", "ends"),
-    "nearest_interp": ("X", "OutSize", "SizeTensor", "Scale"),
+    "split": ("X", "sections", "axis"),
+    "split_with_num": ("X", "axis"),
+    "squeeze": ("X", "axes"),
+    "tile": ("X", "repeat_times"),
+    "unsqueeze": ("X", "axes"),
 }
+
+# A number, a word, or a list of numbers.
+AttributeValue = Any
 
 
 @dataclass(frozen=True)
 class Op:
+    """One operator of the forward pass."""
+
     kind: str
+    # Its place among all the program's operators, from 0.
+    number: int
+    # The variables that it reads, by slot.
     inputs: dict[str, list[str]]
-    output: str | None
-    attributes: dict[str, Any]
+    # The variables that hold its result. Side results, such as a batch's statistics, are left out.
+    outputs: list[str]
+    attributes: dict[str, AttributeValue]
+
+    @property
+    def place(self) -> str:
+        """Where a user finds it in a viewer such as Netron."""
+        writes = f", which writes {self.outputs[0]}" if self.outputs else ""
+        return f"operator {self.number} ({self.kind}{writes})"
 
 
 @dataclass
 class Graph:
+    """A program's forward pass, and the variables that it declares."""
+
     path: str
+    # The file's bytes, so that Paddle can be asked to run the very same graph.
+    data: bytes = field(repr=False)
+    is_pir: bool
     ops: list[Op] = field(default_factory=list)
     # The type and shape of each stored variable.
     parameters: dict[str, tuple[str, Shape]] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
+    # The state-dict key of each stored variable, where the export recorded it.
+    keys: dict[str, str] = field(default_factory=dict)
 
 
-def tensor_description(data: memoryview) -> tuple[str, Shape]:
-    message = parse(data)
-    if len(message[1]) != 1 or not isinstance(message[1][0], int) or message[1][0] not in DTYPES:
+def dtype_and_shape(description: Any) -> tuple[str, Shape]:
+    """Read a TensorDescription message."""
+    if not description.HasField("dtype") or description.dtype not in DTYPES:
         raise ValueError("its element type is unknown")
-    return DTYPES[message[1][0]], tuple(integers(message[2]))
+    return DTYPES[description.dtype], tuple(description.dims)
 
 
-def _attribute(message: Message) -> Any:
-    kind = message[2][0]
-    if kind in (1, 4, 12, 15):
-        dtype, number = {1: ("<f4", 4), 4: ("<f4", 7), 12: ("<f8", 16), 15: ("<f8", 19)}[kind]
-        values = np.frombuffer(b"".join(message[number]), dtype).tolist()
-        return values[0] if kind in (1, 15) and values else values
-    if kind == 2:
-        return text(message[5][0])
-    if kind in (3, 11):
-        return integers(message[6] + message[15])
-    return next(iter(integers(message[3] + message[10] + message[13])), None)
+def _require_few(count: int, path: str) -> None:
+    if count > MAX_OPERATORS:
+        raise YolotinyError(f"{path} has {count:,} operators; the limit is {MAX_OPERATORS:,}. Give a smaller model.")
 
 
-def _slots(entries: list[memoryview]) -> dict[str, list[str]]:
-    return {text(slot[1][0]): [text(name) for name in slot[2]] for slot in map(parse, entries) if slot[2]}
+def _attribute(message: Any) -> AttributeValue:
+    if message.kind not in _ATTRIBUTE_FIELDS:
+        return None
+    value = getattr(message, _ATTRIBUTE_FIELDS[message.kind])
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int | float) else list(value)
+
+
+def _slots(slots: Any) -> dict[str, list[str]]:
+    return {slot.name.decode(): [name.decode() for name in slot.variables] for slot in slots if slot.variables}
 
 
 def read_program(data: bytes, path: str) -> Graph:
-    graph = Graph(path)
-    for number, block in enumerate(map(parse, parse(data)[1])):
-        for variable in map(parse, block[3]):
-            name = text(variable[1][0])
-            kind = parse(variable[2][0])
-            if kind[1] == [_DENSE_TENSOR] and kind[3]:
-                dtype, graph.shapes[name] = tensor_description(parse(kind[3][0])[1][0])
-                if variable[3] == [1]:
-                    graph.parameters[name] = dtype, graph.shapes[name]
-        for op in map(parse, block[4] if number == 0 else ()):
-            outputs = _slots(op[2])
-            output = next((outputs[slot][0] for slot in ("Out", "Output", "Y") if slot in outputs), None)
-            attributes = {text(entry[1][0]): _attribute(entry) for entry in map(parse, op[4])}
-            graph.ops.append(Op(text(op[3][0]), _slots(op[1]), output, attributes))
-    if not graph.ops:
+    """Read a `__model__` or `.pdmodel` file."""
+    graph = Graph(path, data, is_pir=False)
+    blocks = parse("Program", data).blocks
+    if not blocks or not blocks[0].ops:
         raise ValueError("it holds no operators")
+    _require_few(len(blocks[0].ops), path)
+    for variable in (variable for block in blocks for variable in block.vars):
+        if variable.type.kind == _DENSE_TENSOR and variable.type.HasField("dense"):
+            name = variable.name.decode()
+            dtype, graph.shapes[name] = dtype_and_shape(variable.type.dense.tensor)
+            if variable.persistable:
+                graph.parameters[name] = dtype, graph.shapes[name]
+    for number, op in enumerate(blocks[0].ops):
+        kind = op.type.decode()
+        attributes = {entry.name.decode(): _attribute(entry) for entry in op.attrs}
+        if attributes.get("op_role", 0) in _FORWARD_ROLES and not kind.endswith("_grad"):
+            written = _slots(op.outputs)
+            results = [written[slot] for slot in _RESULT_SLOTS if slot in written]
+            outputs = results[0] if results else [name for names in written.values() for name in names]
+            graph.ops.append(Op(kind, number, _slots(op.inputs), outputs, attributes))
     return graph
 
 
-def _pir_value(attribute: Any) -> Any:
+def pir_ops(document: Any) -> list[Any]:
+    """Return the list of operators in a parsed PIR file."""
+    return document["program"]["regions"][0]["blocks"][0]["ops"]
+
+
+def _pir_value(attribute: Any) -> AttributeValue:
     value = attribute.get("D") if isinstance(attribute, dict) else attribute
     return [_pir_value(item) for item in value] if isinstance(value, list) else value
 
 
-def read_pir(data: bytes, path: str) -> Graph:
-    document = json.loads(data)
-    graph = Graph(path)
-    if document["base_code"]["magic"] != "pir":
-        raise ValueError("it is not a PIR program")
-    names: dict[int, list[str]] = {}
-    constants: dict[int, Any] = {}
-    for op in document["program"]["regions"][0]["blocks"][0]["ops"]:
-        if op["#"] == "p":
-            name = str(op["A"][3])
-            (dtype, shape, *_) = op["O"]["TT"]["D"]
-            graph.parameters[name] = _PIR_DTYPES[dtype["#"].partition(".")[2]], tuple(map(int, shape))
-            names[op["O"]["%"]] = [name]
-            continue
+class _PirReader:
+    """Reads PIR's numbered values as ProgramDesc's named variables, and its constants as attributes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        # The variables that each value stands for: several for a list.
+        self.names: dict[int, list[str]] = {}
+        self.constants: dict[int, AttributeValue] = {}
+
+    def parameter(self, op: Any) -> None:
+        name = str(op["A"][3])
+        dtype, shape, *_ = op["O"]["TT"]["D"]
+        self.graph.parameters[name] = _PIR_DTYPES[dtype["#"].partition(".")[2]], tuple(map(int, shape))
+        self.names[op["O"]["%"]] = [name]
+
+    def _variables(self, output: Any) -> list[str]:
+        name = f"%{output['%']}"
+        declared = output.get("TT", {})
+        if declared.get("#") == "0.t_vec":
+            return [f"{name}.{place}" for place in range(len(declared["D"]))]
+        if declared.get("#") == "0.t_dtensor":
+            self.graph.shapes[name] = tuple(map(int, declared["D"][1]))
+        return [name]
+
+    def operator(self, op: Any, number: int) -> None:
+        # Value 0 stands for an input that was left out. One that is not known yet is read before it is written.
+        reads = [value["%"] for value in op.get("I", ())]
+        read = [self.names.get(value, [f"%{value}"] if value else []) for value in reads]
+        writes = [value["%"] for value in op.get("O", ())]
+        if op["#"] == "0.combine":
+            self.names[writes[0]] = [name for names in read for name in names]
+            return
+        if op["#"] == "0.split":
+            self.names |= {value: [name] for value, name in zip(writes, read[0], strict=True)}
+            return
+        self.names |= {output["%"]: self._variables(output) for output in op.get("O", ())}
         kind = op["#"].partition(".")[2].rstrip("_")
         attributes = {entry["N"]: _pir_value(entry["AT"]) for entry in op.get("A", ())}
-        reads = [value["%"] for value in op.get("I", ())]
-        writes = [value["%"] for value in op.get("O", ())]
-        names.update({value: [f"%{value}"] for value in writes})
         if kind in ("full", "full_int_array"):
-            constants[writes[0]] = attributes["value"]
-        elif kind == "combine":
-            names[writes[0]] = [name for value in reads for name in names[value]]
-        elif kind == "data":
-            graph.shapes[f"%{writes[0]}"] = tuple(map(int, attributes["shape"]))
+            self.constants[writes[0]] = attributes["value"]
+        inputs = {}
+        for slot, value, names in zip(_PIR_SLOTS.get(kind, ("X", "Y")), reads, read, strict=False):
+            if value in self.constants and slot not in ("X", "Y"):
+                attributes[slot] = self.constants[value]
+            elif names:
+                inputs[slot] = names
+        if not kind.endswith("_grad"):
+            self.graph.ops.append(Op(kind, number, inputs, self.names[writes[0]] if writes else [], attributes))
+
+
+def read_pir(data: bytes, path: str) -> Graph:
+    """Read a `.json` program of Paddle 3."""
+    try:
+        document = json.loads(data)
+    except json.JSONDecodeError as error:
+        if error.pos >= len(error.doc) - 64 and error.doc.count("{") > error.doc.count("}"):
+            raise CutShortError("its JSON ends too early") from error
+        raise
+    if document["base_code"]["magic"] != "pir":
+        raise ValueError("it is not a PIR program")
+    _require_few(len(pir_ops(document)), path)
+    reader = _PirReader(Graph(path, data, is_pir=True))
+    for number, op in enumerate(pir_ops(document)):
+        if op["#"] == "p":
+            reader.parameter(op)
         else:
-            slots = dict(zip(_PIR_SLOTS.get(kind, ("X", "Y")), reads, strict=False))
-            attributes |= {slot: constants[value] for slot, value in slots.items() if value in constants}
-            inputs = {slot: names[value] for slot, value in slots.items() if value in names and value not in constants}
-            graph.ops.append(Op(kind, inputs, f"%{writes[0]}" if writes else None, attributes))
-    return graph
+            reader.operator(op, number)
+    return reader.graph

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.formats.checkpoint import COPY_AGAIN, MAX_TENSORS, Tensor, array_from, item_size
-from yolotiny.formats.programs import DTYPES, tensor_description
-from yolotiny.formats.protobuf import write_varint
-from yolotiny.model.layers import Shape
+from yolotiny.formats.programs import DTYPES, dtype_and_shape
+from yolotiny.formats.protobuf import message_type, parse
+from yolotiny.support.arrays import Shape
 from yolotiny.support.files import Buffer
 
 _CODES = {name: code for code, name in DTYPES.items()}
@@ -29,9 +29,14 @@ class Cut:
     shape: Shape | None = None
     missing: int = 0
 
+    @property
+    def inside_tensor(self) -> bool:
+        """Whether the data ends in the middle of a tensor, and not in bytes that are none."""
+        return self.in_header or self.shape is not None
+
     def explain(self, path: str, tensor: str, *, complete: bool) -> str:
-        """`complete` says that every expected tensor came before this place."""
-        if complete or not (self.in_header or self.shape is not None):
+        """Word the damage. `complete` says that every expected tensor came before this place."""
+        if complete or not self.inside_tensor:
             return (
                 f"{path} has {self.left:,} trailing bytes, from byte {self.position:,}, that are not a tensor: "
                 f"something was appended, or the file is damaged there. {COPY_AGAIN}"
@@ -60,13 +65,15 @@ def read_header(data: Buffer, position: int) -> tuple[str, Shape, int]:
     version, length = struct.unpack_from("<Ii", data, position)
     if version or not 0 < length <= _MAX_DESCRIPTOR:
         raise ValueError("unknown tensor version")
-    dtype, shape = tensor_description(memoryview(struct.unpack_from(f"{length}s", data, position + 8)[0]))
+    (descriptor,) = struct.unpack_from(f"{length}s", data, position + 8)
+    dtype, shape = dtype_and_shape(parse("TensorDescription", descriptor))
     if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or (0 in shape and math.prod(filter(None, shape)) > 1 << 32):
         raise ValueError("impossible shape")
     return dtype, shape, position + 8 + length
 
 
 def read_records(data: bytes) -> tuple[list[Tensor], Cut | None]:
+    """Read records from the start for as long as they are whole, and say where that ended if it was early."""
     view = memoryview(data)
     position = 0
     tensors: list[Tensor] = []
@@ -86,13 +93,15 @@ def read_records(data: bytes) -> tuple[list[Tensor], Cut | None]:
 
 
 def _header(dtype: str, shape: Shape) -> bytes:
-    descriptor = b"\x08" + write_varint(_CODES[dtype]) + b"".join(b"\x10" + write_varint(side) for side in shape)
+    descriptor = message_type("TensorDescription")(dtype=_CODES[dtype], dims=shape).SerializeToString()
     return struct.pack("<IQIi", 0, 0, 0, len(descriptor)) + descriptor
 
 
 def record_size(shape: Shape, dtype: str = "float32") -> int:
+    """Count the bytes of a record, header included."""
     return len(_header(dtype, shape)) + math.prod(shape) * item_size(dtype)
 
 
 def write_record(array: np.ndarray) -> bytes:
+    """Return an array as a record."""
     return _header(array.dtype.name, array.shape) + array.tobytes()

@@ -2,31 +2,42 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from yolotiny.errors import YolotinyError, some
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Reading, Tensor
 from yolotiny.formats.damage import shift_advice, shift_of
 from yolotiny.formats.records import record_size
-from yolotiny.importing.by_graph import GraphMatch, match_graph
+from yolotiny.importing.by_alias import name_by_alias, read_by_alias
+from yolotiny.importing.by_graph import match_graph
 from yolotiny.importing.by_length import name_by_length
 from yolotiny.importing.by_name import name_by_number, name_by_structure
 from yolotiny.importing.by_order import name_by_order
+from yolotiny.importing.candidates import Candidate
 from yolotiny.importing.fitting import Fit, fit
+from yolotiny.importing.tracing import Trace, trace_graph
 from yolotiny.importing.values import value_problems
 from yolotiny.model.network import Network
 
+_GIVE_ARCH = "Give its own network with --arch: a cfg, or any frozen model of that network."
+_MOST_NAMED = 60
+# What PyTorch's YOLO layers keep for decoding. Projects store anchors in different units, so they are not read.
+_DECODER_BUFFER = re.compile(r"(^|\.)((masked_|scaled_)?anchors?(_vec|_wh|_grid|_[wh])?|grid(_xy|_[xy])?|strides?)$")
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True)
-class Weights:
+class Binding:
+    """A network, with the stored tensor that is taken for each of its own."""
+
     network: Network
     tensors: Reading
-    graph: GraphMatch = field(default_factory=GraphMatch)
+    candidate: Candidate
+    # The checkpoint's own graph, or else that of the frozen model which gave the network.
+    trace: Trace | None = None
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -37,36 +48,50 @@ class Weights:
 
     @property
     def live(self) -> dict[str, np.ndarray]:
+        """Those of `arrays` that some head depends on."""
         return {name: self.arrays[name] for name in self.network.shapes() if name in self.arrays}
 
 
-def _find(template: Network, checkpoint: Checkpoint) -> tuple[Fit, list[Tensor], GraphMatch]:
-    """Return the best reading, the tensors that it leaves unexplained, and what a graph adds."""
+def names_in_file(binding: Binding) -> dict[str, str]:
+    """Return the name under which the user knows each of the network's tensors."""
+    return {ours: tensor.name or ours for ours, tensor in binding.tensors.items()}
+
+
+def _own_trace(candidate: Candidate, checkpoint: Checkpoint) -> Trace | None:
+    if checkpoint.graph is None:
+        return None
+    if candidate.frozen is checkpoint:
+        return candidate.trace
+    return trace_graph(checkpoint.graph, checkpoint.tensors)
+
+
+def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tuple[Fit, list[Tensor]]:
+    """Return the best reading, and the tensors that it leaves unexplained."""
     if checkpoint.darknet is not None:
-        return name_by_length(template, checkpoint.darknet, checkpoint.path), [], GraphMatch()
+        return name_by_length(template, checkpoint.darknet, checkpoint.path), []
     if checkpoint.nameless:
-        return name_by_order(template, checkpoint), [], GraphMatch()
-    if checkpoint.graph is not None:
-        match = match_graph(template, checkpoint.graph)
-        stored = {tensor.name: tensor for tensor in checkpoint.tensors}
-        reading = {ours: stored[theirs] for ours, theirs in match.names.items() if theirs in stored}
-        return fit(template, reading), [], match
-    if checkpoint.format == "onnx" and checkpoint.recorded is None:
+        return name_by_order(template, checkpoint), []
+    if trace is not None:
+        stored = {str(tensor.name): tensor for tensor in checkpoint.tensors}
+        return fit(template, read_by_alias(template, match_graph(template, trace), stored)), []
+    if checkpoint.format is Format.ONNX and checkpoint.recorded is None:
         raise YolotinyError(
             f"{checkpoint.path} is an ONNX model from another tool. Give the checkpoint it was made from."
         )
     tensors = checkpoint.named()
-    found = name_by_number(template, tensors)
+    # Our own files use our own names, which a graph's may resemble in another order.
+    found = None if checkpoint.recorded else name_by_alias(template, checkpoint)
+    found = found or name_by_number(template, tensors)
     certain = True
     if found is None:
         found, certain = name_by_structure(template, checkpoint, tensors)
-    used = {id(tensor) for tensor in found.reading.values()}
-    unexplained = [tensor for tensor in tensors.values() if id(tensor) not in used and tensor.array.size > 1]
+    used = {tensor.name for tensor in found.reading.values()}
+    left = [tensor for name, tensor in tensors.items() if name not in used and not _DECODER_BUFFER.search(name)]
+    unexplained = [tensor for tensor in left if tensor.array.size > 1]
     if not certain:
-        advice = "Give the cfg it was trained with as --arch."
-        problems = _mismatches(found, unexplained, checkpoint) or [f"Its layers cannot be put in order. {advice}"]
+        problems = _mismatches(found, unexplained, checkpoint) or [f"Its layers cannot be put in order. {_GIVE_ARCH}"]
         raise _misfit(found, checkpoint, problems, len(unexplained))
-    return found, unexplained, GraphMatch()
+    return found, unexplained
 
 
 def _misfit(found: Fit, checkpoint: Checkpoint, problems: list[str], unexplained: int) -> MisfitError:
@@ -75,7 +100,10 @@ def _misfit(found: Fit, checkpoint: Checkpoint, problems: list[str], unexplained
 
 
 def _shift(found: Fit, checkpoint: Checkpoint) -> str | None:
-    """Widths cannot be inferred from shifted tensors, so only the ranks and kernel sizes are compared."""
+    """Word the damage if every tensor sits one place off.
+
+    Widths cannot be inferred from shifted tensors, so only the ranks and kernel sizes are compared.
+    """
     shapes = found.network.shapes(unread=True)
     names = sorted(found.reading)
     direction = shift_of([shapes[name][2:] for name in names], [found.reading[name].shape[2:] for name in names])
@@ -94,65 +122,80 @@ def _misshapen(found: Fit, name: str) -> str:
 
 def _mismatches(found: Fit, unexplained: list[Tensor], checkpoint: Checkpoint) -> list[str]:
     heads = [name for block in found.network.head_blocks for name in block.shapes]
-    problems = [_misshapen(found, name) for name in found.misshapen]
-    if found.missing and found.reading and not problems and all(name in found.missing for name in heads):
+    problems = [_misshapen(found, name) for name in found.misshapen[:_MOST_NAMED]]
+    missing = some(((found.network.aliases.get(name) or (name,))[-1] for name in found.missing), _MOST_NAMED)
+    if found.reading and not problems and all(name in found.missing for name in heads):
         return [
-            f"It is a backbone only: the detection heads are missing ({', '.join(found.missing)}). "
+            f"It is a backbone only: the detection heads are missing ({missing}). "
             f"Train it first: yolotiny train --weights {checkpoint.path} --data DATA --out RUN"
         ]
     if found.missing:
-        problems.append(f"{len(found.missing)} tensors are missing: {', '.join(found.missing)}.")
+        problems.append(f"{len(found.missing)} tensors are missing: {missing}.")
     if unexplained:
         problems.append(f"The network has no place for {some((tensor.name for tensor in unexplained), 20)}.")
-    advice = "Use a complete checkpoint, give its own cfg with --arch, or drop extra keys with `yolotiny convert`."
+    advice = f"Use a complete checkpoint, or drop extra keys with `yolotiny convert`. {_GIVE_ARCH}"
     return [*problems, advice] if problems else []
 
 
-def bind(template: Network, checkpoint: Checkpoint, *, partial: bool = False) -> Weights:
-    """With `partial`, whole layers may be absent and a classifier may be present, as in a start for training."""
+def _without_absent_blocks(found: Fit) -> Fit:
+    """Count a tensor as missing only if the rest of its block is there."""
+    begun = [block for block in found.network.live_blocks if any(name in found.reading for name in block.shapes)]
+    return replace(found, missing=[name for block in begun for name in block.shapes if name in found.missing])
+
+
+def _require_classes(template: Network, found: Fit, path: str) -> None:
+    """Refuse weights for another class count than a cfg's. Other networks take the count from the weights."""
+    classes = found.network.classes
+    if classes != template.classes and not (template.built_in or template.aliases):
+        filters = found.network.head_blocks[0].conv.filters
+        raise MisfitError(
+            f"{path} holds weights for {classes} classes, but {template.name} says classes={template.classes}. "
+            f"Set classes={classes} in each [yolo] section and filters={filters} in the layer before it.",
+            partly=found.reading,
+        )
+
+
+def bind(candidate: Candidate, checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
+    """Bind a checkpoint to one network, or raise MisfitError.
+
+    With `partial`, whole layers may be absent and a classifier may be present, as in a start for training.
+    """
     checkpoint.require_sound()
-    found, unexplained, graph = _find(template, checkpoint)
     path = checkpoint.path
-    network = found.network
+    trace = _own_trace(candidate, checkpoint)
+    found, unexplained = _find(candidate.network, checkpoint, trace)
     if found.misshapen and (shifted := _shift(found, checkpoint)):
-        raise MisfitError(shifted, 0, found.reading)
+        raise MisfitError(shifted, partly=found.reading)
     if partial and found.reading:
-        begun = [block for block in network.live_blocks if any(name in found.reading for name in block.shapes)]
-        found = Fit(network, found.reading, [n for b in begun for n in b.shapes if n in found.missing], found.misshapen)
+        found = _without_absent_blocks(found)
         unexplained = [tensor for tensor in unexplained if not is_classifier(tensor.name or "")]
     if problems := _mismatches(found, unexplained, checkpoint):
         raise _misfit(found, checkpoint, problems, len(unexplained))
     if odd := [f"{name} ({tensor.dtype})" for name, tensor in found.reading.items() if tensor.dtype not in _FLOATS]:
         raise MisfitError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantised checkpoint.")
-    if network.classes != template.classes and not (template.built_in or partial):
-        filters = network.head_blocks[0].conv.filters
-        raise MisfitError(
-            f"{path} holds weights for {network.classes} classes, but {template.name} says classes={template.classes}. "
-            f"Set classes={network.classes} in each [yolo] section and filters={filters} in the layer before it.",
-            0,
-            found.reading,
-        )
-    if problems := value_problems(network, found.reading, path):
-        raise MisfitError("\n".join(problems), 0, found.reading)
-    return Weights(network, found.reading, graph)
+    if not partial:
+        _require_classes(candidate.network, found, path)
+    if problems := value_problems(found.network, found.reading, path):
+        raise MisfitError("\n".join(problems), partly=found.reading)
+    return Binding(found.network, found.reading, candidate, trace or candidate.trace)
 
 
 def is_classifier(name: str) -> bool:
-    """`fc.weight`, `fc_0.w_0` and `model.fc1.bias`, but not `se_fc.weight`."""
+    """Say whether a name is a classifier's: `fc.weight` and `model.fc1.bias`, but not `se_fc.weight`."""
     return re.search(r"(^|[./])fc(_?\d+|_weights|_offset|_bias)?([./]|$)", name) is not None
 
 
-def bind_any(templates: Sequence[Network], checkpoint: Checkpoint, *, partial: bool = False) -> Weights:
-    """Bind to the one network that fits."""
+def bind_any(tried: Sequence[Candidate], checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
+    """Bind to the one network that fits, or raise the misfit of the nearest."""
     bound = []
     misfits = []
-    for template in templates:
+    for candidate in tried:
         try:
-            bound.append(bind(template, checkpoint, partial=partial))
+            bound.append(bind(candidate, checkpoint, partial=partial))
         except MisfitError as misfit:
             misfits.append(misfit)
     if len(bound) > 1:
-        names = " and ".join(weights.network.name for weights in bound)
+        names = " and ".join(binding.network.name for binding in bound)
         raise MisfitError(f"{checkpoint.path} is ambiguous: it fits both {names}. Choose one with --arch.")
     if not bound:
         raise min(misfits, key=lambda misfit: misfit.distance)

@@ -1,46 +1,50 @@
-"""Darknet weights: a short header, then floats that only the network can divide."""
+"""Cut a Darknet file's floats into tensors, which only the network can do."""
 
 import math
-import struct
-from collections.abc import Mapping
 
 import numpy as np
 
 from yolotiny.formats.checkpoint import COPY_AGAIN, MisfitError, Reading, Tensor
 from yolotiny.formats.damage import text_mode_problem
+from yolotiny.formats.darknet import darknet_file, header_size
 from yolotiny.importing.fitting import Fit, fit
+from yolotiny.model.blocks import Part, Weights
 from yolotiny.model.network import Network
 
 _MOST_CLASSES_TRIED = 256
-
-
-def header_size(data: bytes) -> int:
-    major, minor = struct.unpack_from("<ii", data)
-    # A 32-bit build writes version 0.2 with a 4-byte image count. Then a weight stands where the high half would be 0.
-    return 20 if major * 10 + minor >= 2 and int.from_bytes(data[16:20], "little") < 1 << 16 else 16
 
 
 class _Layout:
     """Where each tensor starts, in floats, as a function of the class count."""
 
     def __init__(self, template: Network) -> None:
-        shapes = [template.resized({}, classes).shapes(unread=True) for classes in (1, 2)]
-        one, two = (np.cumsum([0, *map(math.prod, each.values())]) for each in shapes)
-        self.at_zero = 2 * one - two
-        self.per_class = two - one
+        with_one = self._starts(template.resized({}, 1))
+        self.per_class = self._starts(template.resized({}, 2)) - with_one
+        self.with_none = with_one - self.per_class
+        parts = [(block, part) for block in template.blocks for part in block.names]
+        # The place of each variance among the tensors, and its length.
         self.variances = [
-            (place, shape[0]) for place, (name, shape) in enumerate(shapes[0].items()) if name[-3:] == "w_2"
+            (place, block.conv.filters) for place, (block, part) in enumerate(parts) if part is Part.VARIANCE
         ]
 
+    @staticmethod
+    def _starts(network: Network) -> np.ndarray:
+        return np.cumsum([0, *map(math.prod, network.shapes(unread=True).values())])
+
     def classes_for(self, size: int) -> int | None:
-        classes, rest = divmod(size - 4 * int(self.at_zero[-1]), 4 * int(self.per_class[-1]) or 1)
+        """Return the class count at which the weights take exactly `size` bytes, if there is one."""
+        classes, rest = divmod(size - 4 * int(self.with_none[-1]), 4 * int(self.per_class[-1]) or 1)
         return classes if not rest and 0 < classes <= 65536 else None
 
     def evidence(self, floats: np.ndarray, classes: int) -> int:
-        """Variances are positive and weights are not, so they show whether the tensors lie where expected."""
-        starts = self.at_zero + classes * self.per_class
-        samples = (floats[starts[place] : starts[place] + min(width, 64)] for place, width in self.variances)
-        return sum(-2 if 8 * np.count_nonzero(part < 0) > len(part) + 8 else int(part.any()) for part in samples)
+        """Score whether the tensors lie where this class count puts them: variances are positive, and weights not."""
+        starts = self.with_none + classes * self.per_class
+        score = 0
+        for place, width in self.variances:
+            sample = floats[starts[place] : starts[place] + min(width, 64)]
+            often_negative = 8 * np.count_nonzero(sample < -1e-12) > len(sample) + 8
+            score += -2 if often_negative else int(sample.any())
+        return score
 
 
 def _cut(network: Network, floats: np.ndarray, header: int) -> Reading:
@@ -59,6 +63,7 @@ def _cut(network: Network, floats: np.ndarray, header: int) -> Reading:
 
 
 def name_by_length(template: Network, data: bytes, path: str) -> Fit:
+    """Find the class count that a file's length and values point to, and cut it into tensors."""
     header = header_size(data)
     if len(data) <= header:
         raise MisfitError(f"{path} is truncated: it holds a Darknet header at most, and no weights. {COPY_AGAIN}")
@@ -76,7 +81,8 @@ def name_by_length(template: Network, data: bytes, path: str) -> Fit:
     evidence = layout.evidence(floats, classes)
     reading = _cut(network, floats, header)
     shapes = network.shapes(unread=True)
-    needed, held = (4 * sum(math.prod(shapes[name]) for name in names) for names in (shapes, reading))
+    needed = 4 * sum(map(math.prod, shapes.values()))
+    held = sum(tensor.stored_bytes for tensor in reading.values())
     what = f"{network.name} with {classes} classes"
     if size == needed and (evidence > 0 or not layout.variances):
         return fit(network, reading)
@@ -92,18 +98,20 @@ def name_by_length(template: Network, data: bytes, path: str) -> Fit:
         message = f"{path} has {size - needed:,} trailing bytes after the last layer of {what}. {COPY_AGAIN}"
     else:
         name = list(shapes)[len(reading)]
-        if size == held and list(reading)[-1].startswith("conv") and network.head_blocks[0].kernel not in reading:
+        # Darknet's own backbone files end after a whole layer, before the first head.
+        ends_with_layer = size == held and list(reading)[-1] in {block.kernel for block in network.blocks}
+        if ends_with_layer and network.head_blocks[0].kernel not in reading:
             return fit(network, reading)
         message = f"{path} is truncated inside {name}: {needed - size:,} bytes are missing for {what}. {COPY_AGAIN}"
     raise MisfitError(f"{message} If it is another network, give its cfg with --arch.", 100 - evidence, reading)
 
 
-def write_darknet(network: Network, arrays: Mapping[str, np.ndarray]) -> bytes:
-    """Write the layers up to the first one that `arrays` lacks, as Darknet's own partial files do."""
-    parts = [struct.pack("<iiiq", 0, 2, 0, 0)]
+def write_darknet(network: Network, weights: Weights) -> bytes:
+    """Write the layers up to the first one that `weights` lack, as Darknet's own partial files do."""
+    arrays = []
     for block in network.blocks:
-        if block.kernel not in arrays and block not in network.unread_blocks:
+        if block.kernel not in weights and block not in network.unread_blocks:
             break
         # The format has no way to leave out a layer, so one that nothing reads is filled in.
-        parts += [arrays.get(name, np.ones(shape, "<f4")).tobytes() for name, shape in block.shapes.items()]
-    return b"".join(parts)
+        arrays += [weights.get(name, np.ones(shape, "<f4")) for name, shape in block.shapes.items()]
+    return darknet_file(arrays)

@@ -8,9 +8,10 @@ from itertools import product
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
 from yolotiny.importing.coherence import settle
-from yolotiny.importing.fitting import Fit, could_be_kernel, fit, numberings
+from yolotiny.importing.fitting import Fit, Numbering, could_be_kernel, fit, numberings
 from yolotiny.importing.units import Unit, find_units, natural
-from yolotiny.model.layers import IMAGE, Block, Conv
+from yolotiny.model.blocks import NORM_PARTS, Block, Part
+from yolotiny.model.layers import IMAGE, Conv, Route
 from yolotiny.model.network import Network
 
 _NUMBERED = re.compile(r"(?P<prefix>.*?)(?P<kind>conv2d|batch_norm)(?:2d)?_(?P<number>\d{1,9})\.(?P<suffix>[wb]_\d)")
@@ -18,39 +19,57 @@ _MAX_STEPS = 50_000
 _ADVICE = "Number the layers in their names, in the network's order, or give the frozen model, whose graph settles it."
 
 
+_Stored = dict[tuple[str, int, str], Tensor]
+
+
+def _counter_starts(stored: _Stored, kind: str) -> list[int]:
+    """List where a layer counter may have stood: at 0, or at or just before the lowest number that is stored."""
+    lowest = min((number for other, number, _ in stored if other == kind), default=0)
+    return list(dict.fromkeys((0, lowest, max(lowest - 1, 0))))
+
+
+def _read_numbered(numbering: Numbering, stored: _Stored, conv_start: int, norm_start: int) -> Reading:
+    reading = {}
+    for block, conv_number, norm_number in numbering:
+        for part, name in block.names.items():
+            suffix = name.rpartition(".")[2]
+            if part in NORM_PARTS:
+                key = "batch_norm", norm_start + norm_number, suffix
+            else:
+                key = "conv2d", conv_start + conv_number, suffix
+            if key in stored:
+                reading[name] = stored[key]
+    return reading
+
+
 def name_by_number(template: Network, tensors: dict[str, Tensor]) -> Fit | None:
-    """For names like conv2d_7.w_0, whose counters may start late. None if the names are not of that kind."""
+    """Read names like conv2d_7.w_0, whose counters may start late. None if the names are not of that kind."""
     matches = [(match, tensor) for name, tensor in tensors.items() if (match := _NUMBERED.fullmatch(name))]
     stored = {(match["kind"], int(match["number"]), match["suffix"]): tensor for match, tensor in matches}
-    if 2 * len(matches) <= len(tensors) or len(stored) < len(matches) or len({m["prefix"] for m, _ in matches}) > 1:
+    prefixes = {match["prefix"] for match, _ in matches}
+    if 2 * len(matches) <= len(tensors) or len(stored) < len(matches) or len(prefixes) > 1:
         return None
-    starts = [
-        dict.fromkeys((0, lowest, max(lowest - 1, 0)))
-        for lowest in (min((n for k, n, _ in stored if k == kind), default=0) for kind in ("conv2d", "batch_norm"))
-    ]
-    fits = []
-    for numbering, conv_start, norm_start in product(numberings(template), *starts):
-        reading: Reading = {}
-        for block, conv, norm in numbering:
-            for name in block.shapes:
-                kind, number = (
-                    ("conv2d", conv + conv_start) if name.startswith("conv") else ("batch_norm", norm + norm_start)
-                )
-                if (tensor := stored.get((kind, number, name[-3:]))) is not None:
-                    reading[name] = tensor
-        fits.append(fit(template, reading))
+    ways = product(numberings(template), _counter_starts(stored, "conv2d"), _counter_starts(stored, "batch_norm"))
+    fits = [fit(template, _read_numbered(numbering, stored, conv, norm)) for numbering, conv, norm in ways]
     return min(fits, key=lambda one: one.faults + len(stored) - len(one.reading))
 
 
+class _TooManyWaysError(Exception):
+    """The search for an assignment was given up."""
+
+
 def _feeders(network: Network, index: int) -> list[int]:
-    """The convolutions whose channels, joined, make up a built-in's layer."""
+    """List the convolutions whose channels, joined, make up a built-in's layer."""
     if index == IMAGE or isinstance(network.layers[index], Conv):
         return [index]
-    return [feeder for source in network.layers[index].sources for feeder in _feeders(network, source)]
+    layer = network.layers[index]
+    sources = layer.sources if isinstance(layer, Route) else layer.sources[:1]
+    return [feeder for source in sources for feeder in _feeders(network, source)]
 
 
 def _suits(template: Network, block: Block, unit: Unit, widths: dict[int, int]) -> bool:
-    shape = unit.parts["kernel"].shape
+    """Say whether a unit could be this block, given the widths of the blocks before it."""
+    shape = unit.parts[Part.KERNEL].shape
     if unit.has_norm != bool(block.norm) or not could_be_kernel(template, block, shape):
         return False
     feeders = _feeders(template, block.conv.sources[0]) if template.built_in else []
@@ -59,7 +78,7 @@ def _suits(template: Network, block: Block, unit: Unit, widths: dict[int, int]) 
 
 
 def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[Unit]]) -> Iterator[list[Unit]]:
-    """Every way to give each block a unit of its shape, taking units from the front of the queues."""
+    """Yield every way to give each block a unit of its shape, taking units from the front of the queues."""
     pending: list[tuple[list[Unit], list[int]]] = [([], [0] * len(queues))]
     for _ in range(_MAX_STEPS // len(queues)):
         if not pending:
@@ -68,14 +87,13 @@ def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[U
         if len(chosen) == len(blocks):
             yield chosen
             continue
-        widths = {IMAGE: template.planes} | {
-            b.index: u.parts["kernel"].shape[0] for b, u in zip(blocks, chosen, strict=False)
-        }
+        widths = {block.index: unit.filters for block, unit in zip(blocks, chosen, strict=False)}
+        widths[IMAGE] = template.planes
         for number, (queue, place) in enumerate(zip(queues, taken, strict=True)):
             if place < len(queue) and _suits(template, blocks[len(chosen)], queue[place], widths):
                 pending.append(([*chosen, queue[place]], [*taken[:number], place + 1, *taken[number + 1 :]]))
     if pending:
-        raise MisfitError("")
+        raise _TooManyWaysError
 
 
 def _reading(pairs: Iterator[tuple[Block, Unit]]) -> Reading:
@@ -91,12 +109,24 @@ def _aligned(template: Network, units: list[Unit]) -> Iterator[tuple[Block, Unit
     for block in template.blocks:
         if unit := next((unit for unit in left if _suits(template, block, unit, widths)), None):
             left.remove(unit)
-            widths[block.index] = unit.parts["kernel"].shape[0]
+            widths[block.index] = unit.filters
             yield block, unit
 
 
+def _layouts(template: Network, count: int) -> list[tuple[Block, ...]]:
+    """List the blocks that `count` units may be: all, all but the heads, or the first few; with unread ones or not."""
+    heads = template.head_blocks
+    whole = [template.blocks, template.live_blocks]
+    headless = [tuple(block for block in blocks if block not in heads) for blocks in whole]
+    starts = [blocks[:count] for blocks in whole]
+    return [blocks for blocks in (*whole, *headless, *starts) if len(blocks) == count > 0]
+
+
 def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> tuple[Fit, bool]:
-    """Return the reading, and whether it is certain. An uncertain one serves only to word the refusal."""
+    """Match a user's own names by shape along the network.
+
+    Returns the reading, and whether it is certain. An uncertain one serves only to word the refusal.
+    """
     units, lacking = find_units(tensors, checkpoint.ordered)
     if lacking:
         raise MisfitError(
@@ -113,14 +143,12 @@ def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[s
     families: dict[tuple[str, bool], list[Unit]] = {}
     for unit in sorted(units, key=lambda unit: natural(unit.name)):
         families.setdefault(unit.family, []).append(unit)
-    whole = [template.blocks, template.live_blocks]
-    headless = [tuple(block for block in blocks if block not in template.head_blocks) for blocks in whole]
-    layouts = [blocks for blocks in (*whole, *headless, *(b[: len(units)] for b in whole)) if len(blocks) == len(units)]
+    layouts = _layouts(template, len(units))
     # Numbered names are first trusted to count upward; only if that fits no way are they tried in any order.
-    for blocks, queues in product(layouts if units else (), (list(families.values()), [[unit] for unit in units])):
+    for blocks, queues in product(layouts, (list(families.values()), [[unit] for unit in units])):
         try:
             found = list(_assignments(template, blocks, queues))
-        except MisfitError:
+        except _TooManyWaysError:
             if checkpoint.ordered and (found := list(_assignments(template, blocks, [units]))):
                 return fit(template, _reading(zip(blocks, found[0], strict=True))), True
             raise MisfitError(f"{checkpoint.path} is ambiguous: too many of its layers look alike. {_ADVICE}") from None

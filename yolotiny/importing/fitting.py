@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import Reading
-from yolotiny.model.layers import Block, Shape
+from yolotiny.model.blocks import Block
 from yolotiny.model.network import Network
+from yolotiny.support.arrays import Shape
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A network sized to a reading, and the tensors on which the two still disagree."""
+
     network: Network
     reading: Reading
     missing: list[str]
@@ -28,16 +31,16 @@ def _filters(block: Block, reading: Reading) -> int | None:
 
 
 def _classes(template: Network, reading: Reading) -> int | None:
-    anchors = {head.yolo.sources[0]: len(head.yolo.mask) for head in template.heads}
     for block in template.head_blocks:
-        per_anchor, rest = divmod(_filters(block, reading) or 0, anchors[block.index])
+        anchors = block.conv.filters // (5 + template.classes)
+        per_anchor, rest = divmod(_filters(block, reading) or 0, max(anchors, 1))
         if per_anchor > 5 and not rest:
             return per_anchor - 5
     return None
 
 
 def fit(template: Network, reading: Reading) -> Fit:
-    """The class count always follows the tensors; the other widths do only for a built-in."""
+    """Size a network to a reading. The class count always follows the tensors; other widths do only for a built-in."""
     stored = {block.index: _filters(block, reading) for block in template.blocks if template.built_in}
     try:
         network = template.resized({i: width for i, width in stored.items() if width}, _classes(template, reading))
@@ -45,12 +48,12 @@ def fit(template: Network, reading: Reading) -> Fit:
         network = template
     shapes = network.shapes(unread=True)
     missing = [name for name in network.shapes() if name not in reading]
-    return Fit(
-        network, reading, missing, [name for name in shapes if name in reading and reading[name].shape != shapes[name]]
-    )
+    misshapen = [name for name in shapes if name in reading and reading[name].shape != shapes[name]]
+    return Fit(network, reading, missing, misshapen)
 
 
 def could_be_kernel(template: Network, block: Block, shape: Shape) -> bool:
+    """Say whether a block's kernel could have this shape, given which widths are free."""
     expected = block.shapes[block.kernel]
     if template.built_in:
         return len(shape) == 4 and shape[2:] == expected[2:] and (block.conv.groups == 1 or shape[1] == 1)
@@ -61,7 +64,7 @@ Numbering = list[tuple[Block, int, int]]
 
 
 def numberings(template: Network) -> list[Numbering]:
-    """The ways a file may number the blocks: each with its convolution's and its batch norm's number.
+    """List the ways a file may number the blocks: each with its convolution's and its batch norm's number.
 
     Unread layers may be stored, or pruned with their numbers skipped, or never have been built.
     """

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from yolotiny.errors import YolotinyError, log
+from yolotiny.model.blocks import Part
 from yolotiny.model.layers import IMAGE, NORM_EPSILON
-from yolotiny.model.numpy_ops import Arrays, convolve
-from yolotiny.model.preprocessing import CHANNEL_ORDERS, NORMALIZATIONS
-from yolotiny.model.settings import Settings
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import list_images, load_image
-
-T = TypeVar("T")
+from yolotiny.model.numpy_ops import convolve
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
+from yolotiny.model.settings import Model, Settings
+from yolotiny.support.arrays import evenly_spaced
+from yolotiny.support.images import load_image
 
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
@@ -24,62 +22,81 @@ _CLEAR_RATIO = 3
 
 
 @dataclass(frozen=True)
+class Note:
+    """One finding in words, and whether it settles anything."""
+
+    text: str
+    clear: bool
+
+
+@dataclass(frozen=True)
 class Inference:
-    """None stands for a setting that the pictures do not make clear."""
+    """What the pictures say about the input. None stands for a setting that they do not make clear."""
 
-    normalize: str | None
-    channels: str | None
-    notes: list[str]
+    normalize: Normalization | None
+    channels: Channels | None
+    notes: list[Note]
 
-
-def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
-    return [items[place] for place in np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]
-
-
-def find_images(folder: PathLike) -> list[Path]:
-    if not (paths := list_images(folder)):
-        raise YolotinyError(f"{folder} is not a folder with images in it. Give a few like those it was trained on.")
-    return paths
+    def applied_to(self, settings: Settings) -> Settings:
+        """Return `settings` with whatever is clear."""
+        steps = settings.preprocessing
+        return settings.with_preprocessing(
+            normalize=self.normalize or steps.normalize, channels=self.channels or steps.channels
+        )
 
 
-def infer_normalization(settings: Settings, arrays: Arrays, paths: Sequence[Path]) -> Inference:
-    block = settings.network.live_blocks[0]
-    if block.norm is None or block.conv.sources != (IMAGE,):
-        return Inference(None, None, ["The network does not start with a batch norm, so its input cannot be inferred."])
-    # Stretching keeps letterbox grey out of the statistics.
-    steps = replace(settings.preprocessing, resize="stretch")
+def load_canvases(steps: Preprocessing, paths: Sequence[Path], most: int) -> np.ndarray:
+    """Load an even sample of pictures at the input size. Stretching keeps letterbox grey out of their statistics."""
+    stretch = replace(steps, resize=Resize.STRETCH)
     canvases = []
-    for path in evenly_spaced(paths, MOST_IMAGES):
+    for path in evenly_spaced(paths, most):
         try:
-            canvases.append(steps.fit(load_image(path))[0][None])
+            canvases.append(stretch.fit(load_image(path))[0])
         except YolotinyError as error:
             log.warning("%s", error)
     if not canvases:
         raise YolotinyError(f"None of the images in {paths[0].parent} can be read. Give others.")
-    mean, variance = (arrays[block.names[part]].astype(float) for part in ("mean", "variance"))
-    variance += NORM_EPSILON
-    scores = {}
-    for normalize, channels in product(NORMALIZATIONS, CHANNEL_ORDERS if steps.planes == 3 else [steps.channels]):
-        to_input = replace(steps, normalize=normalize, channels=channels).to_input
-        outputs = (convolve(to_input(canvas), arrays[block.kernel], block.conv) for canvas in canvases)
-        first, second = np.mean([[y.mean((0, 2, 3), float), (y * y).mean((0, 2, 3), float)] for y in outputs], 0)
-        spread = np.maximum(second - first**2, 0) + NORM_EPSILON
-        scores[normalize, channels] = (
-            float(np.mean((first - mean) ** 2 / variance + np.log(spread / variance) ** 2)) + 1e-9
-        )
-    best = min(scores, key=lambda candidate: scores[candidate])
-    lead = min(score for (name, _), score in scores.items() if name != best[0]) / scores[best]
-    order_lead = (
-        min((s for (name, order), s in scores.items() if name == best[0] and order != best[1]), default=0)
-        / scores[best]
-    )
+    return np.stack(canvases)
+
+
+def _mismatch(model: Model, steps: Preprocessing, canvases: np.ndarray) -> float:
+    """Score how far the first convolution's output lies from what its batch norm remembers."""
+    block = model.network.live_blocks[0]
+    parts = block.parts(model.weights)
+    mean = parts[Part.MEAN].astype(float) - parts.get(Part.BIAS, 0)
+    variance = parts[Part.VARIANCE].astype(float) + NORM_EPSILON
+    outputs = (convolve(steps.to_input(canvas[None]), parts[Part.KERNEL], block.conv) for canvas in canvases)
+    moments = [[y.mean((0, 2, 3), float), (y * y).mean((0, 2, 3), float)] for y in outputs]
+    seen_mean, seen_square = np.mean(moments, 0)
+    seen_variance = np.maximum(seen_square - seen_mean**2, 0) + NORM_EPSILON
+    return float(np.mean((seen_mean - mean) ** 2 / variance + np.log(seen_variance / variance) ** 2)) + 1e-9
+
+
+def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
+    """Try each normalisation and channel order on the pictures, and keep what fits clearly best."""
+    block = model.network.live_blocks[0]
+    if block.norm is None or block.conv.sources != (IMAGE,):
+        note = Note("The network does not start with a batch norm, so its input cannot be inferred.", clear=False)
+        return Inference(None, None, [note])
+    steps = model.settings.preprocessing
+    canvases = load_canvases(steps, paths, MOST_IMAGES)
+    normalizations = dict.fromkeys([*NORMALIZATIONS.values(), steps.normalize])
+    orders = list(Channels) if steps.planes == 3 else [steps.channels]
+    scores = {
+        (normalize, order): _mismatch(model, replace(steps, normalize=normalize, channels=order), canvases)
+        for normalize, order in product(normalizations, orders)
+    }
+    (normalize, order), best = min(scores.items(), key=lambda entry: entry[1])
+    lead = min(score for (other, _), score in scores.items() if other != normalize) / best
+    order_lead = min((scores[normalize, other] for other in orders if other != order), default=0) / best
     clear = lead >= _CLEAR_RATIO
     order_clear = min(lead, order_lead) >= _CLEAR_RATIO
-    notes = [f"On {len(canvases)} images, normalize={best[0]} fits {lead:.1f} times better than the next"]
-    notes[0] += "." if clear else ": not clear. Give pictures more like the training set."
+    text = f"On {len(canvases)} images, normalize={normalize.name} fits {lead:.1f} times better than the next"
+    notes = [Note(text + ("." if clear else ": not clear. Give pictures more like the training set."), clear)]
     if steps.planes == 3:
-        verdict = (
+        text = f"channels={order} fits {order_lead:.1f} times better than the other order"
+        ending = (
             "." if order_clear else ": RGB against BGR is not clear from these images; labelled ones can settle it."
         )
-        notes.append(f"channels={best[1]} fits {order_lead:.1f} times better than the other order{verdict}")
-    return Inference(best[0] if clear else None, best[1] if order_clear else None, notes)
+        notes.append(Note(text + ending, order_clear))
+    return Inference(normalize if clear else None, order if order_clear else None, notes)

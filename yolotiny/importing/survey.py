@@ -7,13 +7,23 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor, is_optimizer_state
-from yolotiny.importing.binding import Weights, bind_any
+from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.by_order import names_so_far
-from yolotiny.importing.loading import candidates
+from yolotiny.importing.candidates import candidates, given_candidate
 from yolotiny.importing.scanning import scan
 from yolotiny.support.files import PathLike
+from yolotiny.support.words import Word
 
-OPTIMIZER_STATE = "optimizer state"
+
+class Role(Word):
+    """What a stored tensor is for."""
+
+    PARAMETER = "parameter"
+    STATISTIC = "statistic"
+    OPTIMIZER_STATE = "optimizer state"
+    UNREAD = "unread"
+
+
 _STATISTICS = (".w_1", ".w_2", "mean", "variance", "_var", ".var")
 
 
@@ -22,43 +32,47 @@ class Survey:
     """A checkpoint, and what came of trying to bind it."""
 
     checkpoint: Checkpoint
-    weights: Weights | None
+    binding: Binding | None
     misfit: YolotinyError | None
 
     @property
     def reading(self) -> Reading:
-        if self.weights:
-            return self.weights.tensors
+        """The tensors that found their place in a network, even if not all did."""
+        if self.binding:
+            return self.binding.tensors
         return self.misfit.partly if isinstance(self.misfit, MisfitError) else {}
 
-    def entries(self) -> Iterator[tuple[Tensor, str]]:
-        """Each tensor, named, with its role. One whose name cannot be recovered is `#` and its place in the file."""
+    def entries(self) -> Iterator[tuple[Tensor, Role]]:
+        """Yield each tensor, named, with its role. One whose name cannot be recovered is `#` and its place."""
         checkpoint = self.checkpoint
-        ours = {id(tensor): name for name, tensor in self.reading.items()}
-        unread = {name for block in self.weights.network.unread_blocks for name in block.shapes} if self.weights else ()
-        cut = checkpoint.nameless and checkpoint.problems
-        likely = names_so_far([tensor.shape for tensor in checkpoint.tensors])[0] if cut else {}
+        # A tensor that was reshaped to fit is a copy, so those with names are found by name.
+        ours = {tensor.name or id(tensor): name for name, tensor in self.reading.items()}
+        unread_blocks = self.binding.network.unread_blocks if self.binding else ()
+        unread = {name for block in unread_blocks for name in block.shapes}
+        is_cut = checkpoint.nameless and checkpoint.problems
+        guesses = names_so_far([tensor.shape for tensor in checkpoint.tensors])[0] if is_cut else {}
         digits = len(str(len(checkpoint.tensors)))
         for place, tensor in enumerate(self.reading.values() if checkpoint.darknet else checkpoint.tensors):
-            bound = ours.get(id(tensor))
-            guessed = likely.get(place, "")
-            name = tensor.name or bound or (guessed if guessed and " " not in guessed else f"#{place:0{digits}}")
-            if is_optimizer_state(name) or (not tensor.name and not bound and (self.weights or " " in guessed)):
-                role = OPTIMIZER_STATE
-            elif bound in unread or (self.weights and not bound):
-                role = "unread"
+            bound = ours.get(tensor.name or id(tensor))
+            known = tensor.name or bound or guesses.get(place)
+            name = known or f"#{place:0{digits}}"
+            if is_optimizer_state(name) or (not known and (self.binding or place in guesses)):
+                role = Role.OPTIMIZER_STATE
+            elif bound in unread or (self.binding and not bound):
+                role = Role.UNREAD
             else:
-                role = "statistic" if (bound or name).endswith(_STATISTICS) else "parameter"
+                role = Role.STATISTIC if (bound or name).endswith(_STATISTICS) else Role.PARAMETER
             yield replace(tensor, name=name), role
 
 
 def survey(source: PathLike, arch: PathLike | None = None, *, partial: bool = False) -> Survey:
+    """Read a checkpoint and try to bind it, keeping any refusal for the caller to judge."""
     checkpoint = scan(source)
     if checkpoint.problems:
         return Survey(checkpoint, None, None)
-    templates = candidates(checkpoint, arch)[0]
+    given = [given_candidate(arch)] if arch is not None else None
     try:
-        return Survey(checkpoint, bind_any(templates, checkpoint, partial=partial), None)
+        return Survey(checkpoint, bind_any(given or candidates(checkpoint, None), checkpoint, partial=partial), None)
     except YolotinyError as misfit:
         return Survey(checkpoint, None, misfit)
 

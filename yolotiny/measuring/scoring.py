@@ -12,10 +12,14 @@ from yolotiny.support.extras import require
 
 EVAL_SCORE = 0.005
 EVAL_MAX_BOXES = 100
+# One box, as COCO's JSON has it.
+_Entry = dict[str, object]
 
 
 @dataclass(frozen=True)
 class Scores:
+    """Precision as COCO samples it, from which AP and AP50 are means."""
+
     # Precision by IoU threshold (0.5 to 0.95), recall (0 to 1) and class; -1 for a class with no true box.
     precision: np.ndarray
 
@@ -34,7 +38,7 @@ class Scores:
         return Scores(self.precision[..., class_id : class_id + 1])
 
 
-def _entries(image: int, boxes: np.ndarray, class_ids: np.ndarray) -> list[dict[str, Any]]:
+def _entries(image: int, boxes: np.ndarray, class_ids: np.ndarray) -> list[_Entry]:
     return [
         {
             "image_id": image,
@@ -47,6 +51,7 @@ def _entries(image: int, boxes: np.ndarray, class_ids: np.ndarray) -> list[dict[
 
 
 def score(samples: Sequence[Sample], found: Sequence[Detections], classes: int) -> Scores:
+    """Score each picture's detections against its true boxes."""
     library = require("faster_coco_eval", "Measuring accuracy")
     truths = []
     guesses = []
@@ -56,7 +61,7 @@ def score(samples: Sequence[Sample], found: Sequence[Detections], classes: int) 
         pairs = zip(_entries(image, detections.boxes, detections.class_ids), detections.scores.tolist(), strict=True)
         guesses += [{**entry, "iscrowd": 0, "score": value} for entry, value in pairs]
 
-    def as_coco(entries: list[dict[str, Any]]) -> Any:
+    def as_coco(entries: list[_Entry]) -> Any:
         images, categories = ([{"id": number} for number in range(1, count + 1)] for count in (len(samples), classes))
         annotations = [{**entry, "id": number} for number, entry in enumerate(entries, 1)]
         return library.COCO({"images": images, "categories": categories, "annotations": annotations})

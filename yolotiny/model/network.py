@@ -7,94 +7,73 @@ from fractions import Fraction
 from functools import cached_property
 
 from yolotiny.errors import YolotinyError
-from yolotiny.model.layers import (
-    IMAGE,
-    Anchors,
-    Block,
-    Conv,
-    Head,
-    Layer,
-    MaxPool,
-    Route,
-    Shape,
-    Shortcut,
-    Upsample,
-    Yolo,
-)
+from yolotiny.model.blocks import Block
+from yolotiny.model.layers import IMAGE, WHOLE, Anchors, Conv, Head, Layer, LayerError, Yolo
+from yolotiny.support.arrays import Shape
 
+MAX_LAYERS = 1000
 MAX_SIDE = 4096
 MAX_VALUES = 400_000_000
+
+Masks = tuple[tuple[int, ...], ...]
+# For each tensor, the names that checkpoints may store it under. With none, it is not stored and is neutral.
+Aliases = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Network:
+    """A detector without its weights. Two are equal when they have the same layers on the same input."""
+
     layers: tuple[Layer, ...]
+    # The input's channels: 3, or 1 for grey.
     planes: int
-    size: tuple[int, int] = field(compare=False)
     name: str = field(compare=False)
-    # A built-in takes its widths and class count from the checkpoint.
+    # A built-in takes its widths from the checkpoint.
     built_in: bool = field(default=False, compare=False)
-    # Preprocessing and thresholds that the cfg states.
-    stated: Mapping[str, str] = field(default_factory=dict, compare=False)
+    aliases: Aliases = field(default_factory=dict, compare=False, repr=False)
+    # Each layer's width and stride, by index.
     widths: dict[int, int] = field(init=False, compare=False, repr=False)
     strides: dict[int, Fraction] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "widths", {IMAGE: self.planes})
-        object.__setattr__(self, "strides", {IMAGE: Fraction(1)})
-        for index, layer in enumerate(self.layers):
-            self.widths[index] = self._width(layer)
-            self.strides[index] = self._stride(layer)
+        if len(self.layers) > MAX_LAYERS:
+            raise self._refusal(self.layers[MAX_LAYERS], f"the limit is {MAX_LAYERS:,} layers")
+        self._measure_layers()
         if not self.heads:
             raise YolotinyError(f"{self.name} has no [yolo] section, so it detects nothing. Use a detector's cfg.")
         for head in self.heads:
             if head.yolo.classes != self.classes:
                 raise self._refusal(head.yolo, f"classes={head.yolo.classes}, but another head has {self.classes}")
-        if (values := sum(math.prod(shape) for shape in self.shapes(unread=True).values())) > MAX_VALUES:
+        values = sum(math.prod(shape) for shape in self.shapes(unread=True).values())
+        if values > MAX_VALUES:
             raise YolotinyError(f"{self.name} has {values:,} weights; the limit is {MAX_VALUES:,}. Check its filters.")
 
+    def _measure_layers(self) -> None:
+        widths = {IMAGE: self.planes}
+        strides = {IMAGE: Fraction(1)}
+        for index, layer in enumerate(self.layers):
+            try:
+                widths[index] = layer.output_width([widths[source] for source in layer.sources])
+                stride = layer.output_stride([strides[source] for source in layer.sources])
+            except LayerError as error:
+                raise self._refusal(layer, str(error)) from None
+            if stride.denominator != 1 or stride > MAX_SIDE:
+                raise self._refusal(layer, f"this has stride {stride}; whole strides up to {MAX_SIDE} are supported")
+            strides[index] = stride
+        object.__setattr__(self, "widths", widths)
+        object.__setattr__(self, "strides", strides)
+
     def _refusal(self, layer: Layer, cause: str) -> YolotinyError:
-        return YolotinyError(f"{self.name}, line {layer.line}: {cause}. Correct the cfg.")
-
-    def _width(self, layer: Layer) -> int:
-        inputs = [self.widths[source] for source in layer.sources]
-        if isinstance(layer, Conv):
-            if inputs[0] % layer.groups or layer.filters % layer.groups:
-                cause = f"groups={layer.groups} must divide {inputs[0]} input channels and {layer.filters} filters"
-                raise self._refusal(layer, cause)
-            return layer.filters
-        if isinstance(layer, Route):
-            if any(width % layer.groups for width in inputs):
-                raise self._refusal(layer, f"groups={layer.groups} does not divide the channels {inputs}")
-            return sum(inputs) // layer.groups
-        if isinstance(layer, Yolo) and inputs[0] != (needed := len(layer.mask) * (layer.classes + 5)):
-            cause = f"classes={layer.classes} with {len(layer.mask)} anchors needs filters={needed} in the layer before"
-            raise self._refusal(layer, f"{cause}, not {inputs[0]}")
-        return inputs[0]
-
-    def _stride(self, layer: Layer) -> Fraction:
-        stride, *others = (self.strides[source] for source in layer.sources)
-        if any(other != stride for other in others):
-            kind = "shortcut" if isinstance(layer, Shortcut) else "route"
-            listed = ", ".join(map(str, (stride, *others)))
-            raise self._refusal(layer, f"this {kind} joins layers of different sizes (strides {listed})")
-        if isinstance(layer, Conv | MaxPool):
-            padding = layer.padding * (2 if isinstance(layer, Conv) else 1)
-            if not 0 < layer.size - padding <= layer.stride:
-                raise self._refusal(
-                    layer, "padding that shrinks or grows the grid is not supported (is pad=1 missing?)"
-                )
-            stride *= layer.stride
-        if isinstance(layer, Upsample):
-            stride /= layer.factor
-        if stride.denominator != 1 or stride > MAX_SIDE:
-            raise self._refusal(layer, f"this layer has stride {stride}; whole strides up to {MAX_SIDE} are supported")
-        return stride
+        return YolotinyError(f"{self.name}, {layer.place}: {cause}. Correct it, or use another network.")
 
     @cached_property
     def heads(self) -> tuple[Head, ...]:
-        """Coarsest first."""
-        found = [Head(i, int(self.strides[i]), x) for i, x in enumerate(self.layers) if isinstance(x, Yolo)]
+        """The heads, coarsest first."""
+        found = [
+            Head(index, int(self.strides[index]), layer)
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer, Yolo)
+        ]
         return tuple(sorted(found, key=lambda head: -head.stride))
 
     @property
@@ -102,11 +81,19 @@ class Network:
         return self.heads[0].yolo.classes
 
     @property
+    def anchors(self) -> Anchors:
+        return self.heads[0].yolo.anchors
+
+    @property
+    def masks(self) -> Masks:
+        return tuple(head.yolo.mask for head in self.heads)
+
+    @property
     def head_names(self) -> list[str]:
         return [f"head{number}" for number in range(len(self.heads))]
 
     def ancestors(self, indices: Iterable[int]) -> set[int]:
-        """The given layers and all that they read."""
+        """Return the given layers and all that they read."""
         needed = set(indices)
         for index in reversed(range(len(self.layers))):
             if index in needed:
@@ -115,6 +102,7 @@ class Network:
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
+        """Every convolution, with the names of its tensors."""
         found: list[Block] = []
         norms = 0
         for index, layer in enumerate(self.layers):
@@ -126,19 +114,28 @@ class Network:
 
     @cached_property
     def live_blocks(self) -> tuple[Block, ...]:
+        """The blocks that some head depends on."""
         live = self.ancestors(head.index for head in self.heads)
         return tuple(block for block in self.blocks if block.index in live)
 
     @property
     def unread_blocks(self) -> tuple[Block, ...]:
+        """The blocks that no head depends on."""
         live = {block.index for block in self.live_blocks}
         return tuple(block for block in self.blocks if block.index not in live)
 
+    def _head_conv(self, head: Head) -> int:
+        """Return the index of the last convolution before a head."""
+        index = head.index
+        while index != IMAGE and not isinstance(self.layers[index], Conv):
+            index = self.layers[index].sources[0]
+        return index
+
     @property
     def head_blocks(self) -> tuple[Block, ...]:
-        """The convolutions whose width depends on the class count."""
-        outputs = {head.yolo.sources[0] for head in self.heads}
-        return tuple(block for block in self.blocks if block.index in outputs)
+        """The blocks whose width depends on the class count."""
+        last = {self._head_conv(head) for head in self.heads}
+        return tuple(block for block in self.blocks if block.index in last)
 
     @property
     def backbone_end(self) -> int:
@@ -148,15 +145,17 @@ class Network:
         return max(shared - own, default=IMAGE)
 
     def shapes(self, *, unread: bool = False) -> dict[str, Shape]:
+        """Return the shape of each tensor, by name. With `unread`, also of those that no head depends on."""
         blocks = self.blocks if unread else self.live_blocks
         return {name: shape for block in blocks for name, shape in block.shapes.items()}
 
-    @property
+    @cached_property
     def size_step(self) -> int:
-        """Input sides must be multiples of this."""
-        return math.lcm(*(int(stride) for stride in self.strides.values()))
+        """The number that input sides must be multiples of."""
+        return math.lcm(*(int(stride) for stride in self.strides.values() if stride != WHOLE))
 
     def check_size(self, width: int, height: int) -> None:
+        """Refuse an input size that the strides do not divide, naming the nearest that work."""
         step = self.size_step
         if max(width, height) > MAX_SIDE:
             raise YolotinyError(f"The input size {width}x{height} is past the limit of {MAX_SIDE}. Use a smaller one.")
@@ -168,32 +167,39 @@ class Network:
                 f"Use {' or '.join(dict.fromkeys((below, above)))}."
             )
 
-    def head_shapes(self, batch: int, width: int, height: int) -> list[Shape]:
-        return [(batch, self.widths[head.index], height // head.stride, width // head.stride) for head in self.heads]
+    def cells(self, index: int, width: int, height: int) -> int:
+        """Count the cells of a layer's grid at this input size."""
+        stride = int(self.strides[index])
+        return width * height // stride**2 if stride else 1
 
     def flops(self, width: int, height: int) -> int:
-        """Multiplications and additions in the convolutions that are read, for one image."""
+        """Count the multiplications and additions in the live convolutions, for one image."""
         return sum(
-            2 * math.prod(block.shapes[block.kernel]) * width * height // int(self.strides[block.index]) ** 2
+            2 * math.prod(block.shapes[block.kernel]) * self.cells(block.index, width, height)
             for block in self.live_blocks
         )
 
     def resized(self, filters: Mapping[int, int], classes: int | None = None) -> "Network":
         """Change widths, by layer index. Heads follow `classes`, and depthwise layers their input."""
         classes = classes or self.classes
-        wanted = {**filters, **{head.yolo.sources[0]: len(head.yolo.mask) * (classes + 5) for head in self.heads}}
-        layers = list(self.layers)
+        wanted = dict(filters)
+        for head in self.heads:
+            wanted[self._head_conv(head)] = len(head.yolo.mask) * (classes + 5)
+        layers: list[Layer] = []
         widths = {IMAGE: self.planes}
         for index, layer in enumerate(self.layers):
             inputs = [widths[source] for source in layer.sources]
-            widths[index] = sum(inputs) // layer.groups if isinstance(layer, Route) else inputs[0]
             if isinstance(layer, Yolo):
-                layers[index] = replace(layer, classes=classes)
-            elif isinstance(layer, Conv) and 1 < layer.groups == layer.filters == self.widths[layer.sources[0]]:
-                layers[index] = replace(layer, filters=inputs[0], groups=inputs[0])
+                layer = replace(layer, classes=classes)
+            elif isinstance(layer, Conv) and layer.is_depthwise(self.widths[layer.sources[0]]):
+                layer = replace(layer, filters=inputs[0], groups=inputs[0])
             elif isinstance(layer, Conv):
-                widths[index] = wanted.get(index, layer.filters)
-                layers[index] = replace(layer, filters=widths[index])
+                layer = replace(layer, filters=wanted.get(index, layer.filters))
+            try:
+                widths[index] = layer.output_width(inputs)
+            except LayerError as error:
+                raise self._refusal(layer, str(error)) from None
+            layers.append(layer)
         return replace(self, layers=tuple(layers))
 
     def with_anchors(
@@ -203,7 +209,7 @@ class Network:
         scales: Sequence[float] | None = None,
     ) -> "Network":
         """Return this network with other anchors, or other masks or `scale_x_y` for each head, coarsest first."""
-        counts = [len(head.yolo.mask) for head in self.heads]
+        counts = [len(mask) for mask in self.masks]
         if masks is not None and [len(mask) for mask in masks] != counts:
             raise YolotinyError(
                 f"The masks do not fit {self.name}, whose heads have {counts} anchors, coarsest first. "

@@ -1,63 +1,120 @@
 """The forward pass in plain NumPy: the reference that every framework is held to."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
+from typing_extensions import assert_never
 
-from yolotiny.model.layers import LEAKY_SLOPE, NORM_EPSILON, Block, Conv, MaxPool
+from yolotiny.model.activations import (
+    Activation,
+    HardSigmoid,
+    HardSwish,
+    Leaky,
+    Linear,
+    Mish,
+    Relu,
+    Relu6,
+    Scaled,
+    Sigmoid,
+    Swish,
+)
+from yolotiny.model.blocks import Block, Part, Weights
+from yolotiny.model.layers import AveragePool, Conv, MaxPool, Window
 from yolotiny.model.network import Network
 from yolotiny.model.walk import Operations, walk
+from yolotiny.support.arrays import sigmoid
 
-Arrays = Mapping[str, np.ndarray]
+# Is shown a block, and its output before the activation.
+Observer = Callable[[Block, np.ndarray], None]
 
 
-def _windows(x: np.ndarray, size: int, stride: int, pads: tuple[int, int], fill: float) -> Iterator[np.ndarray]:
+def window_cells(x: np.ndarray, window: Window, fill: float = 0) -> Iterator[np.ndarray]:
     """Yield, for each cell of the window, its values at every position of the window."""
+    pads = window.pads
     padded = np.pad(x, ((0, 0), (0, 0), pads, pads), constant_values=fill) if any(pads) else x
-    for row in range(size):
-        for column in range(size):
-            yield padded[:, :, row : row + x.shape[2] : stride, column : column + x.shape[3] : stride]
+    height, width = x.shape[2:]
+    for row in range(window.size):
+        for column in range(window.size):
+            yield padded[:, :, row : row + height : window.stride, column : column + width : window.stride]
 
 
 def convolve(x: np.ndarray, kernel: np.ndarray, conv: Conv) -> np.ndarray:
-    columns = np.stack(list(_windows(x, conv.size, conv.stride, (conv.padding, conv.padding), 0)), axis=2)
+    """Apply a kernel to [N, C, H, W], as one matrix product for each group."""
+    columns = np.stack(list(window_cells(x, conv)), axis=2)
     batch, *_, height, width = columns.shape
     filters = kernel.reshape(conv.groups, conv.filters // conv.groups, -1)
-    return (filters @ columns.reshape(batch, conv.groups, -1, height * width)).reshape(batch, -1, height, width)
+    product = filters @ columns.reshape(batch, conv.groups, -1, height * width)
+    return product.reshape(batch, -1, height, width)
+
+
+def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
+    """Apply an activation."""
+    match activation:
+        case Linear():
+            return x
+        case Relu():
+            return np.maximum(x, 0)
+        case Leaky(slope):
+            return np.maximum(x, x * slope) if slope <= 1 else np.minimum(x, x * slope)
+        case Relu6():
+            return np.clip(x, 0, 6)
+        case HardSigmoid(slope, offset):
+            return np.clip(x * slope + offset, 0, 1)
+        case HardSwish():
+            return x * np.clip(x + 3, 0, 6) / 6
+        case Sigmoid():
+            return sigmoid(x)
+        case Swish():
+            return x * sigmoid(x)
+        case Mish():
+            return x * np.tanh(np.logaddexp(x, 0))
+        case Scaled(gain, shift):
+            return x * gain + shift
+        case _:
+            assert_never(activation)
 
 
 class NumpyOperations(Operations[np.ndarray]):
-    def __init__(self, arrays: Arrays, observe: Callable[[Block, np.ndarray], None] | None = None) -> None:
-        self.arrays = arrays
+    """Computes on arrays of shape [N, C, H, W]."""
+
+    def __init__(self, weights: Weights, observe: Observer | None = None) -> None:
+        self.weights = weights
         self.observe = observe
 
     def conv(self, x: np.ndarray, block: Block) -> np.ndarray:
-        y = convolve(x, self.arrays[block.kernel], block.conv)
-        vector = {part: self.arrays[name].reshape(-1, 1, 1) for part, name in block.names.items() if part != "kernel"}
+        parts = block.parts(self.weights)
+        y = convolve(x, parts.pop(Part.KERNEL), block.conv)
+        vectors = {part: array.reshape(-1, 1, 1) for part, array in parts.items()}
+        if block.conv.bias:
+            y += vectors[Part.BIAS]
         if block.norm:
-            y -= vector["mean"]
-            y *= vector["scale"] / np.sqrt(vector["variance"] + np.float32(NORM_EPSILON))
-        y += vector["offset" if block.norm else "bias"]
+            y -= vectors[Part.MEAN]
+            y *= vectors[Part.SCALE] / np.sqrt(vectors[Part.VARIANCE] + np.float32(block.conv.epsilon))
+            y += vectors[Part.OFFSET]
         if self.observe:
             self.observe(block, y)
         return y
 
-    def relu(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, 0)
-
-    def leaky(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, x * np.float32(LEAKY_SLOPE))
+    def activate(self, x: np.ndarray, activation: Activation) -> np.ndarray:
+        return activate(x, activation)
 
     def max_pool(self, x: np.ndarray, pool: MaxPool) -> np.ndarray:
-        # Padded cells never win: they act as minus infinity, not zero.
-        cells = _windows(x, pool.size, pool.stride, pool.pads, -np.inf)
-        best = next(cells).copy()
-        for cell in cells:
-            np.maximum(best, cell, out=best)
-        return best
+        return reduce(np.maximum, window_cells(x, pool, 0 if pool.zero_padded else -np.inf))
+
+    def average_pool(self, x: np.ndarray, pool: AveragePool) -> np.ndarray:
+        total = reduce(np.add, window_cells(x, pool))
+        counts = reduce(np.add, window_cells(np.ones_like(x[:1, :1]), pool, fill=pool.zero_padded))
+        return total / counts
+
+    def global_pool(self, x: np.ndarray) -> np.ndarray:
+        return x.mean((2, 3), keepdims=True)
 
     def upsample(self, x: np.ndarray, factor: int) -> np.ndarray:
         return x.repeat(factor, 2).repeat(factor, 3)
+
+    def tile(self, x: np.ndarray, factor: int) -> np.ndarray:
+        return np.tile(x, (1, 1, factor, factor))
 
     def concat(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts, 1)
@@ -68,14 +125,18 @@ class NumpyOperations(Operations[np.ndarray]):
     def add(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return x + y
 
+    def multiply(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return x * y
+
 
 def forward(
     network: Network,
-    arrays: Arrays,
+    weights: Weights,
     image: np.ndarray,
     outputs: Sequence[int] | None = None,
-    observe: Callable[[Block, np.ndarray], None] | None = None,
+    observe: Observer | None = None,
 ) -> list[np.ndarray]:
-    """Run the network. `observe` sees each block's output before its activation."""
-    with np.errstate(all="ignore"):  # Callers check the result, and name the cause better than a warning does.
-        return walk(network, NumpyOperations(arrays, observe), image, outputs)
+    """Run the network on normalised input. `observe` sees each block's output before its activation."""
+    # Callers check the result, and name the cause better than a warning does.
+    with np.errstate(all="ignore"):
+        return walk(network, NumpyOperations(weights, observe), image, outputs)

@@ -3,23 +3,78 @@
 OpenCV is imported where it is used, so that reading a model's settings does not load it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.errors import choose
+from yolotiny.errors import YolotinyError
+from yolotiny.model.activations import tidy
+from yolotiny.support.words import Word
 
 GREY = 128
 # The shares of red, green and blue in a one-channel input: exactly those of OpenCV.
 GREY_WEIGHTS = (9798 / 32768, 19235 / 32768, 3735 / 32768)
-RESIZE_MODES = ("letterbox", "stretch")
-CHANNEL_ORDERS = ("rgb", "bgr")
-# Mean and divisor of red, green and blue, in pixel values.
+
+
+class Resize(Word):
+    """How a picture is brought to the input size: whole and centred on grey, or stretched to fill it."""
+
+    LETTERBOX = "letterbox"
+    STRETCH = "stretch"
+
+
+class Channels(Word):
+    """The order in which the network takes the colours."""
+
+    RGB = "rgb"
+    BGR = "bgr"
+
+
+class Interpolation(Word):
+    """How pixels are resampled, in the order of OpenCV's codes."""
+
+    NEAREST = "nearest"
+    LINEAR = "linear"
+    CUBIC = "cubic"
+    AREA = "area"
+    LANCZOS = "lanczos"
+
+    @property
+    def opencv_code(self) -> int:
+        return list(Interpolation).index(self)
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The network takes (pixel - mean) / std. Both are in pixel values, for red, green and blue."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, mean: Sequence[float], std: Sequence[float], unit: float = 1) -> "Normalization":
+        """Take one number or three for each, in multiples of `unit`."""
+        usable = len(mean) in (1, 3) and len(std) in (1, 3) and np.isfinite([*mean, *std]).all() and min(std) > 0
+        if not usable:
+            raise YolotinyError(
+                f"The mean {list(mean)} and std {list(std)} cannot be used. Give one number or three for each, "
+                "with every std above 0."
+            )
+        means = tuple(tidy(value * unit) for value in np.resize(mean, 3))
+        stds = tuple(tidy(value * unit) for value in np.resize(std, 3))
+        return cls(means, stds)
+
+    @property
+    def name(self) -> str:
+        return next((name for name, known in NORMALIZATIONS.items() if known == self), "custom")
+
+
 NORMALIZATIONS = {
-    "unit": ((0.0,) * 3, (255.0,) * 3),
-    "symmetric": ((127.5,) * 3, (127.5,) * 3),
-    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    "none": ((0.0,) * 3, (1.0,) * 3),
+    "unit": Normalization((0.0,) * 3, (255.0,) * 3),
+    "symmetric": Normalization((127.5,) * 3, (127.5,) * 3),
+    "imagenet": Normalization((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    "none": Normalization((0.0,) * 3, (1.0,) * 3),
 }
 
 
@@ -37,35 +92,35 @@ class Placement:
         return np.array([self.left, self.top] * 2, np.float32), np.array(scale * 2, np.float32)
 
     def to_source(self, boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+        """Move boxes from the canvas onto a source of this size, and clip them to it."""
         offset, scale = self._offset_and_scale(width, height)
         return np.minimum(np.maximum((boxes - offset) / scale, 0), np.array([width, height] * 2, np.float32))
 
     def to_canvas(self, boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+        """Move boxes from a source of this size onto the canvas."""
         offset, scale = self._offset_and_scale(width, height)
         return boxes * scale + offset
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The steps from a picture to the network's input."""
+
     width: int
     height: int
-    resize: str = "letterbox"
-    normalize: str = "unit"
-    channels: str = "rgb"
+    resize: Resize = Resize.LETTERBOX
+    normalize: Normalization = NORMALIZATIONS["unit"]
+    channels: Channels = Channels.RGB
     planes: int = 3
-
-    def __post_init__(self) -> None:
-        choose("resize", self.resize, RESIZE_MODES)
-        choose("normalize", self.normalize, NORMALIZATIONS)
-        choose("channels", self.channels, CHANNEL_ORDERS)
+    interpolation: Interpolation = Interpolation.LINEAR
 
     @property
     def mean_and_divisor(self) -> tuple[np.ndarray, np.ndarray]:
         """One value for each input plane, in the network's channel order."""
-        pair = np.array(NORMALIZATIONS[self.normalize], np.float32)
+        pair = np.array([self.normalize.mean, self.normalize.std], np.float32)
         if self.planes == 1:
             pair = pair.mean(1, keepdims=True)
-        mean, divisor = pair if self.channels == "rgb" else pair[:, ::-1].copy()
+        mean, divisor = pair if self.channels == Channels.RGB else pair[:, ::-1].copy()
         return mean, divisor
 
     def fit(self, pixels: np.ndarray, trim_to: int = 0) -> tuple[np.ndarray, Placement]:
@@ -73,7 +128,7 @@ class Preprocessing:
         import cv2
 
         width, height = canvas_width, canvas_height = self.width, self.height
-        if self.resize == "letterbox":
+        if self.resize == Resize.LETTERBOX:
             scale = min(width / pixels.shape[1], height / pixels.shape[0])
             width = max(1, round(pixels.shape[1] * scale))
             height = max(1, round(pixels.shape[0] * scale))
@@ -83,14 +138,15 @@ class Preprocessing:
         left = (canvas_width - width) // 2
         top = (canvas_height - height) // 2
         canvas = np.full((canvas_height, canvas_width, 3), GREY, np.uint8)
-        cv2.resize(pixels, (width, height), dst=canvas[top : top + height, left : left + width])
+        target = canvas[top : top + height, left : left + width]
+        cv2.resize(pixels, (width, height), dst=target, interpolation=self.interpolation.opencv_code)
         return canvas, Placement(left, top, width, height)
 
     def in_channel_order(self, canvases: np.ndarray) -> np.ndarray:
         """Turn BGR uint8 [N, H, W, 3] into the network's channels, still uint8 [N, H, W, C]."""
         import cv2
 
-        if self.planes == 3 and self.channels == "bgr":
+        if self.planes == 3 and self.channels == Channels.BGR:
             return np.ascontiguousarray(canvases)
         code = cv2.COLOR_BGR2GRAY if self.planes == 1 else cv2.COLOR_BGR2RGB
         return cv2.cvtColor(canvases.reshape(-1, *canvases.shape[2:]), code).reshape(*canvases.shape[:3], self.planes)
@@ -112,4 +168,4 @@ class Preprocessing:
         mean, divisor = self.mean_and_divisor
         pixels = np.rint(planes.transpose(1, 2, 0) * divisor + mean).clip(0, 255).astype(np.uint8)
         pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-        return np.ascontiguousarray(pixels[..., ::-1] if self.channels == "rgb" else pixels)
+        return np.ascontiguousarray(pixels[..., ::-1] if self.channels == Channels.RGB else pixels)

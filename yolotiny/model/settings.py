@@ -1,72 +1,45 @@
-"""Everything about a model that its weights do not store, each with its origin."""
+"""Everything about a model that its weights do not store, each with its origin; and the whole `Model`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from yolotiny.errors import YolotinyError, at_least, fraction
-from yolotiny.model.cfg import parse_cfg, spell_numbers, write_cfg
-from yolotiny.model.layers import Anchors
+from yolotiny.model.blocks import Weights
+from yolotiny.model.cfg import parse_cfg
+from yolotiny.model.cfg_writing import write_cfg
 from yolotiny.model.network import Network
-from yolotiny.model.preprocessing import Preprocessing
-
-SizeLike = int | str | Sequence[int]
-AnchorsLike = str | Sequence[float] | Sequence[Sequence[float]]
-MasksLike = str | Sequence[Sequence[int]]
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.model.stated import Stated, spell_anchors, spell_masks, spell_numbers
+from yolotiny.support.words import Word
 
 DEFAULT_MAX_BOXES = 300
 
 
-def parse_size(size: SizeLike) -> tuple[int, int]:
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    match = re.fullmatch(r"(\d{1,9})(?:\s*[x\xd7]\s*(\d{1,9}))?", text.strip().lower())
-    if match is None:
-        raise YolotinyError(f"The size {size!r} cannot be read. Write 416, or width and height as 640x352.")
-    return int(match[1]), int(match[2] or match[1])
+class Origin(Word):
+    """Where a setting came from: the user, a file, the weights, or a default that nobody confirmed."""
 
-
-def parse_anchors(anchors: AnchorsLike) -> Anchors:
-    parts = re.findall(r"[^\s,;()\[\]]+", anchors) if isinstance(anchors, str) else anchors
-    try:
-        values = np.asarray(parts, float).ravel().tolist()
-    except (ValueError, TypeError):
-        values = []
-    if not values or len(values) % 2 or not all(1e-3 <= value <= 1e5 for value in values):
-        raise YolotinyError(
-            f"The anchors {anchors!r} cannot be read. Write widths and heights in input pixels: 10,14,23,27,..."
-        )
-    return tuple(zip(values[::2], values[1::2], strict=True))
-
-
-def parse_masks(masks: MasksLike) -> tuple[tuple[int, ...], ...]:
-    groups = [group.split(",") for group in masks.strip("; ").split(";")] if isinstance(masks, str) else masks
-    try:
-        return tuple(tuple(int(slot) for slot in group) for group in groups)
-    except (ValueError, TypeError):
-        raise YolotinyError(f'The masks {masks!r} cannot be read. Write "3,4,5;0,1,2", coarsest head first.') from None
-
-
-def spell_anchors(anchors: Anchors) -> str:
-    return spell_numbers([side for anchor in anchors for side in anchor])
-
-
-def spell_masks(masks: Sequence[Sequence[int]]) -> str:
-    return ";".join(spell_numbers(mask) for mask in masks)
+    GIVEN = "given"
+    READ = "read"
+    INFERRED = "inferred"
+    ASSUMED = "assumed"
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A network with its labels, its preprocessing and its default thresholds."""
+
     network: Network
     labels: tuple[str, ...]
     preprocessing: Preprocessing
     score: float
     nms: float
     max_boxes: int = DEFAULT_MAX_BOXES
-    # For each setting: given, read, inferred or assumed.
-    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # By the name of each setting's flag.
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
+    # For each setting that was read, the name of the file that stated it.
+    read_from: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         self.network.check_size(*self.size)
@@ -78,60 +51,125 @@ class Settings:
     def size(self) -> tuple[int, int]:
         return self.preprocessing.width, self.preprocessing.height
 
-    @property
-    def anchors(self) -> Anchors:
-        return self.network.heads[0].yolo.anchors
-
-    @property
-    def masks(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(head.yolo.mask for head in self.network.heads)
-
     def with_preprocessing(self, **changes: Any) -> "Settings":
+        """Return these settings with some fields of the preprocessing changed."""
         return replace(self, preprocessing=replace(self.preprocessing, **changes))
 
     def with_thresholds(self, score: float | None, nms: float | None, max_boxes: int | None) -> "Settings":
-        given: dict[str, Any] = {"score": score, "nms": nms, "max_boxes": max_boxes}
-        changes = {name: value for name, value in given.items() if value is not None}
-        return replace(self, **changes) if changes else self
+        """Return these settings with each threshold that is not None changed."""
+        if score is None and nms is None and max_boxes is None:
+            return self
+        return replace(
+            self,
+            score=self.score if score is None else score,
+            nms=self.nms if nms is None else nms,
+            max_boxes=self.max_boxes if max_boxes is None else max_boxes,
+        )
+
+    def stated(self) -> Stated:
+        """Return every setting, as a source of settings for another freeze."""
+        steps = self.preprocessing
+        return Stated(
+            labels=self.labels,
+            size=self.size,
+            anchors=self.network.anchors,
+            masks=self.network.masks,
+            normalize=steps.normalize,
+            channels=steps.channels,
+            resize=steps.resize,
+            interpolation=steps.interpolation,
+            score=self.score,
+            nms=self.nms,
+            max_boxes=self.max_boxes,
+        )
 
     def spelled(self) -> dict[str, str]:
-        """Each setting as `freeze` takes it on the command line."""
+        """Return each setting as `freeze` takes it on the command line."""
+        steps = self.preprocessing
+        normalization = {"normalize": steps.normalize.name}
+        if steps.normalize.name not in NORMALIZATIONS:
+            normalization = {"mean": spell_numbers(steps.normalize.mean), "std": spell_numbers(steps.normalize.std)}
         return {
-            "size": "{}x{}".format(*self.size),
-            "anchors": spell_anchors(self.anchors),
-            "masks": spell_masks(self.masks),
-            "normalize": self.preprocessing.normalize,
-            "channels": self.preprocessing.channels,
-            "resize": self.preprocessing.resize,
+            "size": f"{steps.width}x{steps.height}",
+            "anchors": spell_anchors(self.network.anchors),
+            "masks": spell_masks(self.network.masks),
+            **normalization,
+            "channels": steps.channels.value,
+            "resize": steps.resize.value,
+            "interpolation": steps.interpolation.value,
             "score": f"{self.score:g}",
             "nms": f"{self.nms:g}",
         }
 
     def to_json(self) -> dict[str, Any]:
+        """Return the settings as a manifest and a training checkpoint record them."""
         steps = self.preprocessing
         return {
             "architecture": re.split(r"[/\\]", self.network.name)[-1],
             "labels": list(self.labels),
-            "anchors": [list(anchor) for anchor in self.anchors],
-            "masks": [list(mask) for mask in self.masks],
+            "anchors": [list(anchor) for anchor in self.network.anchors],
+            "masks": [list(mask) for mask in self.network.masks],
             "preprocessing": {
-                key: getattr(steps, key) for key in ("width", "height", "resize", "normalize", "channels")
+                "width": steps.width,
+                "height": steps.height,
+                "resize": steps.resize.value,
+                "interpolation": steps.interpolation.value,
+                "normalize": steps.normalize.name,
+                "mean": list(steps.normalize.mean),
+                "std": list(steps.normalize.std),
+                "channels": steps.channels.value,
             },
             "thresholds": {"score": self.score, "nms": self.nms, "max_boxes": self.max_boxes},
-            "origins": dict(self.origins),
-            "network": write_cfg(replace(self.network, size=self.size, stated={})),
+            "origins": {name: origin.value for name, origin in self.origins.items()},
+            "read_from": dict(self.read_from),
+            "network": write_cfg(self.network, Stated(size=self.size)),
+            "aliases": {name: list(others) for name, others in self.network.aliases.items()},
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> "Settings":
-        """Raises ValueError where `data` is not what `to_json` writes."""
+    def from_json(cls, record: Any) -> "Settings":
+        """Read what `to_json` wrote. Raises ValueError for anything else."""
         try:
-            network = parse_cfg(data["network"], str(data["architecture"]))
-            labels = tuple(map(str, data["labels"]))
-            preprocessing = Preprocessing(**data["preprocessing"], planes=network.planes)
-            settings = cls(network, labels, preprocessing, **data["thresholds"], origins=dict(data["origins"]))
-            if len(labels) != network.classes or not all(isinstance(side, int) for side in settings.size):
-                raise ValueError("the labels or the size do not fit the network")
-        except (KeyError, TypeError, AttributeError, YolotinyError) as error:
-            raise ValueError(f"{error} is missing" if isinstance(error, KeyError) else str(error)) from error
-        return settings
+            aliases = {name: tuple(map(str, others)) for name, others in record["aliases"].items()}
+            network = replace(parse_cfg(record["network"], str(record["architecture"])).network, aliases=aliases)
+            labels = tuple(map(str, record["labels"]))
+            if len(labels) != network.classes:
+                raise ValueError("the labels do not fit the network")
+            return cls(
+                network,
+                labels,
+                _preprocessing(record["preprocessing"], network.planes),
+                **record["thresholds"],
+                origins={name: Origin(origin) for name, origin in record["origins"].items()},
+                read_from=dict(record["read_from"]),
+            )
+        except KeyError as error:
+            raise ValueError(f"{error} is missing") from error
+        except (TypeError, AttributeError, YolotinyError) as error:
+            raise ValueError(str(error)) from error
+
+
+def _preprocessing(record: Any, planes: int) -> Preprocessing:
+    if not isinstance(record["width"], int) or not isinstance(record["height"], int):
+        raise ValueError("the size is not in whole pixels")
+    return Preprocessing(
+        record["width"],
+        record["height"],
+        Resize(record["resize"]),
+        Normalization.of(record["mean"], record["std"]),
+        Channels(record["channels"]),
+        planes,
+        Interpolation(record["interpolation"]),
+    )
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network with its weights and settings. Importers return one, and writers take one."""
+
+    settings: Settings
+    weights: Weights
+
+    @property
+    def network(self) -> Network:
+        return self.settings.network

@@ -1,39 +1,135 @@
-"""The one walk over a network. NumPy, Paddle, ONNX and graph comparison each supply the operations."""
+"""The one walk over a network. NumPy, Paddle, each writer and each analysis supply the operations."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Generic, TypeVar
 
-from yolotiny.model.layers import IMAGE, Block, Conv, Dropout, MaxPool, Route, Shortcut, Upsample
+from typing_extensions import assert_never
+
+from yolotiny.model.activations import Activation
+from yolotiny.model.blocks import Block
+from yolotiny.model.layers import (
+    IMAGE,
+    Activate,
+    AveragePool,
+    Conv,
+    Dropout,
+    GlobalPool,
+    MaxPool,
+    Multiply,
+    Route,
+    Shortcut,
+    Slice,
+    Tile,
+    Upsample,
+    Yolo,
+)
 from yolotiny.model.network import Network
 
 T = TypeVar("T")
 
 
-class Operations(Protocol[T]):
-    def conv(self, x: T, block: Block) -> T:
-        """The convolution with its bias or batch norm."""
+class Operations(ABC, Generic[T]):
+    """What a walk needs. `T` stands for a layer's output: an array, a framework's tensor, or a name in a graph."""
 
-    def relu(self, x: T) -> T: ...
-    def leaky(self, x: T) -> T: ...
+    @abstractmethod
+    def conv(self, x: T, block: Block) -> T:
+        """Apply a convolution with its bias and batch norm, but not its activation."""
+
+    @abstractmethod
+    def activate(self, x: T, activation: Activation) -> T: ...
+
+    @abstractmethod
     def max_pool(self, x: T, pool: MaxPool) -> T: ...
+
+    @abstractmethod
+    def average_pool(self, x: T, pool: AveragePool) -> T: ...
+
+    @abstractmethod
+    def global_pool(self, x: T) -> T: ...
+
+    @abstractmethod
     def upsample(self, x: T, factor: int) -> T: ...
+
+    @abstractmethod
+    def tile(self, x: T, factor: int) -> T: ...
+
+    @abstractmethod
     def concat(self, parts: list[T]) -> T: ...
+
+    @abstractmethod
     def channels(self, x: T, start: int, stop: int) -> T: ...
+
+    @abstractmethod
     def add(self, x: T, y: T) -> T: ...
 
+    @abstractmethod
+    def multiply(self, x: T, y: T) -> T:
+        """Multiply `x` by `y`, which has the same grid or a single cell."""
+
     def dropout(self, x: T, probability: float) -> T:
+        """Do nothing, except in training."""
         return x
 
 
-def _activate(ops: Operations[T], x: T, activation: str) -> T:
-    return ops.relu(x) if activation == "relu" else ops.leaky(x) if activation == "leaky" else x
+def _route(ops: Operations[T], route: Route, inputs: list[T], widths: list[int]) -> T:
+    if route.groups > 1:
+        shares = [width // route.groups for width in widths]
+        inputs = [
+            ops.channels(x, route.group * share, (route.group + 1) * share)
+            for x, share in zip(inputs, shares, strict=True)
+        ]
+    return ops.concat(inputs) if len(inputs) > 1 else inputs[0]
 
 
-def _add(ops: Operations[T], x: T, y: T, x_width: int, y_width: int) -> T:
-    # Darknet adds the channels that both have, and keeps the width of the layer before.
-    if y_width < x_width:
-        return ops.concat([ops.add(ops.channels(x, 0, y_width), y), ops.channels(x, y_width, x_width)])
-    return ops.add(x, ops.channels(y, 0, x_width) if y_width > x_width else y)
+def _shortcut(ops: Operations[T], inputs: list[T], widths: list[int]) -> T:
+    """Add the channels that both have, and keep the width of the first, as Darknet does."""
+    total = inputs[0]
+    width = widths[0]
+    for other, other_width in zip(inputs[1:], widths[1:], strict=True):
+        if other_width < width:
+            shared = ops.add(ops.channels(total, 0, other_width), other)
+            total = ops.concat([shared, ops.channels(total, other_width, width)])
+        elif other_width > width:
+            total = ops.add(total, ops.channels(other, 0, width))
+        else:
+            total = ops.add(total, other)
+    return total
+
+
+def _apply(network: Network, ops: Operations[T], index: int, inputs: list[T], blocks: dict[int, Block]) -> T:
+    layer = network.layers[index]
+    widths = [network.widths[source] for source in layer.sources]
+    x = inputs[0]
+    match layer:
+        case Conv():
+            return ops.activate(ops.conv(x, blocks[index]), layer.activation)
+        case MaxPool():
+            return ops.max_pool(x, layer)
+        case AveragePool():
+            return ops.average_pool(x, layer)
+        case GlobalPool():
+            return ops.global_pool(x)
+        case Upsample():
+            return ops.upsample(x, layer.factor)
+        case Tile():
+            return ops.tile(x, layer.factor)
+        case Route():
+            return _route(ops, layer, inputs, widths)
+        case Slice():
+            return ops.channels(x, layer.start, layer.stop)
+        case Shortcut():
+            return ops.activate(_shortcut(ops, inputs, widths), layer.activation)
+        case Multiply():
+            return ops.multiply(x, inputs[1])
+        case Activate():
+            return ops.activate(x, layer.activation)
+        case Dropout():
+            return ops.dropout(x, layer.probability)
+        case Yolo():
+            return x
+        case _:
+            assert_never(layer)
 
 
 def walk(network: Network, ops: Operations[T], image: T, outputs: Sequence[int] | None = None) -> list[T]:
@@ -44,30 +140,10 @@ def walk(network: Network, ops: Operations[T], image: T, outputs: Sequence[int] 
     blocks = {block.index: block for block in network.blocks}
     values = {IMAGE: image}
     for index in order:
-        layer = network.layers[index]
-        inputs = [(values[source], network.widths[source]) for source in layer.sources]
-        x, width = inputs[0]
-        match layer:
-            case Conv():
-                x = _activate(ops, ops.conv(x, blocks[index]), layer.activation)
-            case MaxPool():
-                x = ops.max_pool(x, layer)
-            case Upsample():
-                x = ops.upsample(x, layer.factor)
-            case Dropout():
-                x = ops.dropout(x, layer.probability)
-            case Route(groups=groups, group=group):
-                parts = [
-                    ops.channels(y, group * total // groups, (group + 1) * total // groups) if groups > 1 else y
-                    for y, total in inputs
-                ]
-                x = ops.concat(parts) if len(parts) > 1 else parts[0]
-            case Shortcut():
-                for y, y_width in inputs[1:]:
-                    x = _add(ops, x, y, width, y_width)
-                x = _activate(ops, x, layer.activation)
-        values[index] = x
-        for source in set(layer.sources):
+        sources = network.layers[index].sources
+        values[index] = _apply(network, ops, index, [values[source] for source in sources], blocks)
+        # Letting go of what nothing reads any more bounds the memory.
+        for source in set(sources):
             if last_reader[source] == index and source not in outputs:
                 del values[source]
     return [values[index] for index in outputs]

@@ -1,15 +1,17 @@
 """From raw heads to boxes."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from yolotiny.boxes import nms
+from yolotiny.model.cells import Cells, objectness_floor
 from yolotiny.model.layers import Head
 from yolotiny.model.preprocessing import Placement
 from yolotiny.model.settings import Settings
+from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
+from yolotiny.support.arrays import sigmoid
 
 # Boxes [N, 4] in input pixels, scores and class ids.
 Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -17,41 +19,67 @@ Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]
 _LARGEST_EXPONENT = 30
 
 
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(np.minimum(-x, 80)))
-
-
-def _decode_head(output: np.ndarray, head: Head, score: float) -> Candidates:
-    cells = output.reshape(len(head.yolo.mask), -1, *output.shape[1:])
-    # No score exceeds its objectness, so nearly every cell is ruled out before any arithmetic.
-    floor = -math.inf if score <= 0 else math.inf if score >= 1 else math.log(score / (1 - score)) - 1e-4
-    anchor, row, column = np.nonzero(cells[:, 4] > floor)
-    values = cells[anchor, :, row, column]
-    chances = sigmoid(values)
+def _decode_head(cells: Cells, head: Head, score: float) -> Candidates:
+    chances = sigmoid(cells.values)
     scores = chances[:, 4:5] * chances[:, 5:]
     cell, class_ids = np.nonzero(scores > score)
     scale = head.yolo.scale_xy
-    centre = (chances[:, :2] * scale + (1 - scale) / 2 + np.stack([column, row], 1)) * head.stride
-    half = np.exp(np.minimum(values[:, 2:4], _LARGEST_EXPONENT)) * np.array(head.anchors)[anchor] / 2
-    return np.concatenate([centre - half, centre + half], 1, dtype=np.float32)[cell], scores[cell, class_ids], class_ids
+    centre = (chances[:, :2] * scale + (1 - scale) / 2 + np.stack([cells.column, cells.row], 1)) * head.stride
+    if head.yolo.squared_sizes:
+        growth = (2 * chances[:, 2:4]) ** 2
+    else:
+        growth = np.exp(np.minimum(cells.values[:, 2:4], _LARGEST_EXPONENT))
+    half = growth * np.array(head.anchors)[cells.anchor] / 2
+    boxes = np.concatenate([centre - half, centre + half], 1, dtype=np.float32)
+    return boxes[cell], scores[cell, class_ids], class_ids
 
 
-def decode(outputs: Sequence[np.ndarray], settings: Settings) -> Candidates:
-    """Decode one image's heads, each [C, H, W]: a box is kept once for every class whose score passes, then NMS."""
-    parts = [
-        _decode_head(output, head, settings.score) for output, head in zip(outputs, settings.network.heads, strict=True)
-    ]
-    boxes, scores, class_ids = (np.concatenate(column) for column in zip(*parts, strict=True))
-    kept = nms(boxes, scores, settings.nms, class_ids=class_ids, limit=settings.max_boxes)
+def cells_of(outputs: Sequence[np.ndarray], settings: Settings) -> list[Cells]:
+    """Pick from one image's raw heads, each [C, H, W], the cells that may reach the score."""
+    floor = objectness_floor(settings.score)
+    return [Cells.above(output, head, floor) for output, head in zip(outputs, settings.network.heads, strict=True)]
+
+
+def suppress_overlaps(found: Candidates, settings: Settings, rules: ClassRules = ANY_CLASS) -> Candidates:
+    """Apply the rules for each class, then NMS, then the limit on boxes."""
+    boxes, scores, class_ids = found
+    if rules.floors is not None:
+        wanted = scores > rules.floors[class_ids]
+        boxes, scores, class_ids = boxes[wanted], scores[wanted], class_ids[wanted]
+    kept = nms(boxes, scores, settings.nms, class_ids=None if rules.agnostic else class_ids, limit=settings.max_boxes)
     return boxes[kept], scores[kept], class_ids[kept]
+
+
+def decode_cells(cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Candidates:
+    """Turn each head's cells into boxes. A box counts once for every class whose score passes."""
+    score = rules.lowest_score(settings)
+    parts = [_decode_head(one, head, score) for one, head in zip(cells, settings.network.heads, strict=True)]
+    boxes, scores, class_ids = (np.concatenate(column) for column in zip(*parts, strict=True))
+    return suppress_overlaps((boxes, scores, class_ids), settings, rules)
+
+
+def decode_heads(outputs: Sequence[np.ndarray], settings: Settings) -> Candidates:
+    """Turn one image's raw heads into boxes."""
+    return decode_cells(cells_of(outputs, settings), settings)
+
+
+def labelled(found: Candidates, settings: Settings, width: int, height: int) -> Detections:
+    """Return boxes in a source's pixels as its Detections."""
+    boxes, scores, class_ids = found
+    # A box that lies wholly in the letterbox padding has nothing left after clipping.
+    seen = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    labels = np.array([settings.labels[class_id] for class_id in class_ids[seen].tolist()], str)
+    return Detections(boxes[seen], scores[seen], class_ids[seen], labels, width, height)
+
+
+def placed(found: Candidates, settings: Settings, placement: Placement, width: int, height: int) -> Detections:
+    """Move boxes from the network's canvas onto a source of this size."""
+    boxes, scores, class_ids = found
+    return labelled((placement.to_source(boxes, width, height), scores, class_ids), settings, width, height)
 
 
 def detect(
     outputs: Sequence[np.ndarray], settings: Settings, placement: Placement, width: int, height: int
 ) -> Detections:
-    boxes, scores, class_ids = decode(outputs, settings)
-    boxes = placement.to_source(boxes, width, height)
-    # A box that lies wholly in the letterbox padding has nothing left after clipping.
-    seen = (boxes[:, 2:] > boxes[:, :2]).all(1)
-    labels = np.array([settings.labels[class_id] for class_id in class_ids[seen].tolist()], str)
-    return Detections(boxes[seen], scores[seen], class_ids[seen], labels, width, height)
+    """Turn one image's raw heads into its Detections."""
+    return placed(decode_heads(outputs, settings), settings, placement, width, height)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from yolotiny.predicting.detections import Detections
-
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 # OpenCV 5 draws any script; the fonts of 4 have ASCII only.
 _DRAWS_UNICODE = int(cv2.__version__.partition(".")[0]) >= 5
@@ -22,9 +20,8 @@ def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, cap
     canvas = pixels.copy()
     scale = max(0.4, max(pixels.shape[:2]) / 1400)
     weight = max(1, round(scale * 1.5))
-    for box, class_id, caption in reversed(
-        list(zip(boxes.round().astype(int).tolist(), class_ids.tolist(), captions, strict=True))
-    ):
+    entries = list(zip(boxes.round().astype(int).tolist(), class_ids.tolist(), captions, strict=True))
+    for box, class_id, caption in reversed(entries):
         cv2.rectangle(canvas, box[:2], box[2:], _colour(class_id), weight + 1)
         if caption:
             text = caption if _DRAWS_UNICODE or caption.isascii() else f"class {class_id}"
@@ -36,10 +33,3 @@ def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, cap
             )
             cv2.putText(canvas, text, (left, bottom - below), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
     return canvas
-
-
-def draw_detections(pixels: np.ndarray, found: Detections) -> np.ndarray:
-    """`pixels` may be a smaller copy of the source."""
-    boxes = found.boxes * np.tile([pixels.shape[1] / found.width, pixels.shape[0] / found.height], 2)
-    captions = [f"{label} {score:.2f}" for label, score in zip(found.labels, found.scores, strict=True)]
-    return draw_boxes(pixels, boxes, found.class_ids, captions)

@@ -1,31 +1,52 @@
 """The files that `predict` writes."""
 
+import csv
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
-import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
 from yolotiny.support.files import replacing
+from yolotiny.support.overlap import batches
+from yolotiny.support.text import printable, spreadsheet_text
+from yolotiny.support.words import Word
 
+# One line of `detections.jsonl`.
 Row = dict[str, Any]
 
-FORMATS = ("pictures", "jsonl", "coco", "yolo", "parquet")
+
+class ResultFormat(Word):
+    """What `--format` can ask for, beside `detections.jsonl`, which is always written."""
+
+    PICTURES = "pictures"
+    JSONL = "jsonl"
+    COCO = "coco"
+    YOLO = "yolo"
+    PARQUET = "parquet"
+    CSV = "csv"
+    CROPS = "crops"
+    VOC = "voc"
+
+
+# One row of `detections.csv` for each box.
+CSV_COLUMNS = ("source", "frame", "time", "width", "height", "label", "class_id", "score", "x1", "y1", "x2", "y2")
 # COCO's 80 classes have ids up to 90.
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _PARQUET_ROWS = 10_000
 
 
 def error_row(source: str, message: str) -> Row:
+    """Return the row of a source that could not be read."""
     return {"source": source, "width": None, "height": None, "detections": [], "error": message}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
+    """Yield the rows of a `detections.jsonl`."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -37,6 +58,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def yolo_text(row: Row) -> str:
+    """Return a row as a YOLO label file."""
     lines = []
     for found in row["detections"]:
         x1, y1, x2, y2 = np.divide(found["box"], [row["width"], row["height"]] * 2)
@@ -45,6 +67,7 @@ def yolo_text(row: Row) -> str:
 
 
 def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
+    """Write COCO's result format, which pycocotools scores."""
     is_coco = len(labels) == len(_COCO_IDS) and (labels[0], labels[-1]) == ("person", "toothbrush")
     with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
         file.write("[")
@@ -65,6 +88,7 @@ def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
 
 
 def write_parquet(rows: Iterator[Row], path: Path) -> None:
+    """Write one Parquet row for each picture or frame."""
     arrow = require("pyarrow")
     parquet = require("pyarrow.parquet")
     text = arrow.string()
@@ -75,6 +99,7 @@ def write_parquet(rows: Iterator[Row], path: Path) -> None:
         {
             "source": text,
             "frame": whole,
+            "time": real,
             "width": whole,
             "height": whole,
             "detections": arrow.list_(found),
@@ -82,51 +107,45 @@ def write_parquet(rows: Iterator[Row], path: Path) -> None:
         }
     )
     with replacing(path) as draft, parquet.ParquetWriter(draft, schema) as writer:
-        while group := [row for _, row in zip(range(_PARQUET_ROWS), rows, strict=False)]:
+        for group in batches(rows, _PARQUET_ROWS):
             for row in group:  # File names need not be valid UTF-8; Parquet's strings must.
-                row.update(
-                    {
-                        key: row[key].encode(errors="backslashreplace").decode()
-                        for key in ("source", "error")
-                        if key in row
-                    }
-                )
+                for key in row.keys() & {"source", "error"}:
+                    row[key] = row[key].encode(errors="backslashreplace").decode()
             writer.write_table(arrow.Table.from_pylist(group, schema))
 
 
-class VideoFile:
-    """An mp4 that is begun with its first frame."""
+def write_csv(rows: Iterator[Row], path: Path) -> None:
+    """Write one line for each box, and one without a box for a picture that has none.
 
-    def __init__(self, path: Path, frame_rate: float, stack: ExitStack) -> None:
-        self.path = path
-        self.frame_rate = frame_rate
-        self._stack = stack
-        self._writer: Any = None
-
-    def add(self, frame: np.ndarray) -> None:
-        # The encoder would crop an odd side.
-        frame = cv2.copyMakeBorder(frame, 0, frame.shape[0] % 2, 0, frame.shape[1] % 2, cv2.BORDER_REPLICATE)
-        if self._writer is None:
-            draft = self._stack.enter_context(replacing(self.path))
-            writer = cv2.VideoWriter(str(draft), cv2.VideoWriter.fourcc(*"mp4v"), self.frame_rate, frame.shape[1::-1])
-            if not writer.isOpened():
-                raise YolotinyError(f"{self.path} cannot be written by this OpenCV. Use --format jsonl.")
-            self._stack.callback(self._close, draft)
-            self._writer = writer
-        self._writer.write(frame)
-
-    def _close(self, draft: Path) -> None:
-        self._writer.release()
-        # OpenCV reports no failed write.
-        if not cv2.VideoCapture(str(draft)).isOpened():
-            raise OSError("the finished video cannot be read back")
+    The byte order mark makes Excel read the labels as UTF-8.
+    """
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(CSV_COLUMNS)
+        for row in rows:
+            picture = [spreadsheet_text(row["source"]), row.get("frame"), row.get("time"), row["width"], row["height"]]
+            boxes = [
+                [spreadsheet_text(one["label"]), one["class_id"], one["score"], *one["box"]]
+                for one in row["detections"]
+            ]
+            if "error" not in row:
+                writer.writerows([*picture, *box] for box in boxes or [[""] * 7])
 
 
-@contextmanager
-def video_file(path: Path, frame_rate: float) -> Iterator[VideoFile]:
-    """Whatever ends the block, Ctrl-C on a camera for one, the frames so far are kept."""
-    stack = ExitStack()
-    try:
-        yield VideoFile(path, frame_rate, stack)
-    finally:
-        stack.close()
+def voc_text(row: Row, picture: Path) -> str:
+    """Return a row as a Pascal VOC annotation of `picture`, which labelling tools open."""
+    root = ElementTree.Element("annotation")
+
+    def add(parent: ElementTree.Element, **texts: object) -> None:
+        for tag, text in texts.items():
+            ElementTree.SubElement(parent, tag).text = printable(text)
+
+    add(root, filename=picture.name, path=picture.absolute())
+    add(ElementTree.SubElement(root, "size"), width=row["width"], height=row["height"], depth=3)
+    for found in row["detections"]:
+        entry = ElementTree.SubElement(root, "object")
+        add(entry, name=found["label"], difficult=0)
+        x1, y1, x2, y2 = map(round, found["box"])
+        add(ElementTree.SubElement(entry, "bndbox"), xmin=x1, ymin=y1, xmax=max(x2, x1 + 1), ymax=max(y2, y1 + 1))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode") + "\n"

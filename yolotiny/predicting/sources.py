@@ -1,41 +1,45 @@
-"""What `predict` reads: images, folders, globs, video files and cameras."""
+"""What `predict` reads: images, folders, globs, video files, cameras and streams."""
 
 import glob
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
-import numpy as np
-
 from yolotiny.errors import YolotinyError
-from yolotiny.importing.scanning import DEMO
+from yolotiny.formats.kinds import DEMO
+from yolotiny.predicting.video import live_address, live_label
+from yolotiny.support.containers import container_of
 from yolotiny.support.files import packaged
 from yolotiny.support.images import is_image_file, list_images
 
+# A file with one of these suffixes that is no video gets a video's error message.
 _VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"})
-_USUAL_FRAME_RATE = 25.0
 
 
 @dataclass(frozen=True)
 class Source:
-    # As results name it: the path, or camera:N.
+    """One thing to detect in."""
+
+    # As results name it: the path, camera:N, or a URL without its password.
     label: str
     # Where its own output files go, relative to the output folder, without an extension. No two sources share one.
     name: str
-    camera: int | None = None
+    is_image: bool
+    # A camera's number or a stream's URL.
+    live: int | str | None = None
 
-    @property
-    def is_image(self) -> bool:
-        return self.camera is None and Path(self.label).suffix.lower() not in _VIDEO_SUFFIXES
+
+def _is_video(path: Path) -> bool:
+    return container_of(path) is not None or (path.suffix.lower() in _VIDEO_SUFFIXES and not is_image_file(path))
 
 
 def _expand(given: str) -> list[tuple[Path, Path]]:
-    """Each file, with its path below the folder or the fixed part of the pattern."""
+    """List each file, with its path below the folder or the fixed part of the pattern."""
     path = packaged(DEMO) if given == DEMO else Path(given)
     if os.path.isdir(path):
         found = [(file, file.relative_to(path)) for file in list_images(path)]
@@ -44,19 +48,39 @@ def _expand(given: str) -> list[tuple[Path, Path]]:
     else:
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
         files = (Path(name) for name in sorted(glob.glob(given, recursive=True)) if os.path.isfile(name))
-        found = [(f, f.relative_to(root)) for f in files if f.suffix.lower() in _VIDEO_SUFFIXES or is_image_file(f)]
+        found = [(file, file.relative_to(root)) for file in files if is_image_file(file) or _is_video(file)]
     if not found:
         raise YolotinyError(f"{given} holds or matches no images. Check the path.")
     return found
 
 
+class _Names:
+    """Hands out names that differ even where letter case does not count."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        # The last number tried for each stem, so that many equal stems take linear time.
+        self._counts: Counter[str] = Counter()
+
+    def take(self, stem: str) -> str:
+        key = stem.casefold()
+        while True:
+            self._counts[key] += 1
+            name = stem if self._counts[key] == 1 else f"{stem}-{self._counts[key]}"
+            if name.casefold() not in self._taken:
+                self._taken.add(name.casefold())
+                return name
+
+
 def find_sources(given: Sequence[str], out: str | None) -> list[Source]:
+    """Expand the command line's sources, leaving out whatever lies in the output folder."""
     sources: dict[str, Source] = {}
-    taken: set[str] = set()
-    results = out and Path(out).resolve()
+    names = _Names()
+    results = Path(out).resolve() if out else None
     for entry in given:
-        if not os.path.lexists(entry) and (match := re.fullmatch(r"(?:camera:)?(\d{1,3})", entry)):
-            sources[entry] = Source(f"camera:{match[1]}", f"camera-{match[1]}", int(match[1]))
+        if (address := live_address(entry)) is not None:
+            name = f"camera-{address}" if isinstance(address, int) else "stream"
+            sources[entry] = Source(live_label(address), names.take(name), is_image=False, live=address)
             continue
         if results and Path(entry).resolve().is_relative_to(results):
             raise YolotinyError(f"{entry} is inside --out {out}, where it could be overwritten. Choose another --out.")
@@ -64,14 +88,12 @@ def find_sources(given: Sequence[str], out: str | None) -> list[Source]:
             if str(path) in sources or (results and path.resolve().is_relative_to(results)):
                 continue
             stem = "/".join(part for part in (*relative.parent.parts, relative.stem[:200]) if part != "..")
-            names = (f"{stem}-{count}" if count > 1 else stem for count in itertools.count(1))
-            name = next(name for name in names if name.casefold() not in taken)
-            taken.add(name.casefold())
-            sources[str(path)] = Source(str(path), name)
+            sources[str(path)] = Source(str(path), names.take(stem), is_image=not _is_video(path))
     return list(sources.values())
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """Read `I/N`."""
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
     if not match or int(match[1]) >= int(match[2]):
         raise YolotinyError(f"--shard cannot be {text!r}. Give I/N with I from 0 to N-1, such as 0/4.")
@@ -79,40 +101,5 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def shard_of(source: Source, count: int) -> int:
-    """By a hash of the relative name, so neither added files nor another mount point move a source."""
+    """Return a source's shard, by a hash of its relative name: neither added files nor another mount move it."""
     return int.from_bytes(hashlib.sha256(os.fsencode(source.name)).digest()[:8], "big") % count
-
-
-class Video:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        if source.camera is not None:
-            self._capture = cv2.VideoCapture(source.camera)
-        elif not os.path.isfile(source.label):
-            raise YolotinyError(f"{source.label} does not exist. Check the path.")
-        elif source.label.encode(errors="replace").decode() != source.label:
-            raise YolotinyError(f"{source.label} has a name that is not UTF-8, which OpenCV cannot open. Rename it.")
-        else:
-            # An absolute path cannot be taken for a URL.
-            self._capture = cv2.VideoCapture(os.path.abspath(source.label))
-        if not self._capture.isOpened():
-            advice = "Check that it is connected." if source.camera is not None else "It is damaged, or not a video."
-            raise YolotinyError(f"{source.label} cannot be opened. {advice}")
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.frame_rate = rate if 0 < rate < 1000 else _USUAL_FRAME_RATE
-
-    def frames(self, most: int | None) -> Iterator[np.ndarray]:
-        try:
-            announced = self._capture.get(cv2.CAP_PROP_FRAME_COUNT)
-            for count in itertools.islice(itertools.count(), most):
-                ok, frame = self._capture.read()
-                # Some containers only estimate their length.
-                if not ok and (count == 0 or count < 0.95 * announced - 2):
-                    raise YolotinyError(
-                        f"{self.source.label} is truncated or damaged after {count} frames. Copy it again."
-                    )
-                if not ok:
-                    return
-                yield frame
-        finally:
-            self._capture.release()

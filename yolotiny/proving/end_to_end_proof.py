@@ -7,24 +7,27 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.manifest import INPUT_NAME
+from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.reference import Case, Reference
+from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.decoding import Candidates, decode, sigmoid
+from yolotiny.predicting.decoding import Candidates, decode_heads
+from yolotiny.support.arrays import sigmoid
 
 _BOXES_WANTED = 20
 
 
-def _revealing_score(case: Case, settings: Settings) -> float:
-    """The seeded input shows no objects, and two empty lists would agree. This threshold lets some boxes through."""
+def revealing_score(case: Case, settings: Settings) -> float:
+    """Find a threshold that lets some boxes through. The seeded input shows nothing, and empty lists would agree."""
     scores = []
     for output, head in zip(case.heads, settings.network.heads, strict=True):
         chances = sigmoid(output.reshape(len(output), len(head.anchors), 5 + head.yolo.classes, -1))
         scores.append((chances[:, :, 4:5] * chances[:, :, 5:]).ravel())
     best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
     # The widest gap among the lower half keeps rounding from moving a box across the threshold.
-    cut = len(best) // 2 + int(np.argmin(best[len(best) // 2 + 1 :] / (best[len(best) // 2 : -1] + 1e-300)))
+    half = len(best) // 2
+    cut = half + int(np.argmin(best[half + 1 :] / (best[half:-1] + 1e-300)))
     return float(best[cut] + best[cut + 1]) / 2
 
 
@@ -58,7 +61,8 @@ def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[Can
     return [(part[:, 2:], part[:, 1], part[:, 0]) for part in parts]
 
 
-def _unmatched(found: Candidates, expected: Candidates, sides: list[int]) -> int:
+def unmatched_boxes(found: Candidates, expected: Candidates, sides: list[int]) -> int:
+    """Count the boxes on either side that the other lacks, after clipping both to `sides`."""
     ours, theirs = (np.clip(boxes, 0, sides) for boxes in (expected[0], found[0]))
     # ONNX Runtime's sigmoid is an approximation, good to about 1e-7 in absolute terms.
     close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=3e-7) & (expected[2][:, None] == found[2])
@@ -66,16 +70,17 @@ def _unmatched(found: Candidates, expected: Candidates, sides: list[int]) -> int
     return int((~close.any(0)).sum() + (~close.any(1)).sum())
 
 
-def prove_end_to_end(path: Path, settings: Settings, reference: Reference) -> str:
-    run = _run_onnx if path.suffix == ".onnx" else _run_paddle
+def prove_end_to_end(path: Path, backend: BackendName, settings: Settings, reference: Reference) -> str:
+    """Prove that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
+    run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
     compared = 0
-    lowered = [(case, max(_revealing_score(case, settings), 1e-5)) for case in (reference.main, reference.second)]
+    lowered = [(case, max(revealing_score(case, settings), 1e-5)) for case in (reference.main, reference.second)]
     for case, score in [(reference.second, None), *lowered]:
         pixels = np.stack([settings.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
         chosen = settings if score is None else replace(settings, score=score)
         for row, found in enumerate(run(path, score, pixels)):
-            expected = decode([head[row] for head in case.heads], chosen)
-            if wrong := _unmatched(found, expected, [pixels.shape[2], pixels.shape[1]] * 2):
+            expected = decode_heads([head[row] for head in case.heads], chosen)
+            if wrong := unmatched_boxes(found, expected, [pixels.shape[2], pixels.shape[1]] * 2):
                 raise CheckFailedError(
                     f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."
                 )

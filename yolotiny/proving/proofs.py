@@ -6,28 +6,35 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.backends.backend import Heads
-from yolotiny.bundle.manifest import END_TO_END_PADDLE, TensorEntry
+from yolotiny.bundle.manifest import Manifest, TensorEntry
 from yolotiny.bundle.reference import Case, Reference, difference, sample, sampled_forward
+from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError, YolotinyError, some
-from yolotiny.formats.checkpoint import Checkpoint
-from yolotiny.formats.tensor_files import read_onnx
+from yolotiny.exporting.model_formats import ModelFormat
+from yolotiny.formats.checkpoint import Checkpoint, Format
 from yolotiny.importing.by_graph import match_graph
-from yolotiny.importing.scanning import scan
+from yolotiny.importing.tracing import trace_end_to_end, trace_graph
 from yolotiny.importing.values import value_problems
+from yolotiny.model.blocks import Part
 from yolotiny.model.network import Network
 from yolotiny.support.extras import installed
 
 
-def read_back(path: Path) -> Checkpoint:
-    """Read a model file with our own readers, which accept nothing short or shifted."""
-    return read_onnx(path.read_bytes(), str(path)) if path.suffix == ".onnx" else scan(path)
+def graph_names(stored: Checkpoint, network: Network, model_format: ModelFormat) -> dict[str, str]:
+    """Return a file's name for each of the network's tensors. A Paddle graph must be the network's, layer by layer."""
+    if stored.graph is None:
+        return {name: name for name in network.shapes()}
+    trace = trace_end_to_end(stored.graph, network) if model_format.end_to_end else trace_graph(stored.graph)
+    return {ours: "".join(theirs) for ours, theirs in match_graph(network, trace).items()}
 
 
-def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], network: Network) -> str:
-    """Every parameter has the source's name, shape, byte sizes and bits, and a Paddle graph is the network's."""
+def prove_parameters(stored: Checkpoint, manifest: Manifest, model_format: ModelFormat) -> str:
+    """Prove that each parameter has the source's name, shape, sizes and bits, and lies where it belongs."""
+    expected = manifest.tensors
+    network = manifest.settings.network
     tensors = stored.named()
     # All that an ONNX file's own hash can say is that something changed; the parameters may say what.
-    if stored.format != "onnx" or not tensors:
+    if stored.format is not Format.ONNX or not tensors:
         stored.require_sound()
     if missing := [entry.name for entry in expected if entry.name not in tensors]:
         raise CheckFailedError(f"{stored.path} lacks {some(missing)}.")
@@ -50,7 +57,7 @@ def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], networ
     if stored.graph:
         if extra := sorted(tensors.keys() - {entry.name for entry in expected}):
             raise CheckFailedError(f"{stored.path} holds parameters that were not frozen: {some(extra)}.")
-        names = match_graph(network, stored.graph, any_input=Path(stored.graph.path).name == END_TO_END_PADDLE).names
+        names = graph_names(stored, network, model_format)
         if crossed := [ours for ours in network.shapes() if names[ours] != ours]:
             raise CheckFailedError(f"{stored.graph.path} reads {names[crossed[0]]} where {crossed[0]} belongs.")
     stored.require_sound()
@@ -58,6 +65,7 @@ def prove_parameters(stored: Checkpoint, expected: Sequence[TensorEntry], networ
 
 
 def prove_values(stored: Checkpoint, network: Network) -> str:
+    """Prove that no value is one that training cannot produce."""
     if problems := value_problems(network, stored.named(), stored.path):
         raise CheckFailedError(" ".join(problems))
     return "all finite; no negative variance; nothing zero-filled"
@@ -74,7 +82,7 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
     readers = {name: node for node in reversed(model.graph.node) for name in node.input}
     del model.graph.output[:]
     for block in network.live_blocks:
-        node = readers[block.names["scale" if block.norm else "bias"]]
+        node = readers[block.names.get(Part.SCALE) or block.names.get(Part.BIAS) or block.kernel]
         while node.op_type not in ("Conv", "Add", "BatchNormalization"):
             node = readers[node.output[0]]
         model.graph.output.append(onnx.helper.make_empty_tensor_value_info(node.output[0]))
@@ -82,18 +90,19 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
     return {block.name: sample(output) for block, output in zip(network.live_blocks, outputs, strict=True)}
 
 
-def first_divergence(path: Path, network: Network, reference: Reference) -> str | None:
+def first_divergence(path: Path, model_format: ModelFormat, network: Network, reference: Reference) -> str | None:
+    """Name the first layer at which a model file leaves the reference, where that can be found."""
     image = reference.second.image[:1]
     try:
-        if path.suffix == ".onnx" and installed("onnxruntime"):
+        if BackendName.ONNXRUNTIME in model_format.backends and installed("onnxruntime"):
             layers = _onnx_samples(path, network, image)
         else:
-            stored = read_back(path)
-            names = (
-                match_graph(network, stored.graph).names if stored.graph else {name: name for name in network.shapes()}
-            )
-            arrays = {ours: stored.named()[theirs].array for ours, theirs in names.items()}
-            layers = sampled_forward(network, arrays, image)[1]
+            stored = model_format.read_back(path)
+            tensors = stored.named()
+            weights = {
+                ours: tensors[theirs].array for ours, theirs in graph_names(stored, network, model_format).items()
+            }
+            layers = sampled_forward(network, weights, image)[1]
     except YolotinyError as error:
         return str(error)
     except Exception:  # The file is already known to be wrong; this is only the search for where.
@@ -106,19 +115,20 @@ def first_divergence(path: Path, network: Network, reference: Reference) -> str 
 
 
 def prove_outputs(
-    run: Callable[[np.ndarray], Heads], cases: Sequence[Case], path: Path, network: Network, reference: Reference
+    run: Callable[[np.ndarray], Heads], cases: Sequence[Case], subject: object, cause: Callable[[], str] = str
 ) -> str:
+    """Prove that `run` gives each case's heads. If it does not, `cause` may say why."""
     worst = 0.0
     for case in cases:
         heads = run(case.image)
         if len(heads) != len(case.heads):
-            raise CheckFailedError(f"{path} has {len(heads)} outputs, not {len(case.heads)}.")
-        for name, found, expected in zip(network.head_names, heads, case.heads, strict=True):
+            raise CheckFailedError(f"{subject} has {len(heads)} outputs, not {len(case.heads)}.")
+        for number, (found, expected) in enumerate(zip(heads, case.heads, strict=True)):
             gap, allowed = difference(found, expected)
             if not gap <= allowed:
                 raise CheckFailedError(
-                    f"{path}: {name} is {gap:.3g} off the NumPy reference at {case}; {allowed:.3g} is allowed. "
-                    + (first_divergence(path, network, reference) or "No single layer is at fault; the backend may be.")
+                    f"{subject}: head{number} is {gap:.3g} off the NumPy reference at {case}; "
+                    f"{allowed:.3g} is allowed. {cause()}".rstrip()
                 )
             worst = max(worst, gap)
     return f"within {worst:.1e} of NumPy at {', '.join(map(str, cases))}"

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from xml.etree import ElementTree
 
-from yolotiny.proving.check import Check
+from yolotiny.proving.check import Check, Status
 from yolotiny.support.text import printable
 
 
 def _markdown_text(text: str) -> str:
+    """Escape whatever Markdown, or GitHub's additions to it, would act on."""
     return re.sub(
         r"[\\`*_\[\]<>|&~#!$@:]",
         lambda match: f"&#{ord(match[0])};" if match[0] in "<>&" else f"\\{match[0]}",
@@ -20,14 +21,14 @@ def _markdown_text(text: str) -> str:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`checks` each have a `name`, a `status` (pass, fail or skip) and a `detail`."""
+    """The result of `verify`. Its `checks` each have a `name`, a `status` (pass, fail or skip) and a `detail`."""
 
     subject: str
     checks: list[Check]
 
     @property
     def passed(self) -> bool:
-        return all(check.status != "fail" for check in self.checks)
+        return all(check.status is not Status.FAIL for check in self.checks)
 
     def __bool__(self) -> bool:
         # `assert verify(bundle)` must be able to fail.
@@ -37,14 +38,19 @@ class Verdict:
     def summary(self) -> str:
         counts = Counter(check.status for check in self.checks)
         word = "PASSED" if self.passed else "FAILED"
-        return f"{word}: {counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
+        return f"{word}: {counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
 
     def to_json(self) -> dict[str, Any]:
         return {"subject": self.subject, "passed": self.passed, "checks": [asdict(check) for check in self.checks]}
 
     def to_junit(self) -> str:
         counts = Counter(check.status for check in self.checks)
-        totals = {"tests": len(self.checks), "failures": counts["fail"], "errors": 0, "skipped": counts["skip"]}
+        totals = {
+            "tests": len(self.checks),
+            "failures": counts[Status.FAIL],
+            "errors": 0,
+            "skipped": counts[Status.SKIP],
+        }
         root = ElementTree.Element("testsuites")
         attributes = {
             "name": f"yolotiny verify {printable(self.subject)}",
@@ -53,17 +59,20 @@ class Verdict:
         suite = ElementTree.SubElement(root, "testsuite", attributes)
         for check in self.checks:
             case = ElementTree.SubElement(suite, "testcase", classname="yolotiny.verify", name=printable(check.name))
-            if check.status == "pass":
+            if check.status is Status.PASS:
                 ElementTree.SubElement(case, "system-out").text = printable(check.detail)
             else:
                 ElementTree.SubElement(
-                    case, "failure" if check.status == "fail" else "skipped", message=printable(check.detail)
+                    case, "failure" if check.status is Status.FAIL else "skipped", message=printable(check.detail)
                 )
         ElementTree.indent(root)
         return ElementTree.tostring(root, encoding="unicode") + "\n"
 
     def to_markdown(self) -> str:
-        marks = {"pass": "pass", "fail": "**fail**", "skip": "skip"}
-        rows = [f"| {marks[c.status]} | {_markdown_text(c.name)} | {_markdown_text(c.detail)} |" for c in self.checks]
+        marks = {Status.PASS: "pass", Status.FAIL: "**fail**", Status.SKIP: "skip"}
+        rows = [
+            f"| {marks[check.status]} | {_markdown_text(check.name)} | {_markdown_text(check.detail)} |"
+            for check in self.checks
+        ]
         heading = [f"### yolotiny verify {_markdown_text(self.subject)}", "", self.summary, ""]
         return "\n".join([*heading, "| Status | Check | Detail |", "|---|---|---|", *rows, ""])

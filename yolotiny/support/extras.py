@@ -11,10 +11,20 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from yolotiny.errors import YolotinyError, gist
+from yolotiny.errors import UnavailableError, YolotinyError, gist
 
 _EXTRAS = {
+    "ai_edge_litert": "edge",
+    "ai_edge_quantizer": "edge",
+    "av": "video",
+    "fastapi": "serve",
     "faster_coco_eval": "eval",
+    "flatbuffers": "edge",
+    "ncnn": "edge",
+    "nvidia": "dali",
+    "paddlelite": "edge",
+    "prometheus_client": "serve",
+    "uvicorn": "serve",
     "matplotlib": "cpu",
     "nncf": "cpu",
     "onnxruntime": "runtime",
@@ -28,6 +38,7 @@ NO_REPORTING = {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "RAY_USAGE_STATS_E
 
 
 def installed(package: str) -> bool:
+    """Say whether `package` can be found, without importing it."""
     try:
         return find_spec(package) is not None
     except (ImportError, ValueError):
@@ -35,12 +46,17 @@ def installed(package: str) -> bool:
 
 
 def install_line(package: str) -> str:
-    return f'pip install "yolotiny[{_EXTRAS[package]}]"'
+    """Return the command that installs the extra which brings `package`."""
+    extra = _EXTRAS.get(package.partition(".")[0])
+    return f'pip install "yolotiny[{extra}]"' if extra else f"pip install {package}"
 
 
 @contextmanager
 def _root_logger_kept() -> Iterator[None]:
-    """Importing Paddle sets the root logger to INFO and gives it a handler, which disables the user's `basicConfig`."""
+    """Undo what the block does to the root logger.
+
+    Importing Paddle sets it to INFO and gives it a handler, which disables the user's `basicConfig`.
+    """
     handlers = logging.root.handlers[:]
     level = logging.root.level
     try:
@@ -48,6 +64,12 @@ def _root_logger_kept() -> Iterator[None]:
     finally:
         logging.root.handlers[:] = handlers
         logging.root.setLevel(level)
+
+
+def require_installed(package: str, purpose: str) -> None:
+    """Raise UnavailableError, with the install line, unless `package` is installed."""
+    if not installed(package):
+        raise UnavailableError(f"{purpose} needs {package}, which is not installed. Run: {install_line(package)}")
 
 
 def require(module: str, purpose: str = "This command") -> Any:
@@ -64,5 +86,8 @@ def require(module: str, purpose: str = "This command") -> Any:
         with _root_logger_kept() if first else nullcontext():
             return import_module(module)
     except (ImportError, OSError) as error:
-        cause = f"cannot be loaded ({gist(error)})" if installed(package) else "is not installed"
-        raise YolotinyError(f"{purpose} needs {package}, which {cause}. Run: {install_line(package)}") from error
+        # NVIDIA's packages share one name, so that one being there says nothing.
+        require_installed(module if package == "nvidia" else package, purpose)
+        raise YolotinyError(
+            f"{purpose} needs {package}, which cannot be loaded ({gist(error)}). Run: {install_line(package)}"
+        ) from error

@@ -4,6 +4,7 @@ import ctypes
 import glob
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -18,15 +19,18 @@ PathLike = str | os.PathLike[str]
 Buffer = bytes | memoryview
 
 MODELS = "yolotiny.models"
+_LOCK_SECONDS = 120
 
 
 def packaged(name: str, package: str = MODELS) -> Path:
+    """Return the path of a data file that ships with yolotiny."""
     from importlib.resources import files
 
     return Path(str(files(package))) / name
 
 
 def read_bytes(path: PathLike, limit: int) -> bytes:
+    """Read a regular file of at most `limit` bytes, or refuse it with the cause."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -75,17 +79,30 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
+def _is_running(process_id: int) -> bool:
+    if sys.platform == "win32":
+        # There, os.kill would end the process.
+        query_only = 0x1000
+        access_denied = 5
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        handle = kernel.OpenProcess(query_only, False, process_id)
+        return bool(kernel.CloseHandle(handle)) if handle else ctypes.get_last_error() == access_denied
+    try:
+        os.kill(process_id, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
 def _sweep_drafts(target: Path) -> None:
     """Remove what killed runs left beside `target`."""
-    if os.name != "posix":
-        return
-    for draft in target.parent.glob(glob.escape(_draft_prefix(target)) + "*"):
-        try:
-            os.kill(int(draft.name[len(_draft_prefix(target)) :].partition("-")[0]), 0)
-        except ProcessLookupError:
+    prefix = _draft_prefix(target)
+    for draft in target.parent.glob(glob.escape(prefix) + "*"):
+        owner = re.match(r"(\d{1,9})-", draft.name.removeprefix(prefix))
+        if owner and not _is_running(int(owner[1])):
             _remove(draft)
-        except (OSError, ValueError, OverflowError):
-            continue
 
 
 def _draft_prefix(target: Path) -> str:
@@ -98,7 +115,7 @@ def _sync(path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
+    """Swap two folders in one step. Returns False where the system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     current_folder = -100
     exchange = 2
@@ -148,14 +165,39 @@ def replacing(path: PathLike, *, folder: bool = False, sweep: bool = True) -> It
         _remove(draft)
 
 
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Keep other yolotiny commands from replacing `path` during the block.
+
+    The lock file lies beside it, where commands of other users and other machines find it too.
+    """
+    from filelock import FileLock, Timeout
+
+    target = Path(os.path.realpath(path))
+    lock = FileLock(target.with_name(f".{target.name[:40]}.yolotiny-lock"), timeout=_LOCK_SECONDS)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise YolotinyError(f"{path} is being replaced by another command. Wait for it, and try again.") from None
+    try:
+        yield
+    finally:
+        # Whoever waits on the removed file notices that, and locks a new one.
+        _remove(Path(lock.lock_file))
+        lock.release()
+
+
 def write_error(path: PathLike, error: OSError) -> YolotinyError:
+    """Word a failed write."""
     return YolotinyError(
         f"{path} could not be written: {error.strerror or error}. Nothing was replaced. "
-        "Check the free space, the file-size limit and the permissions."
+        "Check the free space, the file-size limit and the permissions"
+        + (", and close any program that has it open." if sys.platform == "win32" else ".")
     )
 
 
 def write_file(path: PathLike, content: bytes | str) -> None:
+    """Write a whole file, which appears under its name only when it is complete."""
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     # Sweeping lists the folder, which is too slow for each of thousands of small results.
     with replacing(path, sweep=len(data) > 1 << 22) as draft:
@@ -163,6 +205,14 @@ def write_file(path: PathLike, content: bytes | str) -> None:
 
 
 def require_empty(folder: PathLike) -> None:
+    """Refuse an output folder that holds anything."""
     path = Path(folder)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise YolotinyError(f"{folder} already exists and is not an empty folder. Remove it, or choose another --out.")
+
+
+def portable_name(text: str) -> str:
+    """Turn a user's text into a file name that every system allows, and that cannot lead out of its folder."""
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", text)[:60].strip(". ") or "_"
+    reserved_on_windows = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE)
+    return f"_{name}" if reserved_on_windows else name

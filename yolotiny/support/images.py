@@ -2,7 +2,9 @@
 
 import io
 import os
-import struct
+import re
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +17,21 @@ from yolotiny.support.files import PathLike, read_bytes, write_file
 
 ImageLike = PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
+# From a JPEG's bytes to upright BGR pixels.
+JpegDecoder = Callable[[bytes], np.ndarray]
+
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 << 20
+# Pillow warns from 89 million pixels on. Our own limits come first, so for our calls that is only noise.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 
 # Pillow knows more formats, but some of them start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _ORIENTATION = 0x0112
 _BITS_PER_SAMPLE = 258
-_START_OF_SCAN = 0xDA
-_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+_JPEG_END = b"\xff\xd9"
+_MID_GREY = bytes([128] * 3)
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 _EXPECTED = "a path, encoded bytes, a PIL image, or a BGR uint8 array of shape [H, W, 3] with values 0 to 255"
 
@@ -42,13 +49,14 @@ class Picture:
         return cls(pixels, pixels.shape[1], pixels.shape[0])
 
 
-def _too_large(name: str, size: str) -> YolotinyError:
-    return YolotinyError(f"{name} has {size} pixels; the limit is {MAX_PIXELS:,}. Scale it down or cut it into tiles.")
+def _too_large(name: str, size: str, most: int) -> YolotinyError:
+    advice = "Scale it down, or use --tile." if most == MAX_PIXELS else "Scale it down, or cut it into parts."
+    return YolotinyError(f"{name} has {size} pixels; the limit is {most:,}. {advice}")
 
 
-def _check_size(name: str, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise _too_large(name, f"{width}x{height}")
+def _check_size(name: str, width: int, height: int, most: int) -> None:
+    if width * height > most:
+        raise _too_large(name, f"{width}x{height}", most)
     if not width * height:
         raise YolotinyError(f"{name} has no pixels ({width}x{height}). Give an image of at least 1x1.")
 
@@ -57,7 +65,6 @@ def _from_array(array: np.ndarray, name: str) -> np.ndarray:
     channels = 1 if array.ndim == 2 else array.shape[2] if array.ndim == 3 else 0
     if array.dtype != np.uint8 or channels not in (1, 3, 4):
         raise YolotinyError(f"{name} is a {array.dtype} array of shape {list(array.shape)}. Give {_EXPECTED}.")
-    _check_size(name, array.shape[1], array.shape[0])
     array = np.ascontiguousarray(array)
     return array if channels == 3 else cv2.cvtColor(array, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
 
@@ -72,7 +79,6 @@ def _from_16_bits(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def _from_pillow(image: Image.Image, name: str) -> np.ndarray:
-    _check_size(name, *image.size)
     if image.mode == "F":
         raise YolotinyError(f"{name} holds floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
     upright = ImageOps.exif_transpose(image) or image
@@ -83,7 +89,7 @@ def _from_pillow(image: Image.Image, name: str) -> np.ndarray:
 
 
 def _is_deep_colour(image: Image.Image, data: bytes) -> bool:
-    """Pillow drops the low byte of 16-bit colour."""
+    """Say whether a picture has 16-bit colour, of which Pillow would drop the low byte."""
     if image.mode not in ("RGB", "RGBA"):
         return False
     return data[24] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, ())
@@ -96,53 +102,66 @@ def _with_opencv(data: bytes, flags: int) -> np.ndarray:
     return pixels
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    turned = "exif" in image.info and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-    return (image.height, image.width) if turned else image.size
-
-
-def _jpeg_header(data: bytes) -> tuple[int, int, int, int] | None:
-    """Return the width, the height, the channels and where the pixels start. Pillow takes far longer over this."""
-    position = 2
-    frame = None
-    while data.startswith(b"\xff\xd8") and position + 10 <= len(data) and data[position] == 0xFF:
-        marker, length, _, height, width, channels = struct.unpack_from(">xBHBHHB", data, position)
-        if marker == _START_OF_SCAN:
-            return frame and (*frame, position)
-        if marker in _FRAME_MARKERS:
-            frame = frame or (width, height, channels)
-        position += 2 + length
-    return None
-
-
-def _decode_jpeg(data: bytes, enough: tuple[int, int] | None) -> Picture:
+def _decode_jpeg(image: Image.Image, data: bytes, enough: tuple[int, int] | None) -> Picture:
     if enough:
-        width, height = _upright_size(Image.open(io.BytesIO(data), formats=_FORMATS))
+        width, height = _header(image).upright_size
         for factor, flags in _REDUCTIONS.items():
             if width >= factor * enough[0] and height >= factor * enough[1]:
                 return Picture(_with_opencv(data, flags), width, height)
     return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
 
 
-def _decode(data: bytes, name: str, enough: tuple[int, int] | None) -> Picture:
-    if header := _jpeg_header(data):
-        width, height, channels, start = header
-        _check_size(name, width, height)
+def _may_be_cut(image: Image.Image, pixels: np.ndarray) -> bool:
+    """Say whether a JPEG is worth a second look. Decoders fill the blocks that a cut file lacks with mid grey."""
+    corners = (pixels[0, 0], pixels[0, -1], pixels[-1, 0], pixels[-1, -1])
+    # A progressive file that is cut lacks only detail, so its pixels show nothing.
+    return "progressive" in image.info or any(corner.tobytes() == _MID_GREY for corner in corners)
+
+
+def _require_every_block(data: bytes) -> None:
+    """Refuse a JPEG that was cut and then closed with an end marker. OpenCV and Pillow only warn, or say nothing."""
+    import simplejpeg
+
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as warning:
+        # libjpeg also warns of harmless things, such as stray bytes between markers.
+        if re.search("premature end|instead of RST", str(warning), re.IGNORECASE):
+            raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
+
+
+def _decode(data: bytes, name: str, enough: tuple[int, int] | None, decoder: JpegDecoder | None, most: int) -> Picture:
+    stream = io.BytesIO(data)
+    image = Image.open(stream, formats=_FORMATS)
+    _check_size(name, *image.size, most)
+    # A phone's JPEG with a depth map or a preview opens as MPO.
+    if image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB"):
         # Some OpenCV versions fill a missing end with grey.
-        if data.rfind(b"\xff\xd9") < start:
+        if data.rfind(_JPEG_END) < stream.tell():
             raise ValueError("the JPEG ends before its last pixel")
-        if channels in (1, 3):
-            return _decode_jpeg(data, enough)
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    _check_size(name, *image.size)
+        picture = Picture.of(decoder(data)) if decoder else _decode_jpeg(image, data, enough)
+        if _may_be_cut(image, picture.pixels):
+            _require_every_block(data)
+        return picture
+    if (
+        image.mode in ("L", "RGB")
+        and image.format == "PNG"
+        and data[24] == 8
+        and image.width * image.height > MAX_PIXELS
+    ):
+        # Going through Pillow would hold three copies.
+        return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
     if _is_deep_colour(image, data):
-        pixels = _from_16_bits(_with_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH), name)
-    else:
-        pixels = _from_pillow(image, name)
-    return Picture.of(pixels)
+        return Picture.of(_from_16_bits(_with_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH), name))
+    return Picture.of(_from_pillow(image, name))
 
 
-def load_picture(source: ImageLike, enough: tuple[int, int] | None = None) -> Picture:
+def load_picture(
+    source: ImageLike,
+    enough: tuple[int, int] | None = None,
+    decoder: JpegDecoder | None = None,
+    most_pixels: int = MAX_PIXELS,
+) -> Picture:
     """Load an image. With `enough`, a large JPEG is decoded at a fraction that still has that width and height."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The image"
     if isinstance(source, str | os.PathLike):
@@ -151,17 +170,20 @@ def load_picture(source: ImageLike, enough: tuple[int, int] | None = None) -> Pi
         if isinstance(source, bytes | bytearray | memoryview):
             if not len(source):
                 raise YolotinyError(f"{name} is empty (0 bytes). Copy it again.")
-            return _decode(bytes(source), name, enough)
+            return _decode(bytes(source), name, enough, decoder, most_pixels)
         if isinstance(source, np.ndarray):
+            if source.ndim in (2, 3):
+                _check_size(name, source.shape[1], source.shape[0], most_pixels)
             pixels = _from_array(source, name)
         elif isinstance(source, Image.Image):
+            _check_size(name, *source.size, most_pixels)
             pixels = _from_pillow(source, name)
         else:
             raise YolotinyError(f"{name} is a {type(source).__name__}. Give {_EXPECTED}.")
     except YolotinyError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise _too_large(name, "too many") from None
+        raise _too_large(name, "too many", most_pixels) from None
     except UnidentifiedImageError:
         raise YolotinyError(f"{name} is not an image, or its header is damaged. Use {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Decoders raise many kinds of error on damaged data.
@@ -170,20 +192,45 @@ def load_picture(source: ImageLike, enough: tuple[int, int] | None = None) -> Pi
 
 
 def load_image(source: ImageLike) -> np.ndarray:
+    """Load an image as upright BGR uint8 pixels."""
     return load_picture(source).pixels
 
 
-def image_size(path: PathLike) -> tuple[int, int]:
-    """Return the upright width and height, from the header where it can be read."""
+@dataclass(frozen=True)
+class Header:
+    """A picture's size as it is stored, and the EXIF orientation, from 1 to 8, that makes it upright."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    @property
+    def turned(self) -> bool:
+        """Whether making it upright exchanges its width and height."""
+        return self.orientation in (5, 6, 7, 8)
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.turned else (self.width, self.height)
+
+
+def _header(image: Image.Image) -> Header:
+    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+    return Header(*image.size, orientation if orientation in range(1, 9) else 1)
+
+
+def read_picture_header(path: PathLike) -> Header:
+    """Read a picture's header, without its pixels."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            return _upright_size(image)
+            return _header(image)
     except Exception:  # The full reader words the cause.
         picture = load_picture(path)
-        return picture.width, picture.height
+        return Header(picture.width, picture.height)
 
 
 def is_image_file(path: Path) -> bool:
+    """Say whether a file is a picture, by its suffix or else by its first bytes."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return True
     try:
@@ -202,11 +249,20 @@ def list_images(folder: PathLike) -> list[Path]:
     return sorted(path for path in found if (path.is_file() or path.is_symlink()) and is_image_file(path))
 
 
+def find_images(folder: PathLike) -> list[Path]:
+    """Return the images under `folder`, or refuse a folder that has none."""
+    paths = list_images(folder)
+    if not paths:
+        raise YolotinyError(f"{folder} is not a folder with images in it. Give a few like those it was trained on.")
+    return paths
+
+
 def encode_image(pixels: np.ndarray, suffix: str) -> bytes:
     return cv2.imencode(suffix, pixels)[1].tobytes()
 
 
 def save_image(path: PathLike, pixels: np.ndarray) -> None:
+    """Write pixels as PNG or JPEG, whichever the name asks for."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".png", ".jpg", ".jpeg"):
         raise YolotinyError(f"{path} does not say which kind of picture to write. End the name in .png or .jpg.")

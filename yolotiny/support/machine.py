@@ -26,6 +26,7 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
 
 
 def usable_cores() -> int:
+    """Count the cores that this process may use, within its affinity and its container's limit."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(visible, cpu_quota())))
 
@@ -56,12 +57,18 @@ def is_x86() -> bool:
 
 
 def features() -> str:
-    """The instruction sets that decide how lower precisions are computed."""
+    """List the instruction sets that decide how lower precisions are computed."""
     known = {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_int8"}
     return " ".join(sorted(cpu_flags() & known)) or platform.machine()
 
 
+def sums_int8_exactly() -> bool:
+    """Say whether this CPU sums int8 products in 32 bits. An x86 one without VNNI saturates at 16."""
+    return not is_x86() or bool(cpu_flags() & {"avx512_vnni", "avx_vnni", "amx_int8"})
+
+
 def describe() -> str:
+    """Name the processor, for reports."""
     return f"{cpu_name()}, {usable_cores()} cores ({features()})"
 
 
@@ -82,4 +89,5 @@ def tune_allocator(*, keep_freed: bool) -> None:
 
 
 def cache_folder() -> Path:
+    """Return the folder for what can be made again, such as TensorRT's engines."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "yolotiny"

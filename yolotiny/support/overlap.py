@@ -11,7 +11,26 @@ Result = TypeVar("Result")
 _AHEAD_PER_WORKER = 4
 
 
-def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+def batches(items: Iterable[Item], size: int) -> Generator[list[Item], None, None]:
+    """Yield lists of `size` items. If the source raises, the items before that come first."""
+    batch: list[Item] = []
+    try:
+        for item in items:
+            batch.append(item)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except Exception:
+        if batch:
+            yield batch
+        raise
+    if batch:
+        yield batch
+
+
+def ordered_map(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, *, ahead: int | None = None
+) -> Generator[Result, None, None]:
     """Like `map`, on threads, reading a bounded number of items ahead. No thread outlives the generator."""
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(workers, "yolotiny")
@@ -27,7 +46,7 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], workers: 
                 if isinstance(end, StopIteration):
                     return
                 raise
-            while pending and (pending[0].done() or len(pending) >= _AHEAD_PER_WORKER * workers):
+            while pending and (pending[0].done() or len(pending) >= (ahead or _AHEAD_PER_WORKER * workers)):
                 yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,38 +1,67 @@
 """Write a checkpoint in another format, with optional surgery on its keys."""
 
-import json
 import math
 import os
 import pickle
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from yolotiny.errors import CheckFailedError, YolotinyError, choose, log, some
+from yolotiny.bundle.versions import recorded_settings, settings_record
+from yolotiny.errors import CheckFailedError, YolotinyError, log, some
 from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.kinds import locate
 from yolotiny.formats.records import write_record
-from yolotiny.formats.tensor_files import RECORD_KEY, payload, values_sha256
-from yolotiny.importing.binding import Weights, is_classifier
+from yolotiny.formats.tensor_files import safetensors_bytes
+from yolotiny.importing.binding import Binding, is_classifier
 from yolotiny.importing.by_length import write_darknet
-from yolotiny.importing.loading import FORMAT_VERSION, Choices, choose_settings, recorded_settings
-from yolotiny.importing.scanning import locate, scan
-from yolotiny.importing.survey import OPTIMIZER_STATE, Survey, survey
+from yolotiny.importing.choosing import Choices, choose_settings
+from yolotiny.importing.scanning import scan
+from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
-from yolotiny.model.cfg import parse_cfg, write_cfg
+from yolotiny.model.cfg import parse_cfg
+from yolotiny.model.cfg_writing import beyond_darknet, write_cfg
+from yolotiny.support.arrays import payload
 from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty, write_file
 from yolotiny.support.text import read_text
+from yolotiny.support.words import Word
 
-FORMATS = ("darknet", "pdparams", "safetensors", "folder")
-_SUFFIXES = {".weights": "darknet", ".pdparams": "pdparams", ".safetensors": "safetensors", "": "folder"}
+
+class Written(Word):
+    """The formats that `convert` writes."""
+
+    DARKNET = "darknet"
+    PDPARAMS = "pdparams"
+    SAFETENSORS = "safetensors"
+    FOLDER = "folder"
+
+
+class Reason(Word):
+    """Why a tensor was left out."""
+
+    OPTIMIZER_STATE = "optimizer state"
+    NOT_SELECTED = "not selected"
+    DROP = "--drop"
+    NOT_BACKBONE = "not backbone"
+    AFTER_A_GAP = "after a gap"
+
+
+_SUFFIXES = {
+    ".weights": Written.DARKNET,
+    ".pdparams": Written.PDPARAMS,
+    ".safetensors": Written.SAFETENSORS,
+    "": Written.FOLDER,
+}
 _HEAD_NAME = re.compile(r"(^|[./])(yolo_)?(heads?|output)_?\d*([./]|$)")
 
 
 @dataclass(frozen=True)
 class Surgery:
+    """What to do to the keys."""
+
     select: Sequence[str] = ()
     strip: Sequence[str] = ()
     drop: Sequence[str] = ()
@@ -41,22 +70,14 @@ class Surgery:
 
 @dataclass
 class Conversion:
-    format: str
+    """What was written, and what happened to the keys."""
+
+    format: Written
     written: list[str]
     tensors: int = 0
     renamed: dict[str, str] = field(default_factory=dict)
     # Each name that was left out, with the reason.
-    dropped: dict[str, str] = field(default_factory=dict)
-
-
-def safetensors_bytes(arrays: Mapping[str, np.ndarray], record: dict[str, Any] | None) -> bytes:
-    from safetensors.numpy import save
-
-    plain = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    if record is None:
-        return save(plain)
-    sealed = {"format_version": FORMAT_VERSION, **record, "values_sha256": values_sha256(plain)}
-    return save(plain, {RECORD_KEY: json.dumps(sealed)})
+    dropped: dict[str, Reason] = field(default_factory=dict)
 
 
 def _has_part(name: str, part: str) -> bool:
@@ -64,22 +85,23 @@ def _has_part(name: str, part: str) -> bool:
 
 
 def _operate(found: Survey, surgery: Surgery, report: Conversion) -> dict[str, np.ndarray]:
-    blocks = found.weights.network.head_blocks if found.weights else ()
+    """Return the arrays that the surgery keeps, under their new names, and note the rest in `report`."""
+    blocks = found.binding.network.head_blocks if found.binding else ()
     heads = {found.reading[name].name or name for block in blocks for name in block.shapes if name in found.reading}
     kept: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     entries = list(found.entries())
     for tensor, role in entries:
         name = str(tensor.name)
-        is_head = name in heads if found.weights else _HEAD_NAME.search(name)
-        if role == OPTIMIZER_STATE:
-            report.dropped[name] = OPTIMIZER_STATE
+        is_head = name in heads if found.binding else _HEAD_NAME.search(name)
+        if role is Role.OPTIMIZER_STATE:
+            report.dropped[name] = Reason.OPTIMIZER_STATE
         elif surgery.select and not name.startswith(tuple(surgery.select)):
-            report.dropped[name] = "not selected"
+            report.dropped[name] = Reason.NOT_SELECTED
         elif any(_has_part(name, part) for part in surgery.drop):
-            report.dropped[name] = "--drop"
+            report.dropped[name] = Reason.DROP
         elif surgery.backbone and (is_head or is_classifier(name)):
-            report.dropped[name] = "not backbone"
+            report.dropped[name] = Reason.NOT_BACKBONE
         else:
             new = name
             for prefix in surgery.strip:
@@ -101,16 +123,16 @@ def _operate(found: Survey, surgery: Surgery, report: Conversion) -> dict[str, n
     return kept
 
 
-def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: str, record: dict[str, Any] | None) -> None:
-    if kind == "folder":
+def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: Written, record: Mapping[str, object] | None) -> None:
+    if kind is Written.FOLDER:
         require_empty(out)
         if unsafe := [name for name in arrays if re.search(r"[/\\:\0]|^\.", name)]:
             raise YolotinyError(f"{out} cannot hold a file named {some(unsafe)}. Strip that prefix, or use .pdparams.")
-    with replacing(out, folder=kind == "folder") as draft:
-        if kind == "folder":
+    with replacing(out, folder=kind is Written.FOLDER) as draft:
+        if kind is Written.FOLDER:
             for name, array in arrays.items():
                 (draft / name).write_bytes(write_record(array))
-        elif kind == "pdparams":
+        elif kind is Written.PDPARAMS:
             draft.write_bytes(pickle.dumps({name: np.array(array) for name, array in arrays.items()}, protocol=4))
         else:
             draft.write_bytes(safetensors_bytes(arrays, record))
@@ -119,43 +141,47 @@ def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: str, record: di
             raise CheckFailedError(f"{out} did not read back as it was written, so it was not kept. Check the disk.")
 
 
-def _write_darknet(weights: Weights, out: Path, report: Conversion) -> None:
-    """The format has no names, so it must end at the first layer that is missing."""
-    stored = {name: tensor.name or name for name, tensor in weights.tensors.items()}
-    kept = {name: array for name, array in weights.arrays.items() if stored[name] not in report.dropped}
-    gap = next((block.index for block in weights.network.live_blocks if block.kernel not in kept), math.inf)
-    for block in weights.network.blocks:
+def _write_darknet(binding: Binding, out: Path, report: Conversion) -> None:
+    """Write a Darknet file. The format has no names, so it must end at the first layer that is missing."""
+    stored = {name: tensor.name or name for name, tensor in binding.tensors.items()}
+    kept = {name: array for name, array in binding.arrays.items() if stored[name] not in report.dropped}
+    gap = next((block.index for block in binding.network.live_blocks if block.kernel not in kept), math.inf)
+    for block in binding.network.blocks:
         if block.index >= gap:
-            report.dropped |= {stored[name]: "after a gap" for name in block.shapes if kept.pop(name, None) is not None}
+            report.dropped |= {
+                stored[name]: Reason.AFTER_A_GAP for name in block.shapes if kept.pop(name, None) is not None
+            }
         elif block.kernel in kept and (lost := [name for name in block.shapes if name not in kept]):
             raise YolotinyError(f"{out} cannot be written without {some(lost)}: Darknet stores whole layers.")
     if not kept:
         raise YolotinyError(f"{out} would be empty: a Darknet file must start with the first layer. Keep it.")
     report.tensors = len(kept)
     report.renamed = {}
-    write_file(out, write_darknet(weights.network, kept))
+    if unknown := beyond_darknet(binding.network):
+        log.warning("The cfg of %s uses %s, which yolotiny reads and Darknet does not.", out, some(unknown))
+    write_file(out, write_darknet(binding.network, kept))
 
 
 def _needs_cfg(found: Survey, report: Conversion) -> bool:
-    """Whether the tensors alone would lose something: the network, or the anchors that a graph held."""
-    if found.weights is None or report.format == "darknet":
-        return found.weights is not None
-    whole = set(report.dropped.values()) <= {OPTIMIZER_STATE}
-    return whole and bool(
-        found.checkpoint.darknet or found.weights.graph.decoders or not found.weights.network.built_in
-    )
+    """Say whether the tensors alone would lose something: the network, or the anchors that a graph held."""
+    if found.binding is None or report.format is Written.DARKNET:
+        return found.binding is not None
+    whole = set(report.dropped.values()) <= {Reason.OPTIMIZER_STATE}
+    has_anchors = found.binding.trace and found.binding.trace.decodes
+    # A cfg does not hold a graph's names for the tensors, so it could not find them again.
+    named_by_graph = found.binding.network.aliases and found.checkpoint.recorded is None
+    needed = found.checkpoint.darknet or has_anchors or not found.binding.network.built_in
+    return whole and bool(needed) and not named_by_graph
 
 
 def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
-    """The cfg to put beside `out`; no text if an equal one is there already."""
-    assert found.weights is not None
-    settings = choose_settings(found.weights, found.checkpoint, Choices(), "read")
-    stated = {name: value for name, value in settings.spelled().items() if name not in ("size", "anchors", "masks")}
-    network = replace(settings.network, size=settings.size, stated=stated)
+    """Return where the cfg goes and its text, or no text if an equal one is there already."""
+    assert found.binding is not None
+    settings = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
     path = out.with_suffix(".cfg")
     if not path.exists():
-        return path, write_cfg(network)
-    if parse_cfg(read_text(path), str(path)) != network:
+        return path, write_cfg(settings.network, settings.stated())
+    if parse_cfg(read_text(path), str(path)).network != settings.network:
         raise YolotinyError(f"{path} exists and describes another network. Remove it, or choose another --out.")
     return path, None
 
@@ -163,10 +189,10 @@ def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
 def convert(
     source: PathLike, out: PathLike, surgery: Surgery, *, arch: PathLike | None = None, to: str | None = None
 ) -> Conversion:
+    """Write a checkpoint in the format that `to` or the name of `out` asks for, and read it back."""
     target = Path(out)
-    kind = (
-        choose("--to", to, FORMATS) if to else _SUFFIXES.get("" if str(out).endswith(os.sep) else target.suffix.lower())
-    )
+    suffix = "" if str(out).endswith(os.sep) else target.suffix.lower()
+    kind = Written.parse("--to", to) if to else _SUFFIXES.get(suffix)
     if kind is None:
         raise YolotinyError(f"{out} does not name a format. End it in {some(filter(None, _SUFFIXES))}, or add --to.")
     found = survey(source, arch, partial=True)
@@ -175,18 +201,18 @@ def convert(
     checkpoint.require_sound()
     protect_inputs(target, locate(source), checkpoint.path, arch, checkpoint.graph.path if checkpoint.graph else None)
     damaged = isinstance(found.misfit, MisfitError) and found.misfit.distance == 0 and found.misfit.partly
-    if found.misfit and (kind == "darknet" or checkpoint.darknet or checkpoint.nameless or damaged):
+    if found.misfit and (kind is Written.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
         raise found.misfit
     arrays = _operate(found, surgery, report)
     if problems := not_finite(arrays, checkpoint.path):
         raise YolotinyError(problems[0])
     report.tensors = len(arrays)
     cfg, cfg_text = _cfg_beside(found, target) if _needs_cfg(found, report) else (target, None)
-    if found.weights and kind == "darknet":
-        _write_darknet(found.weights, target, report)
+    if found.binding and kind is Written.DARKNET:
+        _write_darknet(found.binding, target, report)
     else:
         recorded = recorded_settings(checkpoint)
-        _write_named(arrays, target, kind, recorded.to_json() if recorded else None)
+        _write_named(arrays, target, kind, settings_record(recorded) if recorded else None)
     if cfg_text:
         write_file(cfg, cfg_text)
         report.written.append(str(cfg))

@@ -10,8 +10,9 @@ from typing import Any
 
 import jinja2
 
-from yolotiny.bundle.bundle import Bundle, finish_bundle, open_bundle
-from yolotiny.bundle.manifest import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
+from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.bundle.names import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
+from yolotiny.bundle.writing import finish_bundle
 from yolotiny.errors import YolotinyError, choose
 from yolotiny.support.files import PathLike, packaged, replacing, require_empty, write_file
 from yolotiny.support.own_wheel import write_own_wheel
@@ -35,6 +36,7 @@ def _render(template: str, path: Path, **values: Any) -> None:
 
 
 def _needs(bundle: Bundle, name: str, flag: str) -> None:
+    """Refuse a bundle that lacks a file which the target runs."""
     if not bundle.has(name):
         raise YolotinyError(f"{bundle.path} has no {name}, which this target runs. Freeze it again with {flag}.")
 
@@ -66,7 +68,7 @@ def _github_actions(bundle: Bundle, draft: Path, out: str) -> str:
 def _docker(bundle: Bundle, draft: Path, out: str) -> str:
     _copy_onnx_bundle(bundle, draft / "bundle")
     _render("Dockerfile", draft / "Dockerfile", wheel=write_own_wheel(draft).name)
-    return f"docker build -t detector {shlex.quote(out)} && docker run --shm-size 1g -p 127.0.0.1:8000:8000 detector"
+    return f"docker build -t detector {shlex.quote(out)} && docker run -p 127.0.0.1:8000:8000 detector"
 
 
 def _triton(bundle: Bundle, draft: Path, out: str) -> str:

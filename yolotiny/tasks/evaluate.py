@@ -3,61 +3,75 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TypedDict
 
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.datasets.dataset import Dataset
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError
-from yolotiny.measuring import scoring
-from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
-from yolotiny.model.settings import Settings
-from yolotiny.predicting.detections import Detections
+from yolotiny.measuring.accuracy import Accuracy, warn_of_class_order
+from yolotiny.measuring.operating_points import OperatingPoint
+from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.extras import require
 from yolotiny.support.files import PathLike, protect_inputs
-from yolotiny.support.progress import track
+
+
+class Point(TypedDict):
+    """An `OperatingPoint` as plain data."""
+
+    score: float
+    precision: float
+    recall: float
+    f1: float
+
+
+class ClassFigures(TypedDict):
+    """The figures are None for a class with no box."""
+
+    ap: float | None
+    ap50: float | None
+    boxes: int
+    at_threshold: Point | None
+    best_threshold: Point | None
+
+
+class Confusion(TypedDict):
+    """Boxes by true class (rows) and detected class (columns). The last label, None, stands for no box."""
+
+    labels: list[str | None]
+    matrix: list[list[int]]
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`per_class` maps each label to its `ap`, `ap50` and `boxes`; both figures are None for a class with no box."""
+    """What `evaluate` found. `at_threshold` and `confusion` are at the bundle's own score."""
 
     ap: float
     ap50: float
-    per_class: dict[str, dict[str, Any]]
+    per_class: dict[str, ClassFigures]
     images: int
     skipped_boxes: int
     backend: str
     precision: str
+    at_threshold: Point
+    best_threshold: Point
+    confusion: Confusion
 
 
-def for_scoring(settings: Settings) -> Settings:
-    return settings.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES)
+def _plain(point: OperatingPoint) -> Point:
+    return Point(score=point.score, precision=point.precision, recall=point.recall, f1=point.f1)
 
 
-def detect_all(engine: Engine, paths: Sequence[Path], settings: Settings, description: str) -> list[Detections]:
-    return list(track(engine.stream(paths, settings), description, len(paths)))
-
-
-def measure(engine: Engine, dataset: Dataset, settings: Settings) -> tuple[Scores, list[Detections]]:
-    """`dataset` must already be matched to the engine's labels."""
-    require("faster_coco_eval", "Measuring accuracy")
-    found = detect_all(engine, [sample.path for sample in dataset.samples], settings, "Evaluating")
-    return scoring.score(dataset.samples, found, len(settings.labels)), found
-
-
-def _per_class(dataset: Dataset, scores: Scores, labels: Sequence[str]) -> dict[str, dict[str, Any]]:
-    counted = np.concatenate([sample.class_ids[~sample.ignored] for sample in dataset.samples])
-    table = {}
-    for class_id, (label, count) in enumerate(
-        zip(labels, np.bincount(counted, minlength=len(labels)).tolist(), strict=True)
-    ):
-        own = scores.of_class(class_id)
-        figures = {"ap": own.ap, "ap50": own.ap50} if count else {"ap": None, "ap50": None}
-        table[f"{label} ({class_id})" if label in table else label] = {**figures, "boxes": count}
+def _per_class(accuracy: Accuracy, labels: Sequence[str]) -> dict[str, ClassFigures]:
+    table: dict[str, ClassFigures] = {}
+    for class_id, (label, count) in enumerate(zip(labels, accuracy.box_counts, strict=True)):
+        scores = accuracy.scores.of_class(class_id)
+        table[f"{label} ({class_id})" if label in table else label] = ClassFigures(
+            ap=scores.ap if count else None,
+            ap50=scores.ap50 if count else None,
+            boxes=count,
+            at_threshold=_plain(accuracy.at_threshold(class_id)) if count else None,
+            best_threshold=_plain(accuracy.best_threshold(class_id)) if count else None,
+        )
     return table
 
 
@@ -75,7 +89,10 @@ def evaluate(
     max_boxes: int = EVAL_MAX_BOXES,
     report: PathLike | None = None,
 ) -> Evaluation:
-    """Return COCO AP and AP50, each from 0 to 1. With `report`, also write one self-contained HTML page there."""
+    """Measure AP, and precision and recall at the bundle's own score. Each figure is from 0 to 1.
+
+    With `report`, also write one self-contained HTML page there.
+    """
     opened = open_bundle(bundle)
     settings = opened.manifest.settings.with_thresholds(score, nms, max_boxes)
     if report is not None:
@@ -84,14 +101,21 @@ def evaluate(
             raise YolotinyError(f"{report} is not the name of a web page. End it in .html.")
     dataset = read_dataset(data, images, split).matched(settings.labels)
     engine = Engine(opened, EngineChoices(backend, device, precision))
-    scores, found = measure(engine, dataset, settings)
-    per_class = _per_class(dataset, scores, settings.labels)
-    plan = engine.plan
-    result = Evaluation(
-        scores.ap, scores.ap50, per_class, len(found), dataset.skipped_boxes, plan.backend, plan.precision
-    )
+    accuracy = Accuracy.measure(engine, dataset.samples, settings)
+    warn_of_class_order(accuracy, dataset.source)
     if report is not None:
         from yolotiny.measuring.html_report import write_report
 
-        write_report(report, opened, dataset, found, scores, per_class)
-    return result
+        write_report(report, opened.path.resolve().name, accuracy, dataset.skipped_boxes)
+    return Evaluation(
+        ap=accuracy.scores.ap,
+        ap50=accuracy.scores.ap50,
+        per_class=_per_class(accuracy, settings.labels),
+        images=len(dataset.samples),
+        skipped_boxes=dataset.skipped_boxes,
+        backend=engine.plan.backend.value,
+        precision=str(engine.plan.precision),
+        at_threshold=_plain(accuracy.at_threshold()),
+        best_threshold=_plain(accuracy.best_threshold()),
+        confusion=Confusion(labels=[*settings.labels, None], matrix=accuracy.confusion.tolist()),
+    )

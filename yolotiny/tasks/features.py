@@ -4,21 +4,12 @@ import cv2
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.manifest import ONNX_MODEL, PADDLE_PARAMETERS
 from yolotiny.errors import YolotinyError
 from yolotiny.grids import channel_grid, image_grid
-from yolotiny.importing.scanning import scan
 from yolotiny.model.network import Network
 from yolotiny.model.numpy_ops import forward
-from yolotiny.predicting.decoding import sigmoid
+from yolotiny.support.arrays import sigmoid
 from yolotiny.support.images import ImageLike, load_image
-
-
-def bundle_arrays(bundle: Bundle) -> dict[str, np.ndarray]:
-    names = [ONNX_MODEL] if bundle.has(ONNX_MODEL) else [bundle.paddle_graph or ONNX_MODEL, PADDLE_PARAMETERS]
-    checkpoint = scan(next(iter([bundle.checked(name) for name in names])))
-    checkpoint.require_sound()
-    return {name: np.require(tensor.array, requirements="A") for name, tensor in checkpoint.named().items()}
 
 
 def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
@@ -34,12 +25,15 @@ def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
 
 
 def feature_picture(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
+    """Draw the input, each head's objectness on top of it, and up to `limit` channels of one layer."""
     settings = bundle.require_sealed().manifest.settings
     network = settings.network
     steps = settings.preprocessing
     index, title = _find_layer(network, layer)
     x = steps.to_input(steps.fit(load_image(image))[0][None])
-    features, *heads = forward(network, bundle_arrays(bundle), x, [index, *(head.index for head in network.heads)])
+    features, *heads = forward(
+        network, bundle.read_model().weights, x, [index, *(head.index for head in network.heads)]
+    )
     seen = steps.to_pixels(x[0])
     tiles = [seen]
     captions = ["input"]

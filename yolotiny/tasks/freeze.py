@@ -8,151 +8,136 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.backends.backend import BackendOptions
-from yolotiny.backends.onnxruntime_backend import OnnxRuntimeBackend
-from yolotiny.backends.opencv_backend import OpenCvBackend
-from yolotiny.backends.paddle_backend import PlainPaddleBackend
-from yolotiny.bundle import manifest as files
-from yolotiny.bundle.bundle import Bundle, finish_bundle, replacing_bundle
-from yolotiny.bundle.manifest import Manifest, TensorEntry
-from yolotiny.bundle.reference import Reference, make_reference, read_reference, write_reference
+from yolotiny.bundle.manifest import Manifest, Soundness, Source
+from yolotiny.bundle.names import REFERENCE
+from yolotiny.bundle.reference import make_reference, write_reference
+from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.errors import YolotinyError, choose, log
-from yolotiny.exporting.paddle_writer import load_paddle, write_paddle, write_paddle_end_to_end
-from yolotiny.importing.loading import Choices, Model, load_model
-from yolotiny.importing.normalization import find_images, infer_normalization
-from yolotiny.importing.scanning import locate
-from yolotiny.model.numpy_ops import Arrays
-from yolotiny.model.settings import AnchorsLike, MasksLike, Settings, SizeLike
+from yolotiny.exporting.model_formats import (
+    MODEL_FORMATS,
+    ONNX,
+    ONNX_END_TO_END,
+    PADDLE,
+    PADDLE_END_TO_END,
+    PIR,
+    ModelFormat,
+)
+from yolotiny.formats.kinds import locate
+from yolotiny.importing.binding import names_in_file
+from yolotiny.importing.choosing import Choices
+from yolotiny.importing.loading import load_model
+from yolotiny.importing.normalization import infer_normalization
+from yolotiny.model.settings import Model, Origin
+from yolotiny.model.stated import AnchorsLike, MasksLike, NumbersLike, SizeLike
+from yolotiny.proving.audit import audit_check, audit_weights
+from yolotiny.proving.bundle_proof import prove_new_bundle
 from yolotiny.proving.check import Check, require_passed, run_check
-from yolotiny.proving.end_to_end_proof import prove_end_to_end
-from yolotiny.proving.proofs import prove_outputs, prove_parameters, read_back
-from yolotiny.support.extras import installed, require
+from yolotiny.proving.source_proof import prove_source
+from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike, protect_inputs
-from yolotiny.support.machine import usable_cores
+from yolotiny.support.images import find_images
+
+_PADDLE_FORMATS = {"pdmodel": PADDLE, "pir": PIR}
 
 
 @dataclass(frozen=True)
-class Outputs:
-    """The files to write. No Paddle format means ONNX alone."""
+class Frozen:
+    """A new bundle's manifest, and the checks that it passed."""
 
-    paddle_format: str | None
-    onnx: bool
-    end_to_end: bool
-
-    @classmethod
-    def of(cls, onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format: str) -> "Outputs":
-        paddle_format = choose("--paddle-format", paddle_format, files.PADDLE_GRAPHS)
-        if onnx_only and paddle_format == "pir":
-            raise YolotinyError("--onnx-only writes no Paddle model, so --paddle-format does not apply. Give only one.")
-        return cls(None if onnx_only else paddle_format, onnx or onnx_only or end_to_end, end_to_end)
+    manifest: Manifest
+    checks: list[Check]
 
 
-def _with_inferred_input(model: Model, images: PathLike) -> Settings:
+def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format: str) -> list[ModelFormat]:
+    """Turn the flags into the model files to write."""
+    paddle = _PADDLE_FORMATS[choose("--paddle-format", paddle_format, _PADDLE_FORMATS)]
+    if onnx_only and paddle is PIR:
+        raise YolotinyError("--onnx-only writes no Paddle model, so --paddle-format does not apply. Give only one.")
+    wanted = {
+        paddle: not onnx_only,
+        ONNX: onnx or onnx_only or end_to_end,
+        ONNX_END_TO_END: end_to_end,
+        PADDLE_END_TO_END: end_to_end and not onnx_only,
+    }
+    return [model_format for model_format in MODEL_FORMATS if wanted.get(model_format)]
+
+
+def _with_inferred_input(model: Model, paths: Sequence[Path], images: PathLike) -> Model:
+    """Let the pictures settle the normalisation and the channel order, unless the user gave them."""
     settings = model.settings
-    found = infer_normalization(settings, model.weights.arrays, find_images(images))
+    found = infer_normalization(model, paths)
     for note in found.notes:
-        (log.warning if "not clear" in note else log.info)("%s", note)
+        (log.info if note.clear else log.warning)("%s", note.text)
     for name, value in (("normalize", found.normalize), ("channels", found.channels)):
-        current = getattr(settings.preprocessing, name)
-        origin = settings.origins[name]
-        if value and origin != "given" and (value != current or origin == "assumed"):
-            settings = replace(
-                settings.with_preprocessing(**{name: value}), origins={**settings.origins, name: "inferred"}
-            )
-        elif value and value != current:
-            log.warning("The images in %s point to --%s %s; %s is used as you asked.", images, name, value, current)
-    return settings
-
-
-def _write(draft: Path, manifest: Manifest, arrays: Arrays, outputs: Outputs) -> Manifest:
-    settings = manifest.settings
-    writers = {}
-    if outputs.paddle_format:
-        write_paddle(settings, arrays, draft, outputs.paddle_format)
-        writers["paddle"] = f"paddle {load_paddle().__version__}"
-        if outputs.end_to_end:
-            write_paddle_end_to_end(settings, arrays, draft)
-    if outputs.onnx:
-        from yolotiny.exporting import end_to_end, onnx_writer, paddle2onnx_converter
-
-        obstacle = outputs.paddle_format and paddle2onnx_converter.obstacle(outputs.paddle_format)
-        if obstacle:
-            log.warning("%s, so yolotiny's own writer makes the ONNX model. It passes the same checks.", obstacle)
-        direct = obstacle or not outputs.paddle_format
-        writers["onnx"] = "yolotiny" if direct else "paddle2onnx"
-        model = (
-            onnx_writer.build_onnx(settings.network, arrays)
-            if direct
-            else paddle2onnx_converter.convert_frozen(draft, settings.network)
-        )
-        # The source's name is left out, so that equal weights give equal model files.
-        onnx_writer.save_onnx(model, draft / files.ONNX_MODEL, replace(manifest, source={}, pruned=()))
-        if outputs.end_to_end:
-            onnx_writer.save_onnx(end_to_end.build_end_to_end(settings, arrays), draft / files.END_TO_END_ONNX)
-    return replace(manifest, writers=writers)
-
-
-def _prove_model(bundle: Bundle, name: str, reference: Reference) -> str:
-    path = bundle.locate(name)
-    settings = bundle.manifest.settings
-    onnx_backend = OnnxRuntimeBackend if installed("onnxruntime") else OpenCvBackend
-    adapter = onnx_backend if name == files.ONNX_MODEL else PlainPaddleBackend
-    backend = adapter(BackendOptions(lambda: path, settings.preprocessing, usable_cores()))
-    return prove_outputs(backend.raw, (reference.main, reference.second), path, settings.network, reference)
-
-
-def _prove(bundle: Bundle) -> list[Check]:
-    manifest = bundle.manifest
-    checks = []
-    reference = read_reference(bundle.locate(files.REFERENCE), manifest.settings.network)
-
-    def parameters(name: str) -> str:
-        return prove_parameters(read_back(bundle.locate(name)), manifest.tensors, manifest.settings.network)
-
-    for name in (*files.PADDLE_GRAPHS.values(), files.ONNX_MODEL, files.END_TO_END_PADDLE, files.END_TO_END_ONNX):
-        if not bundle.has(name):
+        if value is None:
             continue
-        checks.append(run_check(f"{name} read back", partial(parameters, name)))
-        # A framework may crash on a file that our reader has refused.
-        if checks[-1].status == "pass" and name.startswith("end_to_end"):
-            checks.append(
-                run_check(f"{name} boxes", partial(prove_end_to_end, bundle.locate(name), manifest.settings, reference))
-            )
-        elif checks[-1].status == "pass":
-            checks.append(run_check(f"{name} outputs", partial(_prove_model, bundle, name, reference)))
-    return checks
+        inferred = settings.with_preprocessing(**{name: value})
+        origin = settings.origins[name]
+        if origin is Origin.ASSUMED or (origin is not Origin.GIVEN and inferred != settings):
+            read_from = {setting: file for setting, file in settings.read_from.items() if setting != name}
+            settings = replace(inferred, origins={**settings.origins, name: Origin.INFERRED}, read_from=read_from)
+        elif inferred != settings:
+            log.warning("The images in %s point to --%s %s; yours is used.", images, name, inferred.spelled()[name])
+    return replace(model, settings=settings)
 
 
-def build_bundle(
-    weights: PathLike, out: PathLike, choices: Choices, outputs: Outputs, images: PathLike | None = None
-) -> tuple[Manifest, list[Check]]:
-    model = load_model(weights, choices)
-    protect_inputs(out, locate(weights))
-    settings = _with_inferred_input(model, images) if images else model.settings
-    arrays = model.weights.live
-    if outputs.end_to_end:
-        require("onnxruntime", "Proving the end-to-end model")
-    for note in model.checkpoint.notes:
-        log.info("%s", note)
-    manifest = Manifest(
-        settings,
-        {"name": Path(model.checkpoint.path).resolve().name, "format": model.checkpoint.format},
-        tuple(TensorEntry.of(name, array) for name, array in arrays.items()),
-        tuple(block.name for block in settings.network.unread_blocks),
-    )
+def write_bundle(model: Model, manifest: Manifest, formats: Sequence[ModelFormat], out: PathLike) -> Frozen:
+    """Write a model's files, prove them, and put them at `out`."""
+    if ONNX_END_TO_END in formats:
+        require_installed("onnxruntime", "Proving the end-to-end model")
     with replacing_bundle(out) as draft:
-        reference = make_reference(settings, arrays)
+        reference = make_reference(model)
         if not all(np.isfinite(head).all() for head in (*reference.main.heads, *reference.second.heads)):
+            source = manifest.source.name if manifest.source else "The model"
             raise YolotinyError(
-                f"{weights} overflows to NaN or infinity when run: its values are damaged. Use another copy."
+                f"{source} overflows to NaN or infinity when run: its values are damaged. Use another copy."
             )
-        manifest = _write(draft, manifest, arrays, outputs)
-        write_reference(reference, draft / files.REFERENCE)
-        bundle = finish_bundle(draft, manifest)
-        checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in _prove(bundle)]
+        writers = {}
+        for model_format in formats:
+            writer = model_format.write(model, manifest, draft / model_format.file)
+            if model_format.family:
+                writers[model_format.family] = writer
+        write_reference(reference, draft / REFERENCE)
+        bundle = finish_bundle(draft, replace(manifest, writers=writers))
+        checks = [
+            replace(check, detail=check.detail.replace(str(draft), str(out))) for check in prove_new_bundle(bundle)
+        ]
         advice = "Check the free space and any file-size limit; if they are fine, try --onnx-only."
         require_passed(checks, f"The new bundle failed its proof, so {out} was left as it was.", advice)
-    return bundle.manifest, checks
+    return Frozen(bundle.manifest, checks)
+
+
+def freeze_checkpoint(
+    weights: PathLike,
+    out: PathLike,
+    choices: Choices,
+    formats: Sequence[ModelFormat],
+    images: PathLike | None = None,
+    accept_suspect: bool = False,
+) -> Frozen:
+    """Load a checkpoint, audit it, prove that its graph was read right, and write its bundle."""
+    imported = load_model(weights, choices)
+    checkpoint = imported.checkpoint
+    protect_inputs(out, locate(weights), choices.arch)
+    for note in checkpoint.notes:
+        log.info("%s", note)
+    paths = find_images(images) if images else []
+    model = _with_inferred_input(imported.model, paths, images) if images else imported.model
+    audit = audit_weights(model, paths, names_in_file(imported.binding))
+    if audit.result is Soundness.SUSPECT and not accept_suspect:
+        raise YolotinyError(
+            f"{checkpoint.path} holds suspect weights. {audit.detail} "
+            "If you have checked the model with `eval` and trust it, add --accept-suspect."
+        )
+    if audit.result in (Soundness.SUSPECT, Soundness.DOUBTFUL):
+        log.warning("%s: %s", checkpoint.path, audit.detail)
+    checks = [audit_check(audit)]
+    if trace := imported.binding.trace:
+        checks.append(run_check("source graph", partial(prove_source, imported, trace)))
+        require_passed(checks, f"{out} was left as it was.", "Please report this graph: it is not read right.")
+    source = Source(Path(checkpoint.path).resolve().name, checkpoint.format.value)
+    frozen = write_bundle(model, replace(Manifest.of(model, source), audit=audit), formats, out)
+    return replace(frozen, checks=checks + frozen.checks)
 
 
 def freeze(
@@ -174,12 +159,17 @@ def freeze(
     onnx_only: bool = False,
     end_to_end: bool = False,
     paddle_format: str = "pdmodel",
+    interpolation: str | None = None,
+    mean: NumbersLike | None = None,
+    std: NumbersLike | None = None,
+    accept_suspect: bool = False,
 ) -> dict[str, Any]:
     """Make a proven bundle at `out` and return its manifest, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny freeze`.
     """
-    choices = Choices(arch, labels, size, anchors, masks, normalize, channels, resize, score, nms)
-    return build_bundle(weights, out, choices, Outputs.of(onnx, onnx_only, end_to_end, paddle_format), images)[
-        0
-    ].to_json()
+    choices = Choices(
+        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std
+    )
+    formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
+    return freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest.to_json()

@@ -1,66 +1,143 @@
 """What `inspect` reports: the tensors of any checkpoint, and the differences between two."""
 
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from yolotiny.bundle.names import MANIFEST, RUN_RECORD
+from yolotiny.bundle.versions import recorded_settings
 from yolotiny.errors import YolotinyError
-from yolotiny.formats.checkpoint import MisfitError, Tensor
-from yolotiny.formats.tensor_files import payload
-from yolotiny.importing.loading import recorded_settings
-from yolotiny.importing.scanning import MANIFEST, RUN_RECORD, kind_of, locate
-from yolotiny.importing.survey import Survey, survey
+from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Tensor
+from yolotiny.formats.kinds import Kind, kind_of, locate
+from yolotiny.importing.binding import Binding
+from yolotiny.importing.choosing import Choices, choose_settings
+from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
-from yolotiny.model.network import Network
+from yolotiny.model.layers import Anchors
+from yolotiny.support.arrays import Shape, payload
 from yolotiny.support.files import PathLike, protect_inputs
 
 
-def _statistics(array: np.ndarray) -> dict[str, float | None]:
+@dataclass(frozen=True)
+class TensorRow:
+    """One tensor. The statistics cover its finite values, and are None if it has none."""
+
+    name: str
+    role: Role
+    shape: Shape
+    dtype: str
+    payload_bytes: int
+    stored_bytes: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    values: object = None
+
+
+@dataclass(frozen=True)
+class HeadRow:
+    stride: int
+    anchors: Anchors
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The network that a checkpoint fits."""
+
+    name: str
+    classes: int
+    size: tuple[int, int]
+    flops: int
+    heads: list[HeadRow]
+    unread_layers: list[str]
+
+
+@dataclass(frozen=True)
+class Totals:
+    tensors: int
+    values: int
+    payload_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that `inspect` says about a checkpoint."""
+
+    path: str
+    format: Format
+    architecture: Architecture | None
+    settings: dict[str, str | list[str]] | None
+    tensors: list[TensorRow]
+    totals: Totals
+    problems: list[str]
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return plain data, in which a tensor has `values` only if they were asked for."""
+        rows = [
+            {key: value for key, value in vars(row).items() if key != "values" or value is not None}
+            for row in self.tensors
+        ]
+        return {**asdict(replace(self, tensors=[])), "tensors": rows}
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How two checkpoints differ."""
+
+    same: int
+    changed: list[Change]
+    only_in_first: list[str]
+    only_in_second: list[str]
+    problems: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _statistics(array: np.ndarray) -> tuple[float | None, float | None, float | None, float | None]:
+    """Return the least, the greatest, the mean and the standard deviation of the finite values."""
     finite = np.isfinite(array)
     values = (array if finite.all() else array[finite]).real
     if not values.size:
-        return dict.fromkeys(("min", "max", "mean", "std"))
+        return None, None, None, None
     with np.errstate(all="ignore"):
-        found = {
-            "min": values.min(),
-            "max": values.max(),
-            "mean": values.mean(dtype=float),
-            "std": values.std(dtype=float),
-        }
-    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
+        found = values.min(), values.max(), values.mean(dtype=float), values.std(dtype=float)
+    least, greatest, mean, std = (float(value) if np.isfinite(value) else None for value in found)
+    return least, greatest, mean, std
 
 
-def _row(tensor: Tensor, role: str, values: bool) -> dict[str, Any]:
-    row = {
-        "name": tensor.name,
-        "role": role,
-        "shape": list(tensor.shape),
-        "dtype": tensor.dtype,
-        "payload_bytes": tensor.payload_bytes,
-        "stored_bytes": tensor.stored_bytes,
-        **_statistics(tensor.array),
-    }
-    if values:  # JSON has no NaN.
-        row["values"] = np.where(np.isfinite(tensor.array), tensor.array.real, np.array(None)).tolist()
-    return row
+def _row(tensor: Tensor, role: Role, with_values: bool) -> TensorRow:
+    # JSON has no NaN.
+    values = np.where(np.isfinite(tensor.array), tensor.array.real, np.array(None)).tolist() if with_values else None
+    sizes = tensor.payload_bytes, tensor.stored_bytes
+    return TensorRow(str(tensor.name), role, tensor.shape, tensor.dtype, *sizes, *_statistics(tensor.array), values)
 
 
-def _architecture(network: Network) -> dict[str, Any]:
-    return {
-        "name": network.name,
-        "classes": network.classes,
-        "size": list(network.size),
-        "flops": network.flops(*network.size),
-        "heads": [
-            {"stride": head.stride, "anchors": [list(anchor) for anchor in head.anchors]} for head in network.heads
-        ],
-        "unread_layers": [block.name for block in network.unread_blocks],
-    }
+def _architecture(binding: Binding, checkpoint: Checkpoint) -> Architecture:
+    network = binding.network
+    size = binding.candidate.stated.size
+    if size is None or binding.trace:
+        settings = choose_settings(binding, checkpoint, Choices(), labels_matter=False)
+        network = settings.network
+        size = settings.size
+    heads = [HeadRow(head.stride, head.anchors) for head in network.heads]
+    unread = [block.name for block in network.unread_blocks]
+    return Architecture(network.name, network.classes, size, network.flops(*size), heads, unread)
 
 
 def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:
-    """Another kind of model is not at fault for being one."""
+    """Say whether a misfit is a problem. Another kind of model is not at fault for being one."""
     checkpoint = found.checkpoint
     misfit = found.misfit
     if arch or checkpoint.darknet or checkpoint.cfg:
@@ -68,7 +145,8 @@ def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:
     return isinstance(misfit, MisfitError) and len(misfit.partly) > max(2 * misfit.distance, 12)
 
 
-def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: bool = False) -> dict[str, Any]:
+def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: bool = False) -> Listing:
+    """List any checkpoint's tensors, the network that it fits, and its problems."""
     found = survey(path, arch)
     checkpoint = found.checkpoint
     entries = sorted(found.entries(), key=lambda entry: str(entry[0].name))
@@ -76,27 +154,30 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
     notes = list(checkpoint.notes)
     if found.misfit and _claims_to_be_detector(found, arch):
         problems.append(str(found.misfit))
+    elif found.misfit and checkpoint.graph:
+        notes.append(str(found.misfit))
     elif found.misfit:
         notes.append("It fits no built-in network. If it is a YOLO, --arch with its cfg says what differs.")
     if not problems:
-        arrays = {str(tensor.name): tensor.array for tensor, role in entries if role in ("parameter", "statistic")}
-        problems += not_finite(arrays, checkpoint.path)
-    recorded = recorded_settings(checkpoint) if found.weights else None
-    return {
-        "path": checkpoint.path,
-        "format": checkpoint.format,
-        "architecture": _architecture(found.weights.network) if found.weights else None,
-        "settings": recorded and {"labels": list(recorded.labels), **recorded.spelled()},
-        "tensors": [_row(tensor, role, values) for tensor, role in entries],
-        "totals": {
-            "tensors": len(entries),
-            "values": sum(tensor.array.size for tensor, _ in entries),
-            "payload_bytes": sum(tensor.payload_bytes for tensor, _ in entries),
-            "stored_bytes": sum(tensor.stored_bytes for tensor, _ in entries),
-        },
-        "problems": problems,
-        "notes": notes,
-    }
+        used = {str(tensor.name): tensor.array for tensor, role in entries if role in (Role.PARAMETER, Role.STATISTIC)}
+        problems += not_finite(used, checkpoint.path)
+    recorded = recorded_settings(checkpoint) if found.binding else None
+    tensors = [tensor for tensor, _ in entries]
+    return Listing(
+        path=checkpoint.path,
+        format=checkpoint.format,
+        architecture=_architecture(found.binding, checkpoint) if found.binding else None,
+        settings={"labels": list(recorded.labels), **recorded.spelled()} if recorded else None,
+        tensors=[_row(tensor, role, values) for tensor, role in entries],
+        totals=Totals(
+            tensors=len(tensors),
+            values=sum(tensor.array.size for tensor in tensors),
+            payload_bytes=sum(tensor.payload_bytes for tensor in tensors),
+            stored_bytes=sum(tensor.stored_bytes for tensor in tensors),
+        ),
+        problems=problems,
+        notes=notes,
+    )
 
 
 def protect_checkpoints(target: PathLike, *sources: PathLike | None) -> None:
@@ -105,7 +186,7 @@ def protect_checkpoints(target: PathLike, *sources: PathLike | None) -> None:
         protect_inputs(
             target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None
         )
-    if kind_of(Path(target)) not in ("absent", "unknown", "empty"):
+    if kind_of(Path(target)) not in (Kind.ABSENT, Kind.UNKNOWN, Kind.EMPTY, Kind.STUB):
         raise YolotinyError(
             f"{target} is a model file or a picture, which a report must not overwrite. Choose another path."
         )
@@ -121,22 +202,21 @@ def _difference(first: Tensor, second: Tensor) -> str | None:
     return f"{np.count_nonzero(gaps):,} of {gaps.size:,} values differ, by up to {gaps.max():.3g}"
 
 
-def compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | None = None) -> dict[str, Any]:
-    """Two checkpoints that both bind are compared by their places in the network, whatever their own names."""
+def compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | None = None) -> Comparison:
+    """Compare two checkpoints: by their places in the network if both fit one, or else by their own names."""
     surveys = [survey(path, arch) for path in (first, second)]
-    if all(one.weights for one in surveys):
+    if all(one.binding for one in surveys):
         ours, theirs = (one.reading for one in surveys)
     else:
         ours, theirs = ({str(tensor.name): tensor for tensor, _ in one.entries()} for one in surveys)
     shared = sorted(ours.keys() & theirs.keys())
-    changed = [{"name": name, "detail": detail} for name in shared if (detail := _difference(ours[name], theirs[name]))]
-    return {
-        "same": len(shared) - len(changed),
-        "changed": changed,
-        "only_in_first": sorted(ours.keys() - theirs.keys()),
-        "only_in_second": sorted(theirs.keys() - ours.keys()),
-        "problems": [
-            *(problem for one in surveys for problem in one.checkpoint.problems),
-            *(str(one.misfit) for one in surveys if one.misfit and one.checkpoint.darknet),
-        ],
-    }
+    changed = [Change(name, detail) for name in shared if (detail := _difference(ours[name], theirs[name]))]
+    problems = [problem for one in surveys for problem in one.checkpoint.problems]
+    problems += [str(one.misfit) for one in surveys if one.misfit and one.checkpoint.darknet]
+    return Comparison(
+        same=len(shared) - len(changed),
+        changed=changed,
+        only_in_first=sorted(ours.keys() - theirs.keys()),
+        only_in_second=sorted(theirs.keys() - ours.keys()),
+        problems=problems,
+    )

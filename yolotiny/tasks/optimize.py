@@ -5,33 +5,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from yolotiny.backends.selection import TRIM, precisions_of, reference_error
-from yolotiny.bundle.bundle import Bundle, finish_bundle, open_bundle, replacing_bundle
-from yolotiny.bundle.manifest import INT8_MODEL, Variant
+from yolotiny.backends.selection import reference_error
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.bundle.names import INT8_MODEL
+from yolotiny.bundle.variants import FP32, Arithmetic, Precision, Variant, ranked
+from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.datasets.dataset import Sample
-from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError, fraction, log
-from yolotiny.importing.normalization import find_images
-from yolotiny.measuring import scoring
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.judging import Pictures, divide
 from yolotiny.measuring.timing import images_per_second
+from yolotiny.model.preprocessing import Resize
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
-from yolotiny.support.extras import require
 from yolotiny.support.files import PathLike
-from yolotiny.tasks.evaluate import detect_all, for_scoring
-from yolotiny.tasks.features import bundle_arrays
 
-_FEWEST_IMAGES = 8
-_MOST_CALIBRATED = 100
-_MOST_JUDGED = 2000
-_MOST_TIMED = 64
+_MOST_TIMED = 48
+_TIMING_ROUNDS = 5
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`drop` is the AP50 lost against fp32. The figures are None for a precision that could not be tried."""
+    """One precision. `drop` is the AP50 lost against fp32. The figures are None if it could not be tried."""
 
     precision: str
     backend: str
@@ -42,60 +37,87 @@ class Trial:
     detail: str
 
 
-def divide(count: int) -> tuple[list[int], list[int]]:
-    """Indices to calibrate on, and other indices to judge on."""
-    order = np.random.default_rng(0).permutation(count).tolist()
-    cut = min(count // 4, _MOST_CALIBRATED)
-    return order[:cut], sorted(order[cut : cut + _MOST_JUDGED])
+class _Trials:
+    """Opens each precision on a draft of the bundle, and measures its accuracy."""
+
+    def __init__(self, base: Engine, samples: Sequence[Sample], max_drop: float) -> None:
+        self.bundle = base.bundle
+        self.plan = base.plan
+        self.samples = samples
+        self.max_drop = max_drop
+        self.engines: dict[Precision, Engine] = {}
+        self.ap50: dict[Precision, float] = {}
+        self.refusals: dict[Arithmetic, str] = {}
+
+    def drop(self, precision: Precision) -> float:
+        return self.ap50[FP32] - self.ap50[precision]
+
+    def measure(self, arithmetic: Arithmetic) -> None:
+        can_trim = self.bundle.settings.preprocessing.resize is Resize.LETTERBOX
+        for precision in [Precision(arithmetic), Precision(arithmetic, trim=True)][: 1 + can_trim]:
+            engine = Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
+            self.ap50[precision] = Accuracy.measure(engine, self.samples).scores.ap50
+            self.engines[precision] = engine
+
+    def measure_int8(self, calibration: Sequence[Path]) -> None:
+        """Try 7-bit weights, which are right on every CPU. Where they lose too much and this CPU allows, try 8."""
+        from yolotiny.exporting import onnx_writer, quantization
+
+        model = self.bundle.read_model()
+        log.info("Calibrating int8 on %d images.", len(calibration))
+        for full_range in (False, True) if machine.sums_int8_exactly() else (False,):
+            quantized = quantization.quantize(model, calibration, full_range=full_range)
+            onnx_writer.save_onnx(quantized, self.bundle.locate(INT8_MODEL))
+            self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
+            self.measure(Arithmetic.INT8)
+            if all(self.drop(one) <= self.max_drop for one in self.ap50 if one.arithmetic is Arithmetic.INT8):
+                return
+
+    def try_lower_precisions(self, calibration: Sequence[Path]) -> None:
+        lower = [Arithmetic.BF16, Arithmetic.FP16, Arithmetic.INT8]
+        for arithmetic in [Arithmetic.TF32, *lower] if self.plan.gpus else lower:
+            try:
+                if arithmetic is Arithmetic.INT8 and arithmetic in self.plan.arithmetics:
+                    self.measure_int8(calibration)
+                else:
+                    self.measure(arithmetic)
+            except YolotinyError as error:
+                self.refusals[arithmetic] = str(error).replace(str(self.bundle.path), "the bundle")
+
+    def timed(self, judged_by: str) -> list[Variant]:
+        paths = [sample.path for sample in self.samples[:_MOST_TIMED]]
+        runs = _MOST_TIMED * (8 if self.plan.gpus else 1)
+        speeds = images_per_second(list(self.engines.values()), paths, runs, _TIMING_ROUNDS)
+        return [
+            Variant(
+                precision,
+                self.plan.backend,
+                self.plan.device_kind,
+                images_per_second=speed,
+                ap50=self.ap50[precision],
+                drop=self.drop(precision),
+                reference_error=reference_error(engine.bundle, engine.backends[0]),
+                judged_by=judged_by,
+                cpu_features=machine.features(),
+            )
+            for (precision, engine), speed in zip(self.engines.items(), speeds, strict=True)
+        ]
 
 
-def _as_seen_by(engine: Engine, paths: Sequence[Path]) -> list[Sample]:
-    """Without labels, fp32's detections stand in for the truth. Its near misses count neither way."""
-    score = engine.settings.score
-    found = detect_all(engine, paths, engine.settings.with_thresholds(score / 2, None, scoring.EVAL_MAX_BOXES), "fp32")
-    return [Sample(path, one.boxes, one.class_ids, one.scores <= score) for path, one in zip(paths, found, strict=True)]
+def _has_int8(variants: Sequence[Variant]) -> bool:
+    return any(variant.precision.arithmetic is Arithmetic.INT8 for variant in variants)
 
 
-def _measure(engine: Engine, samples: Sequence[Sample], judged_by: str) -> Variant:
-    plan = engine.plan
-    paths = [sample.path for sample in samples]
-    settings = engine.settings
-    ap50 = scoring.score(
-        samples, detect_all(engine, paths, for_scoring(settings), plan.precision), len(settings.labels)
-    ).ap50
-    # Other work on the machine can only slow a round down.
-    speed = max(images_per_second(engine, paths[:_MOST_TIMED], _MOST_TIMED) for _ in range(2))
-    error = reference_error(engine.bundle, engine.backends[0])
-    device = "cuda" if plan.gpus else "cpu"
-    return Variant(plan.precision, plan.backend, device, speed, ap50, 0.0, error, judged_by, machine.features())
-
-
-def _with_int8(draft: Path, bundle: Bundle, calibration: Sequence[Path]) -> Bundle:
-    from yolotiny.exporting.quantization import write_int8
-
-    log.info("Calibrating int8 on %d images.", len(calibration))
-    write_int8(bundle.manifest.settings, bundle_arrays(bundle), calibration, draft / INT8_MODEL)
-    return finish_bundle(draft, bundle.manifest)
-
-
-def _try_all(
-    draft: Path, base: Engine, calibration: Sequence[Path], samples: Sequence[Sample], judged_by: str
-) -> dict[str, Variant | str]:
-    """Each precision's figures, or the reason that it has none."""
-    bundle = base.bundle
-    plan = base.plan
-    results = dict[str, Variant | str]()
-    trims = ("", TRIM) if base.settings.preprocessing.resize == "letterbox" else ("",)
-    for arithmetic in ("fp32", "bf16", "fp16", "int8"):
-        try:
-            if arithmetic == "int8" and arithmetic in precisions_of(plan.backend, plan.gpus):
-                bundle = _with_int8(draft, bundle, calibration)
-            engines = [Engine(bundle, EngineChoices(plan.backend, plan.device, arithmetic + trim)) for trim in trims]
-        except YolotinyError as error:
-            results[arithmetic] = str(error).replace(str(draft), "the bundle")
-            continue
-        results |= {engine.plan.precision: _measure(engine, samples, judged_by) for engine in engines}
-    return results
+def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Trials) -> list[Trial]:
+    rows = []
+    for variant in measured:
+        verdict = "; `auto` uses this" if variant is ranked(kept)[0] else "" if variant in kept else "; loses too much"
+        figures = variant.ap50, variant.drop, variant.images_per_second
+        detail = f"by {variant.judged_by}{verdict}"
+        rows.append(Trial(str(variant.precision), variant.backend.value, variant in kept, *figures, detail))
+    for arithmetic, reason in trials.refusals.items():
+        rows.append(Trial(arithmetic.value, trials.plan.backend.value, False, None, None, None, f"not tried: {reason}"))
+    return rows
 
 
 def optimize(
@@ -116,53 +138,27 @@ def optimize(
     original = open_bundle(bundle).require_sealed()
     if original.lone:
         raise YolotinyError(f"{bundle} is a lone ONNX file, with no place for the results. Give its bundle folder.")
-    if data is None and images is None:
-        raise YolotinyError("optimize needs pictures to judge by. Give --data, or unlabelled ones with --images.")
-    require("faster_coco_eval", "Measuring accuracy")
-    labelled = (
-        None if data is None else read_dataset(data, images, split).matched(original.manifest.settings.labels).samples
-    )
-    paths = [sample.path for sample in labelled] if labelled else find_images(images or "")
-    if len(paths) < _FEWEST_IMAGES:
-        raise YolotinyError(
-            f"{data or images} has {len(paths)} images. Give at least {_FEWEST_IMAGES}; a few hundred are better."
-        )
-    calibrated, judged = divide(len(paths))
-    with replacing_bundle(original.path) as draft:
+    pictures = Pictures.read(original.settings.labels, data, images, split, "optimize")
+    calibration, judged = map(pictures.part, divide(len(pictures.samples)))
+    with replacing_bundle(original.path, original) as draft:
         for name in original.manifest.files.keys() - {INT8_MODEL}:
             shutil.copyfile(original.checked(name), draft / name)
-        base = Engine(
-            finish_bundle(draft, replace(original.manifest, variants=())), EngineChoices(backend, device, "fp32")
-        )
-        samples = (
-            [labelled[place] for place in judged] if labelled else _as_seen_by(base, [paths[place] for place in judged])
-        )
-        judged_by = f"{'labels' if labelled else 'agreement with fp32'} on {len(samples)} images"
-        results = _try_all(draft, base, [paths[place] for place in calibrated], samples, judged_by)
-        fp32 = results["fp32"]
-        if isinstance(fp32, str) or fp32.ap50 == 0:
+        copy = finish_bundle(draft, replace(original.manifest, variants=()))
+        base = Engine(copy, EngineChoices(backend, device, str(FP32)))
+        trials = _Trials(base, judged.truth(base), max_drop)
+        trials.measure(Arithmetic.FP32)
+        if trials.ap50[FP32] == 0:
             raise YolotinyError(
-                f"{bundle} finds nothing right in {data or images} to judge by. Run `yolotiny diagnose`."
+                f"{bundle} finds nothing right in {pictures.source} to judge by. Run `yolotiny diagnose`."
             )
-        measured = {
-            name: replace(one, drop=fp32.ap50 - one.ap50) for name, one in results.items() if isinstance(one, Variant)
-        }
-        kept = [variant for variant in measured.values() if variant.drop <= max_drop]
+        trials.try_lower_precisions(calibration.paths)
+        measured = trials.timed(judged.judged_by("fp32"))
+        kept = [variant for variant in measured if variant.drop <= max_drop]
         # What was judged on the other kind of device still holds.
-        others = [variant for variant in original.manifest.variants if variant.device != fp32.device]
-        if any(variant.precision.startswith("int8") for variant in others):
+        others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device_kind]
+        if _has_int8(others):
             shutil.copyfile(original.checked(INT8_MODEL), draft / INT8_MODEL)
-        elif not any(variant.precision.startswith("int8") for variant in kept):
+        elif not _has_int8(kept):
             (draft / INT8_MODEL).unlink(missing_ok=True)
         finish_bundle(draft, replace(original.manifest, variants=(*kept, *others)))
-    fastest = max(kept, key=lambda variant: variant.images_per_second)
-
-    def trial(name: str) -> Trial:
-        if (one := measured.get(name)) is None:
-            return Trial(name, fp32.backend, False, None, None, None, f"not tried: {results[name]}")
-        detail = f"by {judged_by}" + (
-            "; `auto` uses this" if one is fastest else "" if one in kept else "; loses too much"
-        )
-        return Trial(name, one.backend, one in kept, one.ap50, one.drop, one.images_per_second, detail)
-
-    return [trial(name) for name in results]
+    return _report(measured, kept, trials)

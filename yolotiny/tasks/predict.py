@@ -1,218 +1,148 @@
-"""One run of `predict`: which sources are due, a row for each, and where the rows go."""
+"""One run of `predict`: which sources are due, and a row for each picture or frame."""
 
 import itertools
-import json
 import os
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.errors import YolotinyError, choose, log
-from yolotiny.model.settings import Settings
-from yolotiny.predicting.drawing import draw_detections
+from yolotiny.errors import YolotinyError, log
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.predicting.results import (
-    FORMATS,
-    Row,
-    error_row,
-    read_rows,
-    video_file,
-    write_coco,
-    write_parquet,
-    yolo_text,
-)
-from yolotiny.predicting.sources import Source, Video, find_sources, parse_shard, shard_of
+from yolotiny.predicting.query import Query
+from yolotiny.predicting.result_folder import Earlier, ResultFolder, Rows
+from yolotiny.predicting.results import ResultFormat, Row, error_row
+from yolotiny.predicting.sources import Source, find_sources, parse_shard, shard_of
+from yolotiny.predicting.video import Frame, detect_frames, open_video
+from yolotiny.predicting.video_writing import recording
 from yolotiny.support.extras import require
-from yolotiny.support.files import write_error, write_file
-from yolotiny.support.images import save_image
 from yolotiny.support.overlap import ordered_map
 from yolotiny.support.progress import track
-
-Rows = Generator[Row, None, None]
-
-# Marks a folder as ours, and says which model and thresholds filled it.
-_MARKER = ".yolotiny-predictions"
 
 
 @dataclass
 class Job:
+    """What to detect in, and where the results go."""
+
     bundle: Bundle
-    settings: Settings
+    query: Query
     sources: list[Source]
-    out: Path | None
-    formats: frozenset[str]
-    stem: str = "detections"
+    folder: ResultFolder | None = None
     resume: bool = False
-    # The frames of each video that an earlier run wrote.
-    frames_done: dict[str, int] = field(default_factory=dict)
+    earlier: Earlier = field(default_factory=Earlier)
     failures: int = 0
 
     @classmethod
     def plan(
         cls,
         bundle: Bundle,
-        settings: Settings,
+        query: Query,
         given: Sequence[str],
         out: str | None,
         formats: Sequence[str],
         shard: str | None,
         resume: bool,
     ) -> "Job":
+        """Find the sources, and leave out those of other shards and those that are done."""
         if out is None and (formats or resume):
             raise YolotinyError("--format and --resume need a folder for the results. Add --out DIR.")
-        chosen = frozenset(choose("--format", name, FORMATS) for entry in formats for name in entry.split(","))
-        if "parquet" in chosen:
+        chosen = frozenset(ResultFormat.parse("--format", name) for entry in formats for name in entry.split(","))
+        if ResultFormat.PARQUET in chosen:
             require("pyarrow", "Parquet")
-        job = cls(bundle, settings, find_sources(given, out), Path(out) if out else None, chosen, resume=resume)
-        job.formats = chosen or frozenset(["pictures"] if out else [])
+        job = cls(bundle, query, find_sources(given, out), resume=resume)
+        stem = "detections"
         if shard is not None:
             index, count = parse_shard(shard)
             job.sources = [source for source in job.sources if shard_of(source, count) == index]
-            job.stem = f"detections-{index}-of-{count}"
-        if job.out:
-            job._check_folder(job.out)
+            stem = f"detections-{index}-of-{count}"
+        if out:
+            job.folder = ResultFolder(Path(out), chosen or frozenset([ResultFormat.PICTURES]), stem, bundle, query)
+            job.folder.require_ours()
+        if job.folder and resume:
+            job.earlier = job.folder.earlier()
+            job.failures = job.earlier.failures
+            job.sources = [source for source in job.sources if os.path.abspath(source.label) not in job.earlier.done]
+            log.info("Resuming: %d sources are done, and %d are left.", len(job.earlier.done), len(job.sources))
         return job
 
-    def path(self, name: str) -> Path:
-        assert self.out is not None
-        return self.out / name
+    @property
+    def formats(self) -> frozenset[ResultFormat]:
+        return self.folder.formats if self.folder else frozenset()
 
-    def _signature(self) -> str:
-        tensors = [entry.sha256[:8] for entry in self.bundle.manifest.tensors]
-        return json.dumps([{**self.settings.to_json(), "origins": None}, tensors])
-
-    def _check_folder(self, out: Path) -> None:
-        if not (out / _MARKER).is_file():
-            if out.exists() and (not out.is_dir() or any(not name.startswith(".") for name in os.listdir(out))):
-                raise YolotinyError(
-                    f"{out} is not empty and was not made by `predict`, so it is left alone. Choose another --out."
-                )
-        elif self.resume and (lines := self.path(f"{self.stem}.jsonl")).exists():
-            if (out / _MARKER).read_text() != self._signature():
-                raise YolotinyError(
-                    f"{out} holds results of another model or other thresholds. Leave out --resume to replace them."
-                )
-            self._skip_written(lines)
-
-    def _skip_written(self, lines: Path) -> None:
-        # A killed run may have left half a line.
-        with lines.open("rb+") as file:
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        done = set()
-        for row in read_rows(lines):
-            self.failures += "error" in row
-            if "frame" in row:
-                self.frames_done[os.path.abspath(row["source"])] = row["frame"] + 1
-            else:
-                done.add(os.path.abspath(row["source"]))
-        self.sources = [source for source in self.sources if os.path.abspath(source.label) not in done]
-        log.info("Resuming: %d sources are already in %s, and %d are left.", len(done), lines, len(self.sources))
-
-    def record(self, rows: Rows) -> Iterator[Row]:
-        """Pass the rows on, writing each as it comes, and the whole-run formats at the end."""
-        names = {source.label: source.name for source in self.sources}
-        lines = None
+    def record(self, rows: Rows) -> Rows:
+        """Pass the rows on, counting the failures and writing the results."""
         total = len(self.sources) if all(source.is_image for source in self.sources) else None
-        with closing(rows), ExitStack() as stack:
-            if self.out and not (self.out / _MARKER).exists():
-                write_file(self.out / _MARKER, "")
-            # Earlier results stay until this run has proved that it can start.
-            first = list(itertools.islice(rows, 1))
-            if self.out:
-                write_file(self.out / _MARKER, self._signature())
-                lines = stack.enter_context(
-                    self.path(f"{self.stem}.jsonl").open("ab" if self.resume else "wb", buffering=0)
-                )
-            for row in track(itertools.chain(first, rows), "Predicting", total):
+        recorded = self.folder.record(rows, self.sources, resume=self.resume) if self.folder else rows
+        with closing(recorded):
+            for row in track(recorded, "Predicting", total):
                 self.failures += "error" in row
-                if "yolo" in self.formats and "error" not in row:
-                    frame = f"-{row['frame']:06}" if "frame" in row else ""
-                    write_file(self.path(f"labels/{names[row['source']]}{frame}.txt"), yolo_text(row))
-                if lines:
-                    try:
-                        line = json.dumps(row).encode() + b"\n"
-                        while line:
-                            line = line[lines.write(line) :]
-                    except OSError as error:
-                        raise write_error(lines.name, error) from error
                 yield row
-        if "coco" in self.formats:
-            write_coco(
-                read_rows(self.path(f"{self.stem}.jsonl")), self.path(f"{self.stem}.coco.json"), self.settings.labels
-            )
-        if "parquet" in self.formats:
-            write_parquet(read_rows(self.path(f"{self.stem}.jsonl")), self.path(f"{self.stem}.parquet"))
 
 
 def image_row(
-    engine: Engine, settings: Settings, label: str, path: str, drawing: Path | None = None, *, streaming: bool
+    engine: Engine, query: Query, source: Source, path: str, folder: ResultFolder | None = None, *, streaming: bool
 ) -> Row:
+    """Detect in the picture at `path`. One that cannot be read gives a row with the error."""
     try:
-        picture = engine.load(path)
+        picture = query.load(engine, path)
     except YolotinyError as error:
-        return error_row(label, str(error).replace(path, label))
-    found = engine.detect(picture, settings, streaming=streaming)
-    if drawing:
-        save_image(drawing, draw_detections(picture.pixels, found))
-    return {"source": label, **found.to_json()}
+        return error_row(source.label, str(error).replace(path, source.label))
+    found = query.detect(engine, picture, streaming=streaming)
+    if folder:
+        folder.save_pixels(source, found, picture.pixels)
+    return {"source": source.label, **found.to_json()}
 
 
-def _video_rows(job: Job, engine: Engine, source: Source, most: int | None) -> Rows:
-    start = job.frames_done.get(os.path.abspath(source.label), 0)
-    drawn = "pictures" in job.formats
-
-    def work(entry: tuple[int, np.ndarray]) -> tuple[Row, np.ndarray | None]:
-        number, frame = entry
-        found = engine.detect(engine.load(frame), job.settings, streaming=True)
-        return {"source": source.label, "frame": number, **found.to_json()}, draw_detections(
-            frame, found
-        ) if drawn else None
-
-    def frames(video: Video) -> Iterator[tuple[int, np.ndarray]]:
-        try:
-            if source.camera is not None:
-                yield from enumerate(video.frames(most), start)
-            else:
-                # A video file cannot be appended to, so drawing starts over; only the rows are skipped.
-                yield from itertools.islice(enumerate(video.frames(most)), 0 if drawn else start, None)
-        except YolotinyError as error:
-            problems.append(str(error))
-
-    problems: list[str] = []
+def _video_rows(job: Job, engine: Engine, source: Source, most: int | None, every: int) -> Rows:
+    start = job.earlier.frames.get(os.path.abspath(source.label), 0)
+    drawn = ResultFormat.PICTURES in job.formats
     try:
-        video = Video(source)
+        video = open_video(source.label if source.live is None else source.live)
     except YolotinyError as error:
         yield error_row(source.label, str(error))
         return
-    target = (job.out or Path()) / f"{source.name}.mp4"
+    problems: list[str] = []
+
+    def due_frames() -> Iterator[Frame]:
+        try:
+            for frame in itertools.islice(frames, most):
+                if source.live is not None:
+                    yield replace(frame, number=start + frame.number)
+                # A video file cannot be appended to, so drawing starts over; only the rows are skipped.
+                elif drawn or frame.number >= start:
+                    yield frame
+        except YolotinyError as error:
+            problems.append(str(error))
+
+    target = (job.folder.path if job.folder else Path()) / f"{source.name}.mp4"
     with (
-        video_file(target, video.frame_rate) as file,
-        closing(ordered_map(work, frames(video), engine.workers)) as results,
+        closing(video.frames(every)) as frames,
+        recording(target, video.frame_rate / every) as file,
+        closing(detect_frames(engine, job.query, video, due_frames())) as results,
     ):
-        for row, picture in results:
-            if picture is not None:
-                file.add(picture)
-            if row["frame"] >= start:
-                yield row
+        for found in results:
+            assert found.image is not None and found.frame is not None and found.time is not None
+            if drawn:
+                file.add(found.plot(found.image), found.time)
+            if job.folder:
+                job.folder.save_pixels(source, found, found.image)
+            if found.frame >= start:
+                yield {"source": source.label, **found.to_json()}
     yield from (error_row(source.label, problem) for problem in problems)
 
 
-def local_rows(job: Job, choices: EngineChoices, most_frames: int | None) -> Rows:
+def local_rows(job: Job, choices: EngineChoices, most_frames: int | None, every: int) -> Rows:
+    """Yield a row for each picture and frame, computed on this machine."""
     engine = Engine(job.bundle, choices)
     log.info("Using %s on %s in %s.", engine.plan.backend, engine.plan.device, engine.plan.precision)
 
     def work(source: Source) -> Row:
-        suffix = ".png" if source.label.lower().endswith(".png") else ".jpg"
-        drawing = job.path(source.name + suffix) if "pictures" in job.formats else None
-        return image_row(engine, job.settings, source.label, source.label, drawing, streaming=len(job.sources) > 1)
+        return image_row(engine, job.query, source, source.label, job.folder, streaming=len(job.sources) > 1)
 
     for is_image, group in itertools.groupby(job.sources, lambda source: source.is_image):
         if is_image:
-            yield from ordered_map(work, group, engine.workers)
+            yield from ordered_map(work, group, job.query.workers(engine))
         else:
             for source in group:
-                yield from _video_rows(job, engine, source, most_frames)
+                yield from _video_rows(job, engine, source, most_frames, every)

@@ -1,56 +1,59 @@
 """The deployment gate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from yolotiny.backends.selection import BACKENDS, parse_device
-from yolotiny.bundle.bundle import RESTORE, NotABundleError, open_bundle
-from yolotiny.bundle.manifest import REFERENCE
+from yolotiny.backends.plans import parse_device
+from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
+from yolotiny.bundle.variants import BackendName
 from yolotiny.datasets.reading import read_dataset
-from yolotiny.errors import DamagedBundleError, YolotinyError, choose, fraction
-from yolotiny.importing.scanning import MANIFEST, holds_graph, locate, scan
+from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, fraction
+from yolotiny.formats.kinds import locate
+from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
-from yolotiny.proving.check import Check, require_passed, run_check
+from yolotiny.proving.audit import audit_check
+from yolotiny.proving.bundle_proof import prove_stored_bundle
+from yolotiny.proving.check import Check, Status, Test, require_passed, require_that, run_check
 from yolotiny.proving.gates import Gates
-from yolotiny.proving.integrity import Integrity
 from yolotiny.proving.verdict import Verdict
-from yolotiny.support.extras import require as require_package
+from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike
 
+# How much one class may lose against a baseline, unless the user says. A class has fewer boxes, and so more noise.
+_USUAL_CLASS_DROP = 0.1
 
-def _foreign_checks(source: PathLike) -> list[Check]:
-    """A Paddle inference model from elsewhere has only its own graph to be held to."""
+
+def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tuple[int, ...]) -> list[Check]:
+    """Check a Paddle inference model from elsewhere, which has only its own graph to be held to."""
     checkpoint = scan(source)
-    sizes = Check(
-        "byte sizes", "pass", f"{len(checkpoint.tensors)} parameters have the types, shapes and sizes in the graph"
-    )
-    bad = not_finite({str(tensor.name): tensor.array for tensor in checkpoint.tensors}, checkpoint.path)
-    values = Check("values", "fail", bad[0]) if bad else Check("values", "pass", "all finite")
-    return [
-        replace(sizes, status="fail", detail=" ".join(checkpoint.problems[:5])) if checkpoint.problems else sizes,
-        values if checkpoint.tensors else Check("values", "skip", "no tensor could be read"),
-        Check(
-            "outputs",
-            "skip",
-            "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those",
-        ),
-    ]
 
+    def sizes() -> str:
+        require_that(not checkpoint.problems, " ".join(checkpoint.problems[:5]))
+        return f"{len(checkpoint.tensors)} parameters have the types, shapes and sizes in the graph"
 
-def _with_required(checks: list[Check], required: Sequence[str], gpus: tuple[int, ...]) -> list[Check]:
-    def failed(check: Check, name: str) -> Check:
-        return replace(check, status="fail", detail=f"{name} is required, but was skipped: {check.detail}")
+    def values() -> str:
+        if not checkpoint.tensors:
+            raise UnavailableError("no tensor could be read")
+        problems = not_finite({str(tensor.name): tensor.array for tensor in checkpoint.tensors}, checkpoint.path)
+        require_that(not problems, " ".join(problems))
+        return "all finite"
 
-    for name in required:
-        own = [check for check in checks if check.name.split()[:2] == ["outputs", name]]
-        checks = [failed(check, name) if check in own and check.status == "skip" else check for check in checks]
-        if not own:
-            checks.append(failed(Check(f"outputs {name}", "skip", "it cannot run this model on this device"), name))
-    on_card = [check for check in checks if check.name.startswith("outputs") and "cuda:" in check.name]
-    if gpus and all(check.status == "skip" for check in on_card):
-        checks.append(Check("device", "fail", f"no backend ran on cuda:{gpus[0]}"))
+    unproven = "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those"
+    checks = [run_check("byte sizes", sizes), run_check("values", values), Check("outputs", Status.SKIP, unproven)]
+    checks += [Check(f"outputs {name}", Status.FAIL, f"{name} is required, but {unproven}") for name in required]
+    if gpus:
+        checks.append(Check("device", Status.FAIL, f"no backend ran on cuda:{gpus[0]}"))
     return checks
+
+
+def _candidate_checks(bundle: Bundle, candidate: PathLike, gates: Gates, max_drop: float) -> list[Check]:
+
+    from yolotiny.proving.candidates.judging import judge_candidate
+
+    samples = gates.dataset.matched(bundle.settings.labels).samples if gates.dataset else ()
+    return judge_candidate(bundle, Path(candidate), samples, max_drop)
 
 
 def verify(
@@ -67,57 +70,79 @@ def verify(
     max_latency_ms: float | None = None,
     device: str | int = "cpu",
     require: Sequence[str] = (),
+    min_recall: float | None = None,
+    min_precision: float | None = None,
+    max_class_drop: float | None = None,
+    candidate: PathLike | None = None,
 ) -> Verdict:
     """Check a bundle, and return the verdict. Damage is a failed check; only unusable arguments raise.
 
     The arguments are the flags of `yolotiny verify`.
     """
     entries = [require] if isinstance(require, str) else require
-    required = [choose("--require", name, BACKENDS) for entry in entries for name in entry.split(",")]
+    required = [BackendName.parse("--require", name) for entry in entries for name in entry.split(",")]
     gpus = parse_device(device) or ()
-    if min_ap50 is not None and data is None:
-        raise YolotinyError("--min-ap50 needs labelled pictures to measure on. Add --data.")
-    subject = str(bundle)
-    path = locate(bundle)
-    if (path / REFERENCE).exists() and not (path / MANIFEST).exists():
-        return Verdict(subject, [Check("manifest", "fail", f"{path / MANIFEST} is missing. {RESTORE}")])
+    limits = {
+        "--min-ap50": min_ap50,
+        "--min-recall": min_recall,
+        "--min-precision": min_precision,
+        "--max-class-drop": max_class_drop,
+    }
+    for flag, limit in limits.items():
+        if limit is not None and data is None:
+            raise YolotinyError(f"{flag} needs labelled pictures to measure on. Add --data.")
+        fraction(flag, limit or 0)
+    fraction("--max-drop", max_drop)
+    if max_class_drop is not None and baseline is None:
+        raise YolotinyError("--max-class-drop needs a bundle to compare with. Add --baseline.")
     try:
+        require_manifest(bundle)
         opened = open_bundle(bundle)
     except DamagedBundleError as error:
-        return Verdict(subject, [Check("manifest", "fail", str(error))])
+        return Verdict(str(bundle), [Check("manifest", Status.FAIL, str(error))])
     except NotABundleError:
-        if not holds_graph(path) or any(x is not None for x in (weights, data, baseline, max_size_mb, max_latency_ms)):
+        needs_bundle = (weights, data, baseline, max_size_mb, max_latency_ms, candidate)
+        if not holds_graph(locate(bundle)) or any(value is not None for value in needs_bundle):
             raise
-        return Verdict(subject, _with_required(_foreign_checks(bundle), required, gpus))
+        return Verdict(str(bundle), _foreign_checks(bundle, required, gpus))
+
     gates = Gates(opened, None if data is None else read_dataset(data, images, split), device)
     if gates.dataset is not None:
-        require_package("faster_coco_eval", "Measuring accuracy")
-    asked: dict[str, Callable[[], str]] = {}
+        require_installed("faster_coco_eval", "Measuring accuracy")
+    asked: dict[str, Test] = {}
     if weights is not None:
         locate(weights)
         asked["source"] = partial(gates.source, weights)
     if min_ap50 is not None:
-        asked["accuracy"] = partial(gates.accuracy, fraction("--min-ap50", min_ap50))
+        asked["accuracy"] = partial(gates.accuracy, min_ap50)
+    if min_recall is not None:
+        asked["recall"] = partial(gates.recall, min_recall)
+    if min_precision is not None:
+        asked["precision"] = partial(gates.precision, min_precision)
     if baseline is not None:
-        asked["baseline"] = partial(
-            gates.baseline, open_bundle(baseline).require_sealed(), fraction("--max-drop", max_drop)
-        )
+        class_drop = max(_USUAL_CLASS_DROP, max_drop) if max_class_drop is None else max_class_drop
+        asked["baseline"] = partial(gates.baseline, open_bundle(baseline).require_sealed(), max_drop, class_drop)
     if max_size_mb is not None:
         asked["size"] = partial(gates.size, max_size_mb)
     if max_latency_ms is not None:
         asked["latency"] = partial(gates.latency, max_latency_ms)
-    checks = _with_required(Integrity(opened).checks(gpus), required, gpus)
-    checks += [run_check(name, test) for name, test in asked.items()]
+
+    checks = prove_stored_bundle(opened, gpus, required)
+    if opened.manifest.audit:
+        checks.append(audit_check(opened.manifest.audit))
+    for name, test in asked.items():
+        # A gate that was asked for and could not be run must not let the bundle through.
+        check = run_check(name, test)
+        checks.append(replace(check, status=Status.FAIL) if check.status is Status.SKIP else check)
     if data is not None and min_ap50 is None:
-        measured = run_check("accuracy", lambda: f"AP50 is {gates.ap50:.4f}, but no --min-ap50 was given to hold it to")
-        checks.append(replace(measured, status="skip") if measured.status == "pass" else measured)
-    return Verdict(subject, checks)
+        checks.append(run_check("accuracy", gates.ungated_accuracy))
+    if candidate is not None:
+        checks += _candidate_checks(opened, candidate, gates, max_drop)
+    return Verdict(str(bundle), checks)
 
 
 def require_verified(bundle: PathLike, action: str) -> None:
+    """Refuse to go on with a bundle that fails `verify`."""
     open_bundle(bundle)
-    require_passed(
-        verify(bundle).checks,
-        f"{bundle} fails verification, so it is not {action}.",
-        "Run `yolotiny verify` for all checks.",
-    )
+    subject = f"{bundle} fails verification, so it is not {action}."
+    require_passed(verify(bundle).checks, subject, "Run `yolotiny verify` for all checks.")

@@ -8,7 +8,8 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError, some
 from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.model.settings import parse_size
+from yolotiny.model.settings import Origin
+from yolotiny.model.stated import parse_size
 from yolotiny.model.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.support.images import list_images, load_image
@@ -29,6 +30,8 @@ def _class_folders(folder: Path) -> dict[str, list[Path]]:
 
 
 class Classification(Task):
+    """Trains the backbone, with a linear layer on its mean output, to tell the folders apart."""
+
     metrics = ("accuracy",)
 
     def __init__(self, options: Options) -> None:
@@ -49,7 +52,9 @@ class Classification(Task):
             self._labelled(training), self._labelled(validation) if validation else None
         )
         settings, loaded = load_start(options, None)
-        self.settings = replace(settings, origins={**settings.origins, "normalize": "given", "channels": "given"})
+        self.settings = replace(
+            settings, origins={**settings.origins, "normalize": Origin.GIVEN, "channels": Origin.GIVEN}
+        )
         network = settings.network
         rng = np.random.default_rng(options.seed)
         self.size = parse_size(options.size or _DEFAULT_SIZE)
@@ -57,9 +62,8 @@ class Classification(Task):
         backbone = network.ancestors([network.backbone_end])
         self.blocks = [block for block in network.live_blocks if block.index in backbone]
         self.arrays = {name: loaded.get(name, array) for name, array in fresh_arrays(self.blocks, rng).items()}
-        self.arrays[_KERNEL] = rng.normal(0, 0.01, (network.widths[network.backbone_end], len(training))).astype(
-            np.float32
-        )
+        features = network.widths[network.backbone_end]
+        self.arrays[_KERNEL] = rng.normal(0, 0.01, (features, len(training))).astype(np.float32)
         self.arrays[_BIAS] = np.zeros(len(training), np.float32)
 
     def _labelled(self, folders: dict[str, list[Path]]) -> list[tuple[Path, int]]:

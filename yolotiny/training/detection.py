@@ -8,16 +8,18 @@ import numpy as np
 from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.reading import has_split, read_dataset
 from yolotiny.errors import log
+from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.scoring import score
 from yolotiny.model.layers import Head
-from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations
+from yolotiny.model.network import Network
+from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations, whole_anchors
+from yolotiny.model.settings import Origin, Settings
 from yolotiny.model.walk import walk
 from yolotiny.predicting.decoding import detect
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
-from yolotiny.support.text import read_labels
-from yolotiny.tasks.evaluate import for_scoring
+from yolotiny.support.labels import read_labels
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
@@ -36,9 +38,10 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
     split = options.split
     val_split = options.val_split
     # Without a choice, a data set's own division is kept, so that its test pictures stay unseen.
-    if split is None and has_split(data, "train"):
+    if split is None and has_split(data, "train", options.images):
         split = "train"
-        val_split = val_split or next((name for name in ("val", "valid") if has_split(data, name)), None)
+        if val_split is None and options.val_data is None and has_split(data, "val", options.images):
+            val_split = "val"
     training = read_dataset(data, options.images, split)
     if options.labels:
         training = training.matched(read_labels(options.labels))
@@ -47,11 +50,46 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
     return training, read_dataset(options.val_data or data, None if options.val_data else options.images, val_split)
 
 
-def _scene(sample: Sample) -> augment.Scene:
+def scene_of(sample: Sample) -> augment.Scene:
+    """Load a sample's picture with the boxes that count."""
     return augment.Scene(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
 
 
+def _head_loss(ops: PaddleOperations, network: Network, head: Head, output: Any, boxes: Any, class_ids: Any) -> Any:
+    output = ops.with_exponent_sizes(output, head)
+    rows, columns = output.shape[2:]
+    if rows != columns:
+        # yolo_loss takes the grid to be square. The added cells are sure they hold nothing, and so cost nothing.
+        pads = [0, max(rows - columns, 0), 0, max(columns - rows, 0)]
+        output = ops.functional.pad(output, pads, value=_NOTHING_HERE)
+    # An anchor that no head has would claim boxes that are then never learnt.
+    used = sorted({anchor for other in network.heads for anchor in other.anchors})
+    return ops.paddle.vision.ops.yolo_loss(
+        output,
+        boxes,
+        class_ids,
+        anchors=whole_anchors(used),
+        anchor_mask=[used.index(anchor) for anchor in head.anchors],
+        class_num=head.yolo.classes,
+        ignore_thresh=_IGNORE_IOU,
+        downsample_ratio=head.stride * ANCHOR_UNITS,
+        use_label_smooth=False,
+        scale_x_y=head.yolo.scale_xy,
+    )
+
+
+def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
+    """Return the loss of raw heads against padded true boxes in input pixels, summed over the batch."""
+    low = corners[..., :2]
+    high = corners[..., 2:]
+    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(settings.size)
+    pairs = zip(settings.network.heads, outputs, strict=True)
+    return sum(_head_loss(ops, settings.network, head, output, boxes, class_ids).sum() for head, output in pairs)
+
+
 class Detection(Task):
+    """Trains all of a detector by Paddle's YOLO loss."""
+
     metrics = ("ap", "ap50")
 
     def __init__(self, options: Options) -> None:
@@ -60,7 +98,10 @@ class Detection(Task):
         training, validation = _read(options)
         settings, self.arrays, complete = start_detector(options, training.names, training.class_count)
         # Whatever was assumed before, these are now the settings that the weights were trained with.
-        self.settings = replace(settings, origins=dict.fromkeys(settings.origins, "given"))
+        # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
+        network = replace(settings.network, aliases={})
+        origins = dict.fromkeys(settings.origins, Origin.GIVEN)
+        self.settings = replace(settings, network=network, origins=origins, read_from={})
         self.blocks = settings.network.live_blocks
         self.default_lr = _FINE_TUNING_LR if complete else Task.default_lr
         self.training, self.validation = self.divide(
@@ -73,12 +114,12 @@ class Detection(Task):
         options = self.options
         steps = self.settings.preprocessing
         rng = self.generator(index, epoch)
-        scene = _scene(self.training[index])
+        scene = scene_of(self.training[index])
         if not options.augment:
             scene = augment.letterbox(scene, steps)
         else:
             if rng.uniform() < options.mosaic and epoch < _MOSAIC_SHARE * options.epochs:
-                others = [_scene(self.training[other]) for other in rng.integers(self.count, size=3)]
+                others = [scene_of(self.training[other]) for other in rng.integers(self.count, size=3)]
                 scene = augment.mosaic([scene, *others], steps, rng)
             else:
                 scene = augment.jitter(scene, steps, rng)
@@ -89,22 +130,6 @@ class Detection(Task):
         boxes, class_ids, lost = augment.pad_boxes(scene, options.max_boxes)
         return steps.to_input(scene.pixels[None])[0], boxes, class_ids, np.array([lost], np.int32)
 
-    def _head_loss(self, paddle: Any, output: Any, head: Head, boxes: Any, class_ids: Any) -> Any:
-        rows, columns = output.shape[2:]
-        if rows != columns:
-            # yolo_loss takes the grid to be square. The added cells are sure they hold nothing, and so cost nothing.
-            pads = [0, max(rows - columns, 0), 0, max(columns - rows, 0)]
-            output = paddle.nn.functional.pad(output, pads, value=_NOTHING_HERE)
-        # An anchor that no head has would claim boxes that are then never learnt.
-        used = sorted({anchor for other in self.settings.network.heads for anchor in other.anchors})
-        anchors = [round(side * ANCHOR_UNITS) for anchor in used for side in anchor]
-        mask = [used.index(anchor) for anchor in head.anchors]
-        stride = head.stride * ANCHOR_UNITS
-        fixed = {"use_label_smooth": False, "scale_x_y": head.yolo.scale_xy}
-        return paddle.vision.ops.yolo_loss(
-            output, boxes, class_ids, anchors, mask, head.yolo.classes, _IGNORE_IOU, stride, **fixed
-        )
-
     def loss(self, ops: PaddleOperations, batch: list[Any]) -> Any:
         images, corners, class_ids, lost = batch
         if int(lost.sum()) and not self._warned:
@@ -112,12 +137,7 @@ class Detection(Task):
             log.warning(
                 "Some pictures have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
-        low = corners[..., :2]
-        high = corners[..., 2:]
-        network = self.settings.network
-        boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(self.settings.size)
-        pairs = zip(walk(network, ops, images), network.heads, strict=True)
-        return sum(self._head_loss(ops.paddle, output, head, boxes, class_ids).sum() for output, head in pairs)
+        return yolo_loss(ops, self.settings, walk(self.settings.network, ops, images), corners, class_ids)
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
         settings = for_scoring(self.settings)

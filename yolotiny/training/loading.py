@@ -10,6 +10,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
+from yolotiny.training.options import LastBatch
 
 Example = tuple[np.ndarray, ...]
 # From an image's index and the epoch.
@@ -23,18 +24,18 @@ class Sharding:
     count: int
     batch: int
     seed: int = 0
-    last_batch: str = "keep"
+    last_batch: LastBatch = LastBatch.KEEP
     ranks: int = 1
 
     def __len__(self) -> int:
-        """The steps in an epoch."""
-        return (math.floor if self.last_batch == "drop" else math.ceil)(self.count / (self.batch * self.ranks))
+        """Count the steps in an epoch."""
+        return (math.floor if self.last_batch == LastBatch.DROP else math.ceil)(self.count / (self.batch * self.ranks))
 
     def batches(self, epoch: int, rank: int = 0) -> list[list[int]]:
-        """With `keep`, a rank's last batch may be short or empty."""
+        """Return one rank's batches of indices. With `keep`, its last may be short or empty."""
         order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
         step = self.batch * self.ranks
-        if self.last_batch == "pad":
+        if self.last_batch == LastBatch.PAD:
             order = np.resize(order, len(self) * step)
         return [order[start : start + step][rank :: self.ranks].tolist() for start in range(0, len(self) * step, step)]
 

@@ -1,36 +1,23 @@
 """The training loop, for detection and for pretraining alike."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolotiny.errors import YolotinyError, at_least, log
-from yolotiny.grids import image_grid
-from yolotiny.importing.scanning import RUN_RECORD
-from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.support.files import PathLike, protect_inputs, require_empty
-from yolotiny.support.images import save_image
-from yolotiny.support.machine import usable_cores
+from yolotiny.errors import YolotinyError, log
+from yolotiny.model.blocks import Part
 from yolotiny.support.progress import track
-from yolotiny.training.classification import Classification
-from yolotiny.training.detection import Detection
-from yolotiny.training.loading import Sharding, load_batches
-from yolotiny.training.options import Options
-from yolotiny.training.run_folder import OPTIMIZER, Progress, RunFolder, anchored, resumed_options
+from yolotiny.training.loading import Sharding
+from yolotiny.training.run_folder import OPTIMIZER, Progress, RunFolder
 from yolotiny.training.schedule import Schedule
 from yolotiny.training.session import Session
 from yolotiny.training.task import Task
-
-
-def make_task(options: Options) -> Task:
-    if options.data is None:
-        raise YolotinyError("There is nothing to train on. Give --data, or --resume with the --out of an earlier run.")
-    return Detection(options) if options.task == "detect" else Classification(options)
+from yolotiny.training.training_ops import TrainingOperations
 
 
 def _frozen_count(task: Task) -> int:
+    """Count the blocks that `--freeze` keeps fixed."""
     choice = (task.options.freeze or "0").strip().lower()
     network = task.settings.network
     if choice == "backbone":
@@ -51,7 +38,7 @@ class Learner:
         paddle = session.paddle
         frozen = task.blocks[: _frozen_count(task)]
         learning = task.blocks[_frozen_count(task) :]
-        self.statistics = [block.names[part] for block in learning if block.norm for part in ("mean", "variance")]
+        self.statistics = [block.names[part] for block in learning if block.norm for part in (Part.MEAN, Part.VARIANCE)]
         fixed = {*self.statistics, *(name for block in frozen for name in block.shapes)}
         self.tensors = {}
         for name in task.arrays:
@@ -67,10 +54,10 @@ class Learner:
         )
         if state := {key.removeprefix(OPTIMIZER): array for key, array in arrays.items() if key.startswith(OPTIMIZER)}:
             self.optimizer.set_state_dict({key: paddle.to_tensor(array) for key, array in state.items()})
-        self.ops = PaddleOperations(self.tensors, {block.name for block in learning})
+        self.ops = TrainingOperations(self.tensors, {block.name for block in learning})
 
     def step(self, batch: list[Any] | None, images: int, rate: float) -> float:
-        """`images` counts the batches of all ranks. Returns their summed loss."""
+        """Take one step, and return the summed loss of all ranks. `images` counts their batches together."""
         loss = self.session.paddle.zeros([1])
         if batch is not None:
             loss = self.task.loss(self.ops, batch)
@@ -89,7 +76,7 @@ class Learner:
         return loss.item()
 
     def share_statistics(self) -> None:
-        """Each rank's batch norms saw only its own shard."""
+        """Average the running statistics over the ranks, each of which saw only its own shard."""
         if self.session.ranks > 1:
             tensors = [self.tensors[name] for name in self.statistics]
             for tensor, total in zip(tensors, self.session.sum_across_ranks(tensors), strict=True):
@@ -97,7 +84,7 @@ class Learner:
 
     def validate(self) -> dict[str, float]:
         with self.session.paddle.no_grad():
-            return self.task.validate(PaddleOperations(self.tensors))
+            return self.task.validate(TrainingOperations(self.tensors))
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: tensor.numpy() for name, tensor in self.tensors.items()}
@@ -106,7 +93,8 @@ class Learner:
         return {key: tensor.numpy() for key, tensor in self.optimizer.state_dict().items()}
 
 
-def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: Sharding, workers: int) -> None:
+def run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: Sharding, workers: int) -> None:
+    """Train from where `progress` stands to the last epoch, validating and saving after each."""
     session = learner.session
     task = learner.task
     options = learner.task.options
@@ -115,7 +103,7 @@ def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: 
     for epoch in range(progress.step // len(sharding), options.epochs):
         shards = [sharding.batches(epoch, rank) for rank in range(session.ranks)]
         counts = [sum(map(len, batches)) for batches in zip(*shards, strict=True)]
-        batches = load_batches(task.example, shards[session.rank], epoch, workers)
+        batches = task.batches(sharding, epoch, session, workers)
         total = 0.0
         for batch, count in zip(track(batches, f"Epoch {epoch + 1}", len(counts)), counts, strict=True):
             session.paddle.seed(options.seed + progress.step * session.ranks + session.rank)
@@ -133,51 +121,3 @@ def _run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: 
             log.info(
                 "epoch %d/%d  %s", epoch + 1, options.epochs, "  ".join(f"{key} {x:.4g}" for key, x in figures.items())
             )
-
-
-def train(
-    options: Options, out: PathLike, *, resume: bool = False, device: str = "auto", workers: int | None = None
-) -> Learner:
-    session = Session(device)
-    folder = Path(out)
-    options = anchored(options)
-    if resume and (folder / RUN_RECORD).exists():
-        options = resumed_options(folder, options)
-    elif session.rank == 0:
-        if (folder / RUN_RECORD).exists():
-            raise YolotinyError(f"{out} holds an earlier run. Add --resume to go on with it, or choose another --out.")
-        require_empty(folder)
-    task = make_task(options)
-    run = RunFolder(folder, task)
-    sharding = Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks)
-    if not len(sharding):
-        raise YolotinyError(
-            f"{options.data} has {task.count} images, fewer than one step takes. Use --last-batch keep."
-        )
-    progress, arrays = (run.load() if resume else None) or (Progress(task.count, session.ranks), task.arrays)
-    if (progress.images, progress.ranks) != (task.count, session.ranks):
-        raise YolotinyError(
-            f"{out} was trained on {progress.images} images by {progress.ranks} processes; there are now {task.count} "
-            f"and {session.ranks}. Restore them, or start a new run with --weights {out}."
-        )
-    workers = (
-        min(4, max(1, usable_cores() // session.ranks - 1)) if workers is None else at_least("--workers", workers, 0)
-    )
-    # The optimizer names its state by counters, which must start afresh for a checkpoint's names to match.
-    with session.paddle.utils.unique_name.guard():
-        learner = Learner(session, task, arrays)
-        if session.rank == 0:
-            if not task.held_out:
-                log.warning(
-                    "No validation data: figures are measured on training images. See --val-split and --holdout."
-                )
-            run.write_record(progress)
-        _run_epochs(learner, run, progress, sharding, workers)
-    return learner
-
-
-def write_preview(options: Options, path: PathLike) -> None:
-    task = make_task(options)
-    protect_inputs(path, options.data, options.weights)
-    first = Sharding(task.count, options.batch, options.seed).batches(0)[0]
-    save_image(path, image_grid([task.preview(task.example(index, 0)) for index in first], columns=4))

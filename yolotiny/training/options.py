@@ -1,15 +1,45 @@
 """What a run was asked to do. The run stores this, and `--resume` reads it back."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from yolotiny.errors import YolotinyError, at_least, choose, fraction
+from yolotiny.errors import YolotinyError, at_least, fraction
+from yolotiny.support.words import Word
 
-LAST_BATCH_RULES = ("keep", "drop", "pad")
+
+class TaskKind(Word):
+    DETECT = "detect"
+    CLASSIFY = "classify"
+
+
+class LastBatch(Word):
+    """What to do with a last batch that is short."""
+
+    KEEP = "keep"
+    DROP = "drop"
+    PAD = "pad"
+
+
+class Mode(Word):
+    """Whether the monitored figure should fall or rise."""
+
+    AUTO = "auto"
+    MIN = "min"
+    MAX = "max"
+
+
+class Loader(Word):
+    """What decodes and augments the pictures."""
+
+    BUILTIN = "builtin"
+    DALI = "dali"
 
 
 @dataclass(frozen=True)
 class Options:
-    task: str = "detect"
+    """The flags of `train` and `pretrain` that decide the result."""
+
+    task: TaskKind = TaskKind.DETECT
     data: str | None = None
     images: str | None = None
     split: str | None = None
@@ -28,7 +58,7 @@ class Options:
     freeze: str | None = None
     epochs: int = 100
     batch: int = 8
-    last_batch: str = "keep"
+    last_batch: LastBatch = LastBatch.KEEP
     lr: float | None = None
     warmup: float = 0.05
     hold: float = 0.0
@@ -42,11 +72,12 @@ class Options:
     hue: float = 0.03
     max_boxes: int = 100
     monitor: str | None = None
-    mode: str = "auto"
+    mode: Mode = Mode.AUTO
     save_every: int | None = None
     name: str | None = None
     weights_only: bool = False
     seed: int = 0
+    loader: Loader = Loader.BUILTIN
 
     def __post_init__(self) -> None:
         for name in ("holdout", "warmup", "hold", "floor", "mosaic", "flip", "flip_vertical", "hue", "weight_decay"):
@@ -56,9 +87,18 @@ class Options:
                 at_least(f"--{name.replace('_', '-')}", value, lowest)
         if self.lr is not None and not 0 < self.lr < float("inf"):
             raise YolotinyError(f"--lr cannot be {self.lr}. Give a positive number, such as 0.002.")
-        object.__setattr__(self, "last_batch", choose("--last-batch", self.last_batch, LAST_BATCH_RULES))
-        object.__setattr__(self, "mode", choose("--mode", self.mode, ("auto", "min", "max")))
         self.restart_fractions()
+
+    @classmethod
+    def from_json(cls, record: Any) -> "Options":
+        """Read the options that a run stored. Runs of format 1 have no `loader`."""
+        words = {
+            "task": TaskKind(record["task"]),
+            "last_batch": LastBatch(record["last_batch"]),
+            "mode": Mode(record["mode"]),
+            "loader": Loader(record.get("loader", Loader.BUILTIN)),
+        }
+        return cls(**{**record, **words})
 
     def restart_fractions(self) -> tuple[float, ...]:
         try:

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.bundle.names import RUN_RECORD
+from yolotiny.bundle.versions import FORMAT_VERSION, check_format_version, settings_record
 from yolotiny.errors import YolotinyError, choose, gist
-from yolotiny.importing.loading import FORMAT_VERSION, check_format_version
-from yolotiny.importing.scanning import DEMO, RUN_RECORD, scan
+from yolotiny.formats.kinds import DEMO
+from yolotiny.formats.tensor_files import safetensors_bytes
+from yolotiny.importing.scanning import scan
 from yolotiny.support.extras import installed, require
-from yolotiny.support.files import replacing, write_file
-from yolotiny.support.text import read_text
-from yolotiny.tasks.convert import safetensors_bytes
-from yolotiny.training.options import Options
+from yolotiny.support.files import read_bytes, replacing, write_file
+from yolotiny.support.text import SMALL_TEXT_BYTES
+from yolotiny.training.options import Mode, Options
 from yolotiny.training.task import Task
 
 LAST = "last.safetensors"
@@ -42,18 +44,24 @@ class Progress:
 def anchored(options: Options) -> Options:
     """Make paths absolute, so that a run resumes from any folder."""
     given = {name: getattr(options, name) for name in _PATH_OPTIONS}
-    paths: dict[str, Any] = {
-        name: os.path.abspath(v) for name, v in given.items() if v and v != DEMO and os.path.exists(v)
+    paths: Any = {
+        name: os.path.abspath(path) for name, path in given.items() if path and path != DEMO and os.path.exists(path)
     }
     return replace(options, **paths)
 
 
+def read_record(folder: Path) -> Any:
+    """Return the content of a run's record."""
+    return json.loads(read_bytes(folder / RUN_RECORD, SMALL_TEXT_BYTES))
+
+
 def resumed_options(folder: Path, given: Options) -> Options:
+    """Return the options that a run was started with. Flags that contradict them are refused."""
     path = folder / RUN_RECORD
     try:
-        record = json.loads(read_text(path))
+        record = read_record(folder)
         check_format_version(record, path)
-        saved = Options(**record["options"])
+        saved = Options.from_json(record["options"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise YolotinyError(
             f"{path} is damaged ({gist(error)}). Start a new run with --weights {folder / LAST}."
@@ -70,12 +78,14 @@ def resumed_options(folder: Path, given: Options) -> Options:
 
 
 class RunFolder:
+    """Writes a run's files."""
+
     def __init__(self, path: Path, task: Task) -> None:
         self.path = path
         self.task = task
         self.options = task.options
         self.monitor = choose("--monitor", self.options.monitor or task.metrics[0], ("loss", *task.metrics))
-        self.maximise = self.options.mode == "max" or (self.options.mode == "auto" and self.monitor != "loss")
+        self.maximise = self.options.mode is Mode.MAX or (self.options.mode is Mode.AUTO and self.monitor != "loss")
         self._file_name({"epoch": 1, "step": 1, "lr": 0.0, "loss": 0.0, **dict.fromkeys(task.metrics, 0.0)})
 
     def _file_name(self, row: Mapping[str, float]) -> str:
@@ -92,6 +102,7 @@ class RunFolder:
         return name
 
     def load(self) -> tuple[Progress, dict[str, np.ndarray]] | None:
+        """Return the progress and the tensors of the last finished epoch, if there is one."""
         if not (self.path / LAST).exists():
             return None
         checkpoint = scan(self.path / LAST)
@@ -100,11 +111,11 @@ class RunFolder:
         check_format_version(record, checkpoint.path)
         if "progress" not in record:
             raise YolotinyError(f"{checkpoint.path} holds no training state. Start a new run with it as --weights.")
-        return Progress(**record["progress"]), {
-            str(tensor.name): np.array(tensor.array) for tensor in checkpoint.tensors
-        }
+        arrays = {str(tensor.name): np.array(tensor.array) for tensor in checkpoint.tensors}
+        return Progress(**record["progress"]), arrays
 
     def write_record(self, progress: Progress) -> None:
+        """Write the run's record and its history."""
         # A figure measured on the training pictures is no ground for preferring earlier weights.
         chooses = (self.task.held_out or self.options.monitor) and progress.best_file
         record = {
@@ -137,6 +148,7 @@ class RunFolder:
             figure.savefig(draft)
 
     def save_epoch(self, progress: Progress, weights: dict[str, np.ndarray], state: dict[str, np.ndarray]) -> None:
+        """Save the state after an epoch, and keep a copy if it is the best so far or is due."""
         row = progress.history[-1]
         every = self.options.save_every
         outdone = progress.best_file
@@ -147,7 +159,7 @@ class RunFolder:
         if improved:
             progress.best_value = value
             progress.best_file = self._file_name(row)
-        settings = self.task.settings.to_json()
+        settings = settings_record(self.task.settings)
         whole = safetensors_bytes(
             weights | {OPTIMIZER + key: state[key] for key in state}, {**settings, "progress": asdict(progress)}
         )

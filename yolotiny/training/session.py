@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from yolotiny.backends.selection import parse_device
+from yolotiny.backends.paddle_backend import require_card
+from yolotiny.backends.plans import parse_device
 from yolotiny.errors import YolotinyError
 from yolotiny.support import machine
 from yolotiny.support.extras import require
@@ -19,6 +20,8 @@ def _tune_cpu() -> None:
 
 
 class Session:
+    """Paddle, on the device that this process trains on."""
+
     def __init__(self, device: str) -> None:
         _tune_cpu()
         self.paddle = paddle = require("paddle", "Training")
@@ -30,12 +33,9 @@ class Session:
             raise YolotinyError(
                 "One process trains on one card. For several, start it under paddle.distributed.launch."
             )
-        if gpus and gpus[0] >= cards:
-            cause = f"Paddle sees {cards} GPUs" if paddle.is_compiled_with_cuda() else "this Paddle is a CPU build"
-            raise YolotinyError(
-                f'cuda:{gpus[0]} is not usable: {cause}. Install "yolotiny[gpu]", and check `nvidia-smi`.'
-            )
-        on_gpu = bool(cards and gpus != ())
+        on_gpu = bool(gpus or (cards and gpus is None))
+        if on_gpu:
+            require_card(paddle, gpus[0] if gpus else 0)
         # Under the launcher, plain "gpu" is the card given to this rank.
         paddle.set_device("cpu" if not on_gpu else f"gpu:{gpus[0]}" if gpus and self.ranks == 1 else "gpu")
         if self.ranks > 1:
@@ -43,7 +43,7 @@ class Session:
             paddle.distributed.init_parallel_env()
 
     def sum_across_ranks(self, tensors: Sequence[Any]) -> list[Any]:
-        """One exchange for all the tensors. Unlike DataParallel, this allows ranks with short or empty batches."""
+        """Sum tensors over the ranks in one exchange. Unlike DataParallel, this allows empty batches."""
         if self.ranks == 1 or not tensors:
             return list(tensors)
         joined = self.paddle.concat([tensor.flatten() for tensor in tensors])

@@ -6,12 +6,14 @@ import numpy as np
 
 from yolotiny.datasets.dataset import name_key
 from yolotiny.errors import log, some
-from yolotiny.formats.checkpoint import Checkpoint
-from yolotiny.importing.binding import Weights, bind_any
-from yolotiny.importing.loading import Choices, candidates, choose_settings
+from yolotiny.formats.checkpoint import Checkpoint, Format
+from yolotiny.importing.binding import Binding, bind_any
+from yolotiny.importing.candidates import candidates, given_candidate
+from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
-from yolotiny.model.cfg import BUILT_INS, load_network
-from yolotiny.model.settings import Settings
+from yolotiny.model.blocks import Part
+from yolotiny.model.presets import TINY_PRESETS
+from yolotiny.model.settings import Origin, Settings
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
 
@@ -22,23 +24,24 @@ _HEAD_SPREAD = 0.01
 
 def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, np.ndarray]]:
     """Return the settings, and whichever tensors the given weights hold."""
+    choices = Choices(
+        options.arch, None, size, options.anchors, options.masks, options.normalize, options.channels, options.resize
+    )
     if options.weights is None:
-        checkpoint = Checkpoint("", "none")
-        origin = "given" if options.arch else "assumed"
-        weights = Weights(load_network(options.arch or BUILT_INS[0]), {})
+        checkpoint = Checkpoint("", Format.UNKNOWN)
+        candidate = given_candidate(options.arch or TINY_PRESETS[0], choices.parsed_masks())
+        binding = Binding(candidate.network, {}, candidate, candidate.trace)
     else:
         checkpoint = scan(options.weights)
         checkpoint.require_sound()
-        templates, origin = candidates(checkpoint, options.arch)
-        weights = bind_any(templates, checkpoint, partial=True)
-    chosen = (options.anchors, options.masks, options.normalize, options.channels, options.resize)
-    return choose_settings(weights, checkpoint, Choices(options.arch, None, size, *chosen), origin), weights.live
+        binding = bind_any(candidates(checkpoint, options.arch, choices.parsed_masks()), checkpoint, partial=True)
+    return choose_settings(binding, checkpoint, choices, labels_matter=False), binding.live
 
 
 def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
-    """The labels under which the heads stay valid; None if the classes change."""
+    """Return the labels under which the heads stay valid, or None if the classes change."""
     labels = settings.labels
-    unnamed = settings.origins["labels"] == "assumed"
+    unnamed = settings.origins["labels"] is Origin.ASSUMED
     if count != len(labels):
         return None
     if names is None or unnamed:
@@ -46,7 +49,8 @@ def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) 
     if set(map(name_key, names)) == set(map(name_key, labels)):
         return labels
     # A few other spellings, as among the COCO lists, are the same classes.
-    return names if sum(name_key(a) == name_key(b) for a, b in zip(names, labels, strict=True)) > 0.9 * count else None
+    alike = sum(name_key(name) == name_key(label) for name, label in zip(names, labels, strict=True))
+    return names if alike > 0.9 * count else None
 
 
 def start_detector(
@@ -68,7 +72,8 @@ def start_detector(
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
         arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)
-        arrays[block.names["offset" if block.norm else "bias"]][4 :: 5 + len(labels)] = _OBJECTNESS_BIAS
+        if shift := block.names.get(Part.OFFSET) or block.names.get(Part.BIAS):
+            arrays[shift][4 :: 5 + len(labels)] = _OBJECTNESS_BIAS
     if loaded and (new := [block.name for block in network.live_blocks if block.kernel not in loaded]):
         log.info("These layers start fresh: %s.", some(new, 12))
     return replace(settings, network=network, labels=labels), arrays | loaded, len(loaded) == len(arrays)

@@ -11,22 +11,24 @@ import numpy as np
 
 from yolotiny.backends.backend import Backend, BackendOptions, Heads
 from yolotiny.backends.openvino import int8_rewrites, winograd
-from yolotiny.errors import YolotinyError
-from yolotiny.model.layers import Shape
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.errors import UnavailableError
+from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 
-_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32"}
+_HINTS = {Arithmetic.FP32: "f32", Arithmetic.BF16: "bf16", Arithmetic.FP16: "f16", Arithmetic.INT8: "f32"}
 _COMMON_SHARE = 0.05
 _MOST_FIXED_SHAPES = 6
 
 
 @cache
-def _core() -> Any:
+def core() -> Any:
+    """Return the process's one OpenVINO core."""
     return require("openvino", "The openvino backend").Core()
 
 
 def _leave_heads_channels_last(model: Any) -> None:
-    """That is how the convolutions write them, so this spares a reordering."""
+    """Put the heads out as [N, H, W, C]. The convolutions write them so, which spares a reordering."""
     for result in model.get_results():
         turned = require("openvino.opset13").transpose(result.input_value(0), np.array([0, 2, 3, 1]))
         result.input(0).replace_source_output(turned.output(0))
@@ -52,16 +54,17 @@ class _Compiled:
 
 
 class OpenVinoBackend(Backend):
+    """Compiles the model for each common shape, for one picture at a time or for a stream."""
+
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
-        core = _core()
-        precision = options.precision
-        if precision in ("bf16", "fp16") and precision.upper() not in core.get_property(
-            "CPU", "OPTIMIZATION_CAPABILITIES"
-        ):
-            raise YolotinyError(f"This CPU has no {precision} arithmetic. Use another precision.")
-        self._model = core.read_model(str(options.model()))
-        if precision != "int8":
+        arithmetic = options.arithmetic
+        is_half = arithmetic in (Arithmetic.BF16, Arithmetic.FP16)
+        if is_half and arithmetic.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise UnavailableError(f"This CPU has no {arithmetic} arithmetic. Use another precision.")
+        # OpenVINO takes wide paths on Windows, so any name is safe.
+        self._model = core().read_model(options.model())
+        if arithmetic is not Arithmetic.INT8:
             # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
             require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
         self._lock = threading.Lock()
@@ -69,6 +72,7 @@ class OpenVinoBackend(Backend):
         self._calls: Counter[Shape] = Counter()
 
     def _with_pixel_input(self, model: Any) -> Any:
+        """Return the model with uint8 [N, H, W, C] as its input, and the normalisation inside."""
         openvino = require("openvino")
         op = require("openvino.opset13")
         (image,) = model.get_parameters()
@@ -87,23 +91,26 @@ class OpenVinoBackend(Backend):
         threads = self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
         # The rewrite takes longer to compile, which only a stream earns back.
-        if shape and streaming and self.options.precision == "fp32":
+        if shape and streaming and self.options.arithmetic is Arithmetic.FP32:
             winograd.rewrite(model)
-        if shape and self.options.precision == "int8":
+        if shape and self.options.arithmetic is Arithmetic.INT8:
             int8_rewrites.rewrite(model)
         _leave_heads_channels_last(model)
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
-            "INFERENCE_PRECISION_HINT": _HINTS[self.options.precision],
+            "INFERENCE_PRECISION_HINT": _HINTS[self.options.arithmetic],
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": threads if streaming else 1,
             "ENABLE_CPU_PINNING": False,
         }
         with self.options.loading():
-            return _core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
+            return core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
 
     def _compiled_for(self, data: np.ndarray, streaming: bool) -> _Compiled:
-        """A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own."""
+        """Return the compiled model for this input.
+
+        A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own.
+        """
         pixels = data.dtype == np.uint8
         shape = None
         with self._lock:

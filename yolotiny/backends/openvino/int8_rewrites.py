@@ -13,7 +13,7 @@ _THIN_FILTERS = 16
 
 
 def _pad_first(conv: Any) -> None:
-    """Left to pad with a zero point itself, a convolution sums all its weights again on every call."""
+    """Pad ahead of a convolution. Left to pad with a zero point itself, it sums its weights on every call."""
     op = require("openvino.opset13")
     pools = upstream(conv, 0, "MaxPool")
     steps = upstream(pools[0] if pools else conv, 0, *_DEQUANTIZE)
@@ -38,9 +38,9 @@ def _regrouped(x: Any, height: int, width: int, channels: int) -> Any:
 
 
 def _pool_two_at_once(pool: Any) -> None:
-    """Pooling costs the same for each pixel, however few its channels.
+    """Halve the work of pooling a thin layer, which costs the same for each pixel however few its channels.
 
-    So the convolution before it writes each four columns in the order 0, 2, 1, 3, and two pixels pass for one.
+    The convolution before it writes each four columns in the order 0, 2, 1, 3, and two pixels pass for one.
     """
     steps = upstream(pool, 0, *_DEQUANTIZE, *_QUANTIZE, "PRelu|Relu", "Add", "Convolution")
     if not steps or not has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):

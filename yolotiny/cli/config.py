@@ -1,0 +1,99 @@
+"""`--config FILE`: a project's flags for `freeze` and `verify`, in TOML."""
+
+import difflib
+import glob
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from yolotiny.cli.flags import option
+from yolotiny.errors import YolotinyError, gist
+
+_COMMANDS = ("freeze", "verify")
+# These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
+_PATHS = frozenset({"out", "bundle", "images", "data", "baseline", "candidate", "junit", "markdown"})
+_PATHS_OR_WORDS = frozenset({"weights", "arch", "labels"})
+
+
+def _read(path: str) -> Mapping[str, Any]:
+    from yolotiny.support.text import read_text
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise YolotinyError(f'{path} is not usable TOML: {gist(error)}. Write lines such as: size = "416"') from error
+
+
+def _flags(command: str) -> dict[str, Any]:
+    """Return a command's parameters, by their flags without the dashes."""
+    from yolotiny.cli.main import build_app
+
+    group: Any = typer.main.get_command(build_app())
+    return {one.opts[0].lstrip("-"): one for one in group.commands[command].params if one.name != "config"}
+
+
+def _spelled(key: str, value: object, parameter: Any, path: str) -> object:
+    """Turn a TOML value into what would be typed after the flag."""
+    from yolotiny.support.labels import spell_labels
+
+    if isinstance(value, bool) != bool(getattr(parameter, "is_flag", False)) or isinstance(value, dict):
+        raise YolotinyError(f"{path}: {key} cannot be {value!r}. See --help for what --{key} takes.")
+    if isinstance(value, bool):
+        return value
+    if parameter.multiple:
+        return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        if key == "labels":
+            return spell_labels([str(name) for name in value]) + ","
+        separator = {"masks": ";", "size": "x"}.get(key, ",")
+        return separator.join(",".join(map(str, item)) if isinstance(item, list) else str(item) for item in value)
+    beside = Path(path).parent / str(value).replace("\\", "/")
+    is_path = key in _PATHS or (key in _PATHS_OR_WORDS and any(beside.parent.glob(f"{glob.escape(beside.name)}*")))
+    return str(beside) if is_path and value != "demo" else str(value)
+
+
+def _require_known(path: str, key: str, known: Mapping[str, Any], where: str) -> None:
+    if key not in known:
+        (nearest,) = difflib.get_close_matches(key, list(known), 1, cutoff=0)
+        raise YolotinyError(f"{path} has the unknown key {key!r}{where}. The nearest flag is {nearest!r}.")
+
+
+def _defaults(path: str, command: str) -> dict[str, object]:
+    """Read the values for one command. A key outside any table goes to each command that has that flag."""
+    content = _read(path)
+    flags = {name: _flags(name) for name in _COMMANDS}
+    values = {}
+    for key, value in content.items():
+        if not (key in _COMMANDS and isinstance(value, dict)):
+            key = key.replace("_", "-")
+            _require_known(path, key, flags["freeze"] | flags["verify"], "")
+            values[key] = value
+    for table in _COMMANDS:
+        for key, value in content.get(table, {}).items():
+            key = key.replace("_", "-")
+            _require_known(path, key, flags[table], f" in [{table}]")
+            if table == command:
+                values[key] = value
+    own = flags[command]
+    return {own[key].name: _spelled(key, value, own[key], path) for key, value in values.items() if key in own}
+
+
+def _option(command: str) -> Any:
+    def load(context: typer.Context, path: str | None) -> None:
+        if path is not None:
+            context.default_map = _defaults(path, command)
+
+    text = "A TOML file with this project's flags. Those typed here win."
+    return option("--config", "FILE", text, callback=load, is_eager=True)
+
+
+FreezeConfig = Annotated[str | None, _option("freeze")]
+VerifyConfig = Annotated[str | None, _option("verify")]

@@ -1,0 +1,101 @@
+"""Find the files that annotations name, though their paths are often from another machine."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from yolotiny.datasets.annotations import Entry, Request, local_path
+from yolotiny.errors import YolotinyError
+from yolotiny.support.images import IMAGE_SUFFIXES
+from yolotiny.support.text import clean_name
+
+MAX_FILES_SEARCHED = 2_000_000
+# Label Studio puts eight hex digits before the name of each file that is uploaded.
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+# The folders in which annotations lie apart from their pictures, so that the search must start above them.
+_ANNOTATION_FOLDERS = ("annotations", "labels", "imagesets", "main")
+
+_Parts = tuple[str, ...]
+
+
+def _key(name: str) -> str:
+    return _UPLOAD_PREFIX.sub("", clean_name(name).casefold())
+
+
+def _ends(parts: _Parts) -> list[_Parts]:
+    """List a path's ends, the longest first."""
+    keys = (*(clean_name(part).casefold() for part in parts[:-1]), _key(parts[-1]))
+    return [keys[start:] for start in range(len(keys))]
+
+
+class Finder:
+    """Looks where a path points, and failing that for the file whose path ends in the same way for longest."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        root = (request.path if request.path.is_dir() else request.path.parent).resolve()
+        while root.name.lower() in _ANNOTATION_FOLDERS:
+            root = root.parent
+        self._roots = [root, *([request.images] if request.images else [])]
+        self._stems: dict[Path, dict[str, str]] = {}
+
+    @cached_property
+    def _by_end(self) -> dict[_Parts, list[str]]:
+        index: dict[_Parts, list[str]] = defaultdict(list)
+        seen: set[str] = set()
+        for root in map(os.path.abspath, self._roots):
+            for parent, folders, names in os.walk(root):
+                folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+                above = Path(parent).relative_to(Path(root).parent).parts
+                for name in names:
+                    if (path := os.path.join(parent, name)) not in seen:
+                        seen.add(path)
+                        for end in _ends((*above, name)):
+                            index[end].append(path)
+                if len(seen) > MAX_FILES_SEARCHED:
+                    raise YolotinyError(
+                        f"{root} holds more than {MAX_FILES_SEARCHED:,} files to search. Move the data set into a folder of its own."
+                    )
+        return index
+
+    def _by_its_end(self, written: Path) -> Path | None:
+        for end in _ends(written.parts):
+            found = self._by_end.get(end, [])
+            if len(found) > 1 and self.request.images:
+                found = [path for path in found if Path(path).is_relative_to(os.path.abspath(self.request.images))]
+            if len(found) > 1:
+                raise YolotinyError(
+                    f"{self.request.path} names {written}, which is ambiguous: it may be {' or '.join(sorted(found)[:3])}. "
+                    "Give the folder of its pictures with --images."
+                )
+            if found:
+                return Path(found[0])
+        return None
+
+    def find(self, text: str, bases: Sequence[Path]) -> Path | None:
+        """Return the file that a written path means, or None if there is none."""
+        written = local_path(text)
+        images = self.request.images
+        for base in (*([images] if images else []), *bases):
+            if os.path.isfile(found := base / written):
+                return found
+        if images and not written.is_absolute() and os.path.isfile(found := images / written.name):
+            return found
+        if written.is_absolute() and os.path.isfile(written):
+            return written
+        return self._by_its_end(written) if written.name else None
+
+    def picture_of(self, entry: Entry) -> Path | None:
+        """Return an entry's picture. One with the stem of its annotation file comes first: people rename both."""
+        if entry.file:
+            for base in [self.request.images] if self.request.images else entry.bases:
+                if base not in self._stems:
+                    names = sorted(os.listdir(base)) if base.is_dir() else []
+                    pictures = (name for name in names if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES)
+                    self._stems[base] = {os.path.splitext(name)[0]: name for name in pictures}
+                if name := self._stems[base].get(entry.file.stem):
+                    return base / name
+        return self.find(entry.picture, entry.bases)

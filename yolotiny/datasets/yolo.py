@@ -1,0 +1,124 @@
+"""YOLO text labels: one file for each picture, beside it or in a `labels` folder, with a line for each box."""
+
+import os
+import re
+from pathlib import Path
+
+from yolotiny.datasets.annotations import (
+    Annotations,
+    Entry,
+    Mark,
+    Request,
+    around,
+    child,
+    class_number,
+    content_lines,
+    files_in,
+    number,
+    split_names,
+)
+from yolotiny.datasets.class_lists import NAME_FILES, find_class_list
+from yolotiny.errors import YolotinyError
+from yolotiny.support.images import list_images
+
+# A value in a label file is a share of a side. Some tools leave boxes a little outside the picture.
+_LARGEST_SHARE = 2
+
+
+def _mark(line: str) -> Mark:
+    label, *rest = re.split(r"[\s,;]+", line)
+    values = [number(value) for value in rest]
+    if max(values, default=0) > _LARGEST_SHARE:
+        raise ValueError("its numbers are not shares")
+    # A fifth number is a detection's score. Six or more are a polygon's points.
+    if len(values) > 5:
+        return Mark(around(list(zip(values[::2], values[1::2], strict=True))), class_number(label))
+    x, y, width, height = values[:4]
+    return Mark((x - width / 2, y - height / 2, x + width / 2, y + height / 2), class_number(label))
+
+
+def yolo_marks(path: Path) -> list[Mark]:
+    """Read one label file."""
+    marks = []
+    for place, line in content_lines(path):
+        try:
+            marks.append(_mark(line))
+        except ValueError:
+            raise YolotinyError(
+                f"{path}, line {place}: {line[:60]!r} is not `class x y width height`, "
+                "in fractions of the picture. Correct it."
+            ) from None
+    return marks
+
+
+def _labels_twin(folder: Path) -> Path | None:
+    """Return the folder that has `labels` where this one has `images`, as Ultralytics and Darknet expect."""
+    parts = folder.absolute().parts
+    for place in reversed(range(len(parts))):
+        if parts[place].lower() in ("images", "jpegimages"):
+            twin = child(Path(*parts[:place]), "labels")
+            return twin.joinpath(*parts[place + 1 :]) if twin else None
+    return None
+
+
+class LabelFiles:
+    """Finds each picture's label file, and lists each folder only once."""
+
+    def __init__(self) -> None:
+        self._by_folder: dict[Path, dict[str, Path]] = {}
+
+    def of(self, picture: Path) -> Path | None:
+        folder = picture.parent
+        if folder not in self._by_folder:
+            homes = [home for home in (folder, _labels_twin(folder)) if home]
+            self._by_folder[folder] = {path.stem: path for home in homes for path in files_in(home, ".txt")}
+        return self._by_folder[folder].get(picture.stem)
+
+
+def yolo_entry(picture: Path, labels: Path | None) -> Entry:
+    """A picture without a label file shows nothing, by the convention of this format."""
+    return Entry(os.path.abspath(picture), (), yolo_marks(labels) if labels else [], relative=True)
+
+
+def _holds_boxes(path: Path) -> bool:
+    return re.match(r"\d+\s+[\d.]+\s", next(content_lines(path), (0, ""))[1]) is not None
+
+
+def _folders(request: Request) -> tuple[Path, Path] | None:
+    """Return the folder of the pictures, and that of the label files."""
+    folder = request.path
+    pictures = child(folder, "images", "JPEGImages") or folder
+    labels = child(folder, "labels") or _labels_twin(folder) or pictures
+    if folder.name.lower() == "labels":
+        pictures = child(folder / "..", "images", "JPEGImages") or folder
+    if request.split is None:
+        return request.images or pictures, labels
+    own = child(pictures, *split_names(request.split))
+    return None if own is None else (request.images or own, labels / own.name)
+
+
+def read_yolo_folder(request: Request) -> Annotations | None:
+    """Read a folder of pictures and label files."""
+    if (folders := _folders(request)) is None:
+        return None
+    home, labels = folders
+    files = {
+        os.path.splitext(os.path.relpath(path, labels))[0]: path
+        for path in files_in(labels, ".txt", deep=True)
+        if path.name.lower() not in NAME_FILES
+    }
+    pictures = list_images(home)
+    elsewhere = LabelFiles()
+    pairs = [
+        (picture, files.pop(os.path.splitext(os.path.relpath(picture, home))[0], None) or elsewhere.of(picture))
+        for picture in pictures
+    ]
+    used = {path for _, path in pairs if path}
+    orphans = [
+        stem for stem, path in files.items() if path not in used and path.absolute() not in used and _holds_boxes(path)
+    ]
+    if not used and not orphans:
+        return None
+    entries = [yolo_entry(picture, path) for picture, path in pairs]
+    entries += [Entry(os.path.abspath(home / f"{stem}.*"), (), []) for stem in orphans]
+    return Annotations("YOLO labels", entries, find_class_list(request.path, labels))

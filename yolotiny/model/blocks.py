@@ -1,0 +1,86 @@
+"""A convolution together with the tensors that it stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from yolotiny.model.layers import Conv
+from yolotiny.support.arrays import Shape
+from yolotiny.support.words import Word
+
+# A network's tensors, as float32, under the names that its blocks give them.
+Weights = Mapping[str, np.ndarray]
+
+
+class Part(Word):
+    """The tensors that a block may have, in the order of a Darknet file."""
+
+    BIAS = "bias"
+    OFFSET = "offset"
+    SCALE = "scale"
+    MEAN = "mean"
+    VARIANCE = "variance"
+    KERNEL = "kernel"
+
+    @property
+    def neutral(self) -> float:
+        """The value at which this part changes nothing. For a kernel, that holds if it is depthwise and 1x1."""
+        return 1.0 if self in (Part.SCALE, Part.VARIANCE, Part.KERNEL) else 0.0
+
+
+_NORM_SUFFIXES = {Part.OFFSET: "b_0", Part.SCALE: "w_0", Part.MEAN: "w_1", Part.VARIANCE: "w_2"}
+NORM_PARTS = tuple(_NORM_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A convolution with its bias and batch norm, under the names that Paddle 1.x gives them."""
+
+    index: int
+    conv: Conv
+    # The width of its input.
+    inputs: int
+    name: str
+    norm: str | None
+
+    @property
+    def kernel(self) -> str:
+        return f"{self.name}.w_0"
+
+    @cached_property
+    def names(self) -> dict[Part, str]:
+        """The name of each of its tensors."""
+        names = {}
+        if self.conv.bias:
+            names[Part.BIAS] = f"{self.name}.b_0"
+        if self.norm:
+            names |= {part: f"{self.norm}.{suffix}" for part, suffix in _NORM_SUFFIXES.items()}
+        names[Part.KERNEL] = self.kernel
+        return names
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each of its tensors, by name."""
+        conv = self.conv
+        kernel = (conv.filters, self.inputs // conv.groups, conv.size, conv.size)
+        return {name: kernel if part is Part.KERNEL else (conv.filters,) for part, name in self.names.items()}
+
+    @property
+    def depthwise(self) -> bool:
+        return self.conv.is_depthwise(self.inputs)
+
+    def parts(self, weights: Weights) -> dict[Part, np.ndarray]:
+        """Pick its own tensors out of a network's."""
+        return {part: weights[name] for part, name in self.names.items()}
+
+    def folded(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
+        """Return the kernel and the bias of one plain convolution that does what this block does."""
+        parts = self.parts(weights)
+        kernel = parts[Part.KERNEL]
+        bias = parts.get(Part.BIAS, np.zeros(len(kernel), np.float32))
+        if not self.norm:
+            return kernel, bias
+        gain = parts[Part.SCALE] / np.sqrt(parts[Part.VARIANCE] + np.float32(self.conv.epsilon))
+        return kernel * gain[:, None, None, None], parts[Part.OFFSET] + (bias - parts[Part.MEAN]) * gain

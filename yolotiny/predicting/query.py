@@ -1,0 +1,52 @@
+"""All that one call asks of a model, parsed once."""
+
+from dataclasses import dataclass
+
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.class_rules import ANY_CLASS, ClassesLike, ClassRules, ClassScoresLike, class_rules
+from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.tiles import check_tile, detect_tiled
+from yolotiny.support.images import ImageLike, Picture, load_picture
+
+# A picture that is cut into tiles is held whole only once, so it may be larger than others.
+MAX_TILED_PIXELS = 170_000_000
+
+
+@dataclass(frozen=True)
+class Query:
+    """The thresholds, the rules for each class, and the tiling."""
+
+    settings: Settings
+    rules: ClassRules = ANY_CLASS
+    tile: int | None = None
+    # The limit on boxes that the user gave. Without one, a tiled picture has the bundle's limit for each tile.
+    max_boxes: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        score: float | None = None,
+        nms: float | None = None,
+        max_boxes: int | None = None,
+        classes: ClassesLike | None = None,
+        class_score: ClassScoresLike | None = None,
+        agnostic: bool = False,
+        tile: int | None = None,
+    ) -> "Query":
+        chosen = settings.with_thresholds(score, nms, max_boxes)
+        return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
+
+    def load(self, engine: Engine, image: ImageLike) -> Picture:
+        """Load a picture: in full if it is to be tiled."""
+        return load_picture(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
+
+    def detect(self, engine: Engine, picture: Picture, *, streaming: bool = False) -> Detections:
+        if self.tile:
+            return detect_tiled(engine, picture, self.tile, self.settings, self.rules, self.max_boxes)
+        return engine.detect(picture, self.settings, self.rules, streaming=streaming)
+
+    def workers(self, engine: Engine) -> int:
+        """Count the pictures to work on at once. One picture's tiles already keep every core busy."""
+        return 1 if self.tile else engine.workers

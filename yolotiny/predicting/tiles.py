@@ -1,0 +1,123 @@
+"""Detect small objects in a large picture, by cutting it into overlapping tiles."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from yolotiny.errors import YolotinyError, at_least
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.class_rules import ClassRules
+from yolotiny.predicting.decoding import Candidates, labelled
+from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
+from yolotiny.support.images import Picture
+
+# A tile shares at least this much of its side with the next. Any object up to that size lies whole in some tile.
+_OVERLAP = 0.5
+_SMALLEST_TILE = 32
+MAX_TILES = 20_000
+# A box that ends within this share of a tile's side from a cut is taken to be cut by it.
+_EDGE = 0.02
+# A cut box is a part of another if this share of it lies inside.
+_INSIDE = 0.6
+
+
+@dataclass(frozen=True)
+class Area:
+    """A rectangle of a picture, in pixels."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+def _starts(length: int, tile: int) -> list[int]:
+    count = math.ceil(max(length - tile, 0) / (tile * (1 - _OVERLAP))) + 1
+    return np.linspace(0, max(length - tile, 0), count).round().astype(int).tolist()
+
+
+def check_tile(tile: int | None) -> int | None:
+    """Refuse a tile side that is too small to mean anything."""
+    return tile if tile is None else at_least("tile", tile, _SMALLEST_TILE)
+
+
+def tile_areas(width: int, height: int, tile: int) -> list[Area]:
+    """Cover a picture with evenly spaced tiles."""
+    lefts = _starts(width, tile)
+    tops = _starts(height, tile)
+    if len(lefts) * len(tops) > MAX_TILES:
+        raise YolotinyError(
+            f"Tiles of {tile} would cut {width}x{height} into {len(lefts) * len(tops):,}; "
+            f"the limit is {MAX_TILES:,}. Use larger tiles."
+        )
+    return [Area(left, top, min(left + tile, width), min(top + tile, height)) for top in tops for left in lefts]
+
+
+def _is_cut(boxes: np.ndarray, area: Area, width: int, height: int) -> np.ndarray:
+    """Say which boxes reach a side of the tile that is not a side of the picture."""
+    sides = np.array([area.left, area.top, area.right, area.bottom])
+    is_seam = sides != [0, 0, width, height]
+    margin = _EDGE * max(area.right - area.left, area.bottom - area.top)
+    return ((np.abs(boxes - sides) <= margin) & is_seam).any(1)
+
+
+def _shared_areas(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
+
+
+def _merged(found: Candidates, cut: np.ndarray, tiles: np.ndarray, nms: float, agnostic: bool) -> Candidates:
+    """Keep one box for each object. One that a tile saw whole wins, and the pieces of a larger one are joined."""
+    boxes, scores, class_ids = found
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    left = np.ones(len(scores), bool)
+    kept = []
+    for place in np.lexsort((-scores, cut)):
+        if not left[place]:
+            continue
+        left[place] = False
+        kept.append(place)
+        while True:
+            near = np.flatnonzero(left & (boxes[:, 0] < boxes[place, 2]) & (boxes[:, 2] > boxes[place, 0]))
+            near = near[tiles[near] != tiles[place]]
+            shared = _shared_areas(boxes[place], boxes[near])
+            alike = (class_ids[near] == class_ids[place]) | agnostic
+            same = alike & (shared > nms * (areas[place] + areas[near] - shared))
+            # A piece of an object is easily taken for another class.
+            piece = cut[near] & (shared > _INSIDE * areas[near]) & (alike | ~cut[place])
+            joins = cut[place] & alike & (shared > _OVERLAP / 2 * np.minimum(areas[near], areas[place]))
+            left[near[same | piece | joins]] = False
+            if not joins.any():
+                break
+            pieces = boxes[[place, *near[joins]]]
+            boxes[place] = [*pieces[:, :2].min(0), *pieces[:, 2:].max(0)]
+            areas[place] = (boxes[place, 2:] - boxes[place, :2]).prod()
+    kept.sort(key=lambda place: -scores[place])
+    return boxes[kept], scores[kept], class_ids[kept]
+
+
+def _tile_detections(
+    engine: Engine, picture: Picture, areas: Sequence[Area], settings: Settings, rules: ClassRules
+) -> Iterator[Detections]:
+    # These are views, so only the tiles in flight are ever copied.
+    tiles = (picture.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
+    return engine.stream(tiles, settings, rules)
+
+
+def detect_tiled(
+    engine: Engine, picture: Picture, tile: int, settings: Settings, rules: ClassRules, most: int | None
+) -> Detections:
+    """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
+    areas = tile_areas(picture.width, picture.height, tile)
+    columns = []
+    for number, (area, one) in enumerate(
+        zip(areas, _tile_detections(engine, picture, areas, settings, rules), strict=True)
+    ):
+        boxes = one.boxes + np.array([area.left, area.top] * 2, np.float32)
+        cut = _is_cut(boxes, area, picture.width, picture.height)
+        columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
+    boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
+    merged = _merged((boxes, scores, class_ids), cut, numbers, settings.nms, rules.agnostic)
+    return labelled(merged, settings, picture.width, picture.height)[:most]

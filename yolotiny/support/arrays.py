@@ -1,0 +1,25 @@
+"""Small helpers for arrays and sequences."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+Shape = tuple[int, ...]
+T = TypeVar("T")
+
+
+def payload(array: np.ndarray) -> memoryview:
+    """Return an array's values as bytes, without a copy where they lie in order."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """Pick at most `most` items, spread from the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)
+    return [items[place] for place in places]
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    """Return 1 / (1 + exp(-x)), without overflow."""
+    return 1 / (1 + np.exp(np.minimum(-x, 80)))

@@ -1,0 +1,130 @@
+"""Time a bundle on each backend and in each kept precision."""
+
+import itertools
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.backends.plans import Plan, obstacle, parse_device
+from yolotiny.backends.selection import AUTO
+from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.bundle.variants import FP32, PRECISION_WORDS, BackendName, Precision
+from yolotiny.errors import DamagedBundleError, YolotinyError, at_least, choose, gist, log
+from yolotiny.measuring.timing import STAGES, images_per_second, sample_images, stage_times
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support import machine
+from yolotiny.support.files import PathLike
+
+# The peak that getrusage reports would include the parent's.
+_FIRST_RESULT = """
+import os, sys, yolotiny
+bundle, image, backend, device, precision, threads = sys.argv[1:]
+yolotiny.Predictor(bundle, backend, device, precision, int(threads))(image)
+status = open("/proc/self/status").read() if os.path.exists("/proc/self/status") else ""
+print("peak", *status.partition("VmHWM:")[2].split()[:1], flush=True)
+os._exit(0)
+"""
+
+
+def cold_start(engine: Engine, image: Path) -> tuple[float, float | None]:
+    """Measure the seconds from the start of a new process to its first result, and its peak memory in MB."""
+    plan = engine.plan
+    arguments = map(str, (engine.bundle.path, image, plan.backend, plan.device, plan.precision, engine.threads))
+    start = time.perf_counter()
+    child = subprocess.run(
+        [sys.executable, "-c", _FIRST_RESULT, *arguments], capture_output=True, text=True, check=False
+    )
+    seconds = time.perf_counter() - start
+    peak = child.stdout.rpartition("peak")[2].strip()
+    if child.returncode:
+        raise YolotinyError(
+            f"{engine.bundle.path} did not run on {plan.backend} in a new process: {gist(child.stderr)}"
+        )
+    return seconds, int(peak) * 1024 / 1e6 if peak else None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One backend in one precision."""
+
+    backend: str
+    device: str
+    precision: str
+    median_ms: float
+    p99_ms: float
+    images_per_second: float
+    stages_ms: dict[str, float]
+    cold_start_s: float
+    memory_mb: float | None
+
+
+@dataclass(frozen=True)
+class Timings:
+    machine: str
+    runs: int
+    rows: list[Timing]
+
+
+def _time(engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
+    times = stage_times(engine, paths, runs)
+    seconds, memory = cold_start(engine, paths[0])
+    return Timing(
+        backend=engine.plan.backend.value,
+        device=engine.plan.device,
+        precision=str(engine.plan.precision),
+        median_ms=float(np.median(times.sum(1))),
+        p99_ms=float(np.percentile(times.sum(1), 99)),
+        images_per_second=images_per_second([engine], paths, runs)[0],
+        stages_ms=dict(zip(STAGES, np.median(times, 0).tolist(), strict=True)),
+        cold_start_s=seconds,
+        memory_mb=memory,
+    )
+
+
+def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: EngineChoices) -> list[EngineChoices]:
+    """List what to time. If nothing can be tried, one choice stays, so that its refusal is heard."""
+    backends = [choose("--backend", backend, (AUTO, *BackendName))] if backend else list(BackendName)
+    kept = dict.fromkeys(str(one) for one in (FP32, *(variant.precision for variant in bundle.manifest.variants)))
+    precisions = [choose("--precision", precision, (AUTO, *PRECISION_WORDS))] if precision else list(kept)
+    gpus = parse_device(base.device) or ()
+    pairs = list(itertools.product(backends, precisions))
+    possible = [
+        (name, word)
+        for name, word in pairs
+        if AUTO in (name, word) or obstacle(bundle, Plan(BackendName(name), Precision.parse(word), gpus)) is None
+    ]
+    return [replace(base, backend=name, precision=word) for name, word in possible or pairs[:1]]
+
+
+def bench(
+    bundle: PathLike,
+    images: PathLike | None,
+    runs: int,
+    backend: str | None,
+    device: str,
+    precision: str | None,
+    threads: int | None,
+) -> Timings:
+    """Time every backend and kept precision, or only those that are named."""
+    opened = open_bundle(bundle)
+    paths = sample_images(images)
+    at_least("--runs", runs, 1)
+    rows = []
+    refusals = {}
+    for choices in _choices(opened, backend, precision, EngineChoices(device=device, threads=threads)):
+        try:
+            rows.append(_time(Engine(opened, choices), paths, runs))
+        except DamagedBundleError:
+            raise
+        except YolotinyError as error:
+            refusals[choices] = error
+    if not rows:
+        raise next(iter(refusals.values()))
+    for choices, refusal in refusals.items():
+        log.warning("Skipped %s in %s: %s", choices.backend, choices.precision, refusal)
+    return Timings(machine.describe(), runs, rows)
