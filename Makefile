@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-paddle2 test-install fuzz
+.PHONY: demo test lint test-paddle2 test-paddle-lite test-gpu test-extras test-install fuzz
 
 demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
@@ -20,6 +20,22 @@ lint: .venv/.dev
 test-paddle2: .venv-paddle2/.ready
 	.venv-paddle2/bin/python -m pytest tests/tasks/test_freeze.py tests/exporting tests/test_real_weights.py
 
+# Paddle Lite has a wheel for Python 3.10 only.
+PYTHON_3_10 ?= python3.10
+test-paddle-lite: .venv-lite/.ready
+	.venv-lite/bin/python -m pytest tests/exporting/test_export.py -k paddle-lite
+
+GPU_BIN ?= .venv-gpu/bin
+test-gpu:
+	@nvidia-smi --list-gpus || { echo "make test-gpu needs an NVIDIA card, and nvidia-smi finds none."; exit 1; }
+	test -x $(GPU_BIN)/python || $(MAKE) .venv-gpu/.ready
+	$(GPU_BIN)/python -m pytest tests/gpu
+	$(GPU_BIN)/python benchmarks/gpu_speed.py
+
+# Resolves every extra for each platform, without installing it.
+test-extras: .venv/.dev
+	$(BIN)/python tests/resolve_extras.py
+
 # Installs a built wheel and a git URL of the last commit, each outside the checkout. PYTHON chooses the interpreter.
 test-install:
 	bash tests/install.sh $(PYTHON)
@@ -36,10 +52,21 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --editable ".[cpu,ray,dev]"
+	$(BIN)/pip install --quiet --editable ".[cpu,ray,edge,video,dali,dev]"
 	touch $@ .venv/.cpu
 
 .venv-paddle2/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-paddle2
 	.venv-paddle2/bin/pip install --quiet --editable ".[gpu]" paddlepaddle-gpu==2.6.2 pytest hypothesis
+	touch $@
+
+
+.venv-lite/.ready: setup.cfg
+	$(PYTHON_3_10) -m venv .venv-lite
+	.venv-lite/bin/pip install --quiet --editable ".[cpu,edge]" pytest hypothesis
+	touch $@
+
+.venv-gpu/.ready: setup.cfg
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --editable ".[cuda,dali,eval]" pytest hypothesis httpx psutil
 	touch $@

@@ -1,12 +1,18 @@
 """How the GPU adapters drive ONNX Runtime, with a stand-in that computes on the CPU. No GPU is involved."""
 
+import os
+from contextlib import suppress
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tests.helpers import IMAGES
 from yolotiny import Predictor, YolotinyError
 from yolotiny.backends.cuda_backend import CUDA, TENSORRT
+from yolotiny.backends.paddle_backend import require_card
 from yolotiny.support.extras import require
+from yolotiny.support.images import load_image
 
 
 @pytest.fixture
@@ -36,18 +42,65 @@ def sessions(monkeypatch):
 
         def run_with_iobinding(self, binding):
             self.runs += 1
+            if self.providers[0][1]["device_id"] == 1 and os.environ.get("NO_CUDNN"):
+                raise RuntimeError("cuDNN failed to load")
             self.inner.run_with_iobinding(binding.inner)
 
     monkeypatch.setattr(runtime, "get_available_providers", lambda: [TENSORRT, CUDA])
     monkeypatch.setattr(runtime, "preload_dlls", lambda: None)
     monkeypatch.setattr(runtime, "InferenceSession", Session)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    monkeypatch.setattr("yolotiny.predicting.engine.card_decoder", lambda _: None)
     return made
 
 
-def test_a_stream_is_spread_over_the_cards(bundle, sessions):
+def test_a_stream_is_spread_over_the_cards_in_batches(bundle, sessions):
     found = list(Predictor(bundle, device="0,1").stream(IMAGES))
-    assert [(session.providers[0][1]["device_id"], session.runs) for session in sessions] == [(0, 12), (1, 12)]
-    assert [len(one) for one in found] == [len(one) for one in Predictor(bundle, "opencv", "cpu").batch(IMAGES)]
+    # One run proves each card, and one takes its batch.
+    assert [(session.providers[0][1]["device_id"], session.runs) for session in sessions] == [(0, 2), (1, 2)]
+    for one, expected in zip(found, Predictor(bundle, "opencv", "cpu").batch(IMAGES), strict=True):
+        np.testing.assert_allclose(one.boxes, expected.boxes, atol=0.01)
+
+
+def test_bytes_go_to_the_card_and_only_likely_cells_come_back(bundle, sessions):
+    Predictor(bundle, device=0)
+    session = sessions[0].inner
+    assert session.get_inputs()[0].type == "tensor(uint8)"
+    pixels = np.ascontiguousarray(load_image(IMAGES[0])[None, :256, :256, ::-1])
+    _, values = session.run(None, {"pixels": pixels, "objectness_floor": np.zeros(1, np.float32)})
+    assert 0 < len(values) < 20
+
+
+@pytest.mark.parametrize(("precision", "tf32"), [("fp32", 0), ("fp16", 0), ("tf32", 1)])
+def test_tf32_is_off_unless_asked_for_and_the_search_is_quick(bundle, sessions, precision, tf32):
+    Predictor(bundle, device=0, precision=precision)
+    assert sessions[0].providers == [(CUDA, {"device_id": 0, "use_tf32": tf32, "cudnn_conv_algo_search": "HEURISTIC"})]
+
+
+def test_a_provider_that_starts_but_cannot_compute_is_refused_and_auto_says_so(bundle, sessions, monkeypatch, caplog):
+    monkeypatch.setenv("NO_CUDNN", "1")
+    with pytest.raises(YolotinyError, match=r"started, but cannot compute.*cuDNN"):
+        Predictor(bundle, device=1)
+    monkeypatch.setattr("yolotiny.backends.selection.has_gpu_driver", lambda: True)
+    monkeypatch.setattr(require("onnxruntime"), "get_available_providers", list)
+    assert Predictor(bundle).device == "cpu"
+    assert "Using the CPU" in caplog.text
+
+
+def test_paddles_cuda_11_build_is_refused_on_a_card_that_it_has_no_code_for():
+    paddle = mock.Mock(__version__="2.6.2", **{"version.cuda.return_value": "11.8"})
+    paddle.device.cuda.device_count.return_value = 1
+    paddle.device.cuda.get_device_capability.return_value = (8, 6)
+    require_card(paddle, 0)
+    paddle.device.cuda.get_device_capability.return_value = (9, 0)
+    with pytest.raises(YolotinyError, match=r"Paddle 2\.6\.2.*no code for this card.*yolotiny\[cuda\]"):
+        require_card(paddle, 0)
+
+
+def test_paddle_turns_tf32_off_before_it_touches_a_card(bundle, sessions):
+    with suppress(YolotinyError):
+        Predictor(bundle, "paddle", 0)
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
 
 
 def test_a_provider_that_does_not_start_is_an_error(bundle, sessions):
@@ -64,5 +117,9 @@ def test_each_model_has_its_own_tensorrt_engines(bundle, letterboxed, sessions):
     for path in (bundle, letterboxed):
         Predictor(path, "tensorrt", precision="fp16")
     first, second = (session.providers[0][1] for session in sessions)
-    assert first["trt_fp16_enable"]
+    assert (first["trt_fp16_enable"], os.environ["NVIDIA_TF32_OVERRIDE"]) == (True, "0")
+    assert (first["trt_profile_min_shapes"], first["trt_profile_max_shapes"]) == (
+        "pixels:1x32x32x3",
+        "pixels:16x256x256x3",
+    )
     assert first["trt_engine_cache_path"] != second["trt_engine_cache_path"]

@@ -1,25 +1,23 @@
+from collections import Counter
+
 import pytest
 from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.helpers import IMAGES
+from tests.helpers import IMAGES, LABELS
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.cluster.serving import _answer
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.serving.routes import build_api, token_digest
+from yolotiny.serving.options import ServeOptions
+from yolotiny.serving.routes import build_api
 
 PICTURE = IMAGES[1].read_bytes()
 
 
 @pytest.fixture(scope="module")
 def client(letterboxed):
-    engine = Engine(open_bundle(letterboxed), EngineChoices())
-
-    async def detect(*request):
-        return _answer(engine, [request])[0]
-
-    return TestClient(
-        build_api(detect, dict, token_digest("s3cret"), 100_000), headers={"Authorization": "Bearer s3cret"}
-    )
+    limits = ServeOptions("", token="s3cret", max_body_mb=0.1).limits
+    api = build_api(Engine(open_bundle(letterboxed), EngineChoices()), limits)
+    return TestClient(api, headers={"Authorization": "Bearer s3cret"})
 
 
 def test_a_body_or_a_form_gives_predicts_json(client, cli, letterboxed):
@@ -39,6 +37,7 @@ def test_a_body_or_a_form_gives_predicts_json(client, cli, letterboxed):
         ({"content": str(IMAGES[0])}, 400),
         ({"json": {"url": "http://127.0.0.1:9/a.jpg"}}, 400),
         ({"content": PICTURE, "params": {"score": "nan"}}, 400),
+        ({"content": PICTURE, "params": {"classes": "sqare"}}, 400),
         ({"content": b"--x", "headers": {"content-type": "multipart/form-data"}}, 400),
         ({"content": bytes(100_001)}, 413),
         ({"content": iter([bytes(60_000)] * 2)}, 413),
@@ -54,3 +53,30 @@ def test_only_health_and_the_documentation_are_open(client):
     statuses = [client.get(path, headers={"Authorization": ""}).status_code for path in ("/health", "/docs", "/model")]
     assert statuses == [200, 200, 401]
     assert client.get("/openapi.json").json()["paths"].keys() == {"/predict", "/health", "/model"}
+
+
+def test_classes_on_the_route(client):
+    def labels(query):
+        return sorted(
+            found["label"] for found in client.post(f"/predict?{query}", content=PICTURE).json()["detections"]
+        )
+
+    assert set(labels("")) == set(LABELS)
+    assert set(labels("classes=square,triangle&class_score=triangle=1")) == {"square"}
+
+
+def test_metrics_count_the_answers(client):
+    def counts():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        return Counter({(one.name, *one.labels.values()): one.value for family in families for one in family.samples})
+
+    before = counts()
+    client.post("/predict", content=PICTURE)
+    client.post("/predict", content=b"junk")
+    added = counts() - before
+    keys = [
+        ("yolotiny_requests_total", "200"),
+        ("yolotiny_requests_total", "400"),
+        ("yolotiny_detections_total", "circle"),
+    ]
+    assert [added[key] for key in keys] == [1, 1, 2]

@@ -49,6 +49,8 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_model(cli, bundle, 
     graph = onnx.load(tmp_path / "d/yolotiny/1/model.onnx").graph
     assert config.max_batch_size > 1
     assert config.HasField("dynamic_batching")
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, cuda.parameters["use_tf32"]) == ("cuda", "0")
     for entry, value in zip([*config.input, *config.output], [*graph.input, *graph.output], strict=True):
         tensor = value.type.tensor_type
         assert (entry.name, schema.DataType.Name(entry.data_type)) == (

@@ -1,5 +1,4 @@
 import json
-import sys
 from collections import Counter
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,7 @@ from typer.core import TyperCommand
 
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
+from yolotiny.cli.process import prepare_to_predict
 from yolotiny.errors import YolotinyError, log
 
 _MANY = "Large jobs"
@@ -98,13 +98,9 @@ def command(
     from yolotiny.bundle.bundle import open_bundle
     from yolotiny.predicting.engine import EngineChoices
     from yolotiny.predicting.query import Query
-    from yolotiny.support.machine import tune_allocator
     from yolotiny.tasks.predict import Job, local_rows
 
-    # Loading frees several copies of the weights.
-    tune_allocator(keep_freed=False)
-    # OpenVINO would import its model converter, which is slow and is not used here.
-    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+    prepare_to_predict()
     opened = open_bundle(bundle).require_sealed()
     query = Query.of(opened.settings, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
+from yolotiny.cli.process import prepare_to_predict
 
 _LOAD = "Load"
 
@@ -13,7 +14,9 @@ def command(
     token: Annotated[
         str | None, option("--token", "TEXT", "Require this bearer token.", envvar="YOLOTINY_TOKEN")
     ] = None,
-    replicas: Annotated[int, option("--replicas", "N", "Copies of the model.", _LOAD, min=1)] = 1,
+    replicas: Annotated[
+        int, option("--replicas", "N", "Copies of the model. More than one needs Ray.", _LOAD, min=1)
+    ] = 1,
     max_batch: Annotated[int, option("--max-batch", "N", "The most images a replica takes at once.", _LOAD, min=1)] = 8,
     max_queue: Annotated[int, option("--max-queue", "N", "Waiting requests beyond this get 503.", _LOAD, min=1)] = 64,
     max_body_mb: Annotated[float, option("--max-body-mb", "MB", "Larger requests get 413.", _LOAD, min=0.001)] = 20,
@@ -22,8 +25,18 @@ def command(
     precision: flags.Precision = "auto",
     threads: flags.Threads = None,
 ) -> None:
-    """Verify a bundle, and serve it over HTTP on Ray Serve."""
-    from yolotiny.cluster.serving import ServeOptions, serve
+    """Verify a bundle, and serve it over HTTP."""
+    from yolotiny.serving.options import ServeOptions
 
-    load = (replicas, max_batch, max_queue, max_body_mb)
-    serve(ServeOptions(bundle, token, *load, backend, device, precision, threads), host, port)
+    prepare_to_predict()
+    options = ServeOptions(
+        bundle, token, replicas, max_batch, max_queue, max_body_mb, backend, device, precision, threads
+    )
+    if replicas > 1:
+        from yolotiny.cluster.serving import serve_replicas
+
+        serve_replicas(options, host, port)
+    else:
+        from yolotiny.serving.server import serve
+
+        serve(options, host, port)

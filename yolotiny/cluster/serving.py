@@ -1,170 +1,102 @@
-"""`serve`: the HTTP interface on Ray Serve, which supplies the replicas, the batching and the queue."""
+"""The HTTP service on Ray Serve, which supplies the replicas and spreads them over a cluster."""
 
-import asyncio
 import logging
 import os
 import signal
-import socket
 import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
-from yolotiny.errors import YolotinyError, gist, log
-from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.predicting.results import Row
-from yolotiny.support.extras import require
-from yolotiny.support.images import encode_image
+from yolotiny.errors import YolotinyError, gist
+from yolotiny.predicting.engine import EngineChoices
+from yolotiny.serving.options import Limits, ServeOptions
+from yolotiny.serving.server import announce, listen
+from yolotiny.support.extras import require, require_installed
+from yolotiny.support.images import Picture
 from yolotiny.support.machine import usable_cores
-from yolotiny.support.overlap import ordered_map
-from yolotiny.tasks.verify import require_verified
+from yolotiny.tasks.verify import proven_engine, require_verified
 
-_Request = tuple[bytes, float | None, float | None]
-
-
-@dataclass(frozen=True)
-class ServeOptions:
-    bundle: str
-    token: str | None = None
-    replicas: int = 1
-    max_batch: int = 8
-    max_queue: int = 64
-    max_body_mb: float = 20
-    backend: str = "auto"
-    device: str = "auto"
-    precision: str = "auto"
-    threads: int | None = None
-
-
-def _answer(engine: Engine, requests: list[_Request]) -> list[Row]:
-    def one(request: _Request) -> Row:
-        data, score, nms = request
-        try:
-            picture = engine.load(data)
-        except YolotinyError as error:
-            return {"error": str(error)}
-        return engine.detect(
-            picture, engine.settings.with_thresholds(score, nms, None), streaming=len(requests) > 1
-        ).to_json()
-
-    return list(ordered_map(one, requests, engine.workers))
+# Each replica has a queue of its own, which an upload joins only when it is complete. So Ray's must not be the limit.
+_MOST_CONNECTIONS = 10_000
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 def _keep_replica_port_private() -> None:
-    """Once it is constructed, a replica opens a port for other replicas on every interface, with no authentication."""
+    """Bind to loopback the port that a replica opens for other replicas, on every interface and with no password."""
     replica = require("ray.serve._private.replica")
     if bind := getattr(replica, "add_port_to_grpc_server", None):
         replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
 
 
-def _replica_class(max_batch: int, digest: bytes | None, max_bytes: int) -> Any:
-    serve = require("ray.serve", "Serving")
-
+def _replica_class(limits: Limits) -> Any:
     class Detector:
         def __init__(self, files: dict[str, bytes], choices: EngineChoices, one_machine: bool) -> None:
             if one_machine:
                 _keep_replica_port_private()
             self.engine = unpack(files, choices)
-            # Compile both routes now, so that no request waits for that.
-            blank = encode_image(np.zeros((8, 8, 3), np.uint8), ".png"), None, None
-            for count in (1, 2):
-                _answer(self.engine, [blank] * count)
-
-        def describe(self) -> dict[str, Any]:
-            content = self.engine.bundle.manifest.to_json()
-            plan = self.engine.plan
-            keys = ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds", "sha256")
-            return {
-                **{key: content[key] for key in keys},
-                "backend": plan.backend,
-                "device": plan.device,
-                "precision": str(plan.precision),
-            }
-
-        # With no wait, a lone request goes at once, and those that arrive meanwhile form the next batch.
-        @serve.batch(max_batch_size=max_batch, batch_wait_timeout_s=0)
-        async def detect(self, requests: list[_Request]) -> list[Row]:
-            return await asyncio.to_thread(_answer, self.engine, requests)
+            # Compile now, so that no request waits for that.
+            blank = Picture.of(np.zeros((8, 8, 3), np.uint8))
+            self.engine.detect(blank, self.engine.settings, streaming=True)
 
         def __serve_build_asgi_app__(self) -> Any:
             from yolotiny.serving.routes import build_api
 
-            return build_api(lambda data, score, nms: self.detect((data, score, nms)), self.describe, digest, max_bytes)
+            return build_api(self.engine, limits)
 
-    return serve.ingress()(Detector)
+    return require("ray.serve").ingress()(Detector)
 
 
 def _application(options: ServeOptions, *, one_machine: bool) -> Any:
     serve = require("ray.serve", "Serving")
-    (gpus, device) = gpus_for(options.device)
-    from yolotiny.serving.routes import token_digest
-
+    gpus, device = gpus_for(options.device)
     threads = options.threads or max(1, usable_cores() // options.replicas)
-    digest = token_digest(options.token) if options.token else None
     deployment = serve.deployment(
-        _replica_class(options.max_batch, digest, int(options.max_body_mb * 1e6)),
+        _replica_class(options.limits),
         num_replicas=options.replicas,
-        max_ongoing_requests=2 * options.max_batch,
-        max_queued_requests=options.max_queue,
+        max_ongoing_requests=_MOST_CONNECTIONS,
         ray_actor_options={"num_cpus": min(threads, usable_cores() / options.replicas), "num_gpus": gpus},
-        logging_config={"log_level": "ERROR", "enable_access_log": False},
+        logging_config=_QUIET,
     )
-    return deployment.bind(
-        pack(open_bundle(options.bundle)),
-        EngineChoices(options.backend, device, options.precision, threads),
-        one_machine,
-    )
+    choices = EngineChoices(options.backend, device, options.precision, threads)
+    return deployment.bind(pack(open_bundle(options.bundle)), choices, one_machine)
 
 
-def application(arguments: dict[str, Any]) -> Any:
-    """The `import_path` of a Ray Serve config; its `args` are the flags of `yolotiny serve`."""
-    options = ServeOptions(**{"token": os.environ.get("YOLOTINY_TOKEN"), **arguments})
+def application(arguments: Mapping[str, Any]) -> Any:
+    """Build the application for a Ray Serve config, whose `args` are the flags of `yolotiny serve`."""
+    options = ServeOptions(**{"token": os.environ.get("YOLOTINY_TOKEN") or None, **arguments})
     require_verified(options.bundle, "served")
     return _application(options, one_machine=False)
 
 
-def _require_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise YolotinyError(
-            f"{host}:{port} cannot be listened on: {error.strerror}. Choose another --host or --port."
-        ) from error
-
-
-def serve(options: ServeOptions, host: str, port: int) -> None:
-    """Serve until interrupted or terminated."""
-    if options.token is not None and not options.token.strip():
-        raise YolotinyError("--token is empty, which would let everyone in. Give a token, or leave the flag out.")
-    _require_free(host, port)
-    require_verified(options.bundle, "served")
+def serve_replicas(options: ServeOptions, host: str, port: int) -> None:
+    """Serve several replicas on a private Ray, until interrupted or terminated."""
+    require_installed("ray", "Serving more than one replica")
+    listen(host, port).close()
+    gpus, device = gpus_for(options.device)
     # A choice that cannot run is far easier to understand here than from inside a replica.
-    Engine(
-        open_bundle(options.bundle),
-        EngineChoices(options.backend, gpus_for(options.device)[1], options.precision, options.threads),
-    )
-    if host not in ("127.0.0.1", "localhost", "::1") and not options.token:
-        log.warning("Listening on %s without a token: anyone who can reach it can use it.", host)
+    proven_engine(options.bundle, EngineChoices(options.backend, device, options.precision, options.threads))
     stop = threading.Event()
     with ray_session(None) as ray:
         ray_serve = require("ray.serve", "Serving")
         # Requests are answered a moment before `run` returns, so a signal may come at any time from here.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        if gpus_for(options.device)[0] * options.replicas > (cards := ray.cluster_resources().get("GPU", 0)):
+        if gpus * options.replicas > (cards := ray.cluster_resources().get("GPU", 0)):
             raise YolotinyError(
                 f"{options.replicas} replicas need a GPU each, and there are {cards:g}. Lower --replicas."
             )
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:
-            quiet = {"log_level": "ERROR", "enable_access_log": False}
-            ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+            ray_serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
             ray_serve.run(_application(options, one_machine=True), name="yolotiny")
         except RuntimeError as error:
             raise YolotinyError(f"{options.bundle} could not be served: {gist(error)}") from error
-        log.info("Serving %s at http://%s:%d (POST /predict; see /docs). Ctrl-C stops it.", options.bundle, host, port)
-        stop.wait()
+        announce(options, host, port)
+        # On Windows, a wait without a timeout does not see Ctrl-C.
+        while not stop.wait(1):
+            pass
         ray_serve.shutdown()

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from yolotiny.datasets.annotations import Entry, Request, local_path
-from yolotiny.errors import YolotinyError
+from yolotiny.datasets.annotations import Entry, Request, child, local_path
+from yolotiny.errors import YolotinyError, some
 from yolotiny.support.images import IMAGE_SUFFIXES
 from yolotiny.support.text import clean_name
 
@@ -57,45 +57,60 @@ class Finder:
                             index[end].append(path)
                 if len(seen) > MAX_FILES_SEARCHED:
                     raise YolotinyError(
-                        f"{root} holds more than {MAX_FILES_SEARCHED:,} files to search. Move the data set into a folder of its own."
+                        f"{root} holds more than {MAX_FILES_SEARCHED:,} files to search. "
+                        "Move the data set into a folder of its own."
                     )
         return index
 
     def _by_its_end(self, written: Path) -> Path | None:
-        for end in _ends(written.parts):
+        for end in _ends(written.parts) if written.name else ():
             found = self._by_end.get(end, [])
             if len(found) > 1 and self.request.images:
                 found = [path for path in found if Path(path).is_relative_to(os.path.abspath(self.request.images))]
             if len(found) > 1:
                 raise YolotinyError(
-                    f"{self.request.path} names {written}, which is ambiguous: it may be {' or '.join(sorted(found)[:3])}. "
+                    f"{self.request.path} names {written}, which is ambiguous: it may be {some(sorted(found), 3)}. "
                     "Give the folder of its pictures with --images."
                 )
             if found:
                 return Path(found[0])
         return None
 
+    def _where_it_points(self, written: Path, bases: Sequence[Path]) -> Path | None:
+        images = self.request.images
+        places = [base / written for base in ([images, *bases] if images else bases)]
+        if written.is_absolute():
+            places.append(written)
+        elif images:
+            places.append(images / written.name)
+        return next((place for place in places if os.path.isfile(place)), None)
+
     def find(self, text: str, bases: Sequence[Path]) -> Path | None:
         """Return the file that a written path means, or None if there is none."""
         written = local_path(text)
-        images = self.request.images
-        for base in (*([images] if images else []), *bases):
-            if os.path.isfile(found := base / written):
-                return found
-        if images and not written.is_absolute() and os.path.isfile(found := images / written.name):
-            return found
-        if written.is_absolute() and os.path.isfile(written):
-            return written
-        return self._by_its_end(written) if written.name else None
+        return self._where_it_points(written, bases) or self._by_its_end(written)
 
-    def picture_of(self, entry: Entry) -> Path | None:
-        """Return an entry's picture. One with the stem of its annotation file comes first: people rename both."""
-        if entry.file:
-            for base in [self.request.images] if self.request.images else entry.bases:
-                if base not in self._stems:
-                    names = sorted(os.listdir(base)) if base.is_dir() else []
-                    pictures = (name for name in names if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES)
-                    self._stems[base] = {os.path.splitext(name)[0]: name for name in pictures}
-                if name := self._stems[base].get(entry.file.stem):
-                    return base / name
-        return self.find(entry.picture, entry.bases)
+    def _with_same_stem(self, file: Path, bases: Sequence[Path]) -> Path | None:
+        """Return the picture that has the stem of its annotation file. People rename both, and leave the content."""
+        for base in [self.request.images] if self.request.images else bases:
+            if base not in self._stems:
+                names = sorted(os.listdir(base)) if base.is_dir() else []
+                pictures = (name for name in names if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES)
+                self._stems[base] = {os.path.splitext(name)[0]: name for name in pictures}
+            if name := self._stems[base].get(file.stem):
+                return base / name
+        return None
+
+    def pictures_of(self, entries: Sequence[Entry]) -> list[Path | None]:
+        """Return each entry's picture, or None for one that is missing."""
+        written = [local_path(entry.picture) for entry in entries]
+        found = [
+            (entry.file and self._with_same_stem(entry.file, entry.bases)) or self._where_it_points(path, entry.bases)
+            for entry, path in zip(entries, written, strict=True)
+        ]
+        # Where a folder was found as written, a namesake in another, such as another split's, is not the picture.
+        homes = {path.parent: picture.parent for path, picture in zip(written, found, strict=True) if picture}
+        for place, path in enumerate(written):
+            if found[place] is None:
+                found[place] = child(homes[path.parent], path.name) if path.parent in homes else self._by_its_end(path)
+        return found

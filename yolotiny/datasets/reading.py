@@ -108,8 +108,7 @@ def _class_names(annotations: Annotations, source: PathLike) -> tuple[str, ...] 
 
 
 def _pictures(request: Request, entries: Sequence[Entry]) -> list[Path]:
-    finder = Finder(request)
-    found = [finder.picture_of(entry) for entry in entries]
+    found = Finder(request).pictures_of(entries)
     if missing := [entry.picture for entry, path in zip(entries, found, strict=True) if path is None]:
         raise YolotinyError(
             f"{request.path} names {len(missing)} images that are missing: {some(missing, 20)}. "
@@ -168,7 +167,7 @@ def read_dataset(source: PathLike, images: PathLike | None = None, split: str | 
         sample = Sample(
             picture, boxes, np.array(class_ids, int), np.array([mark.ignored for mark in entry.marks], bool)
         )
-        has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         skipped += int((~has_area).sum())
         samples.append(sample.only(has_area))
     if not any(len(sample.boxes) for sample in samples):

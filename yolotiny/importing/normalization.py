@@ -19,6 +19,8 @@ from yolotiny.support.images import load_image
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
 _CLEAR_RATIO = 3
+# Pictures unlike the training set favour some candidate too, but fit none as well as this.
+_WORST_FIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,11 @@ def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
     (normalize, order), best = min(scores.items(), key=lambda entry: entry[1])
     lead = min(score for (other, _), score in scores.items() if other != normalize) / best
     order_lead = min((scores[normalize, other] for other in orders if other != order), default=0) / best
-    clear = lead >= _CLEAR_RATIO
-    order_clear = min(lead, order_lead) >= _CLEAR_RATIO
+    clear = lead >= _CLEAR_RATIO and best < _WORST_FIT
+    order_clear = clear and order_lead >= _CLEAR_RATIO
     text = f"On {len(canvases)} images, normalize={normalize.name} fits {lead:.1f} times better than the next"
+    if best >= _WORST_FIT:
+        text += ", and none fits well"
     notes = [Note(text + ("." if clear else ": not clear. Give pictures more like the training set."), clear)]
     if steps.planes == 3:
         text = f"channels={order} fits {order_lead:.1f} times better than the other order"

@@ -107,7 +107,7 @@ class PaddleOperations(Operations[PaddleTensor]):
     def _padded(self, x: PaddleTensor, pool: MaxPool | AveragePool) -> tuple[PaddleTensor, int | list[int]]:
         """Return the pool's input, and the padding that is left for the pool itself."""
         if pool.zero_padded:
-            return self.functional.pad(x, [0, 0, 0, 0, *pool.pads, *pool.pads]), 0
+            return self.functional.pad(x, [*pool.pads, *pool.pads]), 0
         return x, _padding(pool)
 
     def max_pool(self, x: PaddleTensor, pool: MaxPool) -> PaddleTensor:

@@ -75,7 +75,7 @@ def class_rules(
 ) -> ClassRules:
     """Parse the user's choices. An unknown class is refused with the nearest name."""
     if classes is None and not class_score:
-        return ClassRules(None, agnostic)
+        return ClassRules(None, agnostic=True) if agnostic else ANY_CLASS
     labels = settings.labels
     floors = np.full(len(labels), settings.score, np.float32)
     for name, score in _scores(class_score or (), labels):

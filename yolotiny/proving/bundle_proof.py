@@ -93,6 +93,16 @@ class BundleProof(Proof):
         backend = next(name for name in model_format.backends if installed(package_of(name)))
         self.run(f"outputs {backend}", partial(self._quick_outputs, model_format, backend), needs=model_format.files)
 
+    def _from_pixels(self, backend: Backend, streaming: bool, image: np.ndarray) -> Heads:
+        canvas = self.settings.preprocessing.to_pixels(image[0])
+        with backend.borrow_heads(canvas[None], streaming=streaming) as heads:
+            return [head.copy() for head in heads]
+
+    def check_opened(self, plan: Plan, backend: Backend) -> None:
+        """Run one picture through a backend that is already open, by the route that a stream takes."""
+        run = partial(self._from_pixels, backend, True)
+        self.run(f"outputs {plan.backend}", lambda: prove_outputs(run, [self.reference.main], self.bundle.path))
+
     def _thorough_outputs(self, plan: Plan) -> str:
         if reason := obstacle(self.bundle, plan):
             raise UnavailableError(reason)
@@ -100,17 +110,12 @@ class BundleProof(Proof):
         model_format = next(one for one in MODEL_FORMATS if one.file == name)
         backend = open_backends(self.bundle, plan, usable_cores())[0]
 
-        def from_pixels(image: np.ndarray, streaming: bool) -> Heads:
-            canvas = self.settings.preprocessing.to_pixels(image[0])
-            with backend.borrow_heads(canvas[None], streaming=streaming) as heads:
-                return [head.copy() for head in heads]
-
         main = self.reference.main
         second = self.reference.second
         detail = self._outputs(model_format, backend.raw, (main, main.tiled(3), second.first(), second))
         # The Predictor's own routes, which a backend may compile differently.
         for streaming in (False, True):
-            self._outputs(model_format, partial(from_pixels, streaming=streaming), (main,))
+            self._outputs(model_format, partial(self._from_pixels, backend, streaming), (main,))
         return f"{name}: {detail}"
 
     def check_backend(self, plan: Plan, *, required: bool) -> Check:

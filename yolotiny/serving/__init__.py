@@ -1,1 +1,1 @@
-"""The HTTP interface."""
+"""The HTTP service, which one process or Ray Serve can run."""

@@ -1,25 +1,36 @@
 """The HTTP interface, as a plain FastAPI application."""
 
-import hashlib
+import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, Query, Request
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import Query as Parameter
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
-from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException as AnyHttpError
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from yolotiny import __version__
-from yolotiny.predicting.results import Row
+from yolotiny.errors import YolotinyError
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.query import Query
+from yolotiny.serving.dispatching import Dispatcher, OverloadedError
+from yolotiny.serving.metrics import Metrics
+from yolotiny.serving.options import Limits, token_digest
+from yolotiny.serving.uploads import read_image
+from yolotiny.support.text import printable
 
-# From an image's bytes, the score and the NMS threshold, to its result or a row with an `error`.
-Detect = Callable[[bytes, float | None, float | None], Awaitable[Row]]
-
+_REFUSALS = {
+    400: "Not a readable image, or an unusable parameter",
+    401: "Wrong token",
+    408: "The upload stalled",
+    413: "Too large",
+    503: "Overloaded: try again later",
+}
 _BINARY = {"type": "string", "format": "binary"}
 _BODY = {
     "required": True,
@@ -48,43 +59,19 @@ class Refusal(BaseModel):
     error: str
 
 
-def token_digest(token: str) -> bytes:
-    """Only this reaches Ray, whose dashboard and logs may show an actor's arguments."""
-    return hashlib.sha256(token.encode(errors="replace")).digest()
+def _description(engine: Engine) -> dict[str, object]:
+    recorded = engine.settings.to_json()
+    return {
+        **{key: recorded[key] for key in ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds")},
+        "sha256": engine.bundle.sha256,
+        "backend": engine.plan.backend.value,
+        "device": engine.plan.device,
+        "precision": str(engine.plan.precision),
+    }
 
 
-async def _read_image(request: Request, limit: int) -> tuple[str, bytes]:
-    too_large = HTTPException(413, f"The request is larger than {limit:,} bytes. Send a smaller image.")
-    if (declared := request.headers.get("content-length", "")).isdecimal() and int(declared) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return "request", bytes(body)
-
-    async def replay() -> Any:
-        yield bytes(body)
-
-    try:
-        form = await MultiPartParser(request.headers, replay(), max_files=1).parse()
-    except (MultiPartException, ValueError) as error:
-        raise HTTPException(
-            400, f"The form cannot be read ({error}). Send one image, as a file or as the whole body."
-        ) from error
-    try:
-        upload = next((value for value in form.values() if isinstance(value, UploadFile)), None)
-        if upload is None:
-            raise HTTPException(400, "The form holds no file. Send one image, as a file or as the whole body.")
-        return upload.filename or "request", await upload.read()
-    finally:
-        await form.close()
-
-
-def build_api(detect: Detect, describe: Callable[[], dict[str, Any]], digest: bytes | None, max_bytes: int) -> FastAPI:
-    api = FastAPI(title="yolotiny", version=__version__, redoc_url=None)
+def _guards(digest: bytes | None) -> list[Any]:
+    """Return the dependencies that demand the token, if there is one."""
 
     async def authorise(
         given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
@@ -92,37 +79,65 @@ def build_api(detect: Detect, describe: Callable[[], dict[str, Any]], digest: by
         if not (given and hmac.compare_digest(token_digest(given.credentials), digest or b"")):
             raise HTTPException(401, "Send the token as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
 
-    guards = [Depends(authorise)] if digest else []
+    return [Depends(authorise)] if digest else []
+
+
+def _word_refusals(api: FastAPI, metrics: Metrics) -> None:
+    """Answer every refusal with {"error": ...}, and count those of /predict."""
+
+    def refusal(request: Request, status: int, text: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        if request.url.path.endswith("/predict"):
+            metrics.count_request(status)
+        return JSONResponse({"error": printable(text)}, status, headers)
 
     @api.exception_handler(AnyHttpError)
-    async def refuse(_: Request, error: AnyHttpError) -> JSONResponse:
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    async def refuse(request: Request, error: AnyHttpError) -> JSONResponse:
+        return refusal(request, error.status_code, error.detail, error.headers)
 
     @api.exception_handler(RequestValidationError)
-    async def refuse_query(_: Request, error: RequestValidationError) -> JSONResponse:
-        return JSONResponse({"error": "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors())}, 400)
+    async def refuse_query(request: Request, error: RequestValidationError) -> JSONResponse:
+        return refusal(request, 400, "; ".join(f"{entry['loc'][-1]}: {entry['msg']}" for entry in error.errors()))
 
-    refusals = {400: "Not a readable image", 401: "Wrong token", 413: "Too large"}
-    responses: dict[int | str, Any] = {code: {"model": Refusal, "description": text} for code, text in refusals.items()}
-    responses[503] = {"description": "Overloaded: try again later"}
+    @api.exception_handler(YolotinyError)
+    async def refuse_input(request: Request, error: YolotinyError) -> JSONResponse:
+        return refusal(request, 400, str(error))
+
+    @api.exception_handler(OverloadedError)
+    async def refuse_overload(request: Request, _: OverloadedError) -> JSONResponse:
+        return refusal(request, 503, "Too many requests are waiting. Try again later.", {"Retry-After": "1"})
+
+
+def build_api(engine: Engine, limits: Limits) -> FastAPI:
+    """Return the application. A request takes a place in the queue only once all of it has arrived."""
+    api = FastAPI(title="yolotiny", version=__version__, redoc_url=None)
+    dispatcher = Dispatcher(engine, limits.max_batch, limits.max_queue)
+    metrics = Metrics(lambda: dispatcher.unanswered)
+    guards = _guards(limits.token_digest)
+    _word_refusals(api, metrics)
 
     @api.post(
         "/predict",
         dependencies=guards,
         response_model=Prediction,
-        responses=responses,
+        responses={status: {"model": Refusal, "description": text} for status, text in _REFUSALS.items()},
         openapi_extra={"requestBody": _BODY},
     )
     async def predict(
         request: Request,
-        score: Annotated[float | None, Query(ge=0, le=1)] = None,
-        nms: Annotated[float | None, Query(ge=0, le=1)] = None,
-    ) -> Row:
+        score: Annotated[float | None, Parameter(ge=0, le=1)] = None,
+        nms: Annotated[float | None, Parameter(ge=0, le=1)] = None,
+        classes: Annotated[list[str] | None, Parameter(description="Report only these: a,b")] = None,
+        class_score: Annotated[list[str] | None, Parameter(description="A score for one class: a=0.6")] = None,
+        agnostic: Annotated[bool, Parameter(description="Let different classes suppress each other")] = False,
+    ) -> Response:
         """Detect objects in one image, sent as the whole body or as a form's file."""
-        source, data = await _read_image(request, max_bytes)
-        if "error" in (row := await detect(data, score, nms)):
-            raise HTTPException(400, row["error"])
-        return {"source": source, **row}
+        start = time.perf_counter()
+        source, data = await read_image(request, limits.max_body_bytes)
+        query = Query.of(engine.settings, score, nms, None, classes, class_score, agnostic)
+        found = await asyncio.wrap_future(dispatcher.submit(data, query))
+        metrics.count_request(200)
+        metrics.count_answer(time.perf_counter() - start, found.labels.tolist())
+        return JSONResponse({"source": source, **found.to_json()})
 
     @api.get("/health")
     async def health() -> dict[str, str]:
@@ -130,8 +145,12 @@ def build_api(detect: Detect, describe: Callable[[], dict[str, Any]], digest: by
         return {"status": "ok"}
 
     @api.get("/model", dependencies=guards)
-    async def model() -> dict[str, Any]:
+    async def model() -> dict[str, object]:
         """The labels, the settings, and what runs the model."""
-        return describe()
+        return _description(engine)
+
+    @api.get("/metrics", dependencies=guards, include_in_schema=False)
+    async def counts() -> Response:
+        return Response(metrics.text(), media_type=metrics.content_type)
 
     return api

@@ -79,7 +79,7 @@ def _triton(bundle: Bundle, draft: Path, out: str) -> str:
     shutil.copyfile(bundle.checked(END_TO_END_ONNX), home / "1/model.onnx")
     write_file(home / "labels.txt", "".join(" ".join(label.splitlines()) + "\n" for label in settings.labels))
     _render("config.pbtxt", home / "config.pbtxt", name=_TRITON_NAME, settings=settings)
-    return f"tritonserver --model-repository {shlex.quote(out)}"
+    return f"NVIDIA_TF32_OVERRIDE=0 tritonserver --model-repository {shlex.quote(out)}"
 
 
 def _ray_serve(bundle: Bundle, draft: Path, out: str) -> str:

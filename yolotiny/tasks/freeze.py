@@ -26,10 +26,10 @@ from yolotiny.formats.kinds import locate
 from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.importing.normalization import infer_normalization
+from yolotiny.importing.normalization import Inference, infer_normalization
 from yolotiny.model.settings import Model, Origin
 from yolotiny.model.stated import AnchorsLike, MasksLike, NumbersLike, SizeLike
-from yolotiny.proving.audit import audit_check, audit_weights
+from yolotiny.proving.audit.auditing import audit_check, audit_weights
 from yolotiny.proving.bundle_proof import prove_new_bundle
 from yolotiny.proving.check import Check, require_passed, run_check
 from yolotiny.proving.source_proof import prove_source
@@ -62,10 +62,9 @@ def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format:
     return [model_format for model_format in MODEL_FORMATS if wanted.get(model_format)]
 
 
-def _with_inferred_input(model: Model, paths: Sequence[Path], images: PathLike) -> Model:
+def _with_inferred_input(model: Model, found: Inference) -> Model:
     """Let the pictures settle the normalisation and the channel order, unless the user gave them."""
     settings = model.settings
-    found = infer_normalization(model, paths)
     for note in found.notes:
         (log.info if note.clear else log.warning)("%s", note.text)
     for name, value in (("normalize", found.normalize), ("channels", found.channels)):
@@ -76,8 +75,7 @@ def _with_inferred_input(model: Model, paths: Sequence[Path], images: PathLike) 
         if origin is Origin.ASSUMED or (origin is not Origin.GIVEN and inferred != settings):
             read_from = {setting: file for setting, file in settings.read_from.items() if setting != name}
             settings = replace(inferred, origins={**settings.origins, name: Origin.INFERRED}, read_from=read_from)
-        elif inferred != settings:
-            log.warning("The images in %s point to --%s %s; yours is used.", images, name, inferred.spelled()[name])
+
     return replace(model, settings=settings)
 
 
@@ -122,8 +120,9 @@ def freeze_checkpoint(
     for note in checkpoint.notes:
         log.info("%s", note)
     paths = find_images(images) if images else []
-    model = _with_inferred_input(imported.model, paths, images) if images else imported.model
-    audit = audit_weights(model, paths, names_in_file(imported.binding))
+    inferred = infer_normalization(imported.model, paths) if paths else None
+    model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
+    audit = audit_weights(model, names_in_file(imported.binding), paths, inferred)
     if audit.result is Soundness.SUSPECT and not accept_suspect:
         raise YolotinyError(
             f"{checkpoint.path} holds suspect weights. {audit.detail} "

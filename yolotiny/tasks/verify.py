@@ -7,14 +7,15 @@ from pathlib import Path
 
 from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
-from yolotiny.bundle.variants import BackendName
+from yolotiny.bundle.variants import Arithmetic, BackendName
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, fraction
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
-from yolotiny.proving.audit import audit_check
-from yolotiny.proving.bundle_proof import prove_stored_bundle
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.proving.audit.auditing import audit_check
+from yolotiny.proving.bundle_proof import BundleProof, prove_stored_bundle
 from yolotiny.proving.check import Check, Status, Test, require_passed, require_that, run_check
 from yolotiny.proving.gates import Gates
 from yolotiny.proving.verdict import Verdict
@@ -146,3 +147,22 @@ def require_verified(bundle: PathLike, action: str) -> None:
     open_bundle(bundle)
     subject = f"{bundle} fails verification, so it is not {action}."
     require_passed(verify(bundle).checks, subject, "Run `yolotiny verify` for all checks.")
+
+
+def proven_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
+    """Open a bundle for serving, once every file's hash is right and the chosen backend gives the reference.
+
+    Loading the other backends too would cost a small machine seconds, and hundreds of megabytes.
+    """
+    subject = f"{bundle} fails verification, so it is not served."
+    advice = "Run `yolotiny verify` for all checks."
+    require_manifest(bundle)
+    proof = BundleProof(open_bundle(bundle))
+    proof.check_hashes()
+    require_passed(proof.checks, subject, advice)
+    engine = Engine(proof.bundle, choices)
+    # A lower precision was already held to the reference when it was chosen.
+    if engine.plan.arithmetic is Arithmetic.FP32:
+        proof.check_opened(engine.plan, engine.backends[0])
+    require_passed(proof.checks, subject, advice)
+    return engine

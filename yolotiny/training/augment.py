@@ -146,12 +146,15 @@ def colour_jitter(pixels: np.ndarray, rng: Generator, spread: float = 0.4) -> np
     return cv2.addWeighted(pixels, gain * saturation, grey, gain * (1 - saturation), (brightness - gain) * grey.mean())
 
 
-def centre_crop(pixels: np.ndarray, size: Size, share: float = 0.875) -> np.ndarray:
-    """The same as resizing the shorter side to `size / share` and cutting `size` from the middle."""
-    height, width = pixels.shape[:2]
+def centre_window(width: int, height: int, size: Size, share: float = 0.875) -> tuple[int, int, int, int]:
+    """Return the left, top, width and height of the middle of a picture, in the shape of `size`."""
     scale = share * min(width / size[0], height / size[1])
-    w = max(1, round(size[0] * scale))
-    h = max(1, round(size[1] * scale))
-    x = (width - w) // 2
-    y = (height - h) // 2
-    return cv2.resize(pixels[y : y + h, x : x + w], size)
+    across = max(1, round(size[0] * scale))
+    down = max(1, round(size[1] * scale))
+    return (width - across) // 2, (height - down) // 2, across, down
+
+
+def centre_crop(pixels: np.ndarray, size: Size, share: float = 0.875) -> np.ndarray:
+    """Cut out the middle, as if the shorter side were resized to `size / share` and `size` cut from that."""
+    left, top, width, height = centre_window(pixels.shape[1], pixels.shape[0], size, share)
+    return cv2.resize(pixels[top : top + height, left : left + width], size)

@@ -1,5 +1,6 @@
 """The pretraining task: the backbone as a classifier, on a folder for each class."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ from yolotiny.model.settings import Origin
 from yolotiny.model.stated import parse_size
 from yolotiny.model.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
+from yolotiny.support.extras import require
 from yolotiny.support.images import list_images, load_image
+from yolotiny.support.machine import usable_cores
 from yolotiny.training import augment
-from yolotiny.training.loading import Example
-from yolotiny.training.options import Options
+from yolotiny.training.dali_loader import DaliLoader
+from yolotiny.training.loading import Example, Sharding
+from yolotiny.training.options import Loader, Options
+from yolotiny.training.session import Session
 from yolotiny.training.start import load_start
 from yolotiny.training.task import Task, fresh_arrays
 
@@ -36,6 +41,8 @@ class Classification(Task):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        if options.loader is Loader.DALI:
+            require("nvidia.dali", "--loader dali")
         data = Path(options.data or "")
         divided = (data / "train").is_dir() and (data / "val").is_dir()
         training = _class_folders(data / "train" if divided else data)
@@ -69,6 +76,37 @@ class Classification(Task):
     def _labelled(self, folders: dict[str, list[Path]]) -> list[tuple[Path, int]]:
         return [(path, self.names.index(name)) for name, paths in folders.items() for path in paths]
 
+    def _dali(self, paddle: Any, threads: int) -> DaliLoader:
+        place = paddle.get_device()
+        gpu = int(place.partition(":")[2]) if place.startswith("gpu") else None
+        return DaliLoader(self.settings.preprocessing, self.size, gpu, threads)
+
+    def batches(self, sharding: Sharding, epoch: int, session: Session, workers: int) -> Iterator[list[Any] | None]:
+        options = self.options
+        if options.loader is Loader.BUILTIN:
+            yield from super().batches(sharding, epoch, session, workers)
+            return
+        own = sharding.batches(epoch, session.rank)
+        shard = [self.training[index] for batch in own for index in batch]
+        loader = self._dali(session.paddle, workers)
+        seed = int(self.generator(session.rank, epoch).integers(2**31))
+        if shard:
+            loaded = (
+                loader.training(shard, options.batch, seed, options.flip)
+                if options.augment
+                else loader.centre_crops(shard, options.batch)
+            )
+            yield from ([session.paddle.to_tensor(array) for array in batch] for batch in loaded)
+        yield from (None for batch in own if not batch)
+
+    def _validation_batches(self, paddle: Any) -> Iterator[list[np.ndarray]]:
+        if self.options.loader is Loader.DALI:
+            yield from self._dali(paddle, usable_cores()).centre_crops(self.validation, self.options.batch)
+            return
+        for path, label in self.validation:
+            pixels = augment.centre_crop(load_image(path), self.size)
+            yield [self.settings.preprocessing.to_input(pixels[None]), np.array([[label]])]
+
     def example(self, index: int, epoch: int) -> Example:
         (path, label) = self.training[index]
         rng = self.generator(index, epoch)
@@ -89,9 +127,8 @@ class Classification(Task):
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
         right = 0
-        for path, label in self.validation:
-            image = self.settings.preprocessing.to_input(augment.centre_crop(load_image(path), self.size)[None])
-            right += int(self._logits(ops, ops.paddle.to_tensor(image)).argmax()) == label
+        for images, labels in self._validation_batches(ops.paddle):
+            right += int((self._logits(ops, ops.paddle.to_tensor(images)).numpy().argmax(1) == labels[:, 0]).sum())
         return {"accuracy": right / len(self.validation)}
 
     def preview(self, example: Example) -> np.ndarray:

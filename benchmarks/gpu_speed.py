@@ -1,0 +1,99 @@
+"""From JPEG file to boxes on a card, beside the usual script on ONNX Runtime: python benchmarks/gpu_speed.py
+
+It uses the published weights and COCO's pictures where they are there. Otherwise it takes seeded weights, whose
+heads are set to find nothing, and the pictures in the repository.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from common import ROOT, WEIGHTS, coco_images, print_table
+from peers import SCORE, usual_script
+
+from yolotiny.backends.cuda_backend import CUDA, TENSORRT
+from yolotiny.model.presets import built_in
+from yolotiny.predicting.card_decoding import card_decoder
+from yolotiny.support.cards import describe_card
+from yolotiny.support.extras import require
+from yolotiny.support.machine import describe
+
+sys.path.insert(0, str(ROOT))
+
+import yolotiny
+from tests.helpers import IMAGES, darknet_bytes, random_arrays
+
+PICTURES = 480
+ROUNDS = 3
+
+
+def weights_and_pictures(scratch):
+    if WEIGHTS.exists():
+        return WEIGHTS, coco_images()
+    network = built_in("yolov3-tiny")
+    arrays = random_arrays(network)
+    for block in network.head_blocks:
+        arrays[block.names["bias"]] -= 10
+    (scratch / "seeded.weights").write_bytes(darknet_bytes(arrays))
+    return scratch / "seeded.weights", list(map(str, IMAGES))
+
+
+def peers(bundle):
+    runtime = require("onnxruntime")
+    for provider in (CUDA, TENSORRT):
+        session = runtime.InferenceSession(bundle / "model.onnx", providers=[provider, CUDA])
+        if session.get_providers()[0] != provider:
+            print(f"skipped: {provider} did not start")
+            continue
+        detect = usual_script(lambda blob, session=session: session.run(None, {"image": blob}))
+        yield f"The usual script, {provider}", lambda paths, detect=detect: list(map(detect, paths))
+
+
+def ours(bundle):
+    for backend, precision in [
+        ("onnxruntime", "fp32"),
+        ("onnxruntime", "tf32"),
+        ("onnxruntime", "fp16"),
+        ("tensorrt", "fp16"),
+    ]:
+        try:
+            predictor = yolotiny.Predictor(bundle, backend, "cuda", precision)
+        except yolotiny.YolotinyError as error:
+            print(f"skipped: {error}")
+            continue
+
+        def decoded_on_cpu(paths, predictor=predictor):
+            with mock.patch("yolotiny.predicting.engine.card_decoder", return_value=None):
+                return predictor.batch(paths, SCORE)
+
+        name = f"{backend} {precision}"
+        yield f"{name}, one at a time", lambda paths, predictor=predictor: [predictor(path, SCORE) for path in paths]
+        yield f"{name}, `stream`", decoded_on_cpu
+        if card_decoder(0):
+            yield f"{name}, `stream` with `[dali]`", lambda paths, predictor=predictor: predictor.batch(paths, SCORE)
+
+
+def rate(run, paths):
+    start = time.perf_counter()
+    run(paths)
+    return len(paths) / (time.perf_counter() - start)
+
+
+def main(scratch):
+    weights, pictures = weights_and_pictures(scratch)
+    paths = np.resize(pictures, PICTURES).tolist()
+    yolotiny.freeze(weights, scratch / "bundle", arch="yolov3-tiny", onnx_only=True)
+    own = dict(ours(scratch / "bundle"))
+    runners = dict(peers(scratch / "bundle")) | own
+    rates = np.median([[rate(run, paths) for run in runners.values()] for _ in range(ROUNDS)], 0)
+    print(describe_card(0), describe(), weights.name, sep="; ")
+    rows = [(name, f"{one:.0f}", f"{one / rates[0]:.1f}") for name, one in zip(runners, rates, strict=True)]
+    print_table(("", "Images/s", "Against the first"), rows)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,0 +1,13 @@
+"""Settings for the whole process, which a command may make and the library may not."""
+
+import sys
+
+from yolotiny.support.machine import tune_allocator
+
+
+def prepare_to_predict() -> None:
+    """Make this process start quickly and stay small."""
+    # Loading frees several copies of the weights.
+    tune_allocator(keep_freed=False)
+    # OpenVINO would import its model converter, which is slow and is not used here.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Judge whether weights are sound, by the statistics that training left in them."""

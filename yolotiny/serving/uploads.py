@@ -1,0 +1,58 @@
+"""Receive a picture, within a size and a deadline."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+
+from fastapi import HTTPException, Request
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+# The longest pause within an upload, and the longest upload.
+STALL_SECONDS = 10.0
+UPLOAD_SECONDS = 120.0
+_ONE_IMAGE = "Send one image, as a file or as the whole body."
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"The request is larger than {limit:,} bytes. Send a smaller image.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    deadline = time.monotonic() + UPLOAD_SECONDS
+    chunks = request.stream()
+    body = bytearray()
+    while len(body) <= limit:
+        try:
+            body += await asyncio.wait_for(anext(chunks), min(STALL_SECONDS, deadline - time.monotonic()))
+        except StopAsyncIteration:
+            return bytes(body)
+        except (asyncio.TimeoutError, ClientDisconnect):
+            raise HTTPException(408, "The upload stalled. Send it again.", {"Connection": "close"}) from None
+    raise too_large
+
+
+async def _file_in_form(request: Request, body: bytes) -> tuple[str, bytes]:
+    async def replay() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    try:
+        form = await MultiPartParser(request.headers, replay(), max_files=1).parse()
+    except (MultiPartException, ValueError) as error:
+        raise HTTPException(400, f"The form cannot be read ({error}). {_ONE_IMAGE}") from error
+    try:
+        upload = next((value for value in form.values() if isinstance(value, UploadFile)), None)
+        if upload is None:
+            raise HTTPException(400, f"The form holds no file. {_ONE_IMAGE}")
+        return upload.filename or "request", await upload.read()
+    finally:
+        await form.close()
+
+
+async def read_image(request: Request, limit: int) -> tuple[str, bytes]:
+    """Return the name and the bytes of the picture in a request."""
+    body = await _body(request, limit)
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        return await _file_in_form(request, body)
+    return "request", body
