@@ -67,11 +67,13 @@ def ap50(model, samples, pixels):
 
 
 def refused(model, paths=()):
+    """Return the words with which `freeze` would refuse the model, if it would."""
     reading = {name: Tensor(name, array, "float32", 0) for name, array in model.weights.items()}
-    if value_problems(model.network, reading, ""):
-        return True
+    if problems := value_problems(model.network, reading, ""):
+        return problems[0]
     inferred = infer_normalization(model, paths) if paths else None
-    return audit_weights(model, {}, paths, inferred).result == "suspect"
+    audit = audit_weights(model, {}, paths, inferred)
+    return audit.detail if audit.result == "suspect" else None
 
 
 def all_accidents(model, rng):
@@ -112,12 +114,15 @@ def sweep(models):
         healthy = ap50(model, samples, pixels)
         for name, harmed in all_accidents(model, np.random.default_rng(0)):
             if healthy - ap50(harmed, samples, pixels) > 0.02:
-                blind = refused(harmed)
-                caught[name].append((blind, blind or refused(harmed, paths)))
+                blind = bool(refused(harmed))
+                caught[name].append((blind, blind or bool(refused(harmed, paths))))
         folders = [REAL / name for name in ("shapes/images", "bccd/JPEGImages", "coco/images")]
         strangers = [find_images(folder)[:PICTURES] for folder in folders if folder != paths[0].parent]
         for name, changed, pictures in harmless_changes(model, samples, paths, strangers):
-            accepted[name].append(not refused(changed, pictures))
+            refusal = refused(changed, pictures)
+            accepted[name].append(not refusal)
+            if refusal:
+                print(f"  false alarm on {model.network.name}, {name}: {refusal}")
     caught["all"] = [pair for pairs in caught.values() for pair in pairs]
     accepted["all"] = [one for results in accepted.values() for one in results]
     for name, pairs in caught.items():

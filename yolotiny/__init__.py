@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from yolotiny.predicting.predictor import Predictor
     from yolotiny.tasks.diagnose import diagnose
     from yolotiny.tasks.evaluate import evaluate
+    from yolotiny.tasks.export import export_model
     from yolotiny.tasks.freeze import freeze
     from yolotiny.tasks.optimize import optimize
+    from yolotiny.tasks.slim import slim
     from yolotiny.tasks.verify import verify
 
 __version__ = "0.1.0"
@@ -23,9 +25,11 @@ __all__ = [
     "YolotinyError",
     "diagnose",
     "evaluate",
+    "export_model",
     "freeze",
     "optimize",
     "read_checkpoint",
+    "slim",
     "verify",
 ]
 
@@ -35,6 +39,8 @@ _HOMES = {
     "Predictor": "predicting.predictor",
     "diagnose": "tasks.diagnose",
     "evaluate": "tasks.evaluate",
+    "export_model": "tasks.export",
+    "slim": "tasks.slim",
     "freeze": "tasks.freeze",
     "optimize": "tasks.optimize",
     "read_checkpoint": "importing.survey",

@@ -86,3 +86,16 @@ def test_bench_reports_each_kept_precision(cli, optimized):
     for row in rows:
         assert list(row["stages_ms"]) == ["decode", "resize", "network", "boxes"]
         assert row["p99_ms"] >= row["median_ms"] > 0 < row["memory_mb"]
+
+
+def test_a_bundle_that_was_frozen_again_meanwhile_survives(quick_freeze, monkeypatch):
+    bundle = quick_freeze()
+
+    def freeze_meanwhile(*_):
+        quick_freeze(score=0.3)
+
+    monkeypatch.setattr("yolotiny.tasks.optimize._Trials.try_lower_precisions", freeze_meanwhile)
+    with pytest.raises(yolotiny.YolotinyError, match="newer bundle was kept"):
+        yolotiny.optimize(bundle, images=SHAPES / "images")
+    assert json.loads((bundle / "manifest.json").read_text())["thresholds"]["score"] == 0.3
+    assert yolotiny.verify(bundle).passed

@@ -80,7 +80,7 @@ def sampled_forward(
     return forward(network, weights, image, observe=observe), layers
 
 
-def _pictures(count: int, width: int, height: int) -> np.ndarray:
+def seeded_pictures(count: int, width: int, height: int) -> np.ndarray:
     """Draw patches at several scales, which drive the layers more as photographs do than noise would."""
     random = np.random.RandomState(0)
     total = np.zeros((count, height, width, 3), np.int32)
@@ -93,7 +93,7 @@ def _pictures(count: int, width: int, height: int) -> np.ndarray:
 
 def seeded_case(model: Model, size: tuple[int, int]) -> Case:
     """Run one seeded picture of this size through the NumPy forward pass."""
-    image = model.settings.preprocessing.to_input(_pictures(1, *size))
+    image = model.settings.preprocessing.to_input(seeded_pictures(1, *size))
     return Case(image, forward(model.network, model.weights, image))
 
 
@@ -103,7 +103,7 @@ def make_reference(model: Model) -> Reference:
     other_size = (5 * step, 3 * step)
     if other_size == model.settings.size:
         other_size = (3 * step, 4 * step)
-    second = model.settings.preprocessing.to_input(_pictures(3, *other_size))
+    second = model.settings.preprocessing.to_input(seeded_pictures(3, *other_size))
     heads, layers = sampled_forward(model.network, model.weights, second)
     return Reference(seeded_case(model, model.settings.size), Case(second, heads), layers)
 

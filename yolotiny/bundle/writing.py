@@ -52,6 +52,13 @@ def _require_unchanged(original: Bundle) -> None:
         )
 
 
+def require_bundle_place(target: Path) -> None:
+    """Refuse a folder that a bundle may not replace. A long job asks before it starts."""
+    _own_files(target)
+    if target.resolve() in (Path.cwd(), *Path.cwd().parents):
+        raise YolotinyError(f"{target} is or holds the current folder, which cannot be replaced. Choose another --out.")
+
+
 @contextmanager
 def replacing_bundle(out: PathLike, original: Bundle | None = None) -> Iterator[Path]:
     """Yield a folder that replaces `out` in one step. Files that the user put into an old bundle are carried over.
@@ -59,9 +66,7 @@ def replacing_bundle(out: PathLike, original: Bundle | None = None) -> Iterator[
     A command that changes a bundle gives the `original` that it read, and is refused if that is no longer there.
     """
     target = Path(out)
-    _own_files(target)
-    if target.resolve() in (Path.cwd(), *Path.cwd().parents):
-        raise YolotinyError(f"{out} is or holds the current folder, which cannot be replaced. Choose another --out.")
+    require_bundle_place(target)
     # The lock is taken last and released after the move, so no other command comes between the check and the move.
     with ExitStack() as held, replacing(target, folder=True) as draft:
         yield draft

@@ -16,6 +16,7 @@ from yolotiny.cli import (
     deploy,
     diagnose,
     evaluate,
+    export,
     features,
     freeze,
     inspect,
@@ -23,6 +24,7 @@ from yolotiny.cli import (
     predict,
     pretrain,
     serve,
+    slim,
     train,
     verify,
 )
@@ -80,10 +82,12 @@ def build_app() -> typer.Typer:
     app.command("diagnose", rich_help_panel=_CHECK)(diagnose.command)
     app.command("predict", rich_help_panel=_RUN, cls=predict.Command)(predict.command)
     app.command("optimize", rich_help_panel=_RUN)(optimize.command)
+    app.command("slim", rich_help_panel=_RUN)(slim.command)
     app.command("bench", rich_help_panel=_RUN)(bench.command)
     app.command("features", rich_help_panel=_RUN)(features.command)
     app.command("train", rich_help_panel=_TRAIN)(train.command)
     app.command("pretrain", rich_help_panel=_TRAIN)(pretrain.command)
+    app.command("export", rich_help_panel=_DEPLOY)(export.command)
     app.command("deploy", rich_help_panel=_DEPLOY)(deploy.command)
     app.command("serve", rich_help_panel=_DEPLOY)(serve.command)
     return app

@@ -26,10 +26,13 @@ def _make_activations_unsigned(model: onnx.ModelProto) -> None:
     del model.graph.value_info[:]
 
 
-def quantize(model: Model, calibration: Sequence[Path], *, full_range: bool, opset: int = OPSET) -> onnx.ModelProto:
+def quantize(
+    model: Model, calibration: Sequence[Path], *, full_range: bool, opset: int = OPSET, in_float: Sequence[str] = ()
+) -> onnx.ModelProto:
     """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
 
     Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
+    The blocks named `in_float` are left as they are.
     """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
@@ -46,6 +49,7 @@ def quantize(model: Model, calibration: Sequence[Path], *, full_range: bool, ops
             nncf.Dataset(list(calibration), as_input),
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(calibration),
+            ignored_scope=nncf.IgnoredScope(names=list(in_float)),
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
     _make_activations_unsigned(quantized)

@@ -75,6 +75,13 @@ class Block:
         """Pick its own tensors out of a network's."""
         return {part: weights[name] for part, name in self.names.items()}
 
+    def gain(self, weights: Weights) -> np.ndarray:
+        """Return the factor by which the batch norm multiplies each filter, or ones if there is none."""
+        if not self.norm:
+            return np.ones(self.conv.filters, np.float32)
+        parts = self.parts(weights)
+        return parts[Part.SCALE] / np.sqrt(parts[Part.VARIANCE] + np.float32(self.conv.epsilon))
+
     def folded(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
         """Return the kernel and the bias of one plain convolution that does what this block does."""
         parts = self.parts(weights)
@@ -82,5 +89,5 @@ class Block:
         bias = parts.get(Part.BIAS, np.zeros(len(kernel), np.float32))
         if not self.norm:
             return kernel, bias
-        gain = parts[Part.SCALE] / np.sqrt(parts[Part.VARIANCE] + np.float32(self.conv.epsilon))
+        gain = self.gain(weights)
         return kernel * gain[:, None, None, None], parts[Part.OFFSET] + (bias - parts[Part.MEAN]) * gain

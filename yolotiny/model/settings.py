@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from yolotiny.errors import YolotinyError, at_least, fraction
-from yolotiny.model.blocks import Weights
+from yolotiny.model.blocks import Part, Weights
 from yolotiny.model.cfg import parse_cfg
 from yolotiny.model.cfg_writing import write_cfg
+from yolotiny.model.layers import NORM_EPSILON, Conv
 from yolotiny.model.network import Network
 from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
 from yolotiny.model.stated import Stated, spell_anchors, spell_masks, spell_numbers
@@ -173,3 +174,19 @@ class Model:
     @property
     def network(self) -> Network:
         return self.settings.network
+
+    def folded(self) -> "Model":
+        """Return the same function with each batch norm folded into its convolution, which then has a bias."""
+        layers = [
+            replace(layer, bias=True, batch_norm=False, epsilon=NORM_EPSILON) if isinstance(layer, Conv) else layer
+            for layer in self.network.layers
+        ]
+        network = replace(self.network, layers=tuple(layers), aliases={})
+        weights = {}
+        for old, new in zip(self.network.live_blocks, network.live_blocks, strict=True):
+            weights[new.kernel], weights[new.names[Part.BIAS]] = old.folded(self.weights)
+        return Model(replace(self.settings, network=network), weights)
+
+    def at_size(self, size: tuple[int, int]) -> "Model":
+        """Return the model with another input size."""
+        return replace(self, settings=self.settings.with_preprocessing(width=size[0], height=size[1]))

@@ -31,6 +31,7 @@ from yolotiny.predicting.results import (
 from yolotiny.predicting.sources import Source
 from yolotiny.support.files import portable_name, write_error, write_file
 from yolotiny.support.images import save_image
+from yolotiny.support.labels import labels_text
 
 Rows = Generator[Row, None, None]
 # Marks a folder as ours, and says which model and thresholds filled it.
@@ -163,8 +164,7 @@ class ResultFolder:
             first = list(itertools.islice(rows, 1))
             write_file(self.path / _MARKER, json.dumps([settings_record(self.query.settings), *self._marks()]))
             if self.formats & {ResultFormat.YOLO, ResultFormat.VOC}:
-                names = "".join(" ".join(label.splitlines()) + "\n" for label in self.query.settings.labels)
-                write_file(self.path / "classes.txt", names)
+                write_file(self.path / "classes.txt", labels_text(self.query.settings.labels))
             try:
                 with self.lines.open("ab" if resume else "wb", buffering=0) as file:
                     for row in itertools.chain(first, rows):

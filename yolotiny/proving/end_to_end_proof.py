@@ -61,11 +61,11 @@ def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[Can
     return [(part[:, 2:], part[:, 1], part[:, 0]) for part in parts]
 
 
-def unmatched_boxes(found: Candidates, expected: Candidates, sides: list[int]) -> int:
+def unmatched_boxes(found: Candidates, expected: Candidates, sides: list[int], score_step: float = 3e-7) -> int:
     """Count the boxes on either side that the other lacks, after clipping both to `sides`."""
     ours, theirs = (np.clip(boxes, 0, sides) for boxes in (expected[0], found[0]))
-    # ONNX Runtime's sigmoid is an approximation, good to about 1e-7 in absolute terms.
-    close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=3e-7) & (expected[2][:, None] == found[2])
+    # By default `score_step` allows for ONNX Runtime's sigmoid, which is good to about 1e-7 in absolute terms.
+    close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=score_step) & (expected[2][:, None] == found[2])
     close &= (np.abs(ours[:, None] - theirs) < 0.5).all(2)
     return int((~close.any(0)).sum() + (~close.any(1)).sum())
 

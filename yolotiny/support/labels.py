@@ -132,3 +132,8 @@ def read_labels(source: PathLike | Sequence[str]) -> tuple[str, ...]:
 def spell_labels(labels: Sequence[str]) -> str:
     """Return the comma-separated form that `read_labels` accepts."""
     return ",".join('"' + name.replace('"', '""') + '"' if set(name) & set(',"') else name for name in labels)
+
+
+def labels_text(labels: Sequence[str]) -> str:
+    """Return a text with one label on each line, even if a label holds a line break."""
+    return "".join(" ".join(label.splitlines()) + "\n" for label in labels)

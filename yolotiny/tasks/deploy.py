@@ -1,38 +1,22 @@
 """Write what a deployment target needs, from the templates in export/."""
 
-import json
 import os
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
 from yolotiny.bundle.writing import finish_bundle
 from yolotiny.errors import YolotinyError, choose
-from yolotiny.support.files import PathLike, packaged, replacing, require_empty, write_file
+from yolotiny.support.files import PathLike, replacing, require_empty, write_file
+from yolotiny.support.labels import labels_text
 from yolotiny.support.own_wheel import write_own_wheel
+from yolotiny.support.templates import render
 from yolotiny.tasks.verify import require_verified
 
 _TRITON_NAME = "yolotiny"
-
-
-def _render(template: str, path: Path, **values: Any) -> None:
-    environment = jinja2.Environment(
-        # GitHub's own expressions use the usual braces.
-        variable_start_string="<<",
-        variable_end_string=">>",
-        undefined=jinja2.StrictUndefined,
-        keep_trailing_newline=True,
-    )
-    # A JSON string is also a valid quoted YAML scalar.
-    environment.filters["quoted"] = lambda text: json.dumps(text, ensure_ascii=False)
-    text = packaged(f"{template}.j2", "yolotiny.export").read_text(encoding="utf-8")
-    write_file(path, environment.from_string(text).render(**values))
 
 
 def _needs(bundle: Bundle, name: str, flag: str) -> None:
@@ -61,13 +45,13 @@ def _github_actions(bundle: Bundle, draft: Path, out: str) -> str:
     wheel = write_own_wheel(draft / ".github/yolotiny")
     extra, backend = ("runtime", "onnxruntime") if bundle.has(ONNX_MODEL) else ("cpu", "paddle")
     values = {"bundle": f"./{where}", "wheel": wheel.name, "extra": extra, "backend": backend}
-    _render("github-actions.yml", draft / ".github/workflows/yolotiny-verify.yml", **values)
+    render("github-actions.yml", draft / ".github/workflows/yolotiny-verify.yml", **values)
     return f"copy {out}/.github into your repository, and commit it with the bundle at {where}"
 
 
 def _docker(bundle: Bundle, draft: Path, out: str) -> str:
     _copy_onnx_bundle(bundle, draft / "bundle")
-    _render("Dockerfile", draft / "Dockerfile", wheel=write_own_wheel(draft).name)
+    render("Dockerfile", draft / "Dockerfile", wheel=write_own_wheel(draft).name)
     return f"docker build -t detector {shlex.quote(out)} && docker run -p 127.0.0.1:8000:8000 detector"
 
 
@@ -77,13 +61,13 @@ def _triton(bundle: Bundle, draft: Path, out: str) -> str:
     home = draft / _TRITON_NAME
     (home / "1").mkdir(parents=True)
     shutil.copyfile(bundle.checked(END_TO_END_ONNX), home / "1/model.onnx")
-    write_file(home / "labels.txt", "".join(" ".join(label.splitlines()) + "\n" for label in settings.labels))
-    _render("config.pbtxt", home / "config.pbtxt", name=_TRITON_NAME, settings=settings)
+    write_file(home / "labels.txt", labels_text(settings.labels))
+    render("config.pbtxt", home / "config.pbtxt", name=_TRITON_NAME, settings=settings)
     return f"NVIDIA_TF32_OVERRIDE=0 tritonserver --model-repository {shlex.quote(out)}"
 
 
 def _ray_serve(bundle: Bundle, draft: Path, out: str) -> str:
-    _render("ray-serve.yaml", draft / "serve.yaml", bundle=_copy_onnx_bundle(bundle, draft / "bundle"))
+    render("ray-serve.yaml", draft / "serve.yaml", bundle=_copy_onnx_bundle(bundle, draft / "bundle"))
     write_own_wheel(draft)
     return f"install the wheel with [ray] on every node, then: cd {shlex.quote(out)} && serve run serve.yaml"
 

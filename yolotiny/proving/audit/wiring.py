@@ -16,6 +16,7 @@ _HEALTHY = 0.8
 _DOUBTFUL = 0.6
 _FEWEST_CHANNELS = 4
 _FEWEST_LAYERS = 3
+_PRUNED_SHARE = 0.2
 # Running means smaller than this share of the running deviations say nothing.
 _LEAST_SIGNAL = 0.05
 _LEAST_FIRST_LAYER = 0.35
@@ -71,6 +72,10 @@ class Wiring:
             return "the batch norms' statistics do not follow from the weights, as in untrained or random ones"
         return None
 
+    def _is_pruned(self, block: Block) -> bool:
+        """Say whether so much of a kernel was set to zero that its old statistics may no longer fit."""
+        return bool(np.mean(self.subject.array(block, Part.KERNEL) == 0) > _PRUNED_SHARE)
+
     def _accident(self, block: Block) -> str:
         """Look for another kernel that belongs here."""
         shape = block.shapes[block.kernel]
@@ -84,13 +89,11 @@ class Wiring:
         # Fine-tuning with frozen batch norms lowers every layer's agreement. One layer alone is an accident.
         others_agree = np.median(list(self.agreements.values())) > _HEALTHY
         for block, agreement in self.agreements.items():
-            kernel = self.subject.array(block, Part.KERNEL)
             level = _chance_level(int(self.subject.live_filters(block).sum()))
             if agreement < max(level, _DOUBTFUL):
-                is_thinned = np.mean(kernel[self.subject.live_filters(block)] == 0) > 0.5
                 yield Finding(
                     block,
-                    strong=bool(others_agree and agreement < level and not is_thinned),
+                    strong=bool(others_agree and agreement < level and not self._is_pruned(block)),
                     text=f"{self.subject.name(block)} does not fit its batch norm: the means that it predicts "
                     f"correlate {agreement:.2f} with {self.subject.name(block, Part.MEAN)}, where healthy layers "
                     f"reach {_HEALTHY}. {self._accident(block)}. {_ORIGINAL}",
@@ -111,7 +114,7 @@ class Wiring:
         if best < _DOUBTFUL:
             yield Finding(
                 block,
-                strong=best < _LEAST_FIRST_LAYER,
+                strong=best < _LEAST_FIRST_LAYER and not self._is_pruned(block),
                 text=f"{self.subject.name(block)} does not fit its batch norm: the variances that it predicts "
                 f"correlate {best:.2f} with {self.subject.name(block, Part.VARIANCE)}. "
                 f"Its filters were probably shuffled. {_ORIGINAL}",

@@ -1,0 +1,92 @@
+"""Video files, and a live stream that the test itself serves on loopback."""
+
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import av
+import pytest
+
+import yolotiny
+from tests.cluster.scenarios import wait_until
+from tests.helpers import AS_SAVED, IMAGES
+
+TRIMMED = AS_SAVED / "video/trimmed.mp4"
+
+
+@pytest.fixture
+def camera():
+    """The URL of an MJPEG stream. It breaks off after 60 frames, and shows another picture from then on."""
+    connections = itertools.count()
+
+    class Camera(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_first = next(connections) == 0
+            picture = IMAGES[0 if is_first else 1].read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            start = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(picture)
+            with suppress(OSError):
+                for _ in range(60 if is_first else 6000):
+                    self.wfile.write(start + picture + b"\r\n")
+                    time.sleep(0.01)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/live"
+        server.shutdown()
+
+
+def test_every_second_frame_with_its_time(bundle):
+    frames = list(yolotiny.Predictor(bundle).video(TRIMMED, every=2))
+    assert [found.frame for found in frames] == list(range(0, 20, 2))
+    with av.open(TRIMMED) as video:
+        times = [frame.time for frame in video.decode(video=0)]
+    assert [found.time for found in frames] == pytest.approx(times[::2], abs=1e-3)
+
+
+def test_output_is_h264(cli, bundle, tmp_path):
+    assert cli("predict", bundle, TRIMMED, "--out", tmp_path, "--every", 2).status == 0
+    with av.open(next(tmp_path.glob("*.mp4"))) as video:
+        frames = list(video.decode(video=0))
+        assert (video.streams.video[0].codec_context.name, frames[0].format.name, len(frames)) == (
+            "h264",
+            "yuv420p",
+            10,
+        )
+
+
+def test_a_live_stream_drops_old_frames_and_reconnects(bundle, camera):
+    predictor = yolotiny.Predictor(bundle)
+    after_the_break = sorted(predictor(IMAGES[1]).labels)
+    assert after_the_break != sorted(predictor(IMAGES[0]).labels)
+    numbers = []
+    with closing(predictor.video(camera)) as frames:
+        for found in frames:
+            numbers.append(found.frame)
+            time.sleep(0.1)
+            if found.frame > 70:
+                break
+    assert sorted(found.labels) == after_the_break
+    assert len(numbers) < 40
+
+
+def test_ctrl_c_leaves_a_playable_file(bundle, camera, tmp_path):
+    lines = tmp_path / "detections.jsonl"
+    with subprocess.Popen([sys.executable, "-m", "yolotiny", "predict", bundle, camera, "--out", tmp_path]) as child:
+        try:
+            wait_until(lambda: lines.exists() and lines.read_text().count("\n") > 5, 60)
+            child.send_signal(signal.SIGINT)
+            child.wait(60)
+        finally:
+            child.kill()
+    rows = [json.loads(line) for line in lines.read_text().splitlines()]
+    with av.open(next(tmp_path.glob("*.mp4"))) as video:
+        assert len(list(video.decode(video=0))) >= len(rows) - 1

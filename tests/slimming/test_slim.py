@@ -1,0 +1,202 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import paddle
+import pytest
+
+import yolotiny
+from tests.helpers import EVERYTHING, MOBILENET, NEWER_LAYERS, SHAPES, network_of, random_arrays, save_darknet, snapshot
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.measuring.judging import Pictures
+from yolotiny.model.blocks import Part
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.walk import walk
+from yolotiny.slimming.channels import find_spaces
+from yolotiny.slimming.distillation import curvature, distillation_loss
+from yolotiny.slimming.ranking import Need, rank, rank_channels
+from yolotiny.slimming.recovery import recover
+from yolotiny.slimming.refitting import Refitter, with_true_statistics
+from yolotiny.slimming.running import Runner
+from yolotiny.slimming.search import fitted_pixels
+from yolotiny.slimming.trials import Judge
+from yolotiny.slimming.widths import ladder
+from yolotiny.tasks.slim import _fitted_and_judged
+from yolotiny.training.training_ops import TrainingOperations
+
+COCO = SHAPES / "instances.json"
+# A shortcut, a depthwise layer, squeeze-excite and a concat, all on channels that may go.
+JOINED = """
+[net]|width=32|height=32
+[convolutional]|batch_normalize=1|filters=16|size=3|stride=2|pad=1|activation=leaky
+[convolutional]|batch_normalize=1|filters=16|size=3|pad=1|activation=relu
+[shortcut]|from=0|activation=linear
+[convolutional]|batch_normalize=1|filters=16|groups=16|size=3|pad=1|activation=relu
+[avgpool]
+[convolutional]|filters=12|activation=relu
+[convolutional]|filters=16|activation=logistic
+[scale_channels]|from=3
+[convolutional]|batch_normalize=1|filters=24|size=3|pad=1|activation=leaky
+[route]|layers=-1,-2
+[convolutional]|filters=7|activation=linear
+[yolo]|classes=2|num=1|anchors=4,5|mask=0
+""".replace("|", "\n")
+
+
+def model_of(cfg, folder):
+    yolotiny.freeze(save_darknet(folder, cfg), folder / "b", onnx_only=True)
+    return open_bundle(folder / "b").read_model()
+
+
+def noise(model, count=32):
+    width, height = model.settings.size
+    return np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def heads(model, pixels):
+    return np.concatenate([one.ravel() for one in Runner(model).heads(model.settings.preprocessing.to_input(pixels))])
+
+
+def test_joined_channels_go_together():
+    spaces = find_spaces(network_of(JOINED))
+    assert spaces.free == (0, 5, 8)
+    assert spaces.of_layer[9] == (8, 0)
+    assert spaces.staying(9, {0: np.array([1, 3]), 8: np.array([23])}).tolist() == [23, 25, 27]
+
+
+def test_a_copy_of_a_channel_is_needed_last_and_costs_nothing():
+    values = np.random.default_rng(0).normal(size=(500, 3)) * [1, 3, 2]
+    ranking = rank([Need(np.cov(values[:, [0, 1, 2, 1]].T), np.eye(4))])
+    assert ranking.order.tolist() == [1, 2, 0, 3]
+    np.testing.assert_allclose(ranking.losses[2:], [values[:, 0].var(), 0, 0], atol=0.02)
+
+
+def test_copied_channels_are_removed_without_changing_the_function(tmp_path):
+    model = model_of(JOINED, tmp_path)
+    weights = {name: values.copy() for name, values in model.weights.items()}
+    spaces = find_spaces(model.network)
+    for block in model.network.blocks:
+        if spaces.of_layer[block.index] == (0,):
+            for name in block.names.values():
+                weights[name][8:] = weights[name][:8]
+    model = replace(model, weights=weights)
+    pixels = noise(model)
+    kept = {0: np.sort(rank_channels(model, spaces, pixels)[0].order[:8])}
+    narrow = Refitter(model, spaces, pixels).narrowed(kept)
+    assert sorted(kept[0] % 8) == list(range(8))
+    assert [block.conv.filters for block in narrow.network.blocks] == [8, 8, 8, 12, 8, 24, 7]
+    expected = heads(model, pixels)
+    assert np.std(heads(narrow, pixels) - expected) < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("cfg", [EVERYTHING, NEWER_LAYERS, JOINED], ids=["everything", "newer", "joined"])
+def test_every_plan_is_a_network_that_runs(cfg, tmp_path):
+    model = model_of(cfg, tmp_path)
+    spaces = find_spaces(model.network)
+    pixels = noise(model, 8)
+    refitter = Refitter(model, spaces, pixels)
+    plans = ladder(spaces, rank_channels(model, spaces, pixels), model.settings.size)
+    np.testing.assert_allclose(heads(refitter.narrowed(plans[0]), pixels), heads(model, pixels), atol=0.01)
+    narrowest = refitter.narrowed({space: np.arange(2) for space in spaces.free})
+    assert heads(narrowest, pixels).shape == heads(model, pixels).shape
+    assert all(len(kept) % 8 == 0 or len(kept) == spaces.width(space) for space, kept in plans[-1].items())
+
+
+def test_true_statistics_keep_the_function(tmp_path):
+    model = model_of(JOINED, tmp_path)
+    pixels = noise(model)
+    restated = with_true_statistics(model, pixels)
+    np.testing.assert_allclose(heads(restated, pixels), heads(model, pixels), atol=1e-3)
+    first = model.network.blocks[0].parts(restated.weights)
+    inputs = paddle.to_tensor(model.settings.preprocessing.to_input(pixels))
+    seen = paddle.nn.functional.conv2d(inputs, paddle.to_tensor(first[Part.KERNEL]), None, 2, 1).numpy()
+    np.testing.assert_allclose(first[Part.VARIANCE], seen.var((0, 2, 3)), rtol=1e-3)
+
+
+def test_the_curvature_is_the_losses_second_derivative():
+    head = network_of(JOINED).heads[0]
+    target = np.random.default_rng(0).normal(size=(1, 7, 1, 1))
+
+    def loss(values):
+        return float(distillation_loss(PaddleOperations({}), paddle.to_tensor(values), target, head))
+
+    steps = 1e-3 * np.eye(7).reshape(7, 1, 7, 1, 1)
+    second = [(loss(target + step) + loss(target - step) - 2 * loss(target)) / 1e-6 for step in steps]
+    np.testing.assert_allclose(curvature(target, head).ravel(), second, rtol=1e-3)
+
+
+@pytest.mark.parametrize("window", ["size=3\npad=1", "size=5\npad=1\nstride=2", "size=3\nstride=2\npad_before=0"])
+def test_the_fast_depthwise_convolution_has_paddles_gradients(window):
+    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups=16\n{window}"))
+    image = np.random.default_rng(0).random((2, 3, 32, 32), np.float32)
+    gradients = []
+    for kind in (PaddleOperations, TrainingOperations):
+        tensors = {
+            name: paddle.to_tensor(one, stop_gradient=one.ndim < 4) for name, one in random_arrays(network).items()
+        }
+        walk(network, kind(tensors), paddle.to_tensor(image))[0].square().mean().backward()
+        gradients.append(np.concatenate([one.grad.numpy().ravel() for one in tensors.values() if one.ndim == 4]))
+    np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_recovery_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
+    monkeypatch.setattr("yolotiny.slimming.recovery._shares_of", lambda _: np.linspace(0, 1, 20))
+    model = open_bundle(bundle).read_model().at_size((96, 96))
+    pictures = Pictures.read(model.settings.labels, None, SHAPES / "images", None, "")
+    last = model.network.head_blocks[-1].kernel
+    hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
+    recovered = recover(hurt, Runner(model), pictures, 1)
+    pixels = fitted_pixels(model, pictures)
+    before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, recovered))
+    assert after < before
+
+
+def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
+    model = open_bundle(bundle).read_model()
+    weights = {name: values.copy() for name, values in model.weights.items()}
+    for block in model.network.head_blocks:
+        weights[block.names[Part.BIAS]][5::8] = -1000
+    judge = Judge(model, Pictures.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.4)
+    trial = judge(replace(model, weights=weights))
+    assert (trial.drop < 0.4, trial.collapsed, trial.passed) == (True, ("circle",), False)
+
+
+def test_no_judged_picture_is_fitted_on(bundle):
+    fitted, judged = _fitted_and_judged(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
+    assert sorted(fitted.paths + judged.paths) == sorted((SHAPES / "images").iterdir())
+
+
+@pytest.mark.parametrize("weights", ["demo", MOBILENET / "export"], ids=["demo", "mobilenet"])
+def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights):
+    original, new = tmp_path / "original", tmp_path / "new"
+    yolotiny.freeze(weights, original, onnx_only=True, size=256)
+    before = snapshot(original)
+    pictures = ("--data", COCO, "--images", SHAPES / "images")
+    result = cli("slim", original, "--out", new, *pictures, "--max-drop", 0.3, "--minutes", 0, "--json").json
+    assert result["flops_after"] < result["flops_before"]
+    assert result["ap50_before"] - result["ap50_after"] <= 0.3
+    assert snapshot(original) == before
+    assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
+    assert yolotiny.verify(new).passed
+    judged = _fitted_and_judged(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None)[1]
+    assert Judge(open_bundle(new).read_model(), judged, 0).original.ap50 == pytest.approx(
+        result["ap50_after"], abs=1e-3
+    )
+    assert yolotiny.freeze(new, tmp_path / "again", onnx_only=True)["audit"]["result"] != "suspect"
+
+
+def test_nothing_is_written_when_nothing_can_be_cut(cli, bundle, tmp_path, monkeypatch):
+    judged = Judge.__call__
+    monkeypatch.setattr(Judge, "__call__", lambda *given: replace(judged(*given), passed=False, drop=1))
+    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--images", SHAPES / "images", "--minutes", 0.01)
+    assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+    assert "agreement with the original" in outcome.err
+
+
+def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):
+    pictures = ("--images", SHAPES / "images")
+    (tmp_path / "mine.txt").touch()
+    cli("slim", bundle, "--out", bundle, *pictures).refused(bundle)
+    cli("slim", bundle, "--out", tmp_path, *pictures).refused(tmp_path)
+    cli("slim", bundle, "--out", tmp_path / "new").refused("--data", "--images")
+    cli("slim", bundle, "--out", tmp_path / "new", *pictures, "--minutes", -1).refused("--minutes")

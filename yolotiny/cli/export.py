@@ -1,0 +1,56 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from yolotiny.cli import flags
+from yolotiny.cli.flags import option
+from yolotiny.cli.output import checks_table, print_json
+
+_LOWER = "Lower precisions"
+
+To = Annotated[str, option("--to", "TARGET", "onnx, openvino, ncnn, litert, paddle-lite or paddledetection.")]
+Out = Annotated[str, option("--out", "DIR", "The folder to make, or an earlier export to replace.")]
+Size = Annotated[str | None, option("--size", "416|WxH", "The fixed input size; by default the bundle's.")]
+Batch = Annotated[int, option("--batch", "N", "The fixed batch size.")]
+Opset = Annotated[int | None, option("--opset", "N", "For onnx: 11 to 21; by default 13.")]
+Outputs = Annotated[str | None, option("--outputs", "KIND", "heads, decoded or boxes: how much is in the graph.")]
+Precision = Annotated[str, option("--precision", "NAME", "fp32, fp16, or int8, which needs pictures.", _LOWER)]
+MaxDrop = Annotated[float, option("--max-drop", "X", "The AP50 that a lower precision may lose.", _LOWER)]
+
+
+def command(
+    bundle: flags.Bundle,
+    to: To,
+    out: Out,
+    size: Size = None,
+    batch: Batch = 1,
+    opset: Opset = None,
+    outputs: Outputs = None,
+    precision: Precision = "fp32",
+    images: flags.Images = None,
+    data: flags.Data = None,
+    split: flags.Split = None,
+    max_drop: MaxDrop = 0.01,
+    as_json: flags.Json = False,
+) -> None:
+    """Write the model for a device, and prove that very file in the device's runtime."""
+    from yolotiny.tasks.export import export_model
+
+    exported = export_model(
+        bundle,
+        to,
+        out,
+        size=size,
+        batch=batch,
+        opset=opset,
+        outputs=outputs,
+        precision=precision,
+        images=images,
+        data=data,
+        split=split,
+        max_drop=max_drop,
+    )
+    if as_json:
+        print_json(asdict(exported))
+        return
+    print(checks_table(exported.checks))
+    print(f"\nWrote {out}: {', '.join(exported.files)}\nIts README.md says what comes next on the device.")

@@ -1,0 +1,1 @@
+"""The writers for devices and other pipelines, in one table: see `table`."""

@@ -1,0 +1,167 @@
+"""What lies beside an exported model, so that its folder works without yolotiny."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
+from yolotiny.bundle.manifest import FileEntry
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.errors import YolotinyError, gist
+from yolotiny.exporting.targets.target import Order, Outputs, Runtime, Target
+from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.model.activations import tidy
+from yolotiny.model.preprocessing import GREY, Channels, Preprocessing
+from yolotiny.support.arrays import Shape
+from yolotiny.support.files import read_bytes
+from yolotiny.support.labels import labels_text
+from yolotiny.support.templates import render
+
+EXPORT_RECORD = "export.json"
+RUN_SCRIPT = "run.py"
+SAMPLE = "sample.npy"
+EXPECTED = "expected.npz"
+_FORMAT = "yolotiny-export"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model file's input or output. A quantised one stands for (value - zero_point) * scale."""
+
+    name: str
+    # A side of -1 is free. Empty where the file does not say.
+    shape: Shape
+    dtype: str
+    scale: float = 0.0
+    zero_point: int = 0
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """Turn real numbers into what this input takes."""
+        if not np.issubdtype(self.dtype, np.integer):
+            return np.ascontiguousarray(values, self.dtype)
+        limits = np.iinfo(self.dtype)
+        levels = np.rint(values / (self.scale or 1) + self.zero_point)
+        return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export.json` says about how a folder was made."""
+
+    target: str
+    outputs: Outputs
+    arithmetic: Arithmetic
+    size: tuple[int, int]
+    batch: int
+    files: Mapping[str, FileEntry]
+    bundle_sha256: str
+
+
+def input_steps(target: Target, order: Order) -> Preprocessing:
+    """Return the preprocessing that a target's file expects. PaddleDetection's takes RGB whatever the model does."""
+    steps = order.model.settings.preprocessing
+    is_rgb = target.runtimes[0] is Runtime.PADDLE and order.outputs is Outputs.BOXES
+    return replace(steps, channels=Channels.RGB) if is_rgb else steps
+
+
+def _content(target: Target, order: Order, port: Port, bundle_sha256: str) -> dict[str, Any]:
+    settings = order.model.settings
+    steps = input_steps(target, order)
+    mean, divisor = steps.mean_and_divisor
+    heads = [
+        {
+            "name": name,
+            "stride": head.stride,
+            "anchors": head.anchors,
+            "scale_x_y": head.yolo.scale_xy,
+            "squared_sizes": head.yolo.squared_sizes,
+        }
+        for name, head in zip(settings.network.head_names, settings.network.heads, strict=True)
+    ]
+    return {
+        "format": _FORMAT,
+        "format_version": 1,
+        "target": target.name,
+        "model": target.file,
+        "precision": order.arithmetic,
+        "layers_in_float": order.in_float,
+        "input": {
+            "name": INPUT_NAME,
+            "layout": target.layout,
+            "type": port.dtype,
+            "batch": order.batch,
+            "width": steps.width,
+            "height": steps.height,
+            "channels": steps.channels if steps.planes == 3 else "grey",
+            "resize": steps.resize,
+            "interpolation": steps.interpolation,
+            "padding": GREY,
+            "mean": [tidy(value) for value in mean],
+            "scale": [1 / tidy(value) for value in divisor],
+            "quantization": {"scale": port.scale, "zero_point": port.zero_point} if port.scale else None,
+        },
+        "output_kind": order.outputs,
+        "outputs": heads,
+        "labels": settings.labels,
+        "thresholds": {"score": settings.score, "nms": settings.nms, "max_boxes": settings.max_boxes},
+        "bundle_sha256": bundle_sha256,
+    }
+
+
+def describe_export(
+    folder: Path,
+    target: Target,
+    order: Order,
+    port: Port,
+    bundle_sha256: str,
+    sample: np.ndarray,
+    expected: Mapping[str, np.ndarray],
+) -> None:
+    """Write everything but the model. No user's text goes into the script or the README."""
+    content = _content(target, order, port, bundle_sha256)
+    (folder / "labels.txt").write_bytes(labels_text(order.model.settings.labels).encode(errors="backslashreplace"))
+    np.save(folder / SAMPLE, sample)
+    np.savez(folder / EXPECTED, **expected)  # type: ignore[arg-type]
+    has_squared_sizes = any(head["squared_sizes"] for head in content["outputs"])
+    for name in (RUN_SCRIPT, "README.md"):
+        render(name, folder / name, target=target, export=content, has_squared_sizes=has_squared_sizes)
+    content["files"] = {path.name: asdict(FileEntry.of(path)) for path in sorted(folder.iterdir())}
+    (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")
+
+
+def is_export(folder: Path) -> bool:
+    """Say whether a folder was made by `export`."""
+    record = folder / EXPORT_RECORD
+    return record.is_file() and f'"{_FORMAT}"'.encode() in read_bytes(record, MAX_MANIFEST_BYTES)
+
+
+def read_export(folder: Path) -> Export:
+    """Read an export folder's record."""
+    path = folder / EXPORT_RECORD
+    try:
+        record = json.loads(read_bytes(path, MAX_MANIFEST_BYTES))
+        given = record["input"]
+        return Export(
+            target=str(record["target"]),
+            outputs=Outputs(record["output_kind"]),
+            arithmetic=Arithmetic(record["precision"]),
+            size=(int(given["width"]), int(given["height"])),
+            batch=int(given["batch"]),
+            files={Path(name).name: FileEntry(**entry) for name, entry in record["files"].items()},
+            bundle_sha256=str(record["bundle_sha256"]),
+        )
+    except MALFORMED as error:
+        raise YolotinyError(f"{path} is damaged ({gist(error)}). Export again.") from error
+
+
+def differing_entries(folder: Path, target: Target, order: Order) -> list[str]:
+    """Name the settings in a folder's record that a new export of this order would state otherwise."""
+    stored = json.loads((folder / EXPORT_RECORD).read_bytes())
+    fresh = json.loads(json.dumps(_content(target, order, Port(INPUT_NAME, (), stored["input"]["type"]), "")))
+    fresh["input"]["quantization"] = stored["input"]["quantization"]
+    return [key for key in ("input", "outputs", "labels", "thresholds") if stored[key] != fresh[key]]

@@ -1,0 +1,89 @@
+"""Collect the tensors and operators of a `.tflite` file, with LiteRT's own schema."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from yolotiny.support.arrays import Shape
+from yolotiny.support.extras import require
+
+SIGNATURE = "serving_default"
+_SCHEMA_VERSION = 3
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in the file. Grids are [N, H, W, C]."""
+
+    index: int
+    shape: Shape
+
+
+class FlatModel:
+    """One graph, built operator by operator."""
+
+    def __init__(self) -> None:
+        self.schema = schema = require("ai_edge_litert.schema_py_generated", "Writing LiteRT")
+        self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
+        self._buffers = [schema.BufferT()]
+        self._codes: dict[int, int] = {}
+
+    def tensor(self, name: str, shape: Shape, dtype: str = "float32", data: np.ndarray | None = None) -> Value:
+        if data is not None:
+            self._buffers.append(self.schema.BufferT(data=np.frombuffer(data.tobytes(), np.uint8)))
+        kind = getattr(self.schema.TensorType, dtype.upper())
+        buffer = 0 if data is None else len(self._buffers) - 1
+        index = len(self.graph.tensors)
+        self.graph.tensors.append(
+            self.schema.TensorT(shape=list(shape), type=kind, buffer=buffer, name=f"{name}_{index}")
+        )
+        return Value(index, shape)
+
+    def constant(self, values: object, dtype: str = "float32") -> Value:
+        array = np.array(values, dtype, ndmin=1)
+        return self.tensor("constant", array.shape, dtype, array)
+
+    def operator(
+        self,
+        kind: str,
+        inputs: Sequence[Value],
+        shape: Shape,
+        options: str | None = None,
+        name: str = "",
+        **settings: object,
+    ) -> Value:
+        """Add a built-in operator with one output. `options` names the schema's table for its `settings`."""
+        output = self.tensor(name or kind.lower(), shape)
+        code = self._codes.setdefault(getattr(self.schema.BuiltinOperator, kind), len(self._codes))
+        op = self.schema.OperatorT(opcodeIndex=code, inputs=[value.index for value in inputs], outputs=[output.index])
+        if options:
+            op.builtinOptionsType = getattr(self.schema.BuiltinOptions, options)
+            op.builtinOptions = getattr(self.schema, f"{options}T")(**settings)
+        self.graph.operators.append(op)
+        return output
+
+    def finish(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> bytes:
+        """Return the file, with a signature that names its inputs and outputs."""
+        schema = self.schema
+        for name, value in {**inputs, **outputs}.items():
+            self.graph.tensors[value.index].name = name
+        self.graph.inputs = [value.index for value in inputs.values()]
+        self.graph.outputs = [value.index for value in outputs.values()]
+        named_inputs, named_outputs = (
+            [schema.TensorMapT(name=name, tensorIndex=value.index) for name, value in ends.items()]
+            for ends in (inputs, outputs)
+        )
+        # Older runtimes read only the first field, which holds one byte.
+        codes = [schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code) for code in self._codes]
+        model = schema.ModelT(
+            version=_SCHEMA_VERSION,
+            operatorCodes=codes,
+            subgraphs=[self.graph],
+            description="yolotiny",
+            buffers=self._buffers,
+            signatureDefs=[schema.SignatureDefT(inputs=named_inputs, outputs=named_outputs, signatureKey=SIGNATURE)],
+        )
+        builder = require("flatbuffers").Builder(1 << 20)
+        builder.Finish(model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())

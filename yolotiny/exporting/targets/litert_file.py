@@ -1,0 +1,242 @@
+"""A `.tflite` file, written without TensorFlow, in operators that LiteRT's quantiser can all make int8."""
+
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from typing_extensions import assert_never
+
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.errors import YolotinyError
+from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value
+from yolotiny.exporting.targets.target import Order
+from yolotiny.model.activations import (
+    Activation,
+    HardSigmoid,
+    HardSwish,
+    Leaky,
+    Linear,
+    Mish,
+    Relu,
+    Relu6,
+    Scaled,
+    Sigmoid,
+    Swish,
+)
+from yolotiny.model.blocks import Block
+from yolotiny.model.layers import AveragePool, MaxPool, Window
+from yolotiny.model.numpy_ops import NumpyOperations
+from yolotiny.model.walk import Operations, walk
+from yolotiny.support.arrays import Shape
+from yolotiny.support.extras import require
+from yolotiny.support.images import load_image
+from yolotiny.support.machine import usable_cores
+
+_SAME = 0
+_VALID = 1
+_FUSED_RELU = 1
+_FUSED_RELU6 = 3
+_SYMMETRIC = 1
+
+
+class _LiteGraph(Operations[Value]):
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.flat = FlatModel()
+        # The convolution whose own activation comes next, and can be made a part of it.
+        self._unfinished: Value | None = None
+
+    def _parameter(self, array: np.ndarray) -> Value:
+        if self.order.arithmetic is not Arithmetic.FP16:
+            return self.flat.constant(array)
+        return self.flat.operator("DEQUANTIZE", [self.flat.constant(array, "float16")], array.shape)
+
+    def _padded(self, x: Value, window: Window, *, mirrored: bool = False) -> Value:
+        before, after = window.pads
+        if not before and not after:
+            return x
+        batch, height, width, channels = x.shape
+        inputs = [x, self.flat.constant([[0, 0], [before, after], [before, after], [0, 0]], "int32")]
+        shape = batch, height + before + after, width + before + after, channels
+        if mirrored:
+            return self.flat.operator("MIRROR_PAD", inputs, shape, "MirrorPadOptions", mode=_SYMMETRIC)
+        return self.flat.operator("PAD", inputs, shape, "PadOptions")
+
+    @staticmethod
+    def _pads_as_same(window: Window) -> bool:
+        return window.padding == max(window.size - window.stride, 0) // 2
+
+    @staticmethod
+    def _strided(x: Value, window: Window, channels: int) -> Shape:
+        return x.shape[0], x.shape[1] // window.stride, x.shape[2] // window.stride, channels
+
+    def conv(self, x: Value, block: Block) -> Value:
+        conv = block.conv
+        kernel, bias = block.folded(self.order.model.weights)
+        same = self._pads_as_same(conv)
+        source = x if same else self._padded(x, conv)
+        settings = {"padding": _SAME if same else _VALID, "strideW": conv.stride, "strideH": conv.stride}
+        if block.depthwise:
+            inputs = [source, self._parameter(kernel.transpose(1, 2, 3, 0)), self._parameter(bias)]
+            shape = self._strided(x, conv, conv.filters)
+            options = "DepthwiseConv2DOptions"
+            parts = [
+                self.flat.operator(
+                    "DEPTHWISE_CONV_2D", inputs, shape, options, block.name, depthMultiplier=1, **settings
+                )
+            ]
+        else:
+            # Microcontrollers and accelerators have no grouped convolution.
+            parts = []
+            share = block.inputs // conv.groups
+            for group, (filters, biases) in enumerate(
+                zip(np.split(kernel, conv.groups), np.split(bias, conv.groups), strict=True)
+            ):
+                own = self.channels(source, group * share, (group + 1) * share) if conv.groups > 1 else source
+                inputs = [own, self._parameter(filters.transpose(0, 2, 3, 1)), self._parameter(biases)]
+                shape = self._strided(x, conv, len(filters))
+                parts.append(self.flat.operator("CONV_2D", inputs, shape, "Conv2DOptions", block.name, **settings))
+        self._unfinished = parts[0] if len(parts) == 1 else None
+        return self._unfinished or self.concat(parts)
+
+    def _affine(self, x: Value, gain: float, shift: float, fused: int = 0) -> Value:
+        if gain != 1:
+            x = self.multiply(x, self.flat.constant(gain))
+        if not shift and not fused:
+            return x
+        return self.flat.operator(
+            "ADD", [x, self.flat.constant(shift)], x.shape, "AddOptions", fusedActivationFunction=fused
+        )
+
+    def _rectified(self, x: Value, fused: int, follows_conv: bool) -> Value:
+        if not follows_conv:
+            return self._affine(x, 1, 0, fused)
+        self.flat.graph.operators[-1].builtinOptions.fusedActivationFunction = fused
+        return x
+
+    def _leaky(self, x: Value, slope: float) -> Value:
+        if self.order.arithmetic is not Arithmetic.INT8:
+            return self.flat.operator("LEAKY_RELU", [x], x.shape, "LeakyReluOptions", alpha=slope)
+        # The quantiser would leave that operator in float.
+        return self.add(self._affine(x, slope, 0), self._affine(x, 1 - slope, 0, _FUSED_RELU))
+
+    def _mish(self, x: Value) -> Value:
+        """With s = sigmoid(-x), tanh(softplus(x)) is (1 - s^2) / (1 + s^2), which cannot overflow."""
+        s = self.flat.operator("LOGISTIC", [self._affine(x, -1, 0)], x.shape)
+        square = self.multiply(s, s)
+        gate = self.flat.operator(
+            "DIV", [self._affine(square, -1, 1), self._affine(square, 1, 1)], x.shape, "DivOptions"
+        )
+        return self.multiply(x, gate)
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        follows_conv = x is self._unfinished
+        self._unfinished = None
+        match activation:
+            case Linear():
+                return x
+            case Relu():
+                return self._rectified(x, _FUSED_RELU, follows_conv)
+            case Leaky(slope):
+                return self._leaky(x, slope)
+            case Relu6():
+                return self._rectified(x, _FUSED_RELU6, follows_conv)
+            case HardSigmoid(slope, offset):
+                return self._affine(self._affine(x, 6 * slope, 6 * offset, _FUSED_RELU6), 1 / 6, 0)
+            case HardSwish():
+                return self.flat.operator("HARD_SWISH", [x], x.shape)
+            case Sigmoid():
+                return self.flat.operator("LOGISTIC", [x], x.shape)
+            case Swish():
+                return self.multiply(x, self.flat.operator("LOGISTIC", [x], x.shape))
+            case Mish():
+                return self._mish(x)
+            case Scaled(gain, shift):
+                return self._affine(x, gain, shift)
+            case _:
+                assert_never(activation)
+
+    def _pool(self, kind: str, x: Value, pool: MaxPool | AveragePool, padded: Value | None) -> Value:
+        """Pool `padded` as it is, or else `x` with LiteRT's own padding, whose cells do not count."""
+        window = {"strideW": pool.stride, "strideH": pool.stride, "filterWidth": pool.size, "filterHeight": pool.size}
+        shape = self._strided(x, pool, x.shape[3])
+        return self.flat.operator(
+            kind, [padded or x], shape, "Pool2DOptions", "", padding=_VALID if padded else _SAME, **window
+        )
+
+    def max_pool(self, x: Value, pool: MaxPool) -> Value:
+        if self._pads_as_same(pool) and not pool.zero_padded:
+            return self._pool("MAX_POOL_2D", x, pool, None)
+        # Mirrored cells repeat some that are in the window anyway, so they change no maximum.
+        if 2 * max(pool.pads) > pool.size and not pool.zero_padded:
+            raise YolotinyError(f"LiteRT cannot pad a max pool of {pool.size} by {pool.pads}. Use another target.")
+        return self._pool("MAX_POOL_2D", x, pool, self._padded(x, pool, mirrored=not pool.zero_padded))
+
+    def average_pool(self, x: Value, pool: AveragePool) -> Value:
+        if self._pads_as_same(pool) and not pool.zero_padded:
+            return self._pool("AVERAGE_POOL_2D", x, pool, None)
+        y = self._pool("AVERAGE_POOL_2D", x, pool, self._padded(x, pool))
+        if pool.zero_padded:
+            return y
+        covered = NumpyOperations({}).average_pool(np.ones((1, 1, *x.shape[1:3])), replace(pool, zero_padded=True))
+        return self.multiply(y, self.flat.constant(1 / covered.transpose(0, 2, 3, 1)))
+
+    def global_pool(self, x: Value) -> Value:
+        inputs = [x, self.flat.constant([1, 2], "int32")]
+        return self.flat.operator("MEAN", inputs, (x.shape[0], 1, 1, x.shape[3]), "ReducerOptions", keepDims=True)
+
+    def upsample(self, x: Value, factor: int) -> Value:
+        shape = x.shape[0], x.shape[1] * factor, x.shape[2] * factor, x.shape[3]
+        inputs = [x, self.flat.constant(shape[1:3], "int32")]
+        return self.flat.operator("RESIZE_NEAREST_NEIGHBOR", inputs, shape, "ResizeNearestNeighborOptions")
+
+    def _joined(self, parts: list[Value], axis: int) -> Value:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.flat.operator("CONCATENATION", parts, tuple(shape), "ConcatenationOptions", axis=axis)
+
+    def tile(self, x: Value, factor: int) -> Value:
+        return self._joined([self._joined([x] * factor, 1)] * factor, 2)
+
+    def concat(self, parts: list[Value]) -> Value:
+        return self._joined(parts, 3)
+
+    def channels(self, x: Value, start: int, stop: int) -> Value:
+        shape = (*x.shape[:3], stop - start)
+        inputs = [x, self.flat.constant([0, 0, 0, start], "int32"), self.flat.constant(shape, "int32")]
+        return self.flat.operator("SLICE", inputs, shape, "SliceOptions")
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self.flat.operator("ADD", [x, y], x.shape, "AddOptions")
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        return self.flat.operator("MUL", [x, y], x.shape, "MulOptions")
+
+
+def _quantized(model: bytes, order: Order) -> bytes:
+    """Make every tensor int8, the input and the heads included, apart from the blocks that are to stay in float."""
+    library = require("ai_edge_quantizer", "LiteRT in int8")
+    quantizer = library.quantizer.Quantizer(bytearray(model), require("ai_edge_quantizer.recipe").static_wi8_ai8())
+    # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
+    for name in (*order.in_float, *order.model.network.head_names) if order.in_float else ():
+        quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
+    steps = order.model.settings.preprocessing
+    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in order.calibration)
+    inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(order.batch, 0)} for image in images]
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        ranges = quantizer.calibrate({SIGNATURE: inputs}, num_threads=usable_cores())
+        return bytes(quantizer.quantize(ranges, enable_progress_report=False).quantized_model)
+
+
+def write_litert(order: Order, folder: Path) -> None:
+    """Write `model.tflite`."""
+    network = order.model.network
+    graph = _LiteGraph(order)
+    batch, planes, height, width = order.input_shape
+    image = graph.flat.tensor(INPUT_NAME, (batch, height, width, planes))
+    heads = dict(zip(network.head_names, walk(network, graph, image), strict=True))
+    model = graph.flat.finish({INPUT_NAME: image}, heads)
+    (folder / "model.tflite").write_bytes(_quantized(model, order) if order.arithmetic is Arithmetic.INT8 else model)

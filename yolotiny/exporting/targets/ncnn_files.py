@@ -1,0 +1,205 @@
+"""ncnn's two files: the layers as text, and their weights end to end."""
+
+import struct
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from typing_extensions import assert_never
+
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.exporting.targets.target import Order
+from yolotiny.model.activations import (
+    Activation,
+    HardSigmoid,
+    HardSwish,
+    Leaky,
+    Linear,
+    Mish,
+    Relu,
+    Relu6,
+    Scaled,
+    Sigmoid,
+    Swish,
+)
+from yolotiny.model.blocks import Block, Weights
+from yolotiny.model.layers import AveragePool, MaxPool
+from yolotiny.model.walk import Operations, walk
+
+_MAGIC = 7767517
+_FLOAT16_TAG = 0x01306B47
+_ADD = 0
+_MULTIPLY = 2
+# A layer's settings go by number. A list's number is this much below zero.
+_LIST_BASE = -23300
+_Settings = dict[int, int | float | list[int] | list[float]]
+
+
+@dataclass
+class _Layer:
+    """A layer with one output, which has its name."""
+
+    kind: str
+    name: str
+    inputs: list["_Layer"]
+    width: int
+    settings: _Settings
+
+
+def _spelled(settings: _Settings) -> list[str]:
+    def number(value: float) -> str:
+        # ncnn tells a float from an integer by its spelling, and reads at most 15 characters.
+        return f"{value:.8e}" if isinstance(value, float) else str(value)
+
+    return [
+        f"{_LIST_BASE - key}={','.join(map(number, [len(value), *value]))}"
+        if isinstance(value, list)
+        else f"{key}={number(value)}"
+        for key, value in settings.items()
+    ]
+
+
+class _NcnnGraph(Operations[_Layer]):
+    def __init__(self, weights: Weights, half: bool) -> None:
+        self.weights = weights
+        self.half = half
+        self.layers: list[_Layer] = []
+        self.stored: list[bytes] = []
+        # The convolution whose own activation comes next, and can be made a part of it.
+        self._unfinished: _Layer | None = None
+
+    def layer(self, kind: str, inputs: list[_Layer], settings: _Settings, width: int | None = None) -> _Layer:
+        self.layers.append(
+            _Layer(kind, f"{kind.lower()}_{len(self.layers)}", inputs, width or inputs[0].width, settings)
+        )
+        return self.layers[-1]
+
+    def conv(self, x: _Layer, block: Block) -> _Layer:
+        conv = block.conv
+        kernel, bias = block.folded(self.weights)
+        values = kernel.astype("<f2" if self.half else "<f4").tobytes()
+        self.stored += [
+            struct.pack("<I", _FLOAT16_TAG if self.half else 0),
+            values,
+            bytes(-len(values) % 4),
+            bias.tobytes(),
+        ]
+        before, after = conv.pads
+        settings: _Settings = {
+            0: conv.filters,
+            1: conv.size,
+            3: conv.stride,
+            4: before,
+            14: before,
+            15: after,
+            16: after,
+        }
+        settings |= {5: 1, 6: kernel.size}
+        if conv.groups > 1:
+            settings[7] = conv.groups
+        self._unfinished = self.layer(
+            "ConvolutionDepthWise" if conv.groups > 1 else "Convolution", [x], settings, conv.filters
+        )
+        return self._unfinished
+
+    def _rectified(self, x: _Layer, slope: float, follows_conv: bool) -> _Layer:
+        if not follows_conv:
+            return self.layer("ReLU", [x], {0: slope})
+        x.settings |= {9: 2, 10: [slope]} if slope else {9: 1}
+        return x
+
+    def activate(self, x: _Layer, activation: Activation) -> _Layer:
+        follows_conv = x is self._unfinished
+        self._unfinished = None
+        match activation:
+            case Linear():
+                return x
+            case Relu():
+                return self._rectified(x, 0.0, follows_conv)
+            case Leaky(slope):
+                return self._rectified(x, float(slope), follows_conv)
+            case Relu6():
+                return self.layer("Clip", [x], {0: 0.0, 1: 6.0})
+            case HardSigmoid(slope, offset):
+                return self.layer("HardSigmoid", [x], {0: float(slope), 1: float(offset)})
+            case HardSwish():
+                return self.layer("HardSwish", [x], {0: 1 / 6, 1: 0.5})
+            case Sigmoid():
+                return self.layer("Sigmoid", [x], {})
+            case Swish():
+                return self.layer("Swish", [x], {})
+            case Mish():
+                return self.layer("Mish", [x], {})
+            case Scaled(gain, shift):
+                product = self.layer("BinaryOp", [x], {0: _MULTIPLY, 1: 1, 2: float(gain)})
+                return self.layer("BinaryOp", [product], {0: _ADD, 1: 1, 2: float(shift)})
+            case _:
+                assert_never(activation)
+
+    def _pool(self, x: _Layer, pool: MaxPool | AveragePool) -> _Layer:
+        before, after = pool.pads
+        if pool.zero_padded:
+            x = self.layer("Padding", [x], {0: before, 1: after, 2: before, 3: after})
+            before = after = 0
+        window: _Settings = {1: pool.size, 2: pool.stride, 3: before, 13: before, 14: after, 15: after}
+        # Setting 5 keeps ncnn from adding padding of its own.
+        return self.layer("Pooling", [x], {0: int(isinstance(pool, AveragePool)), **window, 5: 1})
+
+    def max_pool(self, x: _Layer, pool: MaxPool) -> _Layer:
+        return self._pool(x, pool)
+
+    def average_pool(self, x: _Layer, pool: AveragePool) -> _Layer:
+        return self._pool(x, pool)
+
+    def global_pool(self, x: _Layer) -> _Layer:
+        return self.layer("Reshape", [self.layer("Pooling", [x], {0: 1, 4: 1})], {0: 1, 1: 1, 2: x.width})
+
+    def upsample(self, x: _Layer, factor: int) -> _Layer:
+        return self.layer("Interp", [x], {0: 1, 1: float(factor), 2: float(factor)})
+
+    def tile(self, x: _Layer, factor: int) -> _Layer:
+        return self.layer("Concat", [self.layer("Concat", [x] * factor, {0: 1})] * factor, {0: 2})
+
+    def concat(self, parts: list[_Layer]) -> _Layer:
+        return self.layer("Concat", parts, {0: 0}, sum(part.width for part in parts))
+
+    def channels(self, x: _Layer, start: int, stop: int) -> _Layer:
+        return self.layer("Crop", [x], {9: [start], 10: [stop], 11: [0]}, stop - start)
+
+    def add(self, x: _Layer, y: _Layer) -> _Layer:
+        return self.layer("BinaryOp", [x, y], {0: _ADD})
+
+    def multiply(self, x: _Layer, y: _Layer) -> _Layer:
+        return self.layer("BinaryOp", [x, y], {0: _MULTIPLY})
+
+    def text(self) -> str:
+        """Spell the layers. An output may have one reader only, so one with more is followed by a Split."""
+        readers = Counter(source.name for layer in self.layers for source in layer.inputs)
+        taken: dict[str, int] = defaultdict(int)
+        lines: list[list[object]] = []
+        for layer in self.layers:
+            inputs = []
+            for source in layer.inputs:
+                inputs.append(f"{source.name}_{taken[source.name]}" if readers[source.name] > 1 else source.name)
+                taken[source.name] += 1
+            lines.append([layer.kind, layer.name, len(inputs), 1, *inputs, layer.name, *_spelled(layer.settings)])
+            if (count := readers[layer.name]) > 1:
+                copies = [f"{layer.name}_{number}" for number in range(count)]
+                lines.append(["Split", f"split_{layer.name}", 1, count, layer.name, *copies])
+        outputs = len(self.layers) + sum(count for count in readers.values() if count > 1)
+        body = "".join(" ".join(map(str, line)) + "\n" for line in lines)
+        return f"{_MAGIC}\n{len(lines)} {outputs}\n{body}"
+
+
+def write_ncnn(order: Order, folder: Path) -> None:
+    """Write `model.param` and `model.bin`."""
+    network = order.model.network
+    graph = _NcnnGraph(order.model.weights, half=order.arithmetic is Arithmetic.FP16)
+    _, planes, height, width = order.input_shape
+    image = graph.layer("Input", [], {0: width, 1: height, 2: planes}, planes)
+    image.name = INPUT_NAME
+    for name, head in zip(network.head_names, walk(network, graph, image), strict=True):
+        head.name = name
+    (folder / "model.param").write_bytes(graph.text().encode())
+    (folder / "model.bin").write_bytes(b"".join(graph.stored))

@@ -1,0 +1,105 @@
+"""Paddle Lite's `.nb` files, and a model as PaddleDetection exports it."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.errors import YolotinyError
+from yolotiny.exporting.paddle_writer import Ends, add_detection, save_graph, write_paddle
+from yolotiny.exporting.targets.target import Order, Outputs
+from yolotiny.model.activations import tidy
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.preprocessing import GREY, Channels, Resize
+from yolotiny.model.settings import Settings
+from yolotiny.support.children import ChildFailedError, in_child
+from yolotiny.support.extras import require
+
+_LITE_PLACES = ("x86", "arm")
+
+
+def _optimize_for_lite(graph: Path, place: str) -> None:
+    optimizer = require("paddlelite.lite").Opt()
+    optimizer.set_model_file(str(graph))
+    optimizer.set_param_file(str(graph.with_suffix(".pdiparams")))
+    optimizer.set_valid_places(place)
+    optimizer.set_model_type("naive_buffer")
+    optimizer.set_optimize_out(str(graph.with_name(place)))
+    optimizer.run()
+
+
+def write_paddle_lite(order: Order, folder: Path) -> None:
+    """Write `model.x86.nb` and `model.arm.nb`. Paddle Lite aborts on whatever it cannot take, so it runs in a child."""
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
+        graph = Path(scratch, "model.pdmodel")
+        write_paddle(order.model, graph)
+        for place in _LITE_PLACES:
+            try:
+                in_child(_optimize_for_lite, graph, place)
+            except ChildFailedError as error:
+                raise YolotinyError(
+                    f"Paddle Lite cannot take this network for {place} ({error}). Use another target."
+                ) from error
+            shutil.copyfile(graph.with_name(f"{place}.nb"), folder / f"model.{place}.nb")
+
+
+def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
+    """Take PaddleDetection's three inputs. Its pictures are always RGB."""
+    paddle = ops.paddle
+    width, height = settings.size
+    resized = paddle.static.data("im_shape", [None, 2], "float32")
+    image = paddle.static.data(INPUT_NAME, [None, 3, height, width], "float32")
+    factors = paddle.static.data("scale_factor", [None, 2], "float32")
+    x = image
+    if settings.preprocessing.channels is Channels.BGR:
+        x = ops.concat([ops.channels(image, plane, plane + 1) for plane in (2, 1, 0)])
+    # Boxes are scaled to the whole input, padding included, in the source's pixels.
+    sides = [
+        paddle.scale(ops.channels(resized, axis, axis + 1), 0.0, float(side))
+        for axis, side in enumerate((height, width))
+    ]
+    sizes = paddle.cast(paddle.scale(ops.concat(sides) / factors, 1.0, 0.5), "int32")
+    return [resized, image, factors], add_detection(ops, settings, x, sizes)
+
+
+def _infer_cfg(settings: Settings) -> str:
+    steps = settings.preprocessing
+    size = [steps.height, steps.width]
+    letterbox = steps.resize is Resize.LETTERBOX
+    resize = {"type": "Resize", "target_size": size, "keep_ratio": letterbox, "interp": steps.interpolation.opencv_code}
+    # PaddleDetection pads on the right and below, where we centre.
+    pad = [{"type": "Pad", "size": list(size), "fill_value": [float(GREY)] * 3}] if letterbox else []
+    normalize = {
+        "type": "NormalizeImage",
+        "is_scale": True,
+        "mean": [tidy(value / 255) for value in steps.normalize.mean],
+        "std": [tidy(value / 255) for value in steps.normalize.std],
+    }
+    content = {
+        "mode": "paddle",
+        "draw_threshold": settings.score,
+        "metric": "COCO",
+        "use_dynamic_shape": False,
+        "arch": "YOLO",
+        "min_subgraph_size": 3,
+        "Preprocess": [resize, *pad, normalize, {"type": "Permute"}],
+        "label_list": list(settings.labels),
+    }
+    # Escaped to ASCII, labels survive PaddleDetection's reading it in the system's own encoding.
+    return yaml.safe_dump(content, sort_keys=False)
+
+
+def write_paddledetection(order: Order, folder: Path) -> None:
+    """Write `model.pdmodel`, `model.pdiparams` and `infer_cfg.yml`. The proof also asks for the raw heads."""
+    if order.model.network.planes != 3:
+        raise YolotinyError(
+            "PaddleDetection's pipelines feed three channels, and this model takes one. Use another target."
+        )
+    graph = folder / "model.pdmodel"
+    if order.outputs is Outputs.HEADS:
+        write_paddle(order.model, graph)
+        return
+    save_graph(order.model, graph, _detections, ["bbox", "bbox_num"])
+    (folder / "infer_cfg.yml").write_bytes(_infer_cfg(order.model.settings).encode())

@@ -1,0 +1,78 @@
+"""What an export is asked for, and what each target provides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolotiny.bundle.variants import Arithmetic
+from yolotiny.model.settings import Model
+from yolotiny.support.arrays import Shape
+from yolotiny.support.words import Word
+
+
+class Outputs(Word):
+    """How much is in the graph: raw heads, every cell's box and scores, or the final boxes after NMS."""
+
+    HEADS = "heads"
+    DECODED = "decoded"
+    BOXES = "boxes"
+
+
+class Runtime(Word):
+    """What can run an exported or a converted file."""
+
+    ONNXRUNTIME = "onnxruntime"
+    OPENCV = "opencv"
+    OPENVINO = "openvino"
+    NCNN = "ncnn"
+    LITERT = "litert"
+    PADDLE_LITE = "paddle-lite"
+    PADDLE = "paddle"
+
+
+class Layout(Word):
+    """The order of the axes: batch, channels, height and width."""
+
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+
+@dataclass(frozen=True)
+class Order:
+    """One export. The model has its batch norms folded, and the size at which it is to be fixed."""
+
+    model: Model
+    outputs: Outputs
+    arithmetic: Arithmetic = Arithmetic.FP32
+    batch: int = 1
+    opset: int = 13
+    # For int8: the pictures to calibrate on, and the blocks that stay in float.
+    calibration: Sequence[Path] = ()
+    in_float: tuple[str, ...] = ()
+
+    @property
+    def input_shape(self) -> Shape:
+        """In the order NCHW."""
+        width, height = self.model.settings.size
+        return self.batch, self.model.network.planes, height, width
+
+
+@dataclass(frozen=True)
+class Target:
+    """One kind of export."""
+
+    name: str
+    # Writes the model's files into a folder.
+    write: Callable[[Order, Path], None]
+    # The file that its runtimes open. `run.py` uses the first of them.
+    file: str
+    runtimes: tuple[Runtime, ...]
+    # What writing and running it needs to be installed.
+    packages: tuple[str, ...]
+    # What comes next on the device, as Markdown.
+    next_step: str
+    # The first of each is the default.
+    outputs: tuple[Outputs, ...] = (Outputs.HEADS,)
+    arithmetics: tuple[Arithmetic, ...] = (Arithmetic.FP32,)
+    layout: Layout = Layout.NCHW
+    takes_batches: bool = False

@@ -1,0 +1,116 @@
+"""Win back accuracy for a set time, by distillation from the original and from labels where there are any."""
+
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from yolotiny.measuring.judging import Pictures
+from yolotiny.model.blocks import Part
+from yolotiny.model.paddle_ops import PaddleTensor
+from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.model.settings import Model, Settings
+from yolotiny.model.walk import walk
+from yolotiny.slimming.distillation import distillation_loss
+from yolotiny.slimming.running import Runner
+from yolotiny.support.progress import track
+from yolotiny.training import augment
+from yolotiny.training.detection import scene_of, yolo_loss
+from yolotiny.training.training_ops import TrainingOperations
+
+_BATCH = 4
+
+_MOST_BOXES = 100
+# The highest learning rate, as a share of each tensor's typical value. Batch norms are fixed, so nothing rescales.
+_RELATIVE_RATE = 0.015
+_WARM_UP = 0.05
+_LABEL_WEIGHT = 0.5
+_SMALLEST_TYPICAL_VALUE = 1e-3
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    """A picture that was changed at random, its true boxes, and the original's raw heads for it."""
+
+    pixels: np.ndarray
+    boxes: np.ndarray
+    class_ids: np.ndarray
+    heads: list[np.ndarray]
+
+
+def _lesson(pictures: Pictures, steps: Preprocessing, original: Runner, rng: np.random.Generator) -> _Lesson:
+    sample = pictures.samples[rng.integers(len(pictures.samples))]
+    scene = augment.jitter(scene_of(sample), steps, rng, scale=0.15, aspect=0.08)
+    scene = replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, hue=0.02, gain=1.2))
+    # A mirrored picture may show another class, such as a left arrow. The original's answers hold either way.
+    if not pictures.labelled:
+        scene = augment.flip(scene, rng)
+    boxes, class_ids, _ = augment.pad_boxes(scene, _MOST_BOXES)
+    return _Lesson(scene.pixels, boxes, class_ids, original.heads(steps.to_input(scene.pixels[None])))
+
+
+def _batches(pictures: Pictures, steps: Preprocessing, original: Runner) -> Iterator[list[_Lesson]]:
+    """Yield batches without end. The next is made while the caller trains on this one."""
+    rng = np.random.default_rng(0)
+
+    def make() -> list[_Lesson]:
+        return [_lesson(pictures, steps, original, rng) for _ in range(_BATCH)]
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(make)
+        while True:
+            batch = coming.result()
+            coming = pool.submit(make)
+            yield batch
+
+
+def _shares_of(seconds: float) -> Iterator[float]:
+    """Yield the share of the time that has passed, with a progress bar, until all of it has."""
+    start = time.monotonic()
+    for percent in track(range(1, 101), "Recovering", 100):
+        while (share := (time.monotonic() - start) / seconds) < percent / 100:
+            yield share
+
+
+def _loss(ops: TrainingOperations, settings: Settings, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
+    tensor = ops.paddle.to_tensor
+    inputs = settings.preprocessing.to_input(np.stack([lesson.pixels for lesson in batch]))
+    outputs = walk(settings.network, ops, tensor(inputs))
+    terms = [
+        distillation_loss(ops, outputs[place], np.concatenate([lesson.heads[place] for lesson in batch]), head)
+        for place, head in enumerate(settings.network.heads)
+    ]
+    if labelled:
+        boxes = tensor(np.stack([lesson.boxes for lesson in batch]))
+        class_ids = tensor(np.stack([lesson.class_ids for lesson in batch]))
+        terms.append(_LABEL_WEIGHT * yolo_loss(ops, settings, outputs, boxes, class_ids))
+    return ops.paddle.add_n(terms)
+
+
+def recover(model: Model, original: Runner, pictures: Pictures, seconds: float) -> Model:
+    """Train `model` for that long. `original` must have the same input size."""
+    ops = TrainingOperations({})
+    paddle = ops.paddle
+    tensors = {}
+    groups = []
+    for block in model.network.live_blocks:
+        for part, name in block.names.items():
+            values = model.weights[name]
+            tensors[name] = paddle.to_tensor(values)
+            if part not in (Part.MEAN, Part.VARIANCE):
+                tensors[name] = paddle.create_parameter(values.shape, "float32")
+                tensors[name].set_value(values)
+                typical = max(float(np.abs(values).mean()), _SMALLEST_TYPICAL_VALUE)
+                groups.append({"params": [tensors[name]], "learning_rate": typical})
+    ops.tensors = tensors
+    optimizer = paddle.optimizer.Adam(_RELATIVE_RATE, beta2=0.99, parameters=groups)
+    batches = _batches(pictures, model.settings.preprocessing, original)
+    for share, batch in zip(_shares_of(seconds), batches, strict=False):
+        optimizer.set_lr(_RELATIVE_RATE * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2))
+        _loss(ops, model.settings, batch, pictures.labelled).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    return replace(model, weights={name: tensor.numpy() for name, tensor in tensors.items()})

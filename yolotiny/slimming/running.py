@@ -1,0 +1,52 @@
+"""Run a model that has no bundle yet."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.backends.onnxruntime_backend import open_session
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.exporting.onnx_writer import build_onnx
+from yolotiny.measuring.accuracy import for_scoring
+from yolotiny.model.settings import Model
+from yolotiny.predicting.decoding import detect
+from yolotiny.predicting.detections import Detections
+from yolotiny.support.images import load_image
+from yolotiny.support.machine import usable_cores
+
+_TIMED_RUNS = 30
+
+
+class Runner:
+    """A model in ONNX Runtime."""
+
+    def __init__(self, model: Model, threads: int | None = None) -> None:
+        self._settings = for_scoring(model.settings)
+        self._session = open_session(build_onnx(model.folded()).SerializeToString(), threads or usable_cores())
+
+    def heads(self, inputs: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {INPUT_NAME: inputs})
+
+    def detect(self, path: Path) -> Detections:
+        """Detect in a picture, at the thresholds for AP."""
+        steps = self._settings.preprocessing
+        pixels = load_image(path)
+        canvas, placement = steps.fit(pixels)
+        heads = [head[0] for head in self.heads(steps.to_input(canvas[None]))]
+        return detect(heads, self._settings, placement, pixels.shape[1], pixels.shape[0])
+
+    def seconds(self) -> float:
+        """Time one run of the network."""
+        steps = self._settings.preprocessing
+        inputs = steps.to_input(np.zeros((1, steps.height, steps.width, 3), np.uint8))
+        start = time.perf_counter()
+        self.heads(inputs)
+        return time.perf_counter() - start
+
+
+def best_times(models: Sequence[Model]) -> list[float]:
+    """Return each model's best time in seconds. They take turns, so that a busy moment hurts all alike."""
+    runners = [Runner(model) for model in models]
+    return np.min([[runner.seconds() for runner in runners] for _ in range(_TIMED_RUNS)], 0).tolist()

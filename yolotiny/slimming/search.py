@@ -1,0 +1,106 @@
+"""Search for the fastest model that stays within the allowed drop."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from yolotiny.errors import log, some
+from yolotiny.measuring.judging import Pictures
+from yolotiny.model.settings import Model
+from yolotiny.slimming.channels import Kept, find_spaces
+from yolotiny.slimming.ranking import rank_channels
+from yolotiny.slimming.recovery import recover
+from yolotiny.slimming.refitting import Refitter
+from yolotiny.slimming.running import Runner
+from yolotiny.slimming.trials import Judge, Trial
+from yolotiny.slimming.widths import ladder
+from yolotiny.support.images import load_image
+from yolotiny.support.machine import usable_cores
+
+_MOST_FITTED = 96
+# Refitting holds one layer's output for all its pictures at once.
+_MOST_LAYER_BYTES = 400_000_000
+# About the AP50 that recovery wins back after refitting.
+_RECOVERABLE = 0.04
+# The share of the time that each recovery gets.
+_ROUNDS = (0.35, 0.35, 0.3)
+# A recovery that misses the limit by less than this is worth going on with.
+_NEAR_MISS = 0.01
+
+
+def fitted_pixels(model: Model, pictures: Pictures) -> np.ndarray:
+    """Load as many pictures at the model's input size as refitting has memory for."""
+    network = model.network
+    largest = max(4 * width * network.cells(index, *model.settings.size) for index, width in network.widths.items())
+    count = int(np.clip(_MOST_LAYER_BYTES // largest, 1, _MOST_FITTED))
+    paths = pictures.paths
+    chosen = np.random.default_rng(0).permutation(len(paths))[:count]
+    return np.stack([model.settings.preprocessing.fit(load_image(paths[place]))[0] for place in chosen])
+
+
+class Search:
+    """Tries sizes, then widths, then recovery, and remembers every trial."""
+
+    def __init__(self, judge: Judge, pictures: Pictures) -> None:
+        self._judge = judge
+        self._pictures = pictures
+        self.trials: list[Trial] = []
+
+    def _try(self, model: Model, how: str) -> Trial:
+        trial = self._judge(model)
+        self.trials.append(trial)
+        log.info(
+            "%dx%d, %.1f times fewer FLOPs, %s: AP50 %.4f (%+.4f)%s",
+            *(*model.settings.size, self._judge.original.flops / trial.flops, how, trial.ap50, -trial.drop),
+            f", but {some(trial.collapsed)} collapsed" if trial.collapsed else "",
+        )
+        return trial
+
+    def _smallest_input(self) -> Model:
+        """Shrink the input while that uses at most half of the allowed drop, and to no less than half of each side."""
+        best = original = self._judge.original.model
+        step = original.network.size_step
+        longest = max(original.settings.size)
+        for side in range(longest - step, (longest - 1) // 2, -step):
+            width, height = (max(1, round(one * side / longest / step)) * step for one in original.settings.size)
+            trial = self._try(original.at_size((width, height)), "resized")
+            if not trial.passed or trial.drop > self._judge.max_drop / 2:
+                break
+            best = trial.model
+        return best
+
+    def _refit_by_bisection(self, refitter: Refitter, plans: Sequence[Kept], allowed: float) -> dict[int, Trial]:
+        """Find the last plan that loses at most `allowed` by refitting alone. Return all that were tried, by rung."""
+        tried = {}
+        good = 0
+        bad = len(plans)
+        while bad - good > 1:
+            rung = (good + bad) // 2
+            tried[rung] = self._try(refitter.narrowed(plans[rung]), "refitted")
+            is_good = tried[rung].passed or (allowed > self._judge.max_drop and tried[rung].drop <= allowed)
+            good, bad = (rung, bad) if is_good else (good, rung)
+        return tried
+
+    def run(self, seconds: float) -> None:
+        """Search, with that long for recovery."""
+        model = self._smallest_input()
+        spaces = find_spaces(model.network)
+        pixels = fitted_pixels(model, self._pictures)
+        plans = ladder(spaces, rank_channels(model, spaces, pixels), model.settings.size)
+        refitter = Refitter(model, spaces, pixels)
+        allowed = self._judge.max_drop + (_RECOVERABLE if seconds else 0)
+        tried = self._refit_by_bisection(refitter, plans, allowed)
+        # Training takes one core, and the original runs beside it on the others.
+        original = Runner(model, max(1, usable_cores() - 1))
+        good = max((rung for rung, trial in tried.items() if trial.passed), default=0)
+        rung = max([good + 1, *(rung for rung, trial in tried.items() if trial.drop <= allowed)])
+        for number, share in enumerate(_ROUNDS):
+            if rung >= len(plans) or not seconds:
+                return
+            start = tried[rung].model if rung in tried else refitter.narrowed(plans[rung])
+            trial = tried[rung] = self._try(recover(start, original, self._pictures, share * seconds), "recovered")
+            if trial.passed:
+                good = rung
+                rung += 2 if trial.drop < self._judge.max_drop / 2 else 1
+            elif number or trial.drop > self._judge.max_drop + _NEAR_MISS:
+                rung = (good + rung + 1) // 2

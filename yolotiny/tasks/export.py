@@ -1,0 +1,181 @@
+"""Export a bundle for a device: write it beside the target, prove it in its own runtime, then move it into place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.bundle.manifest import FileEntry
+from yolotiny.bundle.variants import FP32, Arithmetic
+from yolotiny.datasets.dataset import Sample
+from yolotiny.errors import UnavailableError, YolotinyError, choose, fraction, some
+from yolotiny.exporting.targets.description import EXPORT_RECORD, describe_export, is_export, read_export
+from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.exporting.targets.target import Order, Outputs, Runtime, Target
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.judging import Pictures, divide
+from yolotiny.model.settings import Model
+from yolotiny.model.stated import SizeLike, parse_size
+from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.proving.check import Check, Status, require_passed, require_that
+from yolotiny.proving.export_proof import ExportProof
+from yolotiny.support.extras import installed, require_installed
+from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty
+
+_OPSETS = range(11, 22)
+_USUAL_OPSET = 13
+_MAX_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The target's name, the files in the folder, and the checks that they passed."""
+
+    target: str
+    files: list[str]
+    checks: list[Check]
+
+
+def _require_packages(target: Target) -> None:
+    if "paddlelite" in target.packages and not installed("paddlelite"):
+        raise UnavailableError(
+            "Exporting to paddle-lite needs Paddle Lite, which has a wheel only for Python 3.10 on x86-64 Linux. "
+            'Make an environment with that Python, and run there: pip install "yolotiny[cpu,edge]"'
+        )
+    for package in target.packages:
+        require_installed(package, f"Exporting to {target.name}")
+
+
+def _order(target: Target, model: Model, batch: int, opset: int | None, outputs: str | None, precision: str) -> Order:
+    """Parse the choices, and refuse those that the target cannot hold."""
+    kind = target.outputs[0] if outputs is None else Outputs.parse("--outputs", outputs)
+    arithmetic = Arithmetic.parse("--precision", precision)
+    if kind not in target.outputs:
+        raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
+    if arithmetic not in target.arithmetics:
+        raise YolotinyError(f"{target.name} is not exported in {arithmetic}. Use {' or '.join(target.arithmetics)}.")
+    if arithmetic is not Arithmetic.FP32 and kind is not Outputs.HEADS:
+        raise YolotinyError(
+            f"Boxes would lose whole pixels in {arithmetic}, so it ends at the heads. Use --outputs heads."
+        )
+    most = _MAX_BATCH if target.takes_batches else 1
+    if not 1 <= batch <= most:
+        raise YolotinyError(
+            f"--batch cannot be {batch} for {target.name}. Give 1" + (f" to {most}." if most > 1 else ".")
+        )
+    if opset is not None and Runtime.ONNXRUNTIME not in target.runtimes:
+        raise YolotinyError(f"--opset is for --to onnx, and means nothing to {target.name}. Leave it out.")
+    lowest = _USUAL_OPSET if kind is Outputs.BOXES or arithmetic is Arithmetic.INT8 else _OPSETS[0]
+    if opset is not None and not lowest <= opset <= _OPSETS[-1]:
+        raise YolotinyError(f"--opset cannot be {opset} for {kind} in {arithmetic}. Give {lowest} to {_OPSETS[-1]}.")
+    return Order(model.folded(), kind, arithmetic, batch, opset or _USUAL_OPSET)
+
+
+@dataclass(frozen=True)
+class _Gate:
+    """The accuracy that a lower precision is held to."""
+
+    samples: Sequence[Sample]
+    ap50: float
+    max_drop: float
+    judged_by: str
+
+    def test(self, ap50: float | None, order: Order) -> str:
+        assert ap50 is not None
+        kept = f"; in float: {', '.join(order.in_float)}" if order.in_float else ""
+        detail = (
+            f"AP50 {ap50:.4f} against {self.ap50:.4f} in fp32, by {self.judged_by}: "
+            f"it loses {self.ap50 - ap50:.4f}, and may lose {self.max_drop:g}{kept}"
+        )
+        return require_that(self.ap50 - ap50 <= self.max_drop, detail)
+
+
+def _gate(bundle: Bundle, model: Model, judged: Pictures, max_drop: float) -> _Gate:
+    engine = Engine(bundle, EngineChoices(device="cpu", precision=str(FP32)))
+    engine.settings = model.settings
+    samples = [replace(sample, path=sample.path.absolute()) for sample in judged.truth(engine)]
+    ap50 = Accuracy.measure(engine, samples).scores.ap50
+    if ap50 == 0:
+        raise YolotinyError(
+            f"{bundle.path} finds nothing right in {judged.source} to judge by. Run `yolotiny diagnose`."
+        )
+    return _Gate(samples, ap50, max_drop, judged.judged_by("fp32"))
+
+
+def _attempts(order: Order) -> list[Order]:
+    """List what to try: int8 throughout, and then with the most sensitive layers, the first and the last, in float."""
+    network = order.model.network
+    sensitive = tuple(block.name for block in (network.live_blocks[0], *network.head_blocks))
+    return [order, replace(order, in_float=sensitive)] if order.arithmetic is Arithmetic.INT8 else [order]
+
+
+def _write_and_prove(draft: Path, target: Target, order: Order, gate: _Gate | None, bundle: Bundle) -> list[Check]:
+    for leftover in draft.iterdir():
+        leftover.unlink()
+    target.write(order, draft)
+    proof = ExportProof(draft, target, order)
+    proof.check_model(gate.samples if gate else ())
+    compared = proof.compared
+    if compared and not proof.damaged:
+        if gate:
+            proof.run("accuracy", lambda: gate.test(compared.ap50, order), judges=[target.file])
+        describe_export(draft, target, order, compared.port, bundle.sha256, compared.sample, compared.outputs)
+        proof.check_script()
+    return proof.checks
+
+
+def _require_replaceable(out: Path) -> None:
+    """Refuse any folder but an empty one, or an earlier export that holds nothing of the user's."""
+    if not is_export(out):
+        require_empty(out)
+        return
+    own = read_export(out).files
+    present = (path for path in out.iterdir() if path.name not in (EXPORT_RECORD, "__pycache__"))
+    if theirs := [path.name for path in present if not path.is_file() or own.get(path.name) != FileEntry.of(path)]:
+        raise YolotinyError(f"{out} holds {some(theirs)}, added or changed since its export. Choose another --out.")
+
+
+def export_model(
+    bundle: PathLike,
+    to: str,
+    out: PathLike,
+    *,
+    size: SizeLike | None = None,
+    batch: int = 1,
+    opset: int | None = None,
+    outputs: str | None = None,
+    precision: str = "fp32",
+    images: PathLike | None = None,
+    data: PathLike | None = None,
+    split: str | None = None,
+    max_drop: float = 0.01,
+) -> Exported:
+    """Write a proven export folder at `out`, or raise YolotinyError and leave `out` as it was.
+
+    The arguments are the flags of `yolotiny export`.
+    """
+    target = TARGETS[choose("--to", to, TARGETS)]
+    fraction("--max-drop", max_drop)
+    opened = open_bundle(bundle)
+    model = opened.read_model()
+    model = model if size is None else model.at_size(parse_size(size))
+    order = _order(target, model, batch, opset, outputs, precision)
+    _require_packages(target)
+    protect_inputs(out, opened.path, images, data, Path.cwd())
+    _require_replaceable(Path(out))
+    gate = None
+    if order.arithmetic is Arithmetic.INT8 or (order.outputs is Outputs.HEADS and (images or data)):
+        pictures = Pictures.read(model.settings.labels, data, images, split, f"An export in {order.arithmetic}")
+        calibration, judged = map(pictures.part, divide(len(pictures.samples)))
+        order = replace(order, calibration=calibration.paths)
+        gate = _gate(opened, model, judged, max_drop)
+    with replacing(out, folder=True) as draft:
+        for attempt in _attempts(order):
+            checks = _write_and_prove(draft, target, attempt, gate, opened)
+            if all(check.status is not Status.FAIL for check in checks):
+                break
+        checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
+        advice = "Use a higher --precision or --max-drop." if gate else "Try another target, and please report this."
+        require_passed(checks, f"The export failed its proof, so {out} was left as it was.", advice)
+        files = sorted(path.name for path in draft.iterdir())
+    return Exported(target.name, files, checks)

@@ -1,0 +1,134 @@
+"""Slim a bundle's model: find the fastest narrowing within the allowed drop, and write it as a new bundle."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.bundle.manifest import Manifest, Slimmed
+from yolotiny.bundle.writing import require_bundle_place
+from yolotiny.errors import CheckFailedError, YolotinyError, fraction, log, some
+from yolotiny.exporting.model_formats import formats_of
+from yolotiny.measuring.judging import Pictures
+from yolotiny.model.settings import Model
+from yolotiny.proving.check import Check
+from yolotiny.slimming.refitting import with_true_statistics
+from yolotiny.slimming.running import best_times
+from yolotiny.slimming.search import Search, fitted_pixels
+from yolotiny.slimming.trials import Judge, Trial
+from yolotiny.support.extras import require_installed
+from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.tasks.freeze import write_bundle
+
+_MOST_MINUTES = 24 * 60
+_HELD_OUT_SHARE = 0.25
+_MOST_HELD_OUT = 500
+# Of the passing candidates, this many with the fewest FLOPs are timed.
+_TIMED = 3
+
+
+@dataclass(frozen=True)
+class SlimResult:
+    """What slimming saved and cost. `uncertainty` is two standard errors of the drop in AP50."""
+
+    flops_before: int
+    flops_after: int
+    ap50_before: float
+    ap50_after: float
+    uncertainty: float
+    judged_by: str
+    size: tuple[int, int]
+    # The original network's measured time over the new one's.
+    speedup: float
+    checks: list[Check]
+
+
+def _fitted_and_judged(
+    model: Model, data: PathLike | None, images: PathLike | None, split: str | None, val_split: str | None
+) -> tuple[Pictures, Pictures]:
+    """Read the pictures, as two sets that share none."""
+    if data is None and (split or val_split):
+        raise YolotinyError("--split and --val-split choose within --data. Give --data, or leave them out.")
+    pictures = Pictures.read(model.settings.labels, data, images, split, "Slimming")
+    if val_split is None:
+        order = np.random.default_rng(0).permutation(len(pictures.samples)).tolist()
+        cut = min(math.ceil(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT)
+        return pictures.part(order[cut:]), pictures.part(order[:cut])
+    judged = Pictures.read(model.settings.labels, data, images, val_split, "Slimming")
+    taken = {path.resolve() for path in judged.paths}
+    fitted = pictures.part([place for place, path in enumerate(pictures.paths) if path.resolve() not in taken])
+    if not fitted.samples:
+        raise YolotinyError(f"Every picture of {data} is in --val-split, so none is left to fit. Name another --split.")
+    return fitted, judged
+
+
+def _fastest(original: Trial, trials: list[Trial]) -> tuple[Trial, float] | None:
+    """Return the passing trial that runs fastest and its speed-up, if it does beat the original."""
+    passed = sorted((trial for trial in trials if trial.passed), key=lambda trial: (trial.flops, trial.drop))
+    shortlist = [trial for place, trial in enumerate(passed) if not place or trial.flops > passed[place - 1].flops]
+    contenders = [original, *shortlist[:_TIMED]]
+    times = best_times([trial.model for trial in contenders])
+    best = int(np.argmin(times))
+    return (contenders[best], times[0] / times[best]) if best else None
+
+
+def slim(
+    bundle: PathLike,
+    out: PathLike,
+    *,
+    data: PathLike | None = None,
+    images: PathLike | None = None,
+    split: str | None = None,
+    val_split: str | None = None,
+    max_drop: float = 0.01,
+    minutes: float = 12.0,
+) -> SlimResult:
+    """Write a faster model as a new bundle at `out`, or raise YolotinyError and write nothing.
+
+    The arguments are the flags of `yolotiny slim`.
+    """
+    fraction("--max-drop", max_drop)
+    if not 0 <= minutes <= _MOST_MINUTES:
+        raise YolotinyError(f"--minutes cannot be {minutes:g}. Give 0 to {_MOST_MINUTES}; 0 only refits.")
+    for package in ("paddle", "onnxruntime"):
+        require_installed(package, "Slimming")
+    opened = open_bundle(bundle)
+    protect_inputs(out, opened.path, data, images, Path.cwd())
+    require_bundle_place(Path(out))
+    model = opened.read_model()
+    # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
+    model = replace(model, settings=replace(model.settings, network=replace(model.network, aliases={})))
+    fitted, judged = _fitted_and_judged(model, data, images, split, val_split)
+    judge = Judge(model, judged, max_drop)
+    original = judge.original
+    judged_by = judged.judged_by("the original")
+    log.info("Fitting on %d images. The original has AP50 %.4f by %s.", len(fitted.samples), original.ap50, judged_by)
+    if judge.unjudged:
+        log.warning("The judged pictures show no %s, so nothing protects that class.", some(judge.unjudged))
+    search = Search(judge, fitted)
+    search.run(60 * minutes)
+    found = _fastest(original, search.trials)
+    if found is None:
+        raise CheckFailedError(
+            f"Nothing can be cut from {bundle} within --max-drop {max_drop:g}, by {judged_by}, so nothing was "
+            "written. Allow a larger drop, or give more --minutes or more pictures."
+        )
+    best, speedup = found
+    slimmed = with_true_statistics(best.model, fitted_pixels(best.model, fitted))
+    origin = Slimmed(opened.sha256, original.flops, best.flops, original.ap50, best.ap50, judged_by)
+    # Slimming would make damaged weights look consistent, so the original's audit stays with them.
+    manifest = replace(Manifest.of(slimmed, opened.manifest.source), audit=opened.manifest.audit, slimmed=origin)
+    frozen = write_bundle(slimmed, manifest, formats_of(opened), out)
+    return SlimResult(
+        flops_before=original.flops,
+        flops_after=best.flops,
+        ap50_before=original.ap50,
+        ap50_after=best.ap50,
+        uncertainty=judge.uncertainty(best),
+        judged_by=judged_by,
+        size=slimmed.settings.size,
+        speedup=speedup,
+        checks=frozen.checks,
+    )
