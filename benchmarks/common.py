@@ -1,5 +1,6 @@
 """What the benchmarks share. They read real weights and pictures from YOLOTINY_TEST_DATA, as the tests do."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -41,5 +42,5 @@ def measured(command):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -7,6 +7,7 @@ import struct
 import sys
 import tarfile
 import tempfile
+import timeit
 import zipfile
 from pathlib import Path
 
@@ -15,8 +16,10 @@ import numpy as np
 from common import WEIGHTS, YOLOTINY, measured, print_table
 
 import yolotiny
+from yolotiny.bundle.bundle import open_bundle
 from yolotiny.formats.records import write_record
 from yolotiny.model.presets import built_in
+from yolotiny.proving.audit.auditing import audit_weights
 
 
 def summary(runs, status=0):
@@ -27,11 +30,18 @@ def summary(runs, status=0):
 def against_the_bare_script(scratch):
     bare = [sys.executable, Path(__file__).with_name("bare_freeze.py"), WEIGHTS, scratch / "bare"]
     ours = [*YOLOTINY, "freeze", "--weights", WEIGHTS, "--onnx", "--out", scratch / "bundle"]
-    theirs, own = map(summary, zip(*((measured(bare), measured(ours)) for _ in range(5)), strict=True))
+    theirs, own = map(summary, zip(*((measured(bare), measured(ours)) for _ in range(3)), strict=True))
     print(
         f"bare: {theirs[0]:.1f} s, {theirs[1]:.0f} MB; yolotiny: {own[0]:.1f} s, {own[1]:.0f} MB; "
         f"{own[0] / theirs[0]:.2f} times"
     )
+
+
+def audit(scratch):
+    yolotiny.freeze(WEIGHTS, scratch / "b", onnx_only=True)
+    model = open_bundle(scratch / "b").read_model()
+    seconds = timeit.repeat(lambda: audit_weights(model, {}, [], None), number=1, repeat=5)
+    print(f"the audit without pictures: {statistics.median(seconds):.2f} s")
 
 
 def refusals(scratch):
@@ -68,6 +78,6 @@ def scaling(scratch):
 
 
 if __name__ == "__main__":
-    for part in (against_the_bare_script, refusals, scaling):
+    for part in (against_the_bare_script, audit, refusals, scaling):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))

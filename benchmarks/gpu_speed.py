@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from common import ROOT, WEIGHTS, coco_images, print_table
-from peers import SCORE, usual_script
+from peers import SCORE, UsualScript
 
 from yolotiny.backends.cuda_backend import CUDA, TENSORRT
 from yolotiny.model.presets import built_in
@@ -48,8 +48,8 @@ def peers(bundle):
         if session.get_providers()[0] != provider:
             print(f"skipped: {provider} did not start")
             continue
-        detect = usual_script(lambda blob, session=session: session.run(None, {"image": blob}))
-        yield f"The usual script, {provider}", lambda paths, detect=detect: list(map(detect, paths))
+        detect = UsualScript(bundle).around(lambda blob, session=session: session.run(None, {"image": blob}))
+        yield f"The usual script, {provider}", detect
 
 
 def ours(bundle):

@@ -1,104 +1,118 @@
-"""From JPEG file to boxes, beside the peers, in turn, in one run: python benchmarks/predict_speed.py [ROUNDS]"""
+"""From JPEG file to boxes, beside the peers, in turn, in one run: python benchmarks/predict_speed.py --help"""
 
-import os
+import argparse
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 import timeit
 from pathlib import Path
 
 import numpy as np
-from common import COCO, WEIGHTS, coco_images, print_table
-from peers import SCORE, engines, usual_script
+from common import COCO, REAL, WEIGHTS, coco_images, print_table
+from peers import NMS, SCORE, UsualScript, asynchronous_peer, onnx_runtime, plain_peers
 
 import yolotiny
 from yolotiny.support import machine
 
-GFLOP, TURNS = 5.565, 4
-SGEMM = """
-import timeit, numpy as np
-a = np.ones((2048, 2048), "f")
-print(2 * 2048**3 / 1e9 / min(timeit.repeat(lambda: a @ a, number=1, repeat=20)))
-"""
+TURNS = 2
+CORES = machine.usable_cores()
+BCCD = REAL / "bccd"
+SHAPES = REAL / "shapes"
 
 
-def sgemm_rate():
-    # Such variables hold OpenBLAS to older kernels.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("OPENBLAS_", "OMP_"))}
-    return float(subprocess.check_output([sys.executable, "-c", SGEMM], env=environment))
+class Race:
+    """Runners on the same pictures. The first is the baseline."""
 
+    def __init__(self, runners, paths, data, split=None):
+        self.runners = runners
+        self.paths = list(map(str, paths))
+        self.data = data
+        self.split = split
+        self.ap50 = {}
 
-def as_rows(found):
-    return np.c_[found.boxes, found.scores, found.class_ids]
+    def add_ours(self, title, bundle, backend="auto"):
+        predictor = yolotiny.Predictor(bundle, backend)
+        name = f"{title} ({predictor.backend} {predictor.precision})"
+        self.runners[f"{name}, one at a time"] = lambda paths: [predictor(path, SCORE, NMS) for path in paths]
+        self.runners[f"{name}, `stream`"] = lambda paths: list(predictor.stream(paths, SCORE, NMS))
+        score = yolotiny.evaluate(bundle, self.data, split=self.split, backend=backend).ap50
+        self.ap50 |= dict.fromkeys(list(self.runners)[-2:], f"{score:.3f}")
 
+    def add_optimized(self, title, bundle, out, split=None):
+        yolotiny.optimize(shutil.copytree(bundle, out), data=self.data, split=split)
+        name, peer = asynchronous_peer(out, CORES)
+        self.runners[f"{name}, on the model of the next rows"] = peer
+        self.add_ours(title, out)
 
-def same(first, second):
-    return first.shape == second.shape and np.allclose(first, second, atol=0.05)
-
-
-def race(runners, paths, rounds):
-    """A shared machine's speed drifts within seconds, so each runner takes short turns with the first, the baseline."""
-    (baseline, *others), rates, ratios = runners, {}, {}
-
-    def seconds(name, block):
+    def _seconds(self, name, paths):
         # The last runner's threads spin for a while.
         time.sleep(0.1)
-        return timeit.timeit(lambda: list(runners[name](block)), number=1)
+        return timeit.timeit(lambda: self.runners[name](paths), number=1)
 
-    for name in others * rounds:
-        theirs, own = np.sum([[seconds(who, paths[i::TURNS]) for who in (baseline, name)] for i in range(TURNS)], 0)
-        rates.setdefault(baseline, []).append(len(paths) / theirs)
-        rates.setdefault(name, []).append(len(paths) / own)
-        ratios.setdefault(name, []).append(theirs / own)
-    return rates, ratios
+    def _rows(self, name):
+        found = self.runners[name](self.paths)
+        return [one if isinstance(one, np.ndarray) else np.c_[one.boxes, one.scores, one.class_ids] for one in found]
+
+    def run(self, rounds):
+        """A shared machine's speed drifts, so all runners take short turns, round after round."""
+        results = [self._rows(name) for name in self.runners]
+        turns = [self.paths[start::TURNS] for start in range(TURNS)] * rounds
+        seconds = np.array([[self._seconds(name, paths) for name in self.runners] for paths in turns])
+        seconds = seconds.reshape(rounds, TURNS, -1).sum(1)
+        rows = []
+        for name, own, found in zip(self.runners, seconds.T, results, strict=True):
+            ratios = seconds[:, 0] / own
+            pairs = zip(found, results[0], strict=True)
+            same = sum(one.shape == other.shape and np.allclose(one, other, atol=0.05) for one, other in pairs)
+            spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+            rate = f"{len(self.paths) / np.median(own):.0f}"
+            rows.append((name, rate, spread, self.ap50.get(name, ""), f"{same} of {len(self.paths)}"))
+        print_table(("", "Images/s", "Against the usual script", "AP50", "Same detections"), rows)
 
 
-def main(rounds, scratch):
-    plain, fast, paths = scratch / "plain", scratch / "fast", coco_images()
+def baseline(bundle):
+    return {"The usual script (ONNX Runtime)": UsualScript(bundle).around(onnx_runtime(bundle))}
+
+
+def yolov3_tiny(scratch, _):
+    plain = scratch / "plain"
     yolotiny.freeze(WEIGHTS, plain, arch="yolov3-tiny", onnx=True)
-    yolotiny.optimize(shutil.copytree(plain, fast), data=COCO)
-    runners, ap50 = {}, {}
-    for name, network in engines(plain, scratch, machine.usable_cores()).items():
-        runners[name] = lambda paths, detect=usual_script(network): map(detect, paths)  # noqa: B008
-    choices = [(plain, "onnxruntime", "fp32"), (plain, "auto", "fp32"), (plain, "auto", "bf16"), (fast, "auto", "auto")]
-    for bundle, backend, precision in choices:
-        try:
-            predictor = yolotiny.Predictor(bundle, backend, precision=precision)
-        except yolotiny.YolotinyError as error:
-            print(f"skipped {precision}: {error}")
-            continue
-        name = f"yolotiny, {predictor.backend} {predictor.precision}" + " (after `optimize`)" * (bundle == fast)
-        runners[f"{name}, one at a time"] = lambda paths, p=predictor: (p(path, score=SCORE) for path in paths)
-        runners[f"{name}, `stream`"] = lambda paths, p=predictor: p.stream(paths, score=SCORE)
-        score = yolotiny.evaluate(bundle, COCO, backend=backend, precision=precision).ap50
-        ap50 |= dict.fromkeys(list(runners)[-2:], f"{score:.3f}")
-    results = {
-        name: [x if isinstance(x, np.ndarray) else as_rows(x) for x in run(paths)] for name, run in runners.items()
-    }
-    baseline, (rates, ratios) = next(iter(runners)), race(runners, paths, rounds)
-    print(machine.describe())
-    rows = []
-    for name in runners:
-        own, agree = ratios.get(name, [1]), sum(map(same, results[name], results[baseline]))
-        spread = f"{np.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
-        rows.append(
-            (
-                name,
-                f"{np.median(rates[name]):.0f}",
-                spread,
-                ap50.get(name, ""),
-                f"{agree} of {len(paths)}" if name not in ap50 or "fp32" in name else "",
-            )
-        )
-    print_table(("", "Images/s", "Against the usual script", "AP50", "Same detections"), rows)
-    blob, raw = np.zeros((1, 3, 416, 416), np.float32), yolotiny.Predictor(plain).raw
-    turns = [(sgemm_rate(), min(timeit.repeat(lambda: raw(blob), number=1, repeat=50))) for _ in range(5)]
-    limit, best = max(rate for rate, _ in turns), min(seconds for _, seconds in turns)
-    print(f"fp32 network alone: {best * 1000:.1f} ms, {GFLOP / best / limit:.0%} of sgemm at {limit:.0f} GFLOP/s")
+    race = Race(plain_peers(plain, scratch, CORES), coco_images()[::3], COCO)
+    race.add_ours("yolotiny", plain)
+    race.add_optimized("After `optimize`", plain, scratch / "fast")
+    return race
 
+
+def ppyolo_tiny(scratch, _):
+    plain = scratch / "plain"
+    yolotiny.freeze(REAL / "paddledetection/ppyolo-tiny/export", plain, onnx_only=True)
+    race = Race(baseline(plain), sorted((SHAPES / "images").iterdir()) * 8, SHAPES / "instances.json")
+    race.add_optimized("After `optimize`", plain, scratch / "fast")
+    return race
+
+
+def bccd(scratch, slimmed):
+    plain = scratch / "plain"
+    yolotiny.freeze(BCCD / "yolo-v3-tiny", plain, labels=BCCD / "labels.txt", onnx_only=True)
+    if slimmed is None:
+        slimmed = scratch / "slimmed"
+        print(yolotiny.slim(plain, slimmed, data=BCCD, split="trainval"))
+    race = Race(baseline(plain), sorted((BCCD / "JPEGImages").iterdir())[:200], BCCD, "test")
+    race.add_ours("yolotiny", plain)
+    race.add_optimized("After `slim` and `optimize`", slimmed, scratch / "fast", "trainval")
+    return race
+
+
+MODELS = {"yolov3-tiny": yolov3_tiny, "ppyolo-tiny": ppyolo_tiny, "bccd": bccd}
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(int(sys.argv[1]) if sys.argv[1:] else 7, Path(folder))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, action="append", help="by default, all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--slimmed", type=Path, help="bccd's slimmed bundle, to save making it again")
+    options = parser.parse_args()
+    print(machine.describe())
+    for model in options.model or MODELS:
+        print(f"\n{model}")
+        with tempfile.TemporaryDirectory() as folder:
+            MODELS[model](Path(folder), options.slimmed).run(options.rounds)

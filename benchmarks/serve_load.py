@@ -1,12 +1,14 @@
-"""A bounded load on `serve`, against `stream`, and a two-node Ray job: python benchmarks/serve_load.py
+"""A bounded load on `serve`, against `stream`; with --ray also a two-node job: python benchmarks/serve_load.py
 
 It runs itself again inside a network namespace with no route out.
 """
 
 import json
+import socket
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +20,18 @@ import yolotiny
 from tests.cluster import scenarios
 from tests.isolation import isolated
 
-CLIENTS, REQUESTS_EACH, ROUNDS = 32, 20, 4
+CLIENTS = 32
+REQUESTS_EACH = 10
+ROUNDS = 3
+STALLED = 16
 
 
 def load_test(bundle):
     images, predictor = [Path(path).read_bytes() for path in coco_images()], yolotiny.Predictor(bundle)
     expected = [found.to_json()["detections"] for found in predictor.stream(images)]
+    start = time.perf_counter()
     with scenarios.serving([*YOLOTINY, "serve", bundle]) as server:
+        print(f"ready after {time.perf_counter() - start:.1f} s")
         for _ in range(ROUNDS):
             start = time.perf_counter()
             streamed = len(predictor.batch(images)) / (time.perf_counter() - start)
@@ -37,6 +44,11 @@ def load_test(bundle):
                 f"{dict(counts)}: {served:.0f} images/s, {served / streamed:.2f} of stream; "
                 f"p99 {p99:.2f} s, {p99 / ideal:.2f} times; {memory:.0f} MB"
             )
+        with ExitStack() as stalled:
+            for _ in range(STALLED):
+                upload = stalled.enter_context(socket.create_connection(("127.0.0.1", 8000)))
+                upload.sendall(b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\nabc")
+            print(f"with {STALLED} stalled uploads: {dict(scenarios.load(images, expected, CLIENTS, 2)[0])}")
     return expected
 
 
@@ -49,9 +61,11 @@ def cluster_test(bundle, expected, out):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] != ["--isolated"]:
-        print(isolated(__file__, "--isolated"))
+    if "--isolated" not in sys.argv:
+        print(isolated(__file__, "--isolated", *sys.argv[1:]))
     else:
         with tempfile.TemporaryDirectory() as folder:
             yolotiny.freeze(WEIGHTS, f"{folder}/bundle", arch="yolov3-tiny", onnx_only=True)
-            cluster_test(f"{folder}/bundle", load_test(f"{folder}/bundle"), Path(folder, "out"))
+            expected = load_test(f"{folder}/bundle")
+            if "--ray" in sys.argv:
+                cluster_test(f"{folder}/bundle", expected, Path(folder, "out"))

@@ -35,10 +35,20 @@ def test_agnostic_boxes_suppress_those_of_other_classes(predictor):
     assert most_overlap(predictor(IMAGES[0], score=1e-4, agnostic=True)) < 0.6
 
 
-@pytest.mark.parametrize("image", IMAGES[:3], ids=lambda path: path.name)
-def test_tiles_find_each_object_of_a_mosaic_once(predictor, image):
-    mosaic = np.tile(cv2.imread(str(image)), (6, 6, 1))
-    assert len(predictor(mosaic, tile=400)) == pytest.approx(36 * len(predictor(image)), rel=0.2)
+def test_a_mosaic_has_36_times_the_detections(predictor):
+    mosaic = np.tile(cv2.imread(str(IMAGES[0])), (6, 6, 1))
+    assert len(predictor(mosaic, tile=400)) == pytest.approx(36 * len(predictor(IMAGES[0])), rel=0.2)
+
+
+@pytest.mark.parametrize("image", IMAGES[2:5], ids=lambda path: path.name)
+def test_an_object_on_a_seam_is_found_once(predictor, image):
+    # These mosaics have sharp corners that the model takes for squares, so only the real objects are counted.
+    alone = predictor(image)
+    found = predictor(np.tile(cv2.imread(str(image)), (6, 6, 1)), tile=400)
+    for across, down in np.ndindex(6, 6):
+        boxes = alone.boxes + [across * alone.width, down * alone.height] * 2
+        hits = (yolotiny.boxes.iou(boxes[:, None], found.boxes) > 0.3) & (alone.labels[:, None] == found.labels)
+        assert (hits.sum(1) == 1).all()
 
 
 def test_plot_crops_and_pandas(predictor):

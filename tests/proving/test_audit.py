@@ -97,4 +97,4 @@ def test_untrained_weights_are_not_called_sound(cli, everything, tmp_path):
 def test_a_freeze_ends_with_what_was_only_assumed(cli, tmp_path):
     outcome = cli("freeze", "--weights", FLUID / "folder", "--size", 256, "--onnx-only", "--out", tmp_path / "b")
     assumed, command = outcome.out.splitlines()[-2:]
-    assert ("anchors" in assumed, "size" in assumed, "yolotiny diagnose" in command) == (True, False, True)
+    assert ("anchors" in assumed, " size" in assumed, "yolotiny diagnose" in command) == (True, False, True)

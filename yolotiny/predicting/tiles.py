@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -56,24 +56,29 @@ def tile_areas(width: int, height: int, tile: int) -> list[Area]:
     return [Area(left, top, min(left + tile, width), min(top + tile, height)) for top in tops for left in lefts]
 
 
-def _is_cut(boxes: np.ndarray, area: Area, width: int, height: int) -> np.ndarray:
-    """Say which boxes reach a side of the tile that is not a side of the picture."""
-    sides = np.array([area.left, area.top, area.right, area.bottom])
+def _is_cut(boxes: np.ndarray, sides: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Say which boxes reach or cross a side of their tile that is not a side of the picture. Both broadcast."""
     is_seam = sides != [0, 0, width, height]
-    margin = _EDGE * max(area.right - area.left, area.bottom - area.top)
-    return ((np.abs(boxes - sides) <= margin) & is_seam).any(1)
+    margin = _EDGE * (sides[..., 2:] - sides[..., :2]).max(-1, keepdims=True)
+    return (((boxes - sides) * [1, 1, -1, -1] <= margin) & is_seam).any(-1)
 
 
 def _shared_areas(box: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
 
 
-def _merged(found: Candidates, cut: np.ndarray, tiles: np.ndarray, nms: float, agnostic: bool) -> Candidates:
-    """Keep one box for each object. One that a tile saw whole wins, and the pieces of a larger one are joined."""
+def _merged(
+    found: Candidates, cut: np.ndarray, tiles: np.ndarray, nms: float, agnostic: bool
+) -> tuple[Candidates, np.ndarray]:
+    """Keep one box for each object. One that a tile saw whole wins, and the pieces of a larger one are joined.
+
+    Also return, for each box, the number of tiles that saw it whole.
+    """
     boxes, scores, class_ids = found
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     left = np.ones(len(scores), bool)
     kept = []
+    votes = (~cut).astype(int)
     for place in np.lexsort((-scores, cut)):
         if not left[place]:
             continue
@@ -89,13 +94,14 @@ def _merged(found: Candidates, cut: np.ndarray, tiles: np.ndarray, nms: float, a
             piece = cut[near] & (shared > _INSIDE * areas[near]) & (alike | ~cut[place])
             joins = cut[place] & alike & (shared > _OVERLAP / 2 * np.minimum(areas[near], areas[place]))
             left[near[same | piece | joins]] = False
+            votes[place] += len(set(tiles[near[same & ~cut[near]]]))
             if not joins.any():
                 break
             pieces = boxes[[place, *near[joins]]]
             boxes[place] = [*pieces[:, :2].min(0), *pieces[:, 2:].max(0)]
             areas[place] = (boxes[place, 2:] - boxes[place, :2]).prod()
     kept.sort(key=lambda place: -scores[place])
-    return boxes[kept], scores[kept], class_ids[kept]
+    return (boxes[kept], scores[kept], class_ids[kept]), votes[kept]
 
 
 def _tile_detections(
@@ -111,13 +117,18 @@ def detect_tiled(
 ) -> Detections:
     """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
     areas = tile_areas(picture.width, picture.height, tile)
+    sides = np.array([astuple(area) for area in areas])
     columns = []
     for number, (area, one) in enumerate(
         zip(areas, _tile_detections(engine, picture, areas, settings, rules), strict=True)
     ):
         boxes = one.boxes + np.array([area.left, area.top] * 2, np.float32)
-        cut = _is_cut(boxes, area, picture.width, picture.height)
+        cut = _is_cut(boxes, sides[number], picture.width, picture.height)
         columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
     boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
-    merged = _merged((boxes, scores, class_ids), cut, numbers, settings.nms, rules.agnostic)
+    (boxes, scores, class_ids), votes = _merged((boxes, scores, class_ids), cut, numbers, settings.nms, rules.agnostic)
+    # Several tiles look at each place. Without a vote, the false alarms of all of them would add up.
+    witnesses = np.array([(~_is_cut(box, sides, picture.width, picture.height)).sum() for box in boxes], int)
+    agreed = 2 * votes >= witnesses
+    merged = boxes[agreed], scores[agreed], class_ids[agreed]
     return labelled(merged, settings, picture.width, picture.height)[:most]
