@@ -34,7 +34,11 @@ def row(bundle, name, out, **options):
         return "skipped: not installed", "", ""
     except yolotiny.YolotinyError as error:
         return "refused: " + " ".join(str(error).split()), "", ""
-    proofs = [check.detail.partition("; it takes")[0] for check in exported.checks if re.match("heads|outputs|accuracy", check.name)]
+    proofs = [
+        check.detail.partition("; it takes")[0]
+        for check in exported.checks
+        if re.match("heads|outputs|accuracy", check.name)
+    ]
     megabytes = sum(path.stat().st_size for path in out.glob("model*") if "arm" not in path.name) / 1e6
     time = milliseconds(TARGETS[name], out, yolotiny.Predictor(bundle, "opencv").size)
     return "; ".join(proofs), f"{megabytes:.1f}", f"{time:.1f}"

@@ -18,10 +18,18 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def as_arguments(line):
+    words = shlex.split(line, comments=True)
+    return ["freeze", *words[1:]] if words[0] == "yolotiny-freeze" else words[1:]
+
+
 def commands_in(page):
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
-    found = [shlex.split(line, comments=True) for line in lines if line.startswith("yolotiny")]
-    return [["freeze", *words[1:]] if words[0] == "yolotiny-freeze" else words[1:] for words in found]
+    return [as_arguments(line) for line in lines if line.startswith("yolotiny")]
+
+
+def without_numbers(text):
+    return " ".join(re.sub(r"\d[\d.e-]*", "0", text).split())
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["inspect", FLUID / "frozen-combined"]])
@@ -43,14 +51,22 @@ def test_every_flag_has_help(cli, name):
     assert all(one.help for one in COMMANDS[name].params)
 
 
-def test_the_readmes_commands_and_the_python_examples_run(cli, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "console") or page.name == "python.md"], ids=lambda page: page.name
+)
+def test_a_pages_commands_run_and_print_what_it_shows(cli, page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    assert [cli(*words).status for words in commands_in(PAGES[0])] == [0, 0, 0]
-    assert len(list(Path("pictures").glob("*.jpg"))) == 3
+    Path("tests").symlink_to(ROOT / "tests")
+    for step in "".join(blocks(page, "console")).replace("\\\n", "").split("$ ")[1:]:
+        command, *shown = step.splitlines()
+        outcome = cli(*as_arguments(command))
+        assert outcome.status == (2 if "\nerror:" in step else 1 if "\nFAILED" in step else 0), outcome
+        for line in shown:
+            assert without_numbers(line) in without_numbers(outcome.out + outcome.err)
     shutil.copy(IMAGES[0], "photo.jpg")
-    for page in (PAGES[0], ROOT / "docs/python.md"):
-        exec(blocks(page, "python")[0], {})
-        assert "triangle" in capfd.readouterr().out
+    for code in blocks(page, "python"):
+        exec(code, {})
+        assert "print(" not in code or "triangle" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

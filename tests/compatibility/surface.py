@@ -1,6 +1,6 @@
 """Describe what programs can rely on: names, signatures, flags, JSON keys and routes.
 
-`release-1.json` is this description, as release 1 gave it. Never regenerate it: a later release adds a file.
+Each `release-N.json` is this description, as that release gave it. Never regenerate one: a later release adds a file.
 """
 
 import inspect
@@ -28,7 +28,7 @@ def signatures():
     for module in (yolotiny.boxes, yolotiny.grids, yolotiny.testing):
         for name in module.__all__:
             public[f"{module.__name__}.{name}"] = getattr(module, name)
-    for name in ("__call__", "batch", "stream", "raw"):
+    for name in ("__call__", "batch", "stream", "raw", "video", "close"):
         public[f"Predictor.{name}"] = getattr(yolotiny.Predictor, name)
     return {name: _parameters(value) for name, value in public.items()}
 

@@ -157,10 +157,15 @@ class _PaddleLiteFile(ModelFile):
         self.input = Port(INPUT_NAME, (), "float32")
 
     def run(self, tensor: np.ndarray) -> Named:
-        self._predictor.get_input(0).from_numpy(tensor)
+        # Its wheel was built for NumPy 1, and under NumPy 2 copies arrays wrongly without a word. Lists are safe.
+        given = self._predictor.get_input(0)
+        given.resize(tensor.shape)
+        given.set_float_data(tensor.ravel().tolist())
         self._predictor.run()
-        names = self._predictor.get_output_names()
-        return {name: np.array(self._predictor.get_output(place).numpy()) for place, name in enumerate(names)}
+        outputs = {
+            name: self._predictor.get_output(place) for place, name in enumerate(self._predictor.get_output_names())
+        }
+        return {name: np.array(one.float_data(), np.float32).reshape(one.shape()) for name, one in outputs.items()}
 
 
 class _PaddleFile(ModelFile):

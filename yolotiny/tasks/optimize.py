@@ -21,6 +21,7 @@ from yolotiny.support import machine
 from yolotiny.support.files import PathLike
 
 _MOST_TIMED = 48
+_SECONDS_A_ROUND = 0.3
 _TIMING_ROUNDS = 5
 
 
@@ -86,7 +87,9 @@ class _Trials:
 
     def timed(self, judged_by: str) -> list[Variant]:
         paths = [sample.path for sample in self.samples[:_MOST_TIMED]]
-        runs = _MOST_TIMED * (8 if self.plan.gpus else 1)
+        # A fast model gets more runs, or chance would decide between its precisions.
+        (rate,) = images_per_second([self.engines[FP32]], paths, len(paths))
+        runs = max(_MOST_TIMED, round(rate * _SECONDS_A_ROUND))
         speeds = images_per_second(list(self.engines.values()), paths, runs, _TIMING_ROUNDS)
         return [
             Variant(

@@ -1,0 +1,36 @@
+"""What release 2 offered keeps working, and what it stored opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import yolotiny
+from tests.compatibility import surface
+from tests.compatibility.test_release_1 import assert_nothing_is_gone
+from tests.helpers import BACKENDS, DATA, assert_heads
+
+RELEASED = json.loads(Path(__file__).with_name("release-2.json").read_text())
+STORED = DATA / "format-2"
+
+
+def test_signatures_and_flags_keep_their_defaults():
+    assert_nothing_is_gone(RELEASED["signatures"], surface.signatures())
+    assert_nothing_is_gone(RELEASED["flags"], surface.flags())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stored_bundle_gives_its_own_reference(backend):
+    assert_heads(yolotiny.Predictor(STORED / "bundle", backend).raw, STORED / "bundle/reference.npz")
+
+
+def test_a_stored_bundle_verifies_against_its_run():
+    assert yolotiny.verify(STORED / "bundle", weights=STORED / "run")
+
+
+def test_a_stored_run_resumes(cli, tmp_path, monkeypatch):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    monkeypatch.chdir(DATA)
+    assert cli("train", "--resume", "--out", run, "--workers", 0).status == 0
+    assert len((run / "history.csv").read_text().splitlines()) == 3
