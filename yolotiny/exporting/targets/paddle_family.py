@@ -10,14 +10,34 @@ from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.paddle_writer import Ends, add_detection, save_graph, write_paddle
 from yolotiny.exporting.targets.target import Order, Outputs
-from yolotiny.model.activations import tidy
-from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.activations import Activation, HardSwish, Relu6, Sigmoid, Swish, tidy
+from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.model.preprocessing import GREY, Channels, Resize
 from yolotiny.model.settings import Settings
+from yolotiny.model.walk import walk
 from yolotiny.support.children import ChildFailedError, in_child
 from yolotiny.support.extras import require
 
 _LITE_PLACES = ("x86", "arm")
+
+
+class _LiteOperations(PaddleOperations):
+    """Spells out three activations. Paddle 3 no longer writes their constants, and Paddle Lite aborts without them."""
+
+    def activate(self, x: PaddleTensor, activation: Activation) -> PaddleTensor:
+        if isinstance(activation, Relu6):
+            return self.paddle.clip(x, 0.0, 6.0)
+        if isinstance(activation, HardSwish):
+            return self.multiply(x, self.paddle.clip(self.paddle.scale(x, 1 / 6, 0.5), 0.0, 1.0))
+        if isinstance(activation, Swish):
+            return self.multiply(x, super().activate(x, Sigmoid()))
+        return super().activate(x, activation)
+
+
+def _heads_for_lite(ops: PaddleOperations, settings: Settings) -> Ends:
+    width, height = settings.size
+    image = ops.paddle.static.data(INPUT_NAME, [1, settings.network.planes, height, width], "float32")
+    return [image], walk(settings.network, _LiteOperations(ops.tensors), image)
 
 
 def _optimize_for_lite(graph: Path, place: str) -> None:
@@ -34,7 +54,7 @@ def write_paddle_lite(order: Order, folder: Path) -> None:
     """Write `model.x86.nb` and `model.arm.nb`. Paddle Lite aborts on whatever it cannot take, so it runs in a child."""
     with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
         graph = Path(scratch, "model.pdmodel")
-        write_paddle(order.model, graph)
+        save_graph(order.model, graph, _heads_for_lite, order.model.network.head_names)
         for place in _LITE_PLACES:
             try:
                 in_child(_optimize_for_lite, graph, place)
