@@ -5,7 +5,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import yolotiny
-from tests.helpers import FLUID, REAL, SHAPES, needs_real_data
+from tests.helpers import FLUID, IMAGES, REAL, SHAPES, needs_real_data
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.importing.normalization import infer_normalization
+from yolotiny.proving.audit.auditing import audit_weights
 
 BCCD = REAL / "bccd"
 
@@ -98,3 +101,14 @@ def test_a_freeze_ends_with_what_was_only_assumed(cli, tmp_path):
     outcome = cli("freeze", "--weights", FLUID / "folder", "--size", 256, "--onnx-only", "--out", tmp_path / "b")
     assumed, command = outcome.out.splitlines()[-2:]
     assert ("anchors" in assumed, " size" in assumed, "yolotiny diagnose" in command) == (True, False, True)
+
+
+def test_a_repair_that_leaves_no_evidence_explains_nothing(bundle, monkeypatch):
+    def scores(model, images, blocks):
+        return [0.0] if len(blocks) == 1 else [0.01] * 3 + [9.0] * (len(blocks) - 3)
+
+    monkeypatch.setattr("yolotiny.proving.audit.behaviour.layer_scores", scores)
+    monkeypatch.setattr("yolotiny.proving.audit.behaviour.Behaviour._activation", lambda _: [])
+    model = open_bundle(bundle).read_model()
+    audit = audit_weights(model, {}, IMAGES, infer_normalization(model, IMAGES))
+    assert (audit.result, "exchanged back" in audit.detail) == ("doubtful", False)

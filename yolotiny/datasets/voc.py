@@ -86,7 +86,8 @@ def read_voc(request: Request) -> Annotations | None:
         files = _split_files(folder, files, request.split)
     if not files:
         return None
-    # The user may have pointed at Annotations/ itself.
-    homes = [child(folder, "JPEGImages", "images"), folder, child(folder / "..", "JPEGImages", "images")]
+    # The user may have pointed at Annotations/ itself. Otherwise, pictures above belong to another data set.
+    inside = child(folder, "JPEGImages", "images")
+    homes = [inside, folder, None if inside else child(folder / "..", "JPEGImages", "images")]
     bases = [home for home in homes if home]
     return Annotations("Pascal VOC", [voc_entry(path, bases) for path in files], find_class_list(folder))

@@ -42,7 +42,7 @@ class _Lesson:
 
 
 def _lesson(pictures: Pictures, steps: Preprocessing, original: Runner, rng: np.random.Generator) -> _Lesson:
-    sample = pictures.samples[rng.integers(len(pictures.samples))]
+    sample = pictures.samples[int(rng.integers(len(pictures.samples)))]
     scene = augment.jitter(scene_of(sample), steps, rng, scale=0.15, aspect=0.08)
     scene = replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, hue=0.02, gain=1.2))
     # A mirrored picture may show another class, such as a left arrow. The original's answers hold either way.

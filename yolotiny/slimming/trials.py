@@ -15,6 +15,7 @@ from yolotiny.slimming.running import Runner
 
 # A class has collapsed when it loses more than this, or than three times what the mean may lose.
 _CLASS_DROP = 0.1
+_LARGEST_CLASS_DROP = 0.5
 # One missed box would be a collapse of a class with fewer, so there only the loss of half its AP counts.
 _ENOUGH_BOXES = 10
 _RESAMPLES = 30
@@ -60,7 +61,7 @@ class Judge:
 
     def _has_collapsed(self, class_id: int, ap50: float) -> bool:
         before = self._scores.of_class(class_id).ap50
-        allowed = max(_CLASS_DROP, 3 * self.max_drop)
+        allowed = min(max(_CLASS_DROP, 3 * self.max_drop), _LARGEST_CLASS_DROP)
         if self._box_counts[class_id] < _ENOUGH_BOXES:
             allowed = max(allowed, before / 2)
         return before - ap50 > allowed

@@ -110,7 +110,7 @@ class Behaviour:
             if other != used
         }
         best = min(scores, key=scores.__getitem__)
-        if before > _SOME_GAIN * scores[best]:
+        if before > _SOME_GAIN * scores[best] > 0:
             first = next(block for block in self.blocks if block.conv.activation == used)
             yield Finding(
                 first,
@@ -123,7 +123,7 @@ class Behaviour:
 
     def _jump(self) -> Iterator[Finding]:
         """Find the first layer that is far worse than all before it, and try the repairs that could explain it."""
-        worst_before = np.maximum.accumulate(self.scores)
+        worst_before = np.maximum.accumulate(self.scores).clip(1e-9)
         places = np.flatnonzero(self.scores[1:] > np.maximum(_JUMP * worst_before[:-1], _FITS)) + 1
         if not len(places):
             return
@@ -132,7 +132,8 @@ class Behaviour:
         ancestors = self.model.network.ancestors(block.conv.sources)
         for earlier in [one for one in self.blocks if one.index in ancestors][-2:]:
             (repaired,) = layer_scores(with_scale_and_offset_exchanged(self.model, earlier), self.images, [block])
-            if score > _JUMP * repaired:
+            # A repair that kills every channel scores 0 for want of evidence.
+            if score > _JUMP * repaired > 0:
                 names = f"{self.subject.name(earlier, Part.SCALE)} and {self.subject.name(earlier, Part.OFFSET)}"
                 yield Finding(
                     earlier,
