@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import yolotiny
-from tests.helpers import IMAGES, python
+from tests.helpers import IMAGES, darknet_bytes, python
 from yolotiny.datasets.reading import read_dataset
 
 
@@ -108,3 +108,15 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     pool.apply_async(predictor, sys.argv[2:]).get(60)
 """
     assert "YolotinyError: This process was forked" in python("-c", code, bundle, IMAGES[0]).stderr
+
+
+def test_scale_x_y_moves_a_centre_away_from_its_cells_middle(tmp_path):
+    cfg = "[net]|width=32|height=32|[convolutional]|filters=6|size=1|stride=32|activation=linear|"
+    cfg += "[yolo]|classes=1|num=1|anchors=8,8|mask=0|scale_x_y=1.2"
+    (tmp_path / "n.cfg").write_text(cfg.replace("|", "\n"))
+    # sigmoid(log(3)) is 0.75, so the centre is (0.25 * 1.2 + 0.5) * 32.
+    bias = np.float32([np.log(3), 0, 0, 0, 5, 5])
+    (tmp_path / "n.weights").write_bytes(darknet_bytes({"bias": bias, "kernel": np.full(18, 1e-6, np.float32)}))
+    yolotiny.freeze(tmp_path / "n.weights", tmp_path / "b", onnx_only=True)
+    found = yolotiny.Predictor(tmp_path / "b")(np.zeros((32, 32, 3), np.uint8))
+    np.testing.assert_allclose(found.boxes, [[21.6, 12, 29.6, 20]], atol=0.01)

@@ -26,6 +26,8 @@ _BATCH = 4
 _MOST_BOXES = 100
 # The highest learning rate, as a share of each tensor's typical value. Batch norms are fixed, so nothing rescales.
 _RELATIVE_RATE = 0.015
+# The layers' changes add up, so a network with more convolutions than this gets a lower rate in proportion.
+_SHALLOW = 13
 _WARM_UP = 0.05
 _LABEL_WEIGHT = 0.5
 _SMALLEST_TYPICAL_VALUE = 1e-3
@@ -106,10 +108,11 @@ def recover(model: Model, original: Runner, pictures: Pictures, seconds: float) 
                 typical = max(float(np.abs(values).mean()), _SMALLEST_TYPICAL_VALUE)
                 groups.append({"params": [tensors[name]], "learning_rate": typical})
     ops.tensors = tensors
-    optimizer = paddle.optimizer.Adam(_RELATIVE_RATE, beta2=0.99, parameters=groups)
+    peak = _RELATIVE_RATE * min(1, _SHALLOW / len(model.network.live_blocks))
+    optimizer = paddle.optimizer.Adam(peak, beta2=0.99, parameters=groups)
     batches = _batches(pictures, model.settings.preprocessing, original)
     for share, batch in zip(_shares_of(seconds), batches, strict=False):
-        optimizer.set_lr(_RELATIVE_RATE * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2))
+        optimizer.set_lr(peak * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2))
         _loss(ops, model.settings, batch, pictures.labelled).backward()
         optimizer.step()
         optimizer.clear_grad()
