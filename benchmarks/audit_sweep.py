@@ -56,7 +56,7 @@ PICTURES = 16
 
 
 def ap50(model, samples, pixels):
-    session = open_session(build_onnx(model, fold_norms=True).SerializeToString(), 1)
+    session = open_session(build_onnx(model.folded()).SerializeToString(), 1)
     settings = for_scoring(model.settings)
     found = []
     for picture in pixels:

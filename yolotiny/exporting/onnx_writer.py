@@ -92,16 +92,13 @@ def _geometry(window: Window) -> dict[str, list[int]]:
 class OnnxGraph(OnnxNodes, Operations[str]):
     """A network's layers as plain operators, which every opset from 11 on has."""
 
-    def __init__(self, weights: Weights, *, fold_norms: bool = False, opset: int = OPSET) -> None:
+    def __init__(self, weights: Weights, *, opset: int = OPSET) -> None:
         super().__init__(opset=opset)
         self.weights = weights
-        self.fold_norms = fold_norms
 
     def conv(self, x: str, block: Block) -> str:
         parts = block.parts(self.weights)
-        if self.fold_norms:
-            parts = dict(zip((Part.KERNEL, Part.BIAS), block.folded(self.weights), strict=True))
-        stored = {part: self.constant(array, name=block.names.get(part)) for part, array in parts.items()}
+        stored = {part: self.constant(array, name=block.names[part]) for part, array in parts.items()}
         inputs = [stored[part] for part in (Part.KERNEL, Part.BIAS) if part in stored]
         conv = block.conv
         x = self.node("Conv", x, *inputs, name=block.name, group=conv.groups, dilations=[1, 1], **_geometry(conv))
@@ -202,9 +199,9 @@ def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     return model
 
 
-def build_onnx(model: Model, *, fold_norms: bool = False, opset: int = OPSET) -> onnx.ModelProto:
+def build_onnx(model: Model, *, opset: int = OPSET) -> onnx.ModelProto:
     """Return the ONNX model from normalised input to raw heads."""
-    graph = OnnxGraph(model.weights, fold_norms=fold_norms, opset=opset)
+    graph = OnnxGraph(model.weights, opset=opset)
     heads = walk(model.network, graph, INPUT_NAME)
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 

@@ -45,7 +45,7 @@ def quantize(
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
         quantized = nncf.quantize(
-            build_onnx(model, fold_norms=True, opset=opset),
+            build_onnx(model.folded(), opset=opset),
             nncf.Dataset(list(calibration), as_input),
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(calibration),

@@ -1,9 +1,9 @@
 """Win back accuracy for a set time, by distillation from the original and from labels where there are any."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 from yolotiny.slimming.distillation import distillation_loss
 from yolotiny.slimming.running import Runner
+from yolotiny.support.overlap import ordered_map
 from yolotiny.support.progress import track
 from yolotiny.training import augment
 from yolotiny.training.detection import scene_of, yolo_loss
@@ -58,15 +59,10 @@ def _batches(pictures: Pictures, steps: Preprocessing, original: Runner) -> Iter
     """Yield batches without end. The next is made while the caller trains on this one."""
     rng = np.random.default_rng(0)
 
-    def make() -> list[_Lesson]:
+    def make(_: int) -> list[_Lesson]:
         return [_lesson(pictures, steps, original, rng) for _ in range(_BATCH)]
 
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(make)
-        while True:
-            batch = coming.result()
-            coming = pool.submit(make)
-            yield batch
+    return ordered_map(make, itertools.count(), 1, ahead=2)
 
 
 def _shares_of(seconds: float) -> Iterator[float]:
@@ -101,8 +97,9 @@ def recover(model: Model, original: Runner, pictures: Pictures, seconds: float) 
     for block in model.network.live_blocks:
         for part, name in block.names.items():
             values = model.weights[name]
-            tensors[name] = paddle.to_tensor(values)
-            if part not in (Part.MEAN, Part.VARIANCE):
+            if part in (Part.MEAN, Part.VARIANCE):
+                tensors[name] = paddle.to_tensor(values)
+            else:
                 tensors[name] = paddle.create_parameter(values.shape, "float32")
                 tensors[name].set_value(values)
                 typical = max(float(np.abs(values).mean()), _SMALLEST_TYPICAL_VALUE)
