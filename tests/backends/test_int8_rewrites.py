@@ -29,6 +29,12 @@ def count(model, kind, **attributes):
     return sum(has(node, **attributes) for node in nodes(model, kind))
 
 
+def precisions(compiled, *kinds):
+    """The arithmetic in which the compiled model runs its layers of these kinds."""
+    layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
+    return {one["runtimePrecision"].astype(str) for one in layers if one["layerType"].astype(str) in kinds}
+
+
 @pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
 def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
     network = network_of(cfg)
@@ -42,12 +48,12 @@ def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
     plain.reshape(image.shape)
     rewritten = plain.clone()
     int8_rewrites.rewrite(rewritten)
+    compiled = [openvino.compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
     if cfg == THIN_STEM:
-        assert (count(rewritten, "Convolution", strides=[1, 4]), count(rewritten, "Pad")) == (2, 2)
-    expected, found = (
-        openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(image).to_tuple()
-        for model in (plain, rewritten)
-    )
+        split = [count(rewritten, "Convolution", strides=[1, step]) for step in (2, 4)]
+        assert (split, count(rewritten, "Pad")) == ([2, 2], 2)
+        assert precisions(compiled[1], "Convolution", "Pooling") == {"u8"}
+    expected, found = (model(image).to_tuple() for model in compiled)
     for one, other in zip(found, expected, strict=True):
         assert other.std() > 0.01
         np.testing.assert_array_equal(one, other)

@@ -41,6 +41,8 @@ class Backend(ABC):
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
+        # Whether many pictures will come one at a time, so that a slower start that makes each one faster pays.
+        self.expects_many = False
 
     @abstractmethod
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:

@@ -35,21 +35,41 @@ def _leave_heads_channels_last(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
+class _Request:
+    """An inference request, with views of its buffers. They hold for as long as the input keeps its shape."""
+
+    def __init__(self, model: Any) -> None:
+        self._request = model.create_infer_request()
+        self._input = np.empty(0)
+        self._heads: Heads = []
+
+    def run(self, data: np.ndarray) -> Heads:
+        """Return the heads, which the next run overwrites."""
+        if data.shape != self._input.shape:
+            self._input = np.empty(data.shape, data.dtype)
+            self._request.set_input_tensor(require("openvino").Tensor(self._input, shared_memory=True))
+            self._heads = []
+        # For a small network, the copy costs less than binding a new tensor and asking for the outputs again.
+        self._input[...] = data
+        self._request.infer(share_outputs=True)
+        if not self._heads:
+            self._heads = [tensor.data.transpose(0, 3, 1, 2) for tensor in self._request.output_tensors]
+        return self._heads
+
+
 class _Compiled:
     """A model that is compiled on first use, while other threads go on with other shapes, and its idle requests."""
 
     def __init__(self, compile_model: Callable[[], Any]) -> None:
         self._model = cache(compile_model)
         self._lock = threading.Lock()
-        self._idle: list[Any] = []
+        self._idle: list[_Request] = []
 
     @contextmanager
     def run(self, data: np.ndarray) -> Iterator[Heads]:
         with self._lock:
-            request = self._idle.pop() if self._idle else self._model().create_infer_request()
-        request.set_input_tensor(require("openvino").Tensor(data, shared_memory=True))
-        request.infer(share_outputs=True)
-        yield [tensor.data.transpose(0, 3, 1, 2) for tensor in request.output_tensors]
+            request = self._idle.pop() if self._idle else _Request(self._model())
+        yield request.run(data)
         self._idle.append(request)
 
 
@@ -90,8 +110,8 @@ class OpenVinoBackend(Backend):
         model = self._model.clone()
         threads = self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
-        # The rewrite takes longer to compile, which only a stream earns back.
-        if shape and streaming and self.options.arithmetic is Arithmetic.FP32:
+        # The rewrite takes longer to compile, which only many pictures earn back.
+        if shape and (streaming or self.expects_many) and self.options.arithmetic is Arithmetic.FP32:
             winograd.rewrite(model)
         if shape and self.options.arithmetic is Arithmetic.INT8:
             int8_rewrites.rewrite(model)
@@ -126,7 +146,7 @@ class OpenVinoBackend(Backend):
             return self._compiled[key]
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        with self._compiled_for(image, streaming).run(np.require(image, requirements=("C", "W"))) as heads:
+        with self._compiled_for(image, streaming).run(image) as heads:
             return [head.copy() for head in heads]
 
     @contextmanager

@@ -1,6 +1,10 @@
-"""Find nodes in an OpenVINO model, for the rewrites."""
+"""Find and make nodes of an OpenVINO model, for the rewrites."""
 
 from typing import Any
+
+import numpy as np
+
+from yolotiny.support.extras import require
 
 
 def nodes(model: Any, kind: str) -> list[Any]:
@@ -28,3 +32,15 @@ def is_plain_3x3(conv: Any) -> bool:
     ones = [1, 1]
     plain = has(conv, strides=ones, dilations=ones, pads_begin=ones, pads_end=ones)
     return plain and list(conv.get_input_shape(1))[2:] == [3, 3]
+
+
+def channels_last(x: Any, *shape: int) -> Any:
+    """Read [N, C, H, W] channels-last, in any shape. Convolutions store it so, and therefore this costs nothing."""
+    op = require("openvino.opset13")
+    return op.reshape(op.transpose(x, np.array([0, 2, 3, 1])), np.array(shape), False)
+
+
+def channels_first(x: Any, *shape: int) -> Any:
+    """Read values as this [N, H, W, C], and return that as [N, C, H, W]."""
+    op = require("openvino.opset13")
+    return op.transpose(op.reshape(x, np.array(shape), False), np.array([0, 3, 1, 2]))

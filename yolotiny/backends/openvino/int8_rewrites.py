@@ -1,15 +1,46 @@
-"""Rewrites that make an int8 model faster on OpenVINO. The integer sums, and so the outputs, stay the same."""
+"""Rewrites that make an int8 model faster on OpenVINO. The integer sums, and so the outputs, stay the same.
 
+OpenVINO runs a node in integers only if it recognises the steps around it. So each rewrite keeps those in their usual
+order, and a test checks what was compiled.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from yolotiny.backends.openvino.graphs import has, is_plain_3x3, nodes, upstream
+from yolotiny.backends.openvino.graphs import channels_first, channels_last, has, is_plain_3x3, nodes, upstream
 from yolotiny.support.extras import require
 
 _DEQUANTIZE = ("Multiply", "Subtract", "Convert")
 _QUANTIZE = ("Convert", "FakeQuantize")
-_THIN_FILTERS = 16
+# A convolution works on this many filters at once, so fewer cost the same.
+_LANES = 16
+_THIN_FILTERS = 64
+
+
+@dataclass(frozen=True)
+class _Levels:
+    """The nodes that turn a tensor's values into bytes and back."""
+
+    quantize: Any
+    subtract: Any
+    multiply: Any
+
+    @classmethod
+    def before(cls, node: Any) -> "_Levels | None":
+        steps = upstream(node, 0, *_DEQUANTIZE, *_QUANTIZE)
+        return cls(steps[4], steps[1], steps[0]) if steps else None
+
+    def to_bytes(self, x: Any) -> Any:
+        op = require("openvino.opset13")
+        limits = self.quantize.input_values()[1:]
+        return op.convert(op.fake_quantize(x, *limits, self.quantize.get_attributes()["levels"]), "u8")
+
+    def to_values(self, x: Any) -> Any:
+        op = require("openvino.opset13")
+        shifted = op.subtract(op.convert(x, "f32"), self.subtract.input_value(1))
+        return op.multiply(shifted, self.multiply.input_value(1))
 
 
 def _pad_first(conv: Any) -> None:
@@ -30,50 +61,60 @@ def _pad_first(conv: Any) -> None:
     conv.output(0).replace(op.convolution(x, conv.input_value(1), [1, 1], [0, 0], [0, 0], [1, 1]).output(0))
 
 
-def _regrouped(x: Any, height: int, width: int, channels: int) -> Any:
-    """Read the same channels-last bytes in another shape, which costs nothing."""
-    op = require("openvino.opset13")
-    x = op.reshape(op.transpose(x, np.array([0, 2, 3, 1])), np.array([1, height, width, channels]), False)
-    return op.transpose(x, np.array([0, 3, 1, 2])).output(0)
+def _shared_input(conv: Any) -> Any:
+    """Return a convolution's input, for two to read. The picture is quantised as it lies, or OpenVINO would copy it."""
+    levels = _Levels.before(conv)
+    if levels is None or not upstream(levels.quantize, 0, "Parameter"):
+        return conv.input_value(0)
+    _, channels, height, width = conv.get_input_shape(0)
+    rows = channels_last(levels.quantize.input_value(0), 1, height, width * channels)
+    return channels_first(levels.to_values(levels.to_bytes(rows)), 1, height, width, channels)
 
 
-def _pool_two_at_once(pool: Any) -> None:
-    """Halve the work of pooling a thin layer, which costs the same for each pixel however few its channels.
+def _pool_whole_rows(pool: Any) -> None:
+    """Make the pooling of a thin layer nearly free. OpenVINO's costs the same for each pixel, however few its channels.
 
-    The convolution before it writes each four columns in the order 0, 2, 1, 3, and two pixels pass for one.
+    Two convolutions make the even and the odd columns. Then a whole row of either passes for one pixel.
     """
+    levels = _Levels.before(pool)
     steps = upstream(pool, 0, *_DEQUANTIZE, *_QUANTIZE, "PRelu|Relu", "Add", "Convolution")
-    if not steps or not has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):
+    if not levels or not steps or not has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):
         return
     op = require("openvino.opset13")
-    (add, conv) = steps[-2:]
+    activation, add, conv = steps[-3:]
     _, filters, height, width = conv.get_output_shape(0)
+    # With very few filters, one step of the convolution makes several columns.
+    columns = max(1, _LANES // filters)
     weights = upstream(conv, 1, *_DEQUANTIZE, "Constant")
     bias = upstream(add, 1, "Reshape", "Constant")
     scale = weights and upstream(weights[0], 1, "Reshape", "Constant")
     zero = weights and upstream(weights[1], 1, "Reshape", "Convert", "Constant")
     private = all(len(step.output(0).get_target_inputs()) == 1 for step in steps[:-1])
-    fits = filters <= _THIN_FILTERS and not width % 4 and not height % 2 and is_plain_3x3(conv)
+    fits = filters <= _THIN_FILTERS and not width % (2 * columns) and not height % 2 and is_plain_3x3(conv)
     if not (scale and zero and bias and private and fits) or zero[-1].data.any():
         return
-
-    def four_times(constant: Any, *shape: int) -> np.ndarray:
-        return np.tile(constant.data, 4).reshape(shape)
-
-    kernel = np.concatenate([np.pad(weights[-1].data, [(0, 0)] * 3 + [(left, 3 - left)]) for left in (0, 2, 1, 3)])
-    kernel = op.multiply(op.convert(op.constant(kernel), "f32"), four_times(scale[-1], -1, 1, 1, 1))
-    x = op.convolution(conv.input_value(0), kernel, [1, 4], [1, 1], [1, 1], [1, 1])
-    add.output(0).replace(op.add(x, four_times(bias[-1], 1, -1, 1, 1)).output(0))
-    for step in reversed(steps[:-2]):
-        step.validate_and_infer_types()
-    x = _regrouped(steps[0], height, width // 2, 2 * filters)
+    margins = [(2 * column, 2 * (columns - 1 - column)) for column in range(columns)]
+    kernel = np.concatenate([np.pad(weights[-1].data, [(0, 0)] * 3 + [margin]) for margin in margins])
+    source = _shared_input(conv)
+    halves = []
+    for odd in (0, 1):
+        scaled = op.multiply(
+            op.convert(op.constant(kernel), "f32"), np.tile(scale[-1].data, columns).reshape(-1, 1, 1, 1)
+        )
+        x = op.convolution(source, scaled, [1, 2 * columns], [1, 1 - odd], [1, odd], [1, 1])
+        x = op.add(x, np.tile(bias[-1].data, columns).reshape(1, -1, 1, 1))
+        x = op.prelu(x, activation.input_value(1)) if activation.get_type_name() == "PRelu" else op.relu(x)
+        halves.append(channels_last(levels.to_bytes(x), 1, 1, height, -1))
+    x = channels_first(levels.to_values(op.concat(halves, 1)), 1, 2, height, -1)
     x = op.max_pool(x, [2, 2], [1, 1], [0, 0], [0, 0], [2, 2]).output(0)
-    pool.output(0).replace(_regrouped(x, height // 2, width // 2, filters))
+    pool.output(0).replace(
+        channels_first(op.transpose(x, np.array([0, 2, 3, 1])), 1, height // 2, width // 2, filters).output(0)
+    )
 
 
 def rewrite(model: Any) -> None:
     """Change `model`, which must have a fixed shape and a batch of one, in place."""
     for pool in nodes(model, "MaxPool"):
-        _pool_two_at_once(pool)
+        _pool_whole_rows(pool)
     for conv in nodes(model, "Convolution"):
         _pad_first(conv)
