@@ -56,6 +56,15 @@ def cli(capfd):
     return call
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _brief_timing():
+    """No test depends on a measured speed, so `optimize` need not time for long."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("yolotiny.tasks.optimize._SECONDS_A_ROUND", 0)
+        patch.setattr("yolotiny.tasks.optimize._FINAL_ROUNDS", 2)
+        yield
+
+
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory):
     """The demo with every model file. Tests must not change it."""

@@ -1,13 +1,13 @@
 """Box arithmetic. A box is x1, y1, x2, y2 along the last axis."""
 
+from collections import defaultdict
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from yolotiny.errors import YolotinyError
 
 __all__ = ["ciou", "iou", "nms"]
-
-_NMS_BLOCK = 256
 
 
 def _as_boxes(boxes: ArrayLike) -> np.ndarray:
@@ -48,6 +48,19 @@ def ciou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     return overlap - _ratio(distance, diagonal) - _ratio(aspect**2, 1 - overlap + aspect)
 
 
+def _overlaps_any(box: list[float], others: list[list[float]], threshold: float) -> bool:
+    left, top, right, bottom = box
+    area = (right - left) * (bottom - top)
+    for x1, y1, x2, y2 in others:
+        if x1 < right and left < x2 and y1 < bottom and top < y2:
+            width = min(right, x2) - max(left, x1)
+            height = min(bottom, y2) - max(top, y1)
+            shared = width * height
+            if width > 0 and shared > 0 and shared / (area + (x2 - x1) * (y2 - y1) - shared) > threshold:
+                return True
+    return False
+
+
 def nms(
     boxes: ArrayLike,
     scores: ArrayLike,
@@ -65,21 +78,15 @@ def nms(
     classes = np.zeros(ranks.shape, int) if class_ids is None else np.asarray(class_ids)
     if corners.ndim != 2 or not ranks.shape == classes.shape == corners.shape[:1]:
         raise YolotinyError("nms needs boxes of shape [N, 4], with N scores and N class ids.")
-    order = np.argsort(-ranks, kind="stable")
-    limit = len(order) if limit is None else max(limit, 0)
-    kept = order[:0]
-    # Going best first in blocks bounds the memory, and stops early once the limit is reached.
-    for start in range(0, len(order), _NMS_BLOCK):
-        if len(kept) >= limit:
+    # Plain Python beats arrays here: most pairs lie apart, which one comparison shows, and the limit ends the loop.
+    kept: list[int] = []
+    kept_boxes: dict[int, list[list[float]]] = defaultdict(list)
+    for place in np.argsort(-ranks, kind="stable").tolist():
+        if limit is not None and len(kept) >= limit:
             break
-        rivals = np.concatenate([kept, order[start : start + _NMS_BLOCK]])
-        better, worse = np.nonzero(classes[rivals, None] == classes[rivals[len(kept) :]])
-        worse += len(kept)
-        better, worse = better[better < worse], worse[better < worse]
-        clash = iou(corners[rivals[better]], corners[rivals[worse]]) > threshold
-        alive = [True] * len(rivals)
-        for winner, loser in zip(better[clash].tolist(), worse[clash].tolist(), strict=True):
-            if alive[winner]:
-                alive[loser] = False
-        kept = rivals[alive]
-    return kept[:limit]
+        box = corners[place].tolist()
+        rivals = kept_boxes[classes.item(place)]
+        if not _overlaps_any(box, rivals, threshold):
+            kept.append(place)
+            rivals.append(box)
+    return np.array(kept, np.intp)

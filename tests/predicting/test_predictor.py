@@ -107,6 +107,16 @@ def test_a_bad_image_raises_in_its_turn(predictor):
         next(results)
 
 
+@pytest.mark.parametrize("bad", [0, 3, 8, 69])
+def test_a_long_list_keeps_its_order_up_to_a_bad_image(predictor, bad):
+    images = (IMAGES * 3)[:70]
+    results = predictor.stream([*images[:bad], b"junk", *images[bad:]])
+    for image in images[:bad]:
+        assert_same(next(results), predictor(image))
+    with pytest.raises(YolotinyError, match="not an image"):
+        next(results)
+
+
 def test_a_source_may_refill_its_buffer(predictor):
     pictures, buffer = [cv2.imread(str(path)) for path in IMAGES[::3]], np.empty((320, 320, 3), np.uint8)
     for picture, found in zip(
@@ -191,7 +201,7 @@ def test_a_crash_in_onednn_falls_back_aloud(bundle, tmp_path, monkeypatch, caplo
     assert "oneDNN is not safe" in caplog.text
 
 
-@pytest.mark.parametrize(("height", "width"), [(26, 26), (21, 40)])
+@pytest.mark.parametrize(("height", "width"), [(26, 26), (21, 40), (17, 19), (13, 13)])
 def test_winograd_equals_the_plain_convolution(height, width):
     openvino, op, rng = require("openvino"), require("openvino.opset13"), np.random.default_rng(0)
     x, kernel = rng.normal(size=(1, 128, height, width)).astype("f"), rng.normal(0, 0.03, (256, 128, 3, 3)).astype("f")

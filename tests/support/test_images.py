@@ -90,9 +90,18 @@ def test_any_file_name(tmp_path):
     assert [gap(load_image(path)) < 1 for path in list_images(tmp_path)] == [True] * 4
 
 
-def test_reduced_decoding_keeps_the_source_size():
-    picture = load_picture(IMAGES[1], enough=(100, 80))
-    assert (picture.pixels.shape, picture.width, picture.height) == ((80, 100, 3), 400, 320)
+@pytest.mark.parametrize(
+    ("steps", "shape"),
+    [
+        (Preprocessing(100, 100), (80, 100)),
+        (Preprocessing(100, 100, "stretch"), (160, 200)),
+        (Preprocessing(220, 176), (160, 200)),
+        (Preprocessing(230, 230), (320, 400)),
+    ],
+)
+def test_reduced_decoding_keeps_nearly_the_needed_size_and_knows_the_source(steps, shape):
+    picture = load_picture(IMAGES[1], steps.scaled_size)
+    assert (picture.pixels.shape[:2], picture.width, picture.height) == (shape, 400, 320)
 
 
 @given(st.sampled_from([1, 10, 333, 10000]), st.sampled_from([1, 10, 777]), st.sampled_from([0, 32]))

@@ -2,12 +2,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import onnx
 import pytest
 
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
+from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
 from yolotiny.exporting import quantization
 from yolotiny.measuring.judging import divide
 
@@ -17,6 +19,7 @@ DATA = SHAPES / "instances.json"
 def prefer_int8(content):
     for variant in content["variants"]:
         variant["images_per_second"] = 9 if variant["precision"] == "int8" else 1
+        variant["chosen"] = False
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +102,74 @@ def test_a_bundle_that_was_frozen_again_meanwhile_survives(quick_freeze, monkeyp
         yolotiny.optimize(bundle, images=SHAPES / "images")
     assert json.loads((bundle / "manifest.json").read_text())["thresholds"]["score"] == 0.3
     assert yolotiny.verify(bundle).passed
+
+
+@pytest.fixture
+def large_photos(tmp_path):
+    (tmp_path / "large").mkdir()
+    for path in IMAGES[:12]:
+        cv2.imwrite(str(tmp_path / "large" / f"{path.stem}.jpg"), cv2.resize(cv2.imread(str(path)), None, fx=5, fy=5))
+    return tmp_path / "large"
+
+
+@pytest.fixture
+def only_fp32(monkeypatch):
+    monkeypatch.setattr("yolotiny.tasks.optimize._Trials.try_lower_precisions", lambda *_: None)
+
+
+@pytest.mark.usefixtures("only_fp32")
+def test_reduced_decoding_is_used_once_judged_and_saved_pictures_keep_their_size(cli, own_bundle, large_photos):
+    rows = yolotiny.optimize(own_bundle, images=large_photos, max_drop=0.05)
+    assert {row.precision: row.kept for row in rows} == {"fp32": True, "fp32+reduced": True}
+
+    def choose_reduced(content):
+        for variant in content["variants"]:
+            variant["chosen"] = variant["precision"] == "fp32+reduced"
+
+    reseal(own_bundle, choose_reduced)
+    photo = large_photos / "00.jpg"
+    predictor = yolotiny.Predictor(own_bundle)
+    assert predictor.precision == "fp32+reduced"
+    reduced, exact = predictor(photo), yolotiny.Predictor(own_bundle, precision="fp32")(photo)
+    assert 0 < np.abs(reduced.boxes - exact.boxes).max() < 20
+    cli("predict", own_bundle, photo, "--out", large_photos.parent / "out")
+    assert cv2.imread(str(large_photos.parent / "out/00.jpg")).shape == (1600, 1600, 3)
+
+
+@pytest.mark.usefixtures("only_fp32")
+def test_pictures_that_cannot_be_reduced_do_not_vouch_for_it(own_bundle, large_photos):
+    for path in list(large_photos.iterdir()):
+        path.write_bytes(cv2.imencode(".bmp", cv2.imread(str(path)))[1].tobytes())
+    assert [row.precision for row in yolotiny.optimize(own_bundle, images=large_photos)] == ["fp32"]
+
+
+@pytest.mark.usefixtures("only_fp32")
+def test_reduced_decoding_that_costs_accuracy_is_not_kept(own_bundle, large_photos, monkeypatch):
+    decode = cv2.imdecode
+    monkeypatch.setattr(cv2, "imdecode", lambda data, flags: decode(data, flags) * (flags == cv2.IMREAD_COLOR))
+    rows = yolotiny.optimize(own_bundle, images=large_photos)
+    assert {row.precision: row.kept for row in rows} == {"fp32": True, "fp32+reduced": False}
+
+
+def timed(**speeds):
+    """Variants with these speeds, each less accurate than the one before."""
+    return [
+        Variant(Precision.parse(name), BackendName.OPENVINO, DeviceKind.CPU, speed, 0.9, place / 1000, 0.01, "", "")
+        for place, (name, speed) in enumerate(speeds.items())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "picks"),
+    [(102, 110, ["bf16", "bf16"]), (110, 102, ["int8", "int8"]), (102, 130, ["bf16", "int8"])],
+)
+def test_a_tie_goes_to_the_more_accurate_and_noise_does_not_flip_a_choice(first, second, picks):
+    earlier = with_choice(timed(bf16=100, int8=first), [])
+    later = with_choice(timed(bf16=100, int8=second), earlier)
+    assert [str(ranked(variants)[0].precision) for variants in (earlier, later)] == picks
+
+
+@pytest.mark.parametrize("name", ["int4", "+trim", "int8+reduced+trim", "auto+reduced", ""])
+def test_an_unknown_precision_is_refused_with_the_choices(bundle, name):
+    with pytest.raises(yolotiny.YolotinyError, match=r"fp32, tf32.*\+reduced"):
+        yolotiny.Predictor(bundle, precision=name)

@@ -6,7 +6,7 @@ from yolotiny.backends.backend import Backend
 from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, parse_device
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.reference import reference_of
-from yolotiny.bundle.variants import FP32, PRECISION_WORDS, Arithmetic, BackendName, Precision, Variant, ranked
+from yolotiny.bundle.variants import FP32, Arithmetic, BackendName, Precision, Variant, parse_precision, ranked
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose, log
 from yolotiny.support.cards import has_gpu_driver
 from yolotiny.support.machine import is_x86
@@ -107,9 +107,8 @@ def _open_on(
 def select(bundle: Bundle, backend: str, device: str | int, precision: str, threads: int) -> Opened:
     """Open what the user asked for. Each of the three choices may be `auto`."""
     backend = choose("backend", backend, (AUTO, *BackendName))
-    precision = choose("precision", precision, (AUTO, *PRECISION_WORDS))
     named = None if backend == AUTO else BackendName(backend)
-    wanted = None if precision == AUTO else Precision.parse(precision)
+    wanted = parse_precision(precision)
     gpus = parse_device(device)
     if gpus is None and named is BackendName.TENSORRT:
         gpus = (0,)

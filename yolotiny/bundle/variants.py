@@ -1,15 +1,18 @@
 """The ways to run a model: by which backend, in which precision, and which of them `optimize` kept."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from yolotiny.errors import choose
+from yolotiny.errors import YolotinyError
 from yolotiny.support.words import Word
 
 _TRIM = "+trim"
+_REDUCED = "+reduced"
 # A variant with this share of the best speed counts as equally fast.
-_TIE = 0.9
+_TIE = 0.95
+# An earlier choice stays for as long as it has this share of the best speed.
+_STILL_GOOD = 0.85
 
 
 class BackendName(Word):
@@ -39,23 +42,36 @@ class DeviceKind(Word):
 
 @dataclass(frozen=True)
 class Precision:
-    """An arithmetic, and whether letterbox padding is trimmed to the least that the strides allow."""
+    """An arithmetic, and the shortcuts that are taken on the way to the network."""
 
     arithmetic: Arithmetic = Arithmetic.FP32
+    # Letterbox padding is cut to the least that the strides allow.
     trim: bool = False
+    # A large JPEG is decoded at a fraction of its size.
+    reduced: bool = False
 
     def __str__(self) -> str:
-        return self.arithmetic.value + (_TRIM if self.trim else "")
+        return self.arithmetic.value + (_TRIM if self.trim else "") + (_REDUCED if self.reduced else "")
 
     @classmethod
     def parse(cls, text: str) -> "Precision":
-        """Read `int8` or `int8+trim`."""
-        word = choose("precision", text, PRECISION_WORDS)
-        return cls(Arithmetic(word.removesuffix(_TRIM)), word.endswith(_TRIM))
+        """Read a name such as `int8`, `int8+trim` or `int8+trim+reduced`."""
+        name = str(text).strip().lower()
+        arithmetic = name.removesuffix(_REDUCED).removesuffix(_TRIM)
+        if arithmetic not in tuple(Arithmetic):
+            raise YolotinyError(
+                f"precision cannot be {text!r}. Use one of: auto, {', '.join(Arithmetic)}. "
+                f"All but auto may end in {_TRIM}, {_REDUCED} or {_TRIM}{_REDUCED}."
+            )
+        return cls(Arithmetic(arithmetic), _TRIM in name, _REDUCED in name)
 
 
 FP32 = Precision()
-PRECISION_WORDS = tuple(str(Precision(arithmetic, trim)) for trim in (False, True) for arithmetic in Arithmetic)
+
+
+def parse_precision(text: str) -> Precision | None:
+    """Return the precision asked for, or None for `auto`."""
+    return None if str(text).strip().lower() == "auto" else Precision.parse(text)
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,8 @@ class Variant:
     reference_error: float
     judged_by: str
     cpu_features: str
+    # Whether it is the one to try first.
+    chosen: bool = False
 
     def to_json(self) -> dict[str, Any]:
         words = {"precision": str(self.precision), "backend": self.backend.value, "device": self.device.value}
@@ -87,15 +105,30 @@ class Variant:
         return cls(**{**record, **parsed})
 
 
+def _loss(variant: Variant) -> tuple[bool, float, bool, bool]:
+    """Sort the more accurate variant first."""
+    return variant.reference_error > 1e-4, variant.drop, variant.precision.trim, variant.precision.reduced
+
+
 def ranked(variants: Iterable[Variant]) -> list[Variant]:
     """Order variants, the one to use first. Speeds that timing cannot tell apart tie, and the more accurate wins."""
     left = list(variants)
     order = []
     while left:
         fastest = max(variant.images_per_second for variant in left)
-        tied = [variant for variant in left if variant.images_per_second >= _TIE * fastest]
-        order.append(
-            min(tied, key=lambda variant: (variant.reference_error > 1e-4, variant.drop, variant.precision.trim))
-        )
+        order.append(min((variant for variant in left if variant.images_per_second >= _TIE * fastest), key=_loss))
         left.remove(order[-1])
-    return order
+    return sorted(order, key=lambda variant: not variant.chosen)
+
+
+def with_choice(variants: Sequence[Variant], earlier: Iterable[Variant]) -> list[Variant]:
+    """Mark the variant to use. An earlier choice stays unless it is clearly beaten, so that noise cannot flip it."""
+    fastest = max(variant.images_per_second for variant in variants)
+    before = {(variant.precision, variant.backend) for variant in earlier if variant.chosen}
+    staying = [
+        variant
+        for variant in variants
+        if (variant.precision, variant.backend) in before and variant.images_per_second >= _STILL_GOOD * fastest
+    ]
+    choice = ranked(staying or variants)[0]
+    return [replace(variant, chosen=variant is choice) for variant in variants]

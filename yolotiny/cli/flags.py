@@ -43,7 +43,7 @@ Backend = Annotated[
 ]
 Device = Annotated[str, option("--device", "DEVICE", "auto, cpu (or -1), cuda:N, or several cards as 0,1.", RUNNING)]
 Precision = Annotated[
-    str, option("--precision", "NAME", "auto, fp32, tf32, bf16, fp16 or int8; each also with +trim.", RUNNING)
+    str, option("--precision", "NAME", "auto, fp32, tf32, bf16, fp16 or int8; also with +trim, +reduced.", RUNNING)
 ]
 Threads = Annotated[
     int | None, option("--threads", "N", "CPU threads; by default, all that the container allows.", RUNNING)

@@ -16,7 +16,7 @@ def command(
     device: flags.Device = "cpu",
     as_json: flags.Json = False,
 ) -> None:
-    """Try lower precisions and trimmed padding, and keep in the bundle those that stay accurate."""
+    """Try lower precisions, trimmed padding and reduced decoding, and keep in the bundle those that stay accurate."""
     from yolotiny.tasks.optimize import optimize
 
     trials = optimize(bundle, data=data, images=images, split=split, max_drop=max_drop, backend=backend, device=device)

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.formats.kinds import DEMO
-from yolotiny.model.cells import objectness_floor
-from yolotiny.predicting.decoding import decode_cells, placed
 from yolotiny.predicting.engine import Engine
 from yolotiny.support.files import PathLike, packaged
 from yolotiny.support.images import find_images
@@ -36,11 +34,11 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
         marks = [time.perf_counter()]
         picture = engine.load(path)
         marks.append(time.perf_counter())
-        canvas, placement = engine.fit(picture)
+        fitted = engine.fit(picture)
         marks.append(time.perf_counter())
-        (cells,) = engine.next_backend().likely_cells(canvas[None], objectness_floor(settings.score))
+        cells = engine.cells(fitted, settings.score)
         marks.append(time.perf_counter())
-        placed(decode_cells(cells, settings), settings, placement, picture.width, picture.height)
+        fitted.detections(cells, settings)
         rows.append(np.diff([*marks, time.perf_counter()]))
     return np.array(rows[_WARM_UP_RUNS:]) * 1000
 
@@ -52,11 +50,12 @@ def _stream_rate(engine: Engine, paths: Sequence[Path], runs: int) -> float:
 
 
 def images_per_second(engines: Sequence[Engine], paths: Sequence[Path], runs: int, rounds: int = 1) -> list[float]:
-    """Time each engine's `stream`, and return its best round.
+    """Time each engine's `stream`.
 
-    The engines take turns, so that a busy moment on the machine slows them alike.
+    The engines take turns, and each is compared with the others of its round, so that a busy moment favours none.
     """
     for engine in engines:
         _stream_rate(engine, paths, min(runs, 16))
-    rates = [[_stream_rate(engine, paths, runs) for engine in engines] for _ in range(rounds)]
-    return np.max(rates, 0).tolist()
+    rates = np.array([[_stream_rate(engine, paths, runs) for engine in engines] for _ in range(rounds)])
+    paces = rates.mean(1, keepdims=True)
+    return (np.median(rates / paces, 0) * np.median(paces)).tolist()

@@ -127,20 +127,24 @@ class Preprocessing:
         """Resize BGR pixels onto the canvas. With `trim_to`, letterbox padding stops at the next multiple of it."""
         import cv2
 
-        width, height = canvas_width, canvas_height = self.width, self.height
-        if self.resize == Resize.LETTERBOX:
-            scale = min(width / pixels.shape[1], height / pixels.shape[0])
-            width = max(1, round(pixels.shape[1] * scale))
-            height = max(1, round(pixels.shape[0] * scale))
-            if trim_to:
-                canvas_width = width + -width % trim_to
-                canvas_height = height + -height % trim_to
+        width, height = self.scaled_size(pixels.shape[1], pixels.shape[0])
+        canvas_width = width + -width % trim_to if trim_to else self.width
+        canvas_height = height + -height % trim_to if trim_to else self.height
         left = (canvas_width - width) // 2
         top = (canvas_height - height) // 2
-        canvas = np.full((canvas_height, canvas_width, 3), GREY, np.uint8)
+        canvas = np.empty((canvas_height, canvas_width, 3), np.uint8)
         target = canvas[top : top + height, left : left + width]
+        if target.shape != canvas.shape:
+            canvas.fill(GREY)
         cv2.resize(pixels, (width, height), dst=target, interpolation=self.interpolation.opencv_code)
         return canvas, Placement(left, top, width, height)
+
+    def scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the size that a picture of this size has on the canvas."""
+        if self.resize == Resize.STRETCH:
+            return self.width, self.height
+        scale = min(self.width / width, self.height / height)
+        return max(1, round(width * scale)), max(1, round(height * scale))
 
     def in_channel_order(self, canvases: np.ndarray) -> np.ndarray:
         """Turn BGR uint8 [N, H, W, 3] into the network's channels, still uint8 [N, H, W, C]."""

@@ -1,6 +1,8 @@
 """From raw heads to boxes."""
 
+import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,17 +21,29 @@ Candidates = tuple[np.ndarray, np.ndarray, np.ndarray]
 _LARGEST_EXPONENT = 30
 
 
-def _decode_head(cells: Cells, head: Head, score: float) -> Candidates:
-    chances = sigmoid(cells.values)
+@lru_cache(maxsize=32)
+def _anchor_table(heads: tuple[Head, ...]) -> np.ndarray:
+    """Return a row for each anchor of each head: stride, scale_xy, whether sizes are squared, width and height."""
+    rows = [
+        (head.stride, head.yolo.scale_xy, head.yolo.squared_sizes, *anchor) for head in heads for anchor in head.anchors
+    ]
+    return np.array(rows, np.float64)
+
+
+def _candidates(cells: Sequence[Cells], heads: tuple[Head, ...], score: float) -> Candidates:
+    """Decode all heads in one pass, since with so few cells the time goes to each call and not to the arithmetic."""
+    firsts = itertools.accumulate((len(head.yolo.mask) for head in heads), initial=0)
+    numbered = [(one.anchor + first, one.column, one.row) for one, first in zip(cells, firsts, strict=False)]
+    places = np.concatenate(numbered, 1).T
+    anchors = _anchor_table(heads)[places[:, 0]]
+    stride, scale, squared, sizes = anchors[:, :1], anchors[:, 1:2], anchors[:, 2:3], anchors[:, 3:]
+    values = np.concatenate([one.values for one in cells])
+    chances = sigmoid(values)
     scores = chances[:, 4:5] * chances[:, 5:]
-    cell, class_ids = np.nonzero(scores > score)
-    scale = head.yolo.scale_xy
-    centre = (chances[:, :2] * scale + (1 - scale) / 2 + np.stack([cells.column, cells.row], 1)) * head.stride
-    if head.yolo.squared_sizes:
-        growth = (2 * chances[:, 2:4]) ** 2
-    else:
-        growth = np.exp(np.minimum(cells.values[:, 2:4], _LARGEST_EXPONENT))
-    half = growth * np.array(head.anchors)[cells.anchor] / 2
+    cell, class_ids = (scores > score).nonzero()
+    centre = ((chances[:, :2] - 0.5) * scale + 0.5 + places[:, 1:]) * stride
+    growth = np.where(squared, (2 * chances[:, 2:4]) ** 2, np.exp(np.minimum(values[:, 2:4], _LARGEST_EXPONENT)))
+    half = growth * sizes / 2
     boxes = np.concatenate([centre - half, centre + half], 1, dtype=np.float32)
     return boxes[cell], scores[cell, class_ids], class_ids
 
@@ -52,10 +66,8 @@ def suppress_overlaps(found: Candidates, settings: Settings, rules: ClassRules =
 
 def decode_cells(cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Candidates:
     """Turn each head's cells into boxes. A box counts once for every class whose score passes."""
-    score = rules.lowest_score(settings)
-    parts = [_decode_head(one, head, score) for one, head in zip(cells, settings.network.heads, strict=True)]
-    boxes, scores, class_ids = (np.concatenate(column) for column in zip(*parts, strict=True))
-    return suppress_overlaps((boxes, scores, class_ids), settings, rules)
+    found = _candidates(cells, settings.network.heads, rules.lowest_score(settings))
+    return suppress_overlaps(found, settings, rules)
 
 
 def decode_heads(outputs: Sequence[np.ndarray], settings: Settings) -> Candidates:

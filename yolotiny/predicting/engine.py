@@ -1,7 +1,7 @@
 """A loaded model and the steps from a picture to its detections, which the Predictor and the commands share."""
 
 import itertools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ from yolotiny.backends.backend import GPU_BATCH, Backend
 from yolotiny.backends.plans import model_files
 from yolotiny.backends.selection import select
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.errors import at_least
+from yolotiny.errors import YolotinyError, at_least
 from yolotiny.exporting.model_formats import formats_of
-from yolotiny.model.cells import objectness_floor
+from yolotiny.model.cells import Cells, objectness_floor
 from yolotiny.model.preprocessing import Placement
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.card_decoding import card_decoder
@@ -23,6 +23,8 @@ from yolotiny.predicting.detections import Detections
 from yolotiny.support.images import ImageLike, Picture, load_picture
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.overlap import batches, ordered_map
+
+_LONGEST_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,39 @@ class EngineChoices:
     reduced_decode: bool = False
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """A picture on the network's canvas, and the size of its source."""
+
+    canvas: np.ndarray
+    placement: Placement
+    width: int
+    height: int
+
+    def detections(self, cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Detections:
+        """Turn the network's answer for this canvas into boxes on the source."""
+        return placed(decode_cells(cells, settings, rules), settings, self.placement, self.width, self.height)
+
+
+def _runs(images: Iterable[ImageLike], workers: int) -> Iterator[Sequence[ImageLike]]:
+    """Cut a list into runs, which get shorter near its end so that all threads finish together.
+
+    Any other source may be slow to give its next image, so none of its images waits for another.
+    """
+    if not isinstance(images, list | tuple):
+        yield from ([image] for image in images)
+        return
+    start = 0
+    while left := len(images[start : start + 2 * workers * _LONGEST_RUN]):
+        length = max(1, left // (2 * workers))
+        yield images[start : start + length]
+        start += length
+
+
 class Engine:
     """A bundle, opened on its backends."""
 
-    def __init__(self, bundle: Bundle, choices: EngineChoices) -> None:
+    def __init__(self, bundle: Bundle, choices: EngineChoices, *, expects_many: bool = False) -> None:
         self.bundle = bundle.require_sealed()
         self.choices = choices
         self.settings = bundle.settings
@@ -47,13 +78,16 @@ class Engine:
         opened = select(bundle, choices.backend, choices.device, choices.precision, self.threads)
         self.plan = opened.plan
         self.backends = opened.backends
+        for backend in self.backends:
+            backend.expects_many = expects_many
         # The backend has checked its own files. Damage to another shows that this copy cannot be trusted either.
         others = {name for one in formats_of(bundle) if not one.end_to_end for name in one.files}
         for name in filter(bundle.has, others - set(model_files(bundle, self.plan))):
             bundle.checked(name)
         self._turns = itertools.cycle(self.backends)
         self._trim_to = self.settings.network.size_step if self.plan.precision.trim else 0
-        self._enough = self.settings.size if choices.reduced_decode else None
+        is_reduced = choices.reduced_decode or self.plan.precision.reduced
+        self._needed = self.settings.preprocessing.scaled_size if is_reduced else None
 
     @property
     def workers(self) -> int:
@@ -65,10 +99,11 @@ class Engine:
         return next(self._turns)
 
     def load(self, image: ImageLike) -> Picture:
-        return load_picture(image, self._enough)
+        return load_picture(image, self._needed)
 
-    def fit(self, picture: Picture) -> tuple[np.ndarray, Placement]:
-        return self.settings.preprocessing.fit(picture.pixels, self._trim_to)
+    def fit(self, picture: Picture) -> Fitted:
+        canvas, placement = self.settings.preprocessing.fit(picture.pixels, self._trim_to)
+        return Fitted(canvas, placement, picture.width, picture.height)
 
     def detect_together(
         self, pictures: Sequence[Picture], settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
@@ -77,23 +112,26 @@ class Engine:
         fitted = [self.fit(picture) for picture in pictures]
         floor = objectness_floor(rules.lowest_score(settings))
         found: dict[int, Detections] = {}
-        for shape in {canvas.shape for canvas, _ in fitted}:
-            places = [place for place, (canvas, _) in enumerate(fitted) if canvas.shape == shape]
-            canvases = (
-                np.stack([fitted[place][0] for place in places]) if len(places) > 1 else fitted[places[0]][0][None]
-            )
+        for shape in {one.canvas.shape for one in fitted}:
+            places = [place for place, one in enumerate(fitted) if one.canvas.shape == shape]
+            canvases = np.stack([fitted[place].canvas for place in places])
             all_cells = self.next_backend().likely_cells(canvases, floor, streaming=streaming)
             for place, cells in zip(places, all_cells, strict=True):
-                picture = pictures[place]
-                candidates = decode_cells(cells, settings, rules)
-                found[place] = placed(candidates, settings, fitted[place][1], picture.width, picture.height)
+                found[place] = fitted[place].detections(cells, settings, rules)
         return [found[place] for place in range(len(pictures))]
+
+    def cells(self, fitted: Fitted, lowest_score: float, *, streaming: bool = False) -> list[Cells]:
+        """Run the network on one canvas, and return each head's cells that may reach that score."""
+        floor = objectness_floor(lowest_score)
+        return self.next_backend().likely_cells(fitted.canvas[None], floor, streaming=streaming)[0]
 
     def detect(
         self, picture: Picture, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
         """Detect in one picture. With `streaming`, other threads are doing the same, and this one keeps to a core."""
-        return self.detect_together([picture], settings, rules, streaming=streaming)[0]
+        fitted = self.fit(picture)
+        cells = self.cells(fitted, rules.lowest_score(settings), streaming=streaming)
+        return fitted.detections(cells, settings, rules)
 
     def stream(
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
@@ -101,18 +139,39 @@ class Engine:
         """Yield the detections of each image in order, with every core busy. A bad image raises in its turn."""
         if self.plan.gpus:
             return self._stream_in_batches(images, settings, rules)
+        return self._stream_in_runs(images, settings, rules)
 
-        def work(image: ImageLike) -> Detections:
-            return self.detect(self.load(image), settings, rules, streaming=True)
+    def _stream_in_runs(
+        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
+    ) -> Generator[Detections, None, None]:
+        """Give each thread a run of images, and take the whole run through one step before the next.
 
-        return ordered_map(work, images, self.workers)
+        The network empties the processor's caches, so the other steps cost much less when they are repeated at once.
+        """
+
+        def work(run: Sequence[ImageLike]) -> tuple[list[Detections], YolotinyError | None]:
+            fitted = []
+            failure = None
+            try:
+                for image in run:
+                    fitted.append(self.fit(self.load(image)))
+            except YolotinyError as error:
+                failure = error
+            answers = [(one, self.cells(one, rules.lowest_score(settings), streaming=True)) for one in fitted]
+            return [one.detections(cells, settings, rules) for one, cells in answers], failure
+
+        with closing(ordered_map(work, _runs(images, self.workers), self.workers)) as results:
+            for found, failure in results:
+                yield from found
+                if failure:
+                    raise failure
 
     def _stream_in_batches(
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
     ) -> Generator[Detections, None, None]:
         """Decode on all cores, or on the card, and give the card whole batches, which pays there."""
         decoder = card_decoder(self.plan.gpus[0])
-        pictures = ordered_map(lambda image: load_picture(image, self._enough, decoder), images, self.workers)
+        pictures = ordered_map(lambda image: load_picture(image, self._needed, decoder), images, self.workers)
 
         def work(batch: list[Picture]) -> list[Detections]:
             return self.detect_together(batch, settings, rules, streaming=True)

@@ -42,7 +42,7 @@ class Predictor:
     """Detect objects with a bundle, or with its `model.onnx` alone. One Predictor may be shared between threads.
 
     An image is a path, encoded bytes, a PIL image or a BGR uint8 array. Thresholds default to the bundle's.
-    With `reduced_decode`, a JPEG at least twice the input size is decoded at a fraction of its own: faster,
+    With `reduced_decode`, a JPEG of about twice the input size or more is decoded at a fraction of its own: faster,
     with slightly different pixels.
 
     Every way of detecting takes these too:
@@ -72,7 +72,7 @@ class Predictor:
     def _open(self, bundle: Bundle) -> Engine:
         _refuse_after_fork()
         _OPENED_IN.add(os.getpid())
-        return Engine(replace(bundle, path=self._path), self._choices)
+        return Engine(replace(bundle, path=self._path), self._choices, expects_many=True)
 
     @property
     def _engine(self) -> Engine:
@@ -184,6 +184,8 @@ class Predictor:
     ) -> Iterator[Detections]:
         """Yield detections lazily and in order, with every core busy. A bad image raises in its turn."""
         query = Query.of(self._engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        if isinstance(images, list | tuple):
+            return self._stream(images, query)
         # The source may refill an array as soon as it is asked for the next one.
         owned = (image.copy() if isinstance(image, np.ndarray) else image for image in _many(images))
         return self._stream(owned, query)

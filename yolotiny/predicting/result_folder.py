@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.versions import migrated, settings_record
 from yolotiny.errors import YolotinyError
@@ -30,7 +28,7 @@ from yolotiny.predicting.results import (
 )
 from yolotiny.predicting.sources import Source
 from yolotiny.support.files import portable_name, write_error, write_file
-from yolotiny.support.images import save_image
+from yolotiny.support.images import ImageLike, load_image, save_image
 from yolotiny.support.labels import labels_text
 
 Rows = Generator[Row, None, None]
@@ -114,16 +112,16 @@ class ResultFolder:
                 found.done.add(os.path.abspath(row["source"]))
         return found
 
-    def save_pixels(self, source: Source, found: Detections, pixels: np.ndarray) -> None:
+    def save_pixels(self, source: Source, found: Detections, image: ImageLike) -> None:
         """Write the formats that need a picture's pixels. A video's drawn frames go into a recording instead."""
         name = _frame_name(source.name, found.frame)
         if ResultFormat.PICTURES in self.formats and source.is_image:
             suffix = ".png" if source.label.lower().endswith(".png") else ".jpg"
-            save_image(self.path / f"{name}{suffix}", found.plot(pixels))
+            save_image(self.path / f"{name}{suffix}", found.plot(image))
         if ResultFormat.VOC in self.formats and not source.is_image:
-            save_image(self._voc_frame(name), pixels)
+            save_image(self._voc_frame(name), load_image(image))
         if ResultFormat.CROPS in self.formats:
-            for number, (label, crop) in enumerate(zip(found.labels, found.crops(pixels), strict=True)):
+            for number, (label, crop) in enumerate(zip(found.labels, found.crops(image), strict=True)):
                 save_image(self.path / "crops" / portable_name(label) / f"{name}-{number}.jpg", crop)
 
     def _voc_frame(self, name: str) -> Path:

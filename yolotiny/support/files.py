@@ -40,7 +40,8 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
             raise YolotinyError(
                 f"{path} has {status.st_size:,} bytes; the limit for such a file is {limit:,}. Check the path."
             )
-        return Path(path).read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except FileNotFoundError:
         raise YolotinyError(f"{path} does not exist. Check the path.") from None
     except (OSError, ValueError) as error:

@@ -19,6 +19,8 @@ ImageLike = PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 # From a JPEG's bytes to upright BGR pixels.
 JpegDecoder = Callable[[bytes], np.ndarray]
+# From a picture's width and height to those at which it will be used.
+NeededSize = Callable[[int, int], tuple[int, int]]
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 << 20
@@ -32,7 +34,15 @@ _ORIENTATION = 0x0112
 _BITS_PER_SAMPLE = 258
 _JPEG_END = b"\xff\xd9"
 _MID_GREY = bytes([128] * 3)
-_REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+# OpenCV's flag for each factor by which a JPEG can be reduced while it is decoded.
+_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    1: cv2.IMREAD_COLOR,
+}
+# A reduced picture may fall this little short of the size that is needed, as half of 480 does of 256.
+_NEARLY = 0.9
 _EXPECTED = "a path, encoded bytes, a PIL image, or a BGR uint8 array of shape [H, W, 3] with values 0 to 255"
 
 
@@ -102,13 +112,19 @@ def _with_opencv(data: bytes, flags: int) -> np.ndarray:
     return pixels
 
 
-def _decode_jpeg(image: Image.Image, data: bytes, enough: tuple[int, int] | None) -> Picture:
-    if enough:
-        width, height = _header(image).upright_size
-        for factor, flags in _REDUCTIONS.items():
-            if width >= factor * enough[0] and height >= factor * enough[1]:
-                return Picture(_with_opencv(data, flags), width, height)
-    return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
+def _reduction(width: int, height: int, needed: NeededSize) -> int:
+    """Return the largest factor by which a JPEG can shrink and still have nearly the needed size."""
+    needed_width, needed_height = needed(width, height)
+    room = min(width / needed_width, height / needed_height) / _NEARLY
+    return next((factor for factor in _REDUCTIONS if factor <= room), 1)
+
+
+def _decode_jpeg(image: Image.Image, data: bytes, needed: NeededSize | None) -> Picture:
+    if needed is None:
+        return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
+    width, height = _header(image).upright_size
+    pixels = _with_opencv(data, _REDUCTIONS[factor := _reduction(width, height, needed)])
+    return Picture(pixels, width, height) if factor > 1 else Picture.of(pixels)
 
 
 def _may_be_cut(image: Image.Image, pixels: np.ndarray) -> bool:
@@ -130,7 +146,7 @@ def _require_every_block(data: bytes) -> None:
             raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
 
 
-def _decode(data: bytes, name: str, enough: tuple[int, int] | None, decoder: JpegDecoder | None, most: int) -> Picture:
+def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDecoder | None, most: int) -> Picture:
     stream = io.BytesIO(data)
     image = Image.open(stream, formats=_FORMATS)
     _check_size(name, *image.size, most)
@@ -139,7 +155,7 @@ def _decode(data: bytes, name: str, enough: tuple[int, int] | None, decoder: Jpe
         # Some OpenCV versions fill a missing end with grey.
         if data.rfind(_JPEG_END) < stream.tell():
             raise ValueError("the JPEG ends before its last pixel")
-        picture = Picture.of(decoder(data)) if decoder else _decode_jpeg(image, data, enough)
+        picture = Picture.of(decoder(data)) if decoder else _decode_jpeg(image, data, needed)
         if _may_be_cut(image, picture.pixels):
             _require_every_block(data)
         return picture
@@ -158,11 +174,11 @@ def _decode(data: bytes, name: str, enough: tuple[int, int] | None, decoder: Jpe
 
 def load_picture(
     source: ImageLike,
-    enough: tuple[int, int] | None = None,
+    needed: NeededSize | None = None,
     decoder: JpegDecoder | None = None,
     most_pixels: int = MAX_PIXELS,
 ) -> Picture:
-    """Load an image. With `enough`, a large JPEG is decoded at a fraction that still has that width and height."""
+    """Load an image. With `needed`, a large JPEG is decoded at a fraction of its size that is about enough."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The image"
     if isinstance(source, str | os.PathLike):
         source = read_bytes(source, MAX_IMAGE_BYTES)
@@ -170,7 +186,7 @@ def load_picture(
         if isinstance(source, bytes | bytearray | memoryview):
             if not len(source):
                 raise YolotinyError(f"{name} is empty (0 bytes). Copy it again.")
-            return _decode(bytes(source), name, enough, decoder, most_pixels)
+            return _decode(bytes(source), name, needed, decoder, most_pixels)
         if isinstance(source, np.ndarray):
             if source.ndim in (2, 3):
                 _check_size(name, source.shape[1], source.shape[0], most_pixels)

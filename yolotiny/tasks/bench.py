@@ -13,7 +13,7 @@ import numpy as np
 from yolotiny.backends.plans import Plan, obstacle, parse_device
 from yolotiny.backends.selection import AUTO
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.variants import FP32, PRECISION_WORDS, BackendName, Precision
+from yolotiny.bundle.variants import FP32, BackendName, Precision, parse_precision
 from yolotiny.errors import DamagedBundleError, YolotinyError, at_least, choose, gist, log
 from yolotiny.measuring.timing import STAGES, images_per_second, sample_images, stage_times
 from yolotiny.predicting.engine import Engine, EngineChoices
@@ -90,7 +90,7 @@ def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: E
     """List what to time. If nothing can be tried, one choice stays, so that its refusal is heard."""
     backends = [choose("--backend", backend, (AUTO, *BackendName))] if backend else list(BackendName)
     kept = dict.fromkeys(str(one) for one in (FP32, *(variant.precision for variant in bundle.manifest.variants)))
-    precisions = [choose("--precision", precision, (AUTO, *PRECISION_WORDS))] if precision else list(kept)
+    precisions = [str(parse_precision(precision) or AUTO)] if precision else list(kept)
     gpus = parse_device(base.device) or ()
     pairs = list(itertools.product(backends, precisions))
     possible = [
@@ -118,7 +118,7 @@ def bench(
     refusals = {}
     for choices in _choices(opened, backend, precision, EngineChoices(device=device, threads=threads)):
         try:
-            rows.append(_time(Engine(opened, choices), paths, runs))
+            rows.append(_time(Engine(opened, choices, expects_many=True), paths, runs))
         except DamagedBundleError:
             raise
         except YolotinyError as error:

@@ -3,12 +3,15 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from yolotiny.backends.selection import reference_error
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.names import INT8_MODEL
-from yolotiny.bundle.variants import FP32, Arithmetic, Precision, Variant, ranked
+from yolotiny.bundle.variants import FP32, Arithmetic, Precision, Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import YolotinyError, fraction, log
@@ -18,11 +21,17 @@ from yolotiny.measuring.timing import images_per_second
 from yolotiny.model.preprocessing import Resize
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
+from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike
+from yolotiny.support.images import load_picture
 
 _MOST_TIMED = 48
-_SECONDS_A_ROUND = 0.3
-_TIMING_ROUNDS = 5
+_FEWEST_RUNS = 12
+_SECONDS_A_ROUND = 0.2
+_FIRST_ROUNDS = 3
+# Those that reach this share of the best speed in the first rounds are timed in more.
+_CLOSE = 0.75
+_FINAL_ROUNDS = 15
 
 
 @dataclass(frozen=True)
@@ -53,15 +62,37 @@ class _Trials:
     def drop(self, precision: Precision) -> float:
         return self.ap50[FP32] - self.ap50[precision]
 
-    def measure(self, arithmetic: Arithmetic) -> None:
-        can_trim = self.bundle.settings.preprocessing.resize is Resize.LETTERBOX
-        for precision in [Precision(arithmetic), Precision(arithmetic, trim=True)][: 1 + can_trim]:
-            engine = Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
-            self.ap50[precision] = Accuracy.measure(engine, self.samples).scores.ap50
-            self.engines[precision] = engine
+    def is_kept(self, precision: Precision) -> bool:
+        return self.drop(precision) <= self.max_drop
+
+    def _open(self, precision: Precision) -> Engine:
+        return Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
+
+    def _measure_one(self, precision: Precision) -> None:
+        self.engines[precision] = engine = self._open(precision)
+        self.ap50[precision] = Accuracy.measure(engine, self.samples).scores.ap50
+
+    @cached_property
+    def _can_reduce(self) -> bool:
+        """Say whether most of the pictures are JPEGs that can be reduced. Others would show nothing about its cost."""
+        needed = self.bundle.settings.preprocessing.scaled_size
+        pictures = (load_picture(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
+        return not self.plan.gpus and bool(np.mean([one.pixels.shape[1] < one.width for one in pictures]) > 0.5)
+
+    def measure(self, arithmetic: Arithmetic) -> list[Precision]:
+        """Measure an arithmetic, alone and with each shortcut that can apply. Return what was measured."""
+        tried = [Precision(arithmetic)]
+        if self.bundle.settings.preprocessing.resize is Resize.LETTERBOX:
+            tried.append(Precision(arithmetic, trim=True))
+        for precision in tried:
+            self._measure_one(precision)
+        if self._can_reduce:
+            tried.append(replace(tried[-1] if self.is_kept(tried[-1]) else tried[0], reduced=True))
+            self._measure_one(tried[-1])
+        return tried
 
     def measure_int8(self, calibration: Sequence[Path]) -> None:
-        """Try 7-bit weights, which are right on every CPU. Where they lose too much and this CPU allows, try 8."""
+        """Try 7-bit weights, which are right on every CPU. Only where those fail and this CPU allows, try 8."""
         from yolotiny.exporting import onnx_writer, quantization
 
         model = self.bundle.read_model()
@@ -70,8 +101,11 @@ class _Trials:
             quantized = quantization.quantize(model, calibration, full_range=full_range)
             onnx_writer.save_onnx(quantized, self.bundle.locate(INT8_MODEL))
             self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
-            self.measure(Arithmetic.INT8)
-            if all(self.drop(one) <= self.max_drop for one in self.ap50 if one.arithmetic is Arithmetic.INT8):
+            # What was measured on the 7-bit file says nothing of this one.
+            self.engines = {
+                one: engine for one, engine in self.engines.items() if one.arithmetic is not Arithmetic.INT8
+            }
+            if any(map(self.is_kept, self.measure(Arithmetic.INT8))):
                 return
 
     def try_lower_precisions(self, calibration: Sequence[Path]) -> None:
@@ -85,25 +119,40 @@ class _Trials:
             except YolotinyError as error:
                 self.refusals[arithmetic] = str(error).replace(str(self.bundle.path), "the bundle")
 
-    def timed(self, judged_by: str) -> list[Variant]:
+    def _time(self, precisions: Sequence[Precision], expected: float, rounds: int) -> dict[Precision, float]:
         paths = [sample.path for sample in self.samples[:_MOST_TIMED]]
         # A fast model gets more runs, or chance would decide between its precisions.
-        (rate,) = images_per_second([self.engines[FP32]], paths, len(paths))
-        runs = max(_MOST_TIMED, round(rate * _SECONDS_A_ROUND))
-        speeds = images_per_second(list(self.engines.values()), paths, runs, _TIMING_ROUNDS)
+        runs = max(_FEWEST_RUNS, round(expected * _SECONDS_A_ROUND))
+        speeds = images_per_second([self.engines[precision] for precision in precisions], paths, runs, rounds)
+        return dict(zip(precisions, speeds, strict=True))
+
+    def _speeds(self) -> dict[Precision, float]:
+        """Time all precisions briefly, and then at length those between which the choice lies."""
+        speeds = self._time(list(self.engines), self._time([FP32], 0, 1)[FP32], _FIRST_ROUNDS)
+        kept = list(filter(self.is_kept, speeds))
+        leader = max(kept, key=speeds.__getitem__)
+        close = [precision for precision in kept if speeds[precision] >= _CLOSE * speeds[leader]]
+        if len(close) == 1:
+            return speeds
+        final = self._time(close, speeds[leader], _FINAL_ROUNDS)
+        # The machine's pace may have changed meanwhile, so the others move with the leader.
+        return {precision: speed * final[leader] / speeds[leader] for precision, speed in speeds.items()} | final
+
+    def timed(self, judged_by: str) -> list[Variant]:
+        speeds = self._speeds()
         return [
             Variant(
                 precision,
                 self.plan.backend,
                 self.plan.device_kind,
-                images_per_second=speed,
+                images_per_second=speeds[precision],
                 ap50=self.ap50[precision],
                 drop=self.drop(precision),
                 reference_error=reference_error(engine.bundle, engine.backends[0]),
                 judged_by=judged_by,
                 cpu_features=machine.features(),
             )
-            for (precision, engine), speed in zip(self.engines.items(), speeds, strict=True)
+            for precision, engine in self.engines.items()
         ]
 
 
@@ -112,12 +161,15 @@ def _has_int8(variants: Sequence[Variant]) -> bool:
 
 
 def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Trials) -> list[Trial]:
+    verdicts = {variant.precision: "; `auto` uses this" if variant.chosen else "" for variant in kept}
     rows = []
     for variant in measured:
-        verdict = "; `auto` uses this" if variant is ranked(kept)[0] else "" if variant in kept else "; loses too much"
+        verdict = verdicts.get(variant.precision, "; loses too much")
         figures = variant.ap50, variant.drop, variant.images_per_second
         detail = f"by {variant.judged_by}{verdict}"
-        rows.append(Trial(str(variant.precision), variant.backend.value, variant in kept, *figures, detail))
+        rows.append(
+            Trial(str(variant.precision), variant.backend.value, variant.precision in verdicts, *figures, detail)
+        )
     for arithmetic, reason in trials.refusals.items():
         rows.append(Trial(arithmetic.value, trials.plan.backend.value, False, None, None, None, f"not tried: {reason}"))
     return rows
@@ -133,7 +185,7 @@ def optimize(
     backend: str = "auto",
     device: str | int = "cpu",
 ) -> list[Trial]:
-    """Try each precision, also with trimmed padding, and keep those that lose at most `max_drop` AP50.
+    """Try each precision, also with trimmed padding and reduced decoding. Keep those that lose at most `max_drop` AP50.
 
     With `images` and no `data`, accuracy is agreement with fp32.
     """
@@ -156,7 +208,8 @@ def optimize(
             )
         trials.try_lower_precisions(calibration.paths)
         measured = trials.timed(judged.judged_by("fp32"))
-        kept = [variant for variant in measured if variant.drop <= max_drop]
+        earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device_kind]
+        kept = with_choice([variant for variant in measured if variant.drop <= max_drop], earlier)
         # What was judged on the other kind of device still holds.
         others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device_kind]
         if _has_int8(others):

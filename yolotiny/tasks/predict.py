@@ -90,7 +90,8 @@ def image_row(
         return error_row(source.label, str(error).replace(path, source.label))
     found = query.detect(engine, picture, streaming=streaming)
     if folder:
-        folder.save_pixels(source, found, picture.pixels)
+        # `auto` may have chosen to decode at a fraction, but what is saved keeps its size unless the user asked.
+        folder.save_pixels(source, found, path if engine.plan.precision.reduced else picture.pixels)
     return {"source": source.label, **found.to_json()}
 
 
