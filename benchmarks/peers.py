@@ -121,13 +121,14 @@ def asynchronous_peer(bundle, cores):
         results = [None] * len(paths)
 
         def done(request, given):
-            place, placement = given
+            place, placement, _ = given
             results[place] = script.finish([output.data for output in request.output_tensors], placement)
 
         queue.set_callback(done)
         with ThreadPoolExecutor(cores) as pool:
             for place, (blob, placement) in enumerate(pool.map(script.prepare, paths)):
-                queue.start_async([blob], (place, placement), share_inputs=True)
+                # The queue does not keep a shared input alive, so it travels with the job.
+                queue.start_async([blob], (place, placement, blob), share_inputs=True)
         queue.wait_all()
         return results
 

@@ -16,6 +16,7 @@ from yolotiny.backends import paddle_backend
 from yolotiny.backends.openvino import winograd
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.predicting.decoding import decode_heads
+from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_picture
 from yolotiny.support.overlap import ordered_map
@@ -89,6 +90,19 @@ def test_batches_streams_and_threads_agree(bundle, backend):
     for results in (predictor.batch(IMAGES), list(predictor.stream(iter(IMAGES))), threaded, stacked):
         for pair in zip(results, expected, strict=True):
             assert_same(*pair)
+
+
+def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
+    (backend,) = Engine(open_bundle(bundle), EngineChoices("openvino")).backends
+    rng = np.random.default_rng(0)
+    first, second, large = (rng.integers(0, 256, (2, side, side, 3), np.uint8) for side in (64, 64, 256))
+    with backend.borrow_heads(second) as heads:
+        expected = [head.copy() for head in heads]
+    with backend.borrow_heads(first), backend.borrow_heads(large):
+        pass
+    with backend.borrow_heads(second) as heads:
+        for head, wanted in zip(heads, expected, strict=True):
+            np.testing.assert_array_equal(head, wanted)
 
 
 def test_a_stream_is_lazy_bounded_and_leaves_no_thread():

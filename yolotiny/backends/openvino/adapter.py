@@ -36,10 +36,12 @@ def _leave_heads_channels_last(model: Any) -> None:
 
 
 class _Request:
-    """An inference request, with views of its buffers. They hold for as long as the input keeps its shape."""
+    """An inference request, with views of its buffers."""
 
     def __init__(self, model: Any) -> None:
         self._request = model.create_infer_request()
+        # With a free shape, the outputs move whenever any request of the same model has run on a larger input.
+        self._outputs_move = model.input().get_partial_shape().is_dynamic
         self._input = np.empty(0)
         self._heads: Heads = []
 
@@ -48,11 +50,10 @@ class _Request:
         if data.shape != self._input.shape:
             self._input = np.empty(data.shape, data.dtype)
             self._request.set_input_tensor(require("openvino").Tensor(self._input, shared_memory=True))
-            self._heads = []
         # For a small network, the copy costs less than binding a new tensor and asking for the outputs again.
         self._input[...] = data
         self._request.infer(share_outputs=True)
-        if not self._heads:
+        if self._outputs_move or not self._heads:
             self._heads = [tensor.data.transpose(0, 3, 1, 2) for tensor in self._request.output_tensors]
         return self._heads
 
