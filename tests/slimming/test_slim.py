@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -18,11 +19,11 @@ from yolotiny.slimming.ranking import Need, rank, rank_channels
 from yolotiny.slimming.recovery import recover
 from yolotiny.slimming.refitting import Refitter, with_true_statistics
 from yolotiny.slimming.running import Runner
-from yolotiny.slimming.search import fitted_pixels
+from yolotiny.slimming.search import fitted_pixels, spend_recovery
+from yolotiny.slimming.small_batches import SmallBatchOperations
 from yolotiny.slimming.trials import Judge
 from yolotiny.slimming.widths import ladder
 from yolotiny.tasks.slim import _fitted_and_judged
-from yolotiny.training.training_ops import TrainingOperations
 
 COCO = SHAPES / "instances.json"
 # A shortcut, a depthwise layer, squeeze-excite and a concat, all on channels that may go.
@@ -125,17 +126,18 @@ def test_the_curvature_is_the_losses_second_derivative():
     np.testing.assert_allclose(curvature(target, head).ravel(), second, rtol=1e-3)
 
 
+@pytest.mark.parametrize("groups", [1, 16])
 @pytest.mark.parametrize("window", ["size=3\npad=1", "size=5\npad=1\nstride=2", "size=3\nstride=2\npad_before=0"])
-def test_the_fast_depthwise_convolution_has_paddles_gradients(window):
-    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups=16\n{window}"))
+def test_the_fast_convolutions_have_paddles_gradients(window, groups):
+    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups={groups}\n{window}"))
+    arrays = random_arrays(network)
+    learned = [block.kernel for block in network.live_blocks] + [network.head_blocks[0].names[Part.BIAS]]
     image = np.random.default_rng(0).random((2, 3, 32, 32), np.float32)
     gradients = []
-    for kind in (PaddleOperations, TrainingOperations):
-        tensors = {
-            name: paddle.to_tensor(one, stop_gradient=one.ndim < 4) for name, one in random_arrays(network).items()
-        }
+    for kind in (PaddleOperations, SmallBatchOperations):
+        tensors = {name: paddle.to_tensor(one, stop_gradient=name not in learned) for name, one in arrays.items()}
         walk(network, kind(tensors), paddle.to_tensor(image))[0].square().mean().backward()
-        gradients.append(np.concatenate([one.grad.numpy().ravel() for one in tensors.values() if one.ndim == 4]))
+        gradients.append(np.concatenate([tensors[name].grad.numpy().ravel() for name in learned]))
     np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
 
 
@@ -149,6 +151,31 @@ def test_recovery_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
     pixels = fitted_pixels(model, pictures)
     before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, recovered))
     assert after < before
+
+
+@pytest.mark.parametrize(
+    ("drops", "rungs"),
+    [
+        ({6: 0.008}, [6, 6]),
+        ({6: 0.015}, [6, 6]),
+        ({6: 0.002, 7: 0.009}, [6, 7, 7]),
+        ({6: 0.002, 7: 0.012}, [6, 7, 6]),
+        ({6: -0.01, 7: 0.0}, [6, 7, 7]),
+        ({6: 0.05, 4: 0.009}, [6, 4, 4]),
+        ({6: 0.05, 4: 0.05, 3: 0.05}, [6, 4, 3]),
+    ],
+)
+def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
+    shares = []
+
+    def recovered(rung, share):
+        shares.append((rung, share))
+        return SimpleNamespace(drop=drops[rung], passed=drops[rung] <= 0.01)
+
+    spend_recovery(recovered, good=2, rung=6, last=7, max_drop=0.01)
+    assert [rung for rung, _ in shares] == rungs
+    assert sum(share for _, share in shares) == pytest.approx(1)
+    assert shares[-1][1] > 0.5
 
 
 def test_a_lost_class_fails_whatever_the_mean_allows(bundle):

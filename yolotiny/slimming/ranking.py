@@ -12,7 +12,7 @@ from yolotiny.model.settings import Model
 from yolotiny.model.walk import walk
 from yolotiny.slimming.channels import Spaces
 from yolotiny.slimming.distillation import curvature
-from yolotiny.training.training_ops import TrainingOperations
+from yolotiny.slimming.small_batches import SmallBatchOperations
 
 _BATCH = 4
 _MOST_CELLS_IN_A_BATCH = 4096
@@ -35,7 +35,7 @@ class Need:
     metric: np.ndarray
 
 
-class _Watching(TrainingOperations):
+class _Watching(SmallBatchOperations):
     """Records the moments of each convolution's input, and how sensitive the heads are to its output."""
 
     def __init__(self, model: Model) -> None:

@@ -9,20 +9,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.measuring.judging import Pictures
-from yolotiny.model.blocks import Part
-from yolotiny.model.paddle_ops import PaddleTensor
+from yolotiny.model.blocks import Block, Part
+from yolotiny.model.network import Network
+from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.model.preprocessing import Preprocessing
 from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 from yolotiny.slimming.distillation import distillation_loss
 from yolotiny.slimming.running import Runner
+from yolotiny.slimming.small_batches import SmallBatchOperations
 from yolotiny.support.overlap import ordered_map
 from yolotiny.support.progress import track
 from yolotiny.training import augment
 from yolotiny.training.detection import scene_of, yolo_loss
-from yolotiny.training.training_ops import TrainingOperations
 
 _BATCH = 4
+# The rest of a batch is mirrored. That may show another class, such as a left arrow, so only the original teaches there.
+_UNMIRRORED = 2
+# Layers at these strides hold few weights and take a third of a step's time, which is better spent on more steps.
+_STEM_STRIDES = (1, 2)
 
 _MOST_BOXES = 100
 # The highest learning rate, as a share of each tensor's typical value. Batch norms are fixed, so nothing rescales.
@@ -44,13 +49,14 @@ class _Lesson:
     heads: list[np.ndarray]
 
 
-def _lesson(pictures: Pictures, steps: Preprocessing, original: Runner, rng: np.random.Generator) -> _Lesson:
+def _lesson(
+    pictures: Pictures, steps: Preprocessing, original: Runner, rng: np.random.Generator, *, mirrored: bool
+) -> _Lesson:
     sample = pictures.samples[int(rng.integers(len(pictures.samples)))]
     scene = augment.jitter(scene_of(sample), steps, rng, scale=0.15, aspect=0.08)
     scene = replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, hue=0.02, gain=1.2))
-    # A mirrored picture may show another class, such as a left arrow. The original's answers hold either way.
-    if not pictures.labelled:
-        scene = augment.flip(scene, rng)
+    if mirrored:
+        scene = augment.flip(scene, rng, chance=1)
     boxes, class_ids, _ = augment.pad_boxes(scene, _MOST_BOXES)
     return _Lesson(scene.pixels, boxes, class_ids, original.heads(steps.to_input(scene.pixels[None])))
 
@@ -60,7 +66,7 @@ def _batches(pictures: Pictures, steps: Preprocessing, original: Runner) -> Iter
     rng = np.random.default_rng(0)
 
     def make(_: int) -> list[_Lesson]:
-        return [_lesson(pictures, steps, original, rng) for _ in range(_BATCH)]
+        return [_lesson(pictures, steps, original, rng, mirrored=place >= _UNMIRRORED) for place in range(_BATCH)]
 
     return ordered_map(make, itertools.count(), 1, ahead=2)
 
@@ -73,7 +79,7 @@ def _shares_of(seconds: float) -> Iterator[float]:
             yield share
 
 
-def _loss(ops: TrainingOperations, settings: Settings, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
+def _loss(ops: PaddleOperations, settings: Settings, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
     tensor = ops.paddle.to_tensor
     inputs = settings.preprocessing.to_input(np.stack([lesson.pixels for lesson in batch]))
     outputs = walk(settings.network, ops, tensor(inputs))
@@ -82,22 +88,28 @@ def _loss(ops: TrainingOperations, settings: Settings, batch: list[_Lesson], lab
         for place, head in enumerate(settings.network.heads)
     ]
     if labelled:
-        boxes = tensor(np.stack([lesson.boxes for lesson in batch]))
-        class_ids = tensor(np.stack([lesson.class_ids for lesson in batch]))
-        terms.append(_LABEL_WEIGHT * yolo_loss(ops, settings, outputs, boxes, class_ids))
+        unmirrored = [output[:_UNMIRRORED] for output in outputs]
+        boxes = tensor(np.stack([lesson.boxes for lesson in batch[:_UNMIRRORED]]))
+        class_ids = tensor(np.stack([lesson.class_ids for lesson in batch[:_UNMIRRORED]]))
+        terms.append(_LABEL_WEIGHT * yolo_loss(ops, settings, unmirrored, boxes, class_ids))
     return ops.paddle.add_n(terms)
+
+
+def _is_in_stem(block: Block, network: Network) -> bool:
+    stride = network.strides[block.index]
+    return stride in _STEM_STRIDES and all(stride < head.stride for head in network.heads)
 
 
 def recover(model: Model, original: Runner, pictures: Pictures, seconds: float) -> Model:
     """Train `model` for that long. `original` must have the same input size."""
-    ops = TrainingOperations({})
+    ops = SmallBatchOperations({})
     paddle = ops.paddle
     tensors = {}
     groups = []
     for block in model.network.live_blocks:
         for part, name in block.names.items():
             values = model.weights[name]
-            if part in (Part.MEAN, Part.VARIANCE):
+            if part in (Part.MEAN, Part.VARIANCE) or _is_in_stem(block, model.network):
                 tensors[name] = paddle.to_tensor(values)
             else:
                 tensors[name] = paddle.create_parameter(values.shape, "float32")

@@ -1,6 +1,6 @@
 """Search for the fastest model that stays within the allowed drop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,9 +22,10 @@ _MOST_FITTED = 96
 _MOST_LAYER_BYTES = 400_000_000
 # About the AP50 that recovery wins back after refitting.
 _RECOVERABLE = 0.04
-# The share of the time that each recovery gets.
-_ROUNDS = (0.35, 0.35, 0.3)
-# A recovery that misses the limit by less than this is worth going on with.
+# Short recoveries choose the widths, each with this share of the time. The chosen widths get all that is left.
+_PROBES = 2
+_PROBE_SHARE = 0.2
+# A probe that misses the limit by less than this is worth going on with.
 _NEAR_MISS = 0.01
 
 
@@ -36,6 +37,29 @@ def fitted_pixels(model: Model, pictures: Pictures) -> np.ndarray:
     paths = pictures.paths
     chosen = np.random.default_rng(0).permutation(len(paths))[:count]
     return np.stack([model.settings.preprocessing.fit(load_image(paths[place]))[0] for place in chosen])
+
+
+def spend_recovery(recovered: Callable[[int, float], Trial], good: int, rung: int, last: int, max_drop: float) -> None:
+    """Probe the ladder from `rung`, and give the remaining time to one rung. `good` passes without recovery.
+
+    That is the narrowest which passed its probe. Longer training then buys it a margin, which it needs on new
+    pictures: the judged ones flatter whatever they have chosen.
+    """
+    left = 1.0
+    passed = None
+    for _ in range(_PROBES):
+        trial = recovered(rung, _PROBE_SHARE)
+        left -= _PROBE_SHARE
+        if trial.passed:
+            passed = rung
+            if trial.drop > max_drop / 2 or rung == last:
+                break
+            rung = min(rung + 1 if trial.drop > 0 else rung + 2, last)
+        elif passed is not None or trial.drop <= max_drop + _NEAR_MISS or rung <= good + 1:
+            break
+        else:
+            rung = (good + rung + 1) // 2
+    recovered(rung if passed is None else passed, left)
 
 
 class Search:
@@ -90,17 +114,17 @@ class Search:
         refitter = Refitter(model, spaces, pixels)
         allowed = self._judge.max_drop + (_RECOVERABLE if seconds else 0)
         tried = self._refit_by_bisection(refitter, plans, allowed)
+        if not seconds or len(plans) == 1:
+            return
         # Training takes one core, and the original runs beside it on the others.
         original = Runner(model, max(1, usable_cores() - 1))
-        good = max((rung for rung, trial in tried.items() if trial.passed), default=0)
-        rung = max([good + 1, *(rung for rung, trial in tried.items() if trial.drop <= allowed)])
-        for number, share in enumerate(_ROUNDS):
-            if rung >= len(plans) or not seconds:
-                return
+
+        def recovered(rung: int, share: float) -> Trial:
             start = tried[rung].model if rung in tried else refitter.narrowed(plans[rung])
-            trial = tried[rung] = self._try(recover(start, original, self._pictures, share * seconds), "recovered")
-            if trial.passed:
-                good = rung
-                rung += 2 if trial.drop < self._judge.max_drop / 2 else 1
-            elif number or trial.drop > self._judge.max_drop + _NEAR_MISS:
-                rung = (good + rung + 1) // 2
+            tried[rung] = self._try(recover(start, original, self._pictures, share * seconds), "recovered")
+            return tried[rung]
+
+        good = max((rung for rung, trial in tried.items() if trial.passed), default=0)
+        hopeful = max([good + 1, *(rung for rung, trial in tried.items() if trial.drop <= allowed)])
+        last = len(plans) - 1
+        spend_recovery(recovered, good, min(hopeful, last), last, self._judge.max_drop)

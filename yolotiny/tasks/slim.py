@@ -66,9 +66,9 @@ def _fitted_and_judged(
 
 def _fastest(original: Trial, trials: list[Trial]) -> tuple[Trial, float] | None:
     """Return the passing trial that runs fastest and its speed-up, if it does beat the original."""
-    passed = sorted((trial for trial in trials if trial.passed), key=lambda trial: (trial.flops, trial.drop))
-    shortlist = [trial for place, trial in enumerate(passed) if not place or trial.flops > passed[place - 1].flops]
-    contenders = [original, *shortlist[:_TIMED]]
+    # Of the same widths the last has trained longest, which says more than a small lead on the judged pictures.
+    passed = {trial.flops: trial for trial in trials if trial.passed}
+    contenders = [original, *(passed[flops] for flops in sorted(passed)[:_TIMED])]
     times = best_times([trial.model for trial in contenders])
     best = int(np.argmin(times))
     return (contenders[best], times[0] / times[best]) if best else None
