@@ -19,9 +19,9 @@ from yolotiny.slimming.ranking import Need, rank, rank_channels
 from yolotiny.slimming.recovery import recover
 from yolotiny.slimming.refitting import Refitter, with_true_statistics
 from yolotiny.slimming.running import Runner
-from yolotiny.slimming.search import fitted_pixels, spend_recovery
+from yolotiny.slimming.search import Search, fitted_pixels, spend_recovery
 from yolotiny.slimming.small_batches import SmallBatchOperations
-from yolotiny.slimming.trials import Judge
+from yolotiny.slimming.trials import Judge, Trial
 from yolotiny.slimming.widths import ladder
 from yolotiny.tasks.slim import _fitted_and_judged
 
@@ -218,6 +218,28 @@ def test_nothing_is_written_when_nothing_can_be_cut(cli, bundle, tmp_path, monke
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--images", SHAPES / "images", "--minutes", 0.01)
     assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
     assert "agreement with the original" in outcome.err
+
+
+def test_a_smaller_cut_is_found_when_recovery_falls_short(bundle, monkeypatch):
+    """Each rung loses 0.008 more, and recovery wins nothing back, so only the first stays within 0.01."""
+    model = open_bundle(bundle).read_model().at_size((32, 32))
+
+    def judge(rung):
+        return Trial(rung, [], ap50=1, drop=0.008 * rung, collapsed=(), passed=rung < 2)
+
+    judge.max_drop, judge.original = 0.01, SimpleNamespace(model=model)
+    stand_ins = {
+        "rank_channels": lambda *_: None,
+        "ladder": lambda *_: range(12),
+        "Refitter": lambda *_: SimpleNamespace(narrowed=lambda rung: rung),
+        "recover": lambda start, *_: start,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(f"yolotiny.slimming.search.{name}", stand_in)
+    monkeypatch.setattr(Search, "_try", lambda self, rung, _: self.trials.append(judge(rung)) or self.trials[-1])
+    search = Search(judge, Pictures.read(model.settings.labels, None, SHAPES / "images", None, ""))
+    search.run(1)
+    assert [trial.model for trial in search.trials if trial.passed] == [1]
 
 
 def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):

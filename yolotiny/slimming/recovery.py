@@ -24,7 +24,7 @@ from yolotiny.training import augment
 from yolotiny.training.detection import scene_of, yolo_loss
 
 _BATCH = 4
-# The rest of a batch is mirrored. That may show another class, such as a left arrow, so only the original teaches there.
+# The rest of a batch is mirrored. That may show another class, such as a left arrow, so its labels are not used.
 _UNMIRRORED = 2
 # Layers at these strides hold few weights and take a third of a step's time, which is better spent on more steps.
 _STEM_STRIDES = (1, 2)

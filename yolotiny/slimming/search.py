@@ -93,17 +93,18 @@ class Search:
             best = trial.model
         return best
 
-    def _refit_by_bisection(self, refitter: Refitter, plans: Sequence[Kept], allowed: float) -> dict[int, Trial]:
-        """Find the last plan that loses at most `allowed` by refitting alone. Return all that were tried, by rung."""
-        tried = {}
+    def _refit_by_bisection(
+        self, refitter: Refitter, plans: Sequence[Kept], allowed: float, tried: dict[int, Trial]
+    ) -> None:
+        """Find the last plan that loses at most `allowed` by refitting alone. `tried` gains each trial, by rung."""
         good = 0
         bad = len(plans)
         while bad - good > 1:
             rung = (good + bad) // 2
-            tried[rung] = self._try(refitter.narrowed(plans[rung]), "refitted")
+            if rung not in tried:
+                tried[rung] = self._try(refitter.narrowed(plans[rung]), "refitted")
             is_good = tried[rung].passed or (allowed > self._judge.max_drop and tried[rung].drop <= allowed)
             good, bad = (rung, bad) if is_good else (good, rung)
-        return tried
 
     def run(self, seconds: float) -> None:
         """Search, with that long for recovery."""
@@ -113,7 +114,8 @@ class Search:
         plans = ladder(spaces, rank_channels(model, spaces, pixels), model.settings.size)
         refitter = Refitter(model, spaces, pixels)
         allowed = self._judge.max_drop + (_RECOVERABLE if seconds else 0)
-        tried = self._refit_by_bisection(refitter, plans, allowed)
+        tried: dict[int, Trial] = {}
+        self._refit_by_bisection(refitter, plans, allowed, tried)
         if not seconds or len(plans) == 1:
             return
         # Training takes one core, and the original runs beside it on the others.
@@ -128,3 +130,6 @@ class Search:
         hopeful = max([good + 1, *(rung for rung, trial in tried.items() if trial.drop <= allowed)])
         last = len(plans) - 1
         spend_recovery(recovered, good, min(hopeful, last), last, self._judge.max_drop)
+        if not any(trial.passed for rung, trial in tried.items() if rung > good):
+            # Recovery fell short, but a smaller cut may need none.
+            self._refit_by_bisection(refitter, plans, self._judge.max_drop, tried)
