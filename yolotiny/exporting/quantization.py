@@ -36,12 +36,19 @@ def quantize(
     """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
+    estimators = require("nncf.quantization.range_estimator", "Making an int8 model")
     steps = model.settings.preprocessing
 
     def as_input(image: Path) -> dict[str, np.ndarray]:
         return {INPUT_NAME: steps.to_input(steps.fit(load_image(image))[0][None])}
 
-    overflow_fix = nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE
+    advanced = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE,
+        # The default is the mean of each picture's extremes, which clips the response to an object that few show.
+        activations_range_estimator_params=estimators.RangeEstimatorParametersSet.MINMAX,
+        # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
+        disable_bias_correction=True,
+    )
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
         quantized = nncf.quantize(
@@ -50,7 +57,7 @@ def quantize(
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(calibration),
             ignored_scope=nncf.IgnoredScope(names=list(in_float)),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+            advanced_parameters=advanced,
         )
     _make_activations_unsigned(quantized)
     return quantized
