@@ -44,6 +44,19 @@ def test_grey(kind):
     assert gap(load_image(encoded(grey, kind)), np.asarray(grey)[..., None]) < 2
 
 
+@pytest.mark.parametrize("sampling", ["411", "420", "422", "440", "444"])
+@pytest.mark.parametrize("progressive", [0, 1])
+@pytest.mark.parametrize("size", [(397, 319), (5, 3)])
+def test_a_jpeg_has_the_very_pixels_that_opencv_reads(sampling, progressive, size):
+    factor = getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{sampling}")
+    options = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor, cv2.IMWRITE_JPEG_PROGRESSIVE, progressive]
+    data = cv2.imencode(".jpg", cv2.resize(BGR, size), options)[1]
+    assert np.array_equal(load_image(data.tobytes()), cv2.imdecode(data, cv2.IMREAD_COLOR))
+    halved = load_picture(data.tobytes(), lambda width, height: (width / 2, height / 2))
+    assert np.array_equal(halved.pixels, cv2.imdecode(data, cv2.IMREAD_REDUCED_COLOR_2))
+    assert (halved.width, halved.height) == size
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_exif_rotation(kind, tmp_path):
     exif = Image.Exif()
@@ -75,6 +88,11 @@ def test_a_huge_picture_is_refused_from_its_header(side):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(YolotinyError, match="limit"):
         load_image(data)
+
+
+def test_a_jpeg_past_the_limit_is_refused():
+    with pytest.raises(YolotinyError, match="400x320 pixels; the limit is 1,000"):
+        load_picture(IMAGES[1], most_pixels=1000)
 
 
 @pytest.mark.parametrize("bad", [BGR / 255, np.zeros((3, 8, 8), np.uint8), None])

@@ -1,6 +1,7 @@
 """Turn a path, encoded bytes, a PIL image or an array into upright BGR uint8 pixels."""
 
 import io
+import math
 import os
 import re
 import warnings
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from yolotiny.errors import YolotinyError, gist, log
@@ -32,6 +34,7 @@ IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", "
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _ORIENTATION = 0x0112
 _BITS_PER_SAMPLE = 258
+_JPEG_START = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
 _MID_GREY = bytes([128] * 3)
 # OpenCV's flag for each factor by which a JPEG can be reduced while it is decoded.
@@ -136,8 +139,6 @@ def _may_be_cut(image: Image.Image, pixels: np.ndarray) -> bool:
 
 def _require_every_block(data: bytes) -> None:
     """Refuse a JPEG that was cut and then closed with an end marker. OpenCV and Pillow only warn, or say nothing."""
-    import simplejpeg
-
     try:
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as warning:
@@ -146,7 +147,28 @@ def _require_every_block(data: bytes) -> None:
             raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
 
 
+def _decode_plain_jpeg(data: bytes, needed: NeededSize | None, most: int) -> Picture | None:
+    """Decode a flawless JPEG that has no EXIF, as a camera's frames are, or return None.
+
+    Pillow reads a header in Python, which holds up all threads, for half as long as a small picture's pixels take.
+    """
+    if not data.startswith(_JPEG_START) or b"Exif" in data:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=True)
+        if colours not in ("YCbCr", "Gray") or width * height > most:
+            return None
+        factor = _reduction(width, height, needed) if needed else 1
+        reduced = {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
+        pixels = simplejpeg.decode_jpeg(data, "BGR", strict=True, **(reduced if factor > 1 else {}))
+    except (ValueError, LookupError):  # The second is for a subsampling that simplejpeg has no name for.
+        return None
+    return Picture(pixels, width, height)
+
+
 def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDecoder | None, most: int) -> Picture:
+    if decoder is None and (plain := _decode_plain_jpeg(data, needed, most)):
+        return plain
     stream = io.BytesIO(data)
     image = Image.open(stream, formats=_FORMATS)
     _check_size(name, *image.size, most)
@@ -251,7 +273,7 @@ def is_image_file(path: Path) -> bool:
         return True
     try:
         with path.open("rb") as file:
-            return file.read(4).startswith((b"\xff\xd8\xff", b"\x89PNG"))
+            return file.read(4).startswith((_JPEG_START, b"\x89PNG"))
     except OSError:
         return False
 
