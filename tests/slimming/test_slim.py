@@ -214,10 +214,12 @@ def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights):
 
 def test_nothing_is_written_when_nothing_can_be_cut(cli, bundle, tmp_path, monkeypatch):
     judged = Judge.__call__
-    monkeypatch.setattr(Judge, "__call__", lambda *given: replace(judged(*given), passed=False, drop=1))
+    failure = {"passed": False, "drop": 0, "collapsed": ("circle",)}
+    monkeypatch.setattr(Judge, "__call__", lambda *given: replace(judged(*given), **failure))
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--images", SHAPES / "images", "--minutes", 0.01)
     assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
     assert "agreement with the original" in outcome.err
+    assert "kept the mean, but circle collapsed" in outcome.err
 
 
 def test_a_smaller_cut_is_found_when_recovery_falls_short(bundle, monkeypatch):

@@ -74,6 +74,15 @@ def _fastest(original: Trial, trials: list[Trial]) -> tuple[Trial, float] | None
     return (contenders[best], times[0] / times[best]) if best else None
 
 
+def _advice(trials: list[Trial], max_drop: float) -> str:
+    """Say what to do when no candidate has passed."""
+    good_on_average = [trial.collapsed for trial in trials if trial.drop <= max_drop and trial.collapsed]
+    if not good_on_average:
+        return "Allow a larger drop, or give more --minutes or more pictures."
+    fewest = min(good_on_average, key=len)
+    return f"A candidate kept the mean, but {some(fewest)} collapsed. Give more pictures of that, or more --minutes."
+
+
 def slim(
     bundle: PathLike,
     out: PathLike,
@@ -113,7 +122,7 @@ def slim(
     if found is None:
         raise CheckFailedError(
             f"Nothing can be cut from {bundle} within --max-drop {max_drop:g}, by {judged_by}, so nothing was "
-            "written. Allow a larger drop, or give more --minutes or more pictures."
+            f"written. {_advice(search.trials, max_drop)}"
         )
     best, speedup = found
     slimmed = with_true_statistics(best.model, fitted_pixels(best.model, fitted))
