@@ -105,6 +105,18 @@ def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
             np.testing.assert_array_equal(head, wanted)
 
 
+def test_started_runs_keep_their_own_answers_in_any_order(bundle):
+    (backend,) = Engine(open_bundle(bundle), EngineChoices("openvino")).backends
+    rng = np.random.default_rng(0)
+    # Single pictures get a fixed shape and are queued; pairs go to the model with a free shape.
+    shapes = [(1, 64, 64, 3)] * 4 + [(2, 64, 64, 3), (2, 128, 128, 3)]
+    canvases = [rng.integers(0, 256, shape, np.uint8) for shape in shapes]
+    started = [(canvas, backend.start(canvas, -np.inf)) for canvas in canvases]
+    for canvas, finish in reversed(started):
+        expected = backend.likely_cells(canvas, -np.inf, streaming=True)
+        np.testing.assert_array_equal(finish()[-1][0].values, expected[-1][0].values)
+
+
 def test_a_stream_is_lazy_bounded_and_leaves_no_thread():
     taken = itertools.count()
     results = ordered_map(lambda n: n * n, taken, 2)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from yolotiny.model.preprocessing import GREY, Preprocessing
 from yolotiny.model.settings import Settings
 
 Heads = list[np.ndarray]
+# Returns, for each image and head, the likely cells of a run that was started. Call it once.
+PendingCells = Callable[[], list[list[Cells]]]
 # The most pictures that go to a card at once.
 GPU_BATCH = 16
 
@@ -56,14 +59,21 @@ class Backend(ABC):
         """Run on BGR uint8 [N, H, W, 3]. The backend owns the result, and may reuse it after the block."""
         yield self.raw(self.options.preprocessing.to_input(canvases), streaming=streaming)
 
+    def _cells_above(self, outputs: Heads, floor: float) -> list[list[Cells]]:
+        heads = self.options.settings.network.heads
+        return [
+            [Cells.above(output[image], head, floor) for output, head in zip(outputs, heads, strict=True)]
+            for image in range(len(outputs[0]))
+        ]
+
     def likely_cells(self, canvases: np.ndarray, floor: float, *, streaming: bool = False) -> list[list[Cells]]:
         """Run on BGR uint8 [N, H, W, 3], and return for each image and head the cells above an objectness floor."""
-        heads = self.options.settings.network.heads
         with self.borrow_heads(canvases, streaming=streaming) as outputs:
-            return [
-                [Cells.above(output[image], head, floor) for output, head in zip(outputs, heads, strict=True)]
-                for image in range(len(canvases))
-            ]
+            return self._cells_above(outputs, floor)
+
+    def start(self, canvases: np.ndarray, floor: float) -> PendingCells:
+        """Begin `likely_cells` for a stream. A backend with no queue of its own does the work when it is asked for."""
+        return partial(self.likely_cells, canvases, floor, streaming=True)
 
     def run_blank(self) -> None:
         """Run one grey picture. Some libraries load lazily, so only this shows that they work."""

@@ -144,20 +144,22 @@ class Engine:
     def _stream_in_runs(
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
     ) -> Generator[Detections, None, None]:
-        """Give each thread a run of images, and take the whole run through one step before the next.
+        """Give each thread a run of images, and decode boxes only when the whole run has been through the network.
 
-        The network empties the processor's caches, so the other steps cost much less when they are repeated at once.
+        The network empties the processor's caches, so that step costs much less when it is repeated at once.
         """
+        floor = objectness_floor(rules.lowest_score(settings))
 
         def work(run: Sequence[ImageLike]) -> tuple[list[Detections], YolotinyError | None]:
-            fitted = []
+            started = []
             failure = None
             try:
                 for image in run:
-                    fitted.append(self.fit(self.load(image)))
+                    fitted = self.fit(self.load(image))
+                    started.append((fitted, self.next_backend().start(fitted.canvas[None], floor)))
             except YolotinyError as error:
                 failure = error
-            answers = [(one, self.cells(one, rules.lowest_score(settings), streaming=True)) for one in fitted]
+            answers = [(one, finish()[0]) for one, finish in started]
             return [one.detections(cells, settings, rules) for one, cells in answers], failure
 
         with closing(ordered_map(work, _runs(images, self.workers), self.workers)) as results:

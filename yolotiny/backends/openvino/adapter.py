@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.backends.backend import Backend, BackendOptions, Heads
+from yolotiny.backends.backend import Backend, BackendOptions, Heads, PendingCells
 from yolotiny.backends.openvino import int8_rewrites, winograd
 from yolotiny.bundle.variants import Arithmetic
 from yolotiny.errors import UnavailableError
+from yolotiny.model.cells import Cells
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 
@@ -45,33 +46,56 @@ class _Request:
         self._input = np.empty(0)
         self._heads: Heads = []
 
-    def run(self, data: np.ndarray) -> Heads:
-        """Return the heads, which the next run overwrites."""
+    def _feed(self, data: np.ndarray) -> None:
         if data.shape != self._input.shape:
             self._input = np.empty(data.shape, data.dtype)
             self._request.set_input_tensor(require("openvino").Tensor(self._input, shared_memory=True))
         # For a small network, the copy costs less than binding a new tensor and asking for the outputs again.
         self._input[...] = data
-        self._request.infer(share_outputs=True)
+
+    def _outputs(self) -> Heads:
         if self._outputs_move or not self._heads:
             self._heads = [tensor.data.transpose(0, 3, 1, 2) for tensor in self._request.output_tensors]
         return self._heads
+
+    def run(self, data: np.ndarray) -> Heads:
+        """Return the heads, which the next run overwrites."""
+        self._feed(data)
+        self._request.infer(share_outputs=True)
+        return self._outputs()
+
+    def start(self, data: np.ndarray) -> None:
+        """Queue a run on OpenVINO's own threads, which never wait for Python's lock."""
+        self._feed(data)
+        self._request.start_async()
+
+    def wait(self) -> Heads:
+        """Return the heads of the run that was started."""
+        self._request.wait()
+        return self._outputs()
 
 
 class _Compiled:
     """A model that is compiled on first use, while other threads go on with other shapes, and its idle requests."""
 
-    def __init__(self, compile_model: Callable[[], Any]) -> None:
+    def __init__(self, compile_model: Callable[[], Any], shape: Shape | None) -> None:
+        self.shape = shape
         self._model = cache(compile_model)
         self._lock = threading.Lock()
         self._idle: list[_Request] = []
 
+    def take(self) -> _Request:
+        with self._lock:
+            return self._idle.pop() if self._idle else _Request(self._model())
+
+    def give_back(self, request: _Request) -> None:
+        self._idle.append(request)
+
     @contextmanager
     def run(self, data: np.ndarray) -> Iterator[Heads]:
-        with self._lock:
-            request = self._idle.pop() if self._idle else _Request(self._model())
+        request = self.take()
         yield request.run(data)
-        self._idle.append(request)
+        self.give_back(request)
 
 
 class OpenVinoBackend(Backend):
@@ -143,7 +167,7 @@ class OpenVinoBackend(Backend):
                 shape = own if common or own in fixed else None
             key = pixels, shape, streaming
             if key not in self._compiled:
-                self._compiled[key] = _Compiled(partial(self._compile, *key))
+                self._compiled[key] = _Compiled(partial(self._compile, *key), shape)
             return self._compiled[key]
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
@@ -155,3 +179,21 @@ class OpenVinoBackend(Backend):
         pixels = self.options.preprocessing.in_channel_order(canvases)
         with self._compiled_for(pixels, streaming).run(pixels) as heads:
             yield heads
+
+    def start(self, canvases: np.ndarray, floor: float) -> PendingCells:
+        pixels = self.options.preprocessing.in_channel_order(canvases)
+        compiled = self._compiled_for(pixels, streaming=True)
+        if compiled.shape is None:
+            # Outputs that can move are not left lying while other requests run.
+            with compiled.run(pixels) as heads:
+                cells = self._cells_above(heads, floor)
+            return lambda: cells
+        request = compiled.take()
+        request.start(pixels)
+
+        def finish() -> list[list[Cells]]:
+            found = self._cells_above(request.wait(), floor)
+            compiled.give_back(request)
+            return found
+
+        return finish
