@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+import simplejpeg
 
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
@@ -145,8 +146,12 @@ def test_pictures_that_cannot_be_reduced_do_not_vouch_for_it(own_bundle, large_p
 
 @pytest.mark.usefixtures("only_fp32")
 def test_reduced_decoding_that_costs_accuracy_is_not_kept(own_bundle, large_photos, monkeypatch):
-    decode = cv2.imdecode
-    monkeypatch.setattr(cv2, "imdecode", lambda data, flags: decode(data, flags) * (flags == cv2.IMREAD_COLOR))
+    decode = simplejpeg.decode_jpeg
+
+    def black_when_reduced(*given, **options):
+        return decode(*given, **options) * ("min_width" not in options)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", black_when_reduced)
     rows = yolotiny.optimize(own_bundle, images=large_photos)
     assert {row.precision: row.kept for row in rows} == {"fp32": True, "fp32+reduced": False}
 
