@@ -188,18 +188,34 @@ def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     assert (trial.drop < 0.4, trial.collapsed, trial.passed) == (True, ("circle",), False)
 
 
+def test_the_uncertainty_is_two_standard_errors_over_the_pictures(bundle):
+    """A candidate that is blind on every other picture loses a share of the boxes, which varies like a coin's heads."""
+    model = open_bundle(bundle).read_model()
+    judge = Judge(model, Pictures.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.01)
+    found = [one[:0] if place % 2 else one for place, one in enumerate(judge.original.found)]
+    assert judge.uncertainty(judge.original) == 0
+    assert judge.uncertainty(replace(judge.original, found=found)) == pytest.approx(
+        2 * 0.5 / len(found) ** 0.5, rel=0.4
+    )
+
+
 def test_no_judged_picture_is_fitted_on(bundle):
     fitted, judged = _fitted_and_judged(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
     assert sorted(fitted.paths + judged.paths) == sorted((SHAPES / "images").iterdir())
 
 
-@pytest.mark.parametrize("weights", ["demo", MOBILENET / "export"], ids=["demo", "mobilenet"])
-def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights):
+@pytest.mark.parametrize(
+    ("weights", "uncertainty"), [("demo", 0), (MOBILENET / "export", 1)], ids=["demo", "mobilenet"]
+)
+def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, uncertainty, monkeypatch):
+    monkeypatch.setattr(Judge, "uncertainty", lambda *_: uncertainty)
     original, new = tmp_path / "original", tmp_path / "new"
     yolotiny.freeze(weights, original, onnx_only=True, size=256)
     before = snapshot(original)
     pictures = ("--data", COCO, "--images", SHAPES / "images")
-    result = cli("slim", original, "--out", new, *pictures, "--max-drop", 0.3, "--minutes", 0, "--json").json
+    outcome = cli("slim", original, "--out", new, *pictures, "--max-drop", 0.3, "--minutes", 0, "--json")
+    result = outcome.json
+    assert ("above --max-drop 0.3" in outcome.err) == bool(uncertainty)
     assert result["flops_after"] < result["flops_before"]
     assert result["ap50_before"] - result["ap50_after"] <= 0.3
     assert snapshot(original) == before

@@ -130,12 +130,19 @@ def slim(
     # Slimming would make damaged weights look consistent, so the original's audit stays with them.
     manifest = replace(Manifest.of(slimmed, opened.manifest.source), audit=opened.manifest.audit, slimmed=origin)
     frozen = write_bundle(slimmed, manifest, formats_of(opened), out)
+    uncertainty = judge.uncertainty(best)
+    if best.drop + uncertainty > max_drop:
+        log.warning(
+            "On %d images the drop is so uncertain that it may be %.3f, above --max-drop %g. "
+            "Compare both bundles with `yolotiny eval` on other pictures before you rely on it.",
+            *(len(judged.samples), best.drop + uncertainty, max_drop),
+        )
     return SlimResult(
         flops_before=original.flops,
         flops_after=best.flops,
         ap50_before=original.ap50,
         ap50_after=best.ap50,
-        uncertainty=judge.uncertainty(best),
+        uncertainty=uncertainty,
         judged_by=judged_by,
         size=slimmed.settings.size,
         speedup=speedup,
