@@ -12,7 +12,9 @@ import yolotiny
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
 from yolotiny.exporting import quantization
+from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.judging import divide
+from yolotiny.predicting.engine import Engine, EngineChoices
 
 DATA = SHAPES / "instances.json"
 
@@ -154,6 +156,26 @@ def test_reduced_decoding_that_costs_accuracy_is_not_kept(own_bundle, large_phot
     monkeypatch.setattr(simplejpeg, "decode_jpeg", black_when_reduced)
     rows = yolotiny.optimize(own_bundle, images=large_photos)
     assert {row.precision: row.kept for row in rows} == {"fp32": True, "fp32+reduced": False}
+
+
+def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_bundle, monkeypatch):
+    measure = Accuracy.measure
+
+    def refuse_all_but_fp32(engine, samples):
+        if engine.plan.precision != Precision():
+            raise yolotiny.YolotinyError("It cannot be compiled.")
+        return measure(engine, samples)
+
+    def open_lazily(trials, precision):
+        engine = Engine(trials.bundle, EngineChoices("opencv"))
+        engine.plan = replace(engine.plan, precision=precision)
+        return engine
+
+    monkeypatch.setattr(Accuracy, "measure", refuse_all_but_fp32)
+    monkeypatch.setattr("yolotiny.tasks.optimize._Trials._open", open_lazily)
+    rows = {row.precision: row for row in yolotiny.optimize(own_bundle, data=DATA, backend="opencv")}
+    assert rows["fp32"].kept
+    assert rows["bf16"].detail == "not tried: It cannot be compiled."
 
 
 def timed(**speeds):

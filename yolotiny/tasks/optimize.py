@@ -69,8 +69,10 @@ class _Trials:
         return Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
 
     def _measure_one(self, precision: Precision) -> None:
-        self.engines[precision] = engine = self._open(precision)
+        engine = self._open(precision)
         self.ap50[precision] = Accuracy.measure(engine, self.samples).scores.ap50
+        # Only now, since a backend that compiles at first use may yet refuse it.
+        self.engines[precision] = engine
 
     @cached_property
     def _can_reduce(self) -> bool:
