@@ -7,8 +7,10 @@ demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
 	$(BIN)/yolotiny predict build/demo-bundle demo --out build/demo-pictures
 
+# Each of the two workers has one core, so NumPy's own threads would only spin against the other.
+# Tests start hundreds of processes, which must find compiled modules.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,7 +20,7 @@ lint: .venv/.dev
 
 # The [gpu] extra brings Paddle 2.6.2, which also runs on a CPU.
 test-paddle2: .venv-paddle2/.ready
-	.venv-paddle2/bin/python -m pytest tests/tasks/test_freeze.py tests/exporting tests/test_real_weights.py
+	.venv-paddle2/bin/python -m pytest tests/tasks/test_freeze.py tests/exporting tests/importing/test_anchor_free.py tests/test_real_weights.py
 
 # Paddle Lite has a wheel for Python 3.10 only.
 PYTHON_3_10 ?= python3.10
@@ -51,8 +53,9 @@ fuzz: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[cpu]"
 	touch $@
 
+# Most of these packages' files are never imported, so compiling them all is time lost.
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --editable ".[cpu,ray,edge,video,dali,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,dali,dev]"
 	touch $@ .venv/.cpu
 
 .venv-paddle2/.ready: setup.cfg

@@ -8,11 +8,11 @@ from yolotiny.model.activations import Leaky, Relu
 from yolotiny.model.layers import Conv
 from yolotiny.model.preprocessing import NORMALIZATIONS, Channels
 from yolotiny.model.walk import walk
-from yolotiny.proving.audit.findings import with_scale_and_offset_exchanged
 from yolotiny.support.extras import require
 from yolotiny.training.augment import letterbox, pad_boxes
 from yolotiny.training.detection import scene_of, yolo_loss
 from yolotiny.training.training_ops import TrainingOperations
+from yolotiny.verifying.audit.findings import with_scale_and_offset_exchanged
 
 
 def changed(model, tensors):

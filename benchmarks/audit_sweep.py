@@ -24,10 +24,10 @@ from yolotiny.importing.normalization import infer_normalization
 from yolotiny.importing.values import value_problems
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
-from yolotiny.predicting.decoding import detect
-from yolotiny.proving.audit.auditing import audit_weights
+from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.images import find_images, load_image
+from yolotiny.verifying.audit.auditing import audit_weights
 
 SHAPES = (REAL / "shapes/instances.json", None)
 BCCD = (REAL / "bccd", "test")
@@ -58,11 +58,11 @@ PICTURES = 16
 def ap50(model, samples, pixels):
     session = open_session(build_onnx(model.folded()).SerializeToString(), 1)
     settings = for_scoring(model.settings)
-    found = []
-    for picture in pixels:
-        canvas, placement = settings.preprocessing.fit(picture)
-        heads = session.run(None, {"image": settings.preprocessing.to_input(canvas[None])})
-        found.append(detect([np.nan_to_num(head[0]) for head in heads], settings, placement, *picture.shape[1::-1]))
+
+    def run(image):
+        return [np.nan_to_num(head) for head in session.run(None, {"image": image})]
+
+    found = [detect_with(run, image, settings) for image in pixels]
     return scoring.score(samples, found, len(settings.labels)).ap50
 
 

@@ -19,7 +19,7 @@ import yolotiny
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.formats.records import write_record
 from yolotiny.model.presets import built_in
-from yolotiny.proving.audit.auditing import audit_weights
+from yolotiny.verifying.audit.auditing import audit_weights
 
 
 def summary(runs, status=0):

@@ -16,9 +16,9 @@ from peers import SCORE, UsualScript
 
 from yolotiny.backends.cuda_backend import CUDA, TENSORRT
 from yolotiny.model.presets import built_in
-from yolotiny.predicting.card_decoding import card_decoder
-from yolotiny.support.cards import describe_card
+from yolotiny.predicting.gpu_decoding import gpu_decoder
 from yolotiny.support.extras import require
+from yolotiny.support.gpus import describe_gpu
 from yolotiny.support.machine import describe
 
 sys.path.insert(0, str(ROOT))
@@ -72,7 +72,7 @@ def ours(bundle):
         name = f"{backend} {precision}"
         yield f"{name}, one at a time", lambda paths, predictor=predictor: [predictor(path, SCORE) for path in paths]
         yield f"{name}, `stream`", decoded_on_cpu
-        if card_decoder(0):
+        if gpu_decoder(0):
             yield f"{name}, `stream` with `[dali]`", lambda paths, predictor=predictor: predictor.batch(paths, SCORE)
 
 
@@ -89,7 +89,7 @@ def main(scratch):
     own = dict(ours(scratch / "bundle"))
     runners = dict(peers(scratch / "bundle")) | own
     rates = np.median([[rate(run, paths) for run in runners.values()] for _ in range(ROUNDS)], 0)
-    print(describe_card(0), describe(), weights.name, sep="; ")
+    print(describe_gpu(0), describe(), weights.name, sep="; ")
     rows = [(name, f"{one:.0f}", f"{one / rates[0]:.1f}") for name, one in zip(runners, rates, strict=True)]
     print_table(("", "Images/s", "Against the first"), rows)
 

@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 
 import yolotiny
-from yolotiny.backends.paddle_backend import open_predictor, run_predictor
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.support.extras import installed, require
+from yolotiny.support.paddle_runtime import open_predictor, run_predictor
 
 SCORE = 0.25
 NMS = 0.45
@@ -50,8 +50,8 @@ class UsualScript:
             cells = output.reshape(3, -1, side, side).transpose(0, 2, 3, 1)
             chances = 1 / (1 + np.exp(-cells))
             grid = np.stack(np.meshgrid(np.arange(side), np.arange(side)), -1)
-            centres = ((chances[..., :2] - 0.5) * head.yolo.scale_xy + 0.5 + grid) * head.stride
-            sizes = np.exp(cells[..., 2:4]) * np.float32(head.anchors)[:, None, None]
+            centres = ((chances[..., :2] - 0.5) * head.layer.scale_x_y + 0.5 + grid) * head.stride
+            sizes = np.exp(cells[..., 2:4]) * np.float32(head.layer.priors)[:, None, None]
             boxes.append(np.concatenate([centres - sizes / 2, sizes], -1).reshape(-1, 4))
             scores.append((chances[..., 4:5] * chances[..., 5:]).reshape(3 * side * side, -1))
         boxes, scores = np.concatenate(boxes), np.concatenate(scores)

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 import yolotiny
 from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, network_of, random_arrays
 from yolotiny.cli.main import build_app, run
-from yolotiny.errors import log
+from yolotiny.errors import gist, log
+from yolotiny.support.children import ChildFailedError, in_child
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -62,6 +63,28 @@ def _brief_timing():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("yolotiny.tasks.optimize._SECONDS_A_ROUND", 0)
         patch.setattr("yolotiny.tasks.optimize._FINAL_ROUNDS", 2)
+        yield
+
+
+def _in_this_process(function, *arguments):
+    try:
+        return function(*arguments)
+    except yolotiny.YolotinyError:
+        raise
+    except Exception as error:
+        raise ChildFailedError(gist(error)) from error
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _paddle_without_children():
+    """Each child process spends seconds on importing Paddle. Tests that start a command still cover that route."""
+
+    def for_exports(function, runtime, *arguments):
+        return (_in_this_process if runtime == "paddle" else in_child)(function, runtime, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("yolotiny.importing.paddle.running.in_child", _in_this_process)
+        patch.setattr("yolotiny.verifying.export_checks.in_child", for_exports)
         yield
 
 

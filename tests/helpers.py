@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from yolotiny.bundle.manifest import seal
-from yolotiny.importing.candidates import given_candidate
+from yolotiny.importing.architectures import given_architecture
 from yolotiny.model.cfg import parse_cfg
 from yolotiny.support.extras import installed
 from yolotiny.support.files import file_sha256
@@ -23,6 +24,9 @@ FLUID = CHECKPOINTS / "paddle-1.8"
 IMAGES = sorted((SHAPES / "images").iterdir())
 AS_SAVED = DATA / "as-saved"
 MOBILENET = DATA / "mobilenet-v1-tiny-neck"
+PICODET = DATA / "picodet-xs"
+PPYOLOE = DATA / "ppyoloe-plus"
+REPORTED = DATA / "reported"
 LABELS = ("circle", "square", "triangle")
 REAL = Path(os.environ.get("YOLOTINY_TEST_DATA", ROOT.parent / "shared/data"))
 
@@ -162,7 +166,7 @@ def network_of(text, name="all"):
 
 
 def load_network(arch):
-    return given_candidate(arch).network
+    return given_architecture(arch).network
 
 
 def save_darknet(folder, cfg, name="net", seed=0):
@@ -181,5 +185,7 @@ def matched_share(detect, expected_file, floor=0.06):
             alike = [
                 one for one in found if one["label"] == entry["label"] and abs(one["score"] - entry["score"]) < 0.01
             ]
-            hits.append(any(np.abs(np.subtract(one["box"], entry["box"])).max() <= 1.5 for one in alike))
+            # Our boxes are always clipped to the image, and PicoDet's are not.
+            box = np.clip(entry["box"], 0, Image.open(SHAPES / "images" / name).size * 2)
+            hits.append(any(np.abs(one["box"] - box).max() <= 1.5 for one in alike))
     return np.mean(hits)

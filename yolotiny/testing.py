@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from yolotiny.proving.check import Status
 from yolotiny.support.files import PathLike
 from yolotiny.tasks.verify import verify
+from yolotiny.verifying.checks import Status
 
 __all__ = ["assert_verified"]
 

@@ -7,12 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.helpers import IMAGES
+from tests.helpers import DATA, IMAGES
 from yolotiny import Predictor, YolotinyError
 from yolotiny.backends.cuda_backend import CUDA, TENSORRT
-from yolotiny.backends.paddle_backend import require_card
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
+from yolotiny.support.paddle_runtime import require_gpu
 
 
 @pytest.fixture
@@ -50,8 +50,17 @@ def sessions(monkeypatch):
     monkeypatch.setattr(runtime, "preload_dlls", lambda: None)
     monkeypatch.setattr(runtime, "InferenceSession", Session)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    monkeypatch.setattr("yolotiny.predicting.engine.card_decoder", lambda _: None)
+    monkeypatch.setattr("yolotiny.predicting.engine.gpu_decoder", lambda _: None)
     return made
+
+
+@pytest.mark.parametrize("name", ["distances", "centre-size"])
+def test_other_kinds_of_head_are_filtered_by_their_own_bound(sessions, name):
+    stored = DATA / "format-3" / name
+    expected = Predictor(stored, "opencv", "cpu")(IMAGES[0], score=0.3)
+    found = Predictor(stored, device="0")(IMAGES[0], score=0.3)
+    assert len(expected) > 1
+    np.testing.assert_allclose(np.sort(found.boxes, 0), np.sort(expected.boxes, 0), atol=0.01)
 
 
 def test_a_stream_is_spread_over_the_cards_in_batches(bundle, sessions):
@@ -67,7 +76,7 @@ def test_bytes_go_to_the_card_and_only_likely_cells_come_back(bundle, sessions):
     session = sessions[0].inner
     assert session.get_inputs()[0].type == "tensor(uint8)"
     pixels = np.ascontiguousarray(load_image(IMAGES[0])[None, :256, :256, ::-1])
-    _, values = session.run(None, {"pixels": pixels, "objectness_floor": np.zeros(1, np.float32)})
+    _, values = session.run(None, {"pixels": pixels, "floor": np.zeros(1, np.float32)})
     assert 0 < len(values) < 20
 
 
@@ -91,10 +100,10 @@ def test_paddles_cuda_11_build_is_refused_on_a_card_that_it_has_no_code_for():
     paddle = mock.Mock(__version__="2.6.2", **{"version.cuda.return_value": "11.8"})
     paddle.device.cuda.device_count.return_value = 1
     paddle.device.cuda.get_device_capability.return_value = (8, 6)
-    require_card(paddle, 0)
+    require_gpu(paddle, 0)
     paddle.device.cuda.get_device_capability.return_value = (9, 0)
     with pytest.raises(YolotinyError, match=r"Paddle 2\.6\.2.*no code for this card.*yolotiny\[cuda\]"):
-        require_card(paddle, 0)
+        require_gpu(paddle, 0)
 
 
 def test_paddle_turns_tf32_off_before_it_touches_a_card(bundle, sessions):

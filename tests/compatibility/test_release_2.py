@@ -29,6 +29,29 @@ def test_a_stored_bundle_verifies_against_its_run():
     assert yolotiny.verify(STORED / "bundle", weights=STORED / "run")
 
 
+def test_a_stored_bundle_whose_end_to_end_model_uses_yolo_box_verifies():
+    verdict = yolotiny.verify(STORED / "end-to-end-bundle")
+    assert verdict.passed, verdict
+    assert {check.name: check.status for check in verdict.checks}["boxes end_to_end.pdmodel"] == "pass"
+
+
+def test_a_stored_export_is_still_its_bundles_and_can_be_replaced(tmp_path):
+    verdict = yolotiny.verify(STORED / "bundle", candidate=STORED / "export")
+    assert [check.status for check in verdict.checks if check.name.startswith("candidate")] == ["pass"] * 3
+    assert (
+        "run.py"
+        in yolotiny.export_model(STORED / "bundle", "onnx", shutil.copytree(STORED / "export", tmp_path / "e")).files
+    )
+
+
+def test_a_stored_bundle_freezes_again_to_the_same_keys(tmp_path):
+    manifest = yolotiny.freeze(STORED / "bundle", tmp_path / "again", onnx_only=True)
+    before = json.loads((STORED / "bundle/manifest.json").read_text())
+    assert manifest.keys() > before.keys()
+    for key in ("labels", "anchors", "masks", "network", "preprocessing", "thresholds", "tensors"):
+        assert manifest[key] == before[key]
+
+
 def test_a_stored_run_resumes(cli, tmp_path, monkeypatch):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
     monkeypatch.chdir(DATA)

@@ -48,14 +48,14 @@ def export(folder):
 
 
 def write(folder):
-    from yolotiny.importing.candidates import given_candidate
+    from yolotiny.importing.architectures import given_architecture
     from yolotiny.importing.choosing import Choices
     from yolotiny.model.cfg_writing import write_cfg
-    from yolotiny.model.stated import parse_anchors
+    from yolotiny.model.partial_settings import parse_anchors
     from yolotiny.support.files import packaged
 
     for name, (size, anchors, scale) in PRESETS.items():
-        network = given_candidate(folder / name).network.with_anchors(parse_anchors(anchors), scales=[scale] * 3)
+        network = given_architecture(folder / name).network.with_anchors(parse_anchors(anchors), scales=[scale] * 3)
         stated = Choices(size=size, normalize="imagenet", resize="stretch", interpolation="cubic", score=0.5).stated()
         title = f"# PaddleDetection's {name}. The class count and the widths are replaced by the checkpoint's.\n"
         packaged(f"{name}.cfg").write_text(title + write_cfg(network, stated))

@@ -6,7 +6,7 @@ import pytest
 import yolotiny
 from tests.helpers import IMAGES
 from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.backends.paddle_backend import open_predictor, run_predictor
+from yolotiny.support.paddle_runtime import open_predictor, run_predictor
 
 
 @pytest.mark.parametrize("size", [(256, 256), (320, 224)])

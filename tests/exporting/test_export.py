@@ -28,12 +28,12 @@ from tests.importing.random_graphs import save_random_detector
 from yolotiny.backends.model_files import open_model_file
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import Order, Outputs
+from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.proving.candidates.judging import judge_candidate
 from yolotiny.support.extras import installed
 from yolotiny.tasks.export import _gate as real_gate
+from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
 COCO = SHAPES / "instances.json"
 ALL = [
@@ -71,7 +71,7 @@ def test_the_script_finds_paddles_boxes_and_the_folder_is_a_candidate(cli, shape
     assert {"export.json", "labels.txt", "run.py", "sample.npy", "expected.npz", "README.md"} < set(report["files"])
     assert {check["status"] for check in report["checks"]} == {"pass"}
     assert script_share(tmp_path / "e", SHAPES / "expected-detections.json", 0.25) >= 0.95
-    assert all(check.status == "pass" for check in judge_candidate(open_bundle(shapes), tmp_path / "e", (), 0))
+    assert all(check.status == "pass" for check in check_candidate(open_bundle(shapes), tmp_path / "e", (), 0))
 
 
 @needs_real_data
@@ -89,7 +89,7 @@ def heads_of_export(model, target, folder):
     """Write the raw heads for a target, and run them in this process."""
     target = TARGETS[target]
     folder.mkdir()
-    target.write(Order(model.folded(), Outputs.HEADS), folder)
+    target.write(ExportRequest(model.folded(), Outputs.HEADS), folder)
     return open_model_file(target.runtimes[0], folder / target.file)
 
 

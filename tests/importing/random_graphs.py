@@ -3,9 +3,10 @@
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
-from yolotiny.exporting.paddle_writer import parse_program
 from yolotiny.support.extras import require
+from yolotiny.support.paddle_runtime import parse_program
 
 SIDE = 32
 
@@ -76,8 +77,11 @@ class Builder:
             lambda: self.functional.avg_pool2d(x, 2, 2, ceil_mode=True),
         )()
 
-    def head(self, x):
-        return self.bias(self.functional.conv2d(x, self.parameter(21, x.shape[1], 1, 1)))
+    def matmul(self, x, y, transpose_y=False):
+        return self.paddle.matmul(x, y, transpose_y=transpose_y)
+
+    def head(self, x, filters=21):
+        return self.bias(self.functional.conv2d(x, self.parameter(filters, x.shape[1], 1, 1)))
 
     def detector(self, image):
         x = self.block(image, 8, stride=2)
@@ -169,6 +173,9 @@ class Fluid(Builder):
     def pad(self, x, before, after):
         return self.op("pad", x, paddings=[0, 0, 0, 0, before, after, before, after], pad_value=0.0)
 
+    def matmul(self, x, y, transpose_y=False):
+        return self.op("matmul_v2", x, y, trans_x=False, trans_y=transpose_y)
+
     def split(self, x, parts):
         return self.paddle.split(x, parts, 1)
 
@@ -193,6 +200,8 @@ class Fluid(Builder):
 @contextmanager
 def static_program(pir):
     paddle = require("paddle")
+    if paddle.__version__.startswith("2."):
+        pytest.skip("these graphs are built with Paddle 3")
     paddle.enable_static()
     try:
         with paddle.pir_utils.IrGuard() if pir else paddle.pir_utils.OldIrGuard():
@@ -215,12 +224,12 @@ def respell_tiles(path):
     path.write_bytes(program.SerializeToString())
 
 
-def save_random_detector(prefix, seed, pir, detector=None):
+def save_random_detector(prefix, seed, pir, detector=None, batch=None):
     """Save a frozen model, and return an input with the heads that Paddle's executor makes of it."""
     paddle = require("paddle")
     builder = (Modern if pir else Fluid)(seed)
     with static_program(pir) as program:
-        image = paddle.static.data("image", [None, 3, SIDE, SIDE], "float32")
+        image = paddle.static.data("image", [batch, 3, SIDE, SIDE], "float32")
         heads = detector(builder, image) if detector else builder.detector(image)
         for name, values in builder.values.items():
             paddle.static.global_scope().var(name).get_tensor().set(values, paddle.CPUPlace())

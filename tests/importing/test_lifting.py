@@ -23,20 +23,20 @@ from tests.helpers import (
 )
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.exporting.model_formats import ONNX, PADDLE
-from yolotiny.exporting.paddle_writer import parse_program
 from yolotiny.formats.frozen import read_graph
 from yolotiny.formats.records import write_record
-from yolotiny.importing.by_graph import match_graph
+from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.importing.operators import OPERATORS
+from yolotiny.importing.paddle.operators import OPERATORS
 from yolotiny.model.cfg import parse_cfg
 from yolotiny.model.cfg_writing import write_cfg
 from yolotiny.model.numpy_ops import forward
 from yolotiny.model.presets import NAMED_PRESETS, built_in
-from yolotiny.proving.source_proof import prove_source
 from yolotiny.support.extras import installed
+from yolotiny.support.paddle_runtime import parse_program
 from yolotiny.tasks.freeze import freeze_checkpoint
+from yolotiny.verifying.source_checks import check_source
 
 PPYOLO = REAL / "paddledetection/ppyolo-tiny"
 EXPORTS = [MOBILENET, pytest.param(PPYOLO, marks=needs_real_data)]
@@ -99,9 +99,9 @@ def test_stock_graphs_with_seeded_values_give_what_paddle_computes(name, tmp_pat
     arrays = seeded_arrays({key: shape for key, (_, shape) in sorted(graph.parameters.items())})
     path.with_suffix(".pdiparams").write_bytes(b"".join(map(write_record, arrays.values())))
     imported = load_model(path, Choices())
-    assert "within" in prove_source(imported, imported.binding.trace)
+    assert "within" in check_source(imported, imported.binding.trace)
     if name in NAMED_PRESETS:
-        assert match_graph(built_in(name), imported.binding.trace)
+        assert match_graph(built_in(name), imported.binding.trace.nodes, name)
 
 
 @pytest.mark.parametrize("pir", [False, True], ids=["program", "pir"])
@@ -141,7 +141,7 @@ def test_without_paddle_the_source_proof_is_shown_as_skipped(tmp_path):
     ("step", "words"),
     [
         (lambda f, x: f.gelu(x), r"operator \d+ \(gelu, which writes %\d+\), this operator is not supported"),
-        (lambda f, x: f.interpolate(x, scale_factor=2, mode="bilinear"), "bilinear_interp"),
+        (lambda f, x: f.interpolate(x, scale_factor=2, mode="bicubic"), "bicubic_interp"),
         (lambda f, x: f.max_pool2d(x, 2, 1), "pool2d.*shrink or grow"),
         (lambda f, x: f.max_pool2d(f.pad(x, [1] * 4, mode="reflect"), 3, 1), "only padding with zeros"),
     ],

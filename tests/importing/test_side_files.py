@@ -47,7 +47,7 @@ def test_paddlex_settings_are_read_and_no_tag_is_constructed(tmp_path, monkeypat
     (tmp_path / "model.yml").write_text(PADDLEX)
     settings = load_model(weights, Choices()).model.settings
     steps = settings.preprocessing
-    assert (settings.labels, settings.size, settings.network.masks[1]) == (("no", "007", "红"), (128, 96), (1, 2, 3))
+    assert (settings.labels, settings.size, settings.network.masks[1]) == (("no", "007", "红"), (96, 128), (1, 2, 3))
     assert np.array_equal(settings.network.anchors, ANCHORS)
     # A black pixel becomes -mean / std, in the order in which the file lists them.
     assert steps.to_input(np.zeros((1, 1, 1, 3), np.uint8)).ravel() == pytest.approx([-0.2, -0.4, -1.2])

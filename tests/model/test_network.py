@@ -14,7 +14,7 @@ def test_yolov3_tiny_has_darknets_figures():
     network = built_in("yolov3-tiny")
     assert sum(np.prod(shape) for shape in network.shapes().values()) == 8_858_734
     assert round(network.flops(416, 416) / 1e9, 2) == 5.56
-    assert [(head.stride, head.anchors[0]) for head in network.heads] == [(32, (81, 82)), (16, (10, 14))]
+    assert [(head.stride, head.layer.priors[0]) for head in network.heads] == [(32, (81, 82)), (16, (10, 14))]
 
 
 def test_paddle_tiny_has_two_unread_layers():

@@ -12,13 +12,12 @@ from PIL import Image
 
 from tests.helpers import BACKENDS, IMAGES, SHAPES, assert_detections, flip_bit, python, reseal
 from yolotiny import Predictor, YolotinyError
-from yolotiny.backends import paddle_backend
 from yolotiny.backends.openvino import winograd
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.predicting.decoding import decode_heads
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.extras import require
-from yolotiny.support.images import load_picture
+from yolotiny.support.images import load_with_size
 from yolotiny.support.overlap import ordered_map
 
 
@@ -41,7 +40,7 @@ def test_decoding_by_arithmetic(everything, quick_freeze):
     settings = open_bundle(quick_freeze(everything, labels=None)).manifest.settings
     heads = [np.full(shape, -20, np.float32) for shape in ((14, 4, 8), (7, 8, 16), (7, 16, 32))]
     heads[0][7:, 2, 5] = [np.log(3), 0, np.log(2), 0, 0, 20, np.log(3)]
-    boxes, scores, class_ids = decode_heads(heads, settings)
+    boxes, scores, class_ids = decode_heads(heads, settings, settings.size)
     x, y = (5 + 0.75 * 1.2 - 0.1) * 8, 2.5 * 8
     np.testing.assert_allclose(boxes, [[x - 30, y - 10, x + 30, y + 10]] * 2, atol=1e-4)
     assert (scores.tolist(), class_ids.tolist()) == (pytest.approx([0.5, 0.375]), [0, 1])
@@ -86,7 +85,7 @@ def test_batches_streams_and_threads_agree(bundle, backend):
     expected = [predictor(path) for path in IMAGES]
     with ThreadPoolExecutor(6) as pool:
         threaded = list(pool.map(predictor, IMAGES))
-    stacked = predictor._engine.detect_together([load_picture(path) for path in IMAGES], predictor._engine.settings)
+    stacked = predictor._engine.detect_together([load_with_size(path) for path in IMAGES], predictor._engine.settings)
     for results in (predictor.batch(IMAGES), list(predictor.stream(iter(IMAGES))), threaded, stacked):
         for pair in zip(results, expected, strict=True):
             assert_same(*pair)
@@ -222,7 +221,7 @@ def test_minus_one_is_the_cpu_and_nonsense_is_refused(bundle, predictor):
 
 def test_a_crash_in_onednn_falls_back_aloud(bundle, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(paddle_backend.sys, "executable", shutil.which("false"))
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
     assert len(Predictor(bundle, "paddle")(IMAGES[0])) == 2
     assert "oneDNN is not safe" in caplog.text
 

@@ -9,19 +9,19 @@ import pytest
 import yolotiny
 from tests.helpers import EVERYTHING, MOBILENET, NEWER_LAYERS, SHAPES, network_of, random_arrays, save_darknet, snapshot
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.measuring.judging import Pictures
+from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.model.blocks import Part
 from yolotiny.model.paddle_ops import PaddleOperations
 from yolotiny.model.walk import walk
 from yolotiny.slimming.channels import find_spaces
-from yolotiny.slimming.distillation import curvature, distillation_loss
+from yolotiny.slimming.distillation_loss import curvature, distillation_loss
+from yolotiny.slimming.distilling import distil
 from yolotiny.slimming.ranking import Need, rank, rank_channels
-from yolotiny.slimming.recovery import recover
 from yolotiny.slimming.refitting import Refitter, with_true_statistics
 from yolotiny.slimming.running import Runner
-from yolotiny.slimming.search import Search, fitted_pixels, spend_recovery
+from yolotiny.slimming.search import Search, fitted_pixels, spend_distillation
 from yolotiny.slimming.small_batches import SmallBatchOperations
-from yolotiny.slimming.trials import Judge, Trial
+from yolotiny.slimming.validation import PrunedModel, Validator
 from yolotiny.slimming.widths import ladder
 from yolotiny.tasks.slim import _fitted_and_judged
 
@@ -115,7 +115,7 @@ def test_true_statistics_keep_the_function(tmp_path):
 
 
 def test_the_curvature_is_the_losses_second_derivative():
-    head = network_of(JOINED).heads[0]
+    head = network_of(JOINED).first_head
     target = np.random.default_rng(0).normal(size=(1, 7, 1, 1))
 
     def loss(values):
@@ -142,12 +142,12 @@ def test_the_fast_convolutions_have_paddles_gradients(window, groups):
 
 
 def test_recovery_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
-    monkeypatch.setattr("yolotiny.slimming.recovery._shares_of", lambda _: np.linspace(0, 1, 20))
+    monkeypatch.setattr("yolotiny.slimming.distilling._shares_of", lambda _: np.linspace(0, 1, 20))
     model = open_bundle(bundle).read_model().at_size((96, 96))
-    pictures = Pictures.read(model.settings.labels, None, SHAPES / "images", None, "")
+    pictures = ImageSet.read(model.settings.labels, None, SHAPES / "images", None, "")
     last = model.network.head_blocks[-1].kernel
     hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
-    recovered = recover(hurt, Runner(model), pictures, 1)
+    recovered = distil(hurt, Runner(model), pictures, 1)
     pixels = fitted_pixels(model, pictures)
     before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, recovered))
     assert after < before
@@ -172,7 +172,7 @@ def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
         shares.append((rung, share))
         return SimpleNamespace(drop=drops[rung], passed=drops[rung] <= 0.01)
 
-    spend_recovery(recovered, good=2, rung=6, last=7, max_drop=0.01)
+    spend_distillation(recovered, good=2, rung=6, last=7, max_drop=0.01)
     assert [rung for rung, _ in shares] == rungs
     assert sum(share for _, share in shares) == pytest.approx(1)
     assert shares[-1][1] > 0.5
@@ -183,18 +183,18 @@ def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     weights = {name: values.copy() for name, values in model.weights.items()}
     for block in model.network.head_blocks:
         weights[block.names[Part.BIAS]][5::8] = -1000
-    judge = Judge(model, Pictures.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.4)
-    trial = judge(replace(model, weights=weights))
+    validator = Validator(model, ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.4)
+    trial = validator(replace(model, weights=weights))
     assert (trial.drop < 0.4, trial.collapsed, trial.passed) == (True, ("circle",), False)
 
 
 def test_the_uncertainty_is_two_standard_errors_over_the_pictures(bundle):
     """A candidate that is blind on every other picture loses a share of the boxes, which varies like a coin's heads."""
     model = open_bundle(bundle).read_model()
-    judge = Judge(model, Pictures.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.01)
-    found = [one[:0] if place % 2 else one for place, one in enumerate(judge.original.found)]
-    assert judge.uncertainty(judge.original) == 0
-    assert judge.uncertainty(replace(judge.original, found=found)) == pytest.approx(
+    validator = Validator(model, ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.01)
+    found = [one[:0] if place % 2 else one for place, one in enumerate(validator.original.found)]
+    assert validator.uncertainty(validator.original) == 0
+    assert validator.uncertainty(replace(validator.original, found=found)) == pytest.approx(
         2 * 0.5 / len(found) ** 0.5, rel=0.4
     )
 
@@ -208,7 +208,7 @@ def test_no_judged_picture_is_fitted_on(bundle):
     ("weights", "uncertainty"), [("demo", 0), (MOBILENET / "export", 1)], ids=["demo", "mobilenet"]
 )
 def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, uncertainty, monkeypatch):
-    monkeypatch.setattr(Judge, "uncertainty", lambda *_: uncertainty)
+    monkeypatch.setattr(Validator, "uncertainty", lambda *_: uncertainty)
     original, new = tmp_path / "original", tmp_path / "new"
     yolotiny.freeze(weights, original, onnx_only=True, size=256)
     before = snapshot(original)
@@ -222,16 +222,16 @@ def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, uncertainty, m
     assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
     assert yolotiny.verify(new).passed
     judged = _fitted_and_judged(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None)[1]
-    assert Judge(open_bundle(new).read_model(), judged, 0).original.ap50 == pytest.approx(
+    assert Validator(open_bundle(new).read_model(), judged, 0).original.ap50 == pytest.approx(
         result["ap50_after"], abs=1e-3
     )
     assert yolotiny.freeze(new, tmp_path / "again", onnx_only=True)["audit"]["result"] != "suspect"
 
 
 def test_nothing_is_written_when_nothing_can_be_cut(cli, bundle, tmp_path, monkeypatch):
-    judged = Judge.__call__
+    judged = Validator.__call__
     failure = {"passed": False, "drop": 0, "collapsed": ("circle",)}
-    monkeypatch.setattr(Judge, "__call__", lambda *given: replace(judged(*given), **failure))
+    monkeypatch.setattr(Validator, "__call__", lambda *given: replace(judged(*given), **failure))
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--images", SHAPES / "images", "--minutes", 0.01)
     assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
     assert "agreement with the original" in outcome.err
@@ -242,20 +242,20 @@ def test_a_smaller_cut_is_found_when_recovery_falls_short(bundle, monkeypatch):
     """Each rung loses 0.008 more, and recovery wins nothing back, so only the first stays within 0.01."""
     model = open_bundle(bundle).read_model().at_size((32, 32))
 
-    def judge(rung):
-        return Trial(rung, [], ap50=1, drop=0.008 * rung, collapsed=(), passed=rung < 2)
+    def validator(rung):
+        return PrunedModel(rung, [], ap50=1, drop=0.008 * rung, collapsed=(), passed=rung < 2)
 
-    judge.max_drop, judge.original = 0.01, SimpleNamespace(model=model)
+    validator.max_drop, validator.original = 0.01, SimpleNamespace(model=model)
     stand_ins = {
         "rank_channels": lambda *_: None,
         "ladder": lambda *_: range(12),
         "Refitter": lambda *_: SimpleNamespace(narrowed=lambda rung: rung),
-        "recover": lambda start, *_: start,
+        "distil": lambda start, *_: start,
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(f"yolotiny.slimming.search.{name}", stand_in)
-    monkeypatch.setattr(Search, "_try", lambda self, rung, _: self.trials.append(judge(rung)) or self.trials[-1])
-    search = Search(judge, Pictures.read(model.settings.labels, None, SHAPES / "images", None, ""))
+    monkeypatch.setattr(Search, "_try", lambda self, rung, _: self.trials.append(validator(rung)) or self.trials[-1])
+    search = Search(validator, ImageSet.read(model.settings.labels, None, SHAPES / "images", None, ""))
     search.run(1)
     assert [trial.model for trial in search.trials if trial.passed] == [1]
 

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.helpers import IMAGES
 from yolotiny import YolotinyError
 from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing
-from yolotiny.support.images import list_images, load_image, load_picture, read_picture_header
+from yolotiny.support.images import list_images, load_image, load_with_size, read_image_header
 
 PICTURE = Image.open(IMAGES[1]).convert("RGB")
 BGR = np.asarray(PICTURE)[..., ::-1]
@@ -52,7 +52,7 @@ def test_a_jpeg_has_the_very_pixels_that_opencv_reads(sampling, progressive, siz
     options = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor, cv2.IMWRITE_JPEG_PROGRESSIVE, progressive]
     data = cv2.imencode(".jpg", cv2.resize(BGR, size), options)[1]
     assert np.array_equal(load_image(data.tobytes()), cv2.imdecode(data, cv2.IMREAD_COLOR))
-    halved = load_picture(data.tobytes(), lambda width, height: (width / 2, height / 2))
+    halved = load_with_size(data.tobytes(), lambda width, height: (width / 2, height / 2))
     assert np.array_equal(halved.pixels, cv2.imdecode(data, cv2.IMREAD_REDUCED_COLOR_2))
     assert (halved.width, halved.height) == size
 
@@ -63,7 +63,7 @@ def test_exif_rotation(kind, tmp_path):
     exif[0x0112] = 6
     (path := tmp_path / "turned").write_bytes(encoded(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif))
     assert gap(load_image(path)) < 3
-    assert read_picture_header(path).upright_size == PICTURE.size
+    assert read_image_header(path).upright_size == PICTURE.size
 
 
 @pytest.mark.parametrize("bits", [12, 16])
@@ -92,7 +92,7 @@ def test_a_huge_picture_is_refused_from_its_header(side):
 
 def test_a_jpeg_past_the_limit_is_refused():
     with pytest.raises(YolotinyError, match="400x320 pixels; the limit is 1,000"):
-        load_picture(IMAGES[1], most_pixels=1000)
+        load_with_size(IMAGES[1], most_pixels=1000)
 
 
 @pytest.mark.parametrize("bad", [BGR / 255, np.zeros((3, 8, 8), np.uint8), None])
@@ -118,7 +118,7 @@ def test_any_file_name(tmp_path):
     ],
 )
 def test_reduced_decoding_keeps_nearly_the_needed_size_and_knows_the_source(steps, shape):
-    picture = load_picture(IMAGES[1], steps.scaled_size)
+    picture = load_with_size(IMAGES[1], steps.scaled_size)
     assert (picture.pixels.shape[:2], picture.width, picture.height) == (shape, 400, 320)
 
 

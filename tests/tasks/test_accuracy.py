@@ -28,13 +28,13 @@ def test_eval_equals_pycocotools_on_a_poor_model(cli, quick_freeze, tmp_path):
         "coco",
     )
     truth = COCO(DATA)
-    judge = COCOeval(truth, truth.loadRes(str(tmp_path / "o/detections.coco.json")), "bbox")
-    judge.evaluate(), judge.accumulate(), judge.summarize()
+    evaluator = COCOeval(truth, truth.loadRes(str(tmp_path / "o/detections.coco.json")), "bbox")
+    evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
     result = cli("eval", poor, "--data", DATA, "--json").json
     assert 0.05 < result["ap50"] < 0.99
-    assert [result["ap"], result["ap50"]] == pytest.approx(judge.stats[:2], abs=1e-3)
+    assert [result["ap"], result["ap50"]] == pytest.approx(evaluator.stats[:2], abs=1e-3)
     assert result["per_class"]["square"]["ap50"] == pytest.approx(
-        judge.eval["precision"][0, :, 1, 0, 2].mean(), abs=1e-3
+        evaluator.eval["precision"][0, :, 1, 0, 2].mean(), abs=1e-3
     )
 
 

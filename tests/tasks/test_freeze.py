@@ -186,7 +186,7 @@ def test_a_failed_write_leaves_the_previous_bundle(own_bundle, limit):
 
 def test_a_killed_run_leaves_the_previous_bundle_and_the_next_cleans_up(own_bundle):
     before = snapshot(own_bundle)
-    code = "import os, sys, yolotiny.tasks.freeze as p; p.prove_new_bundle = lambda _: os.kill(os.getpid(), 9); "
+    code = "import os, sys, yolotiny.tasks.freeze as p; p.check_new_bundle = lambda _: os.kill(os.getpid(), 9); "
     code += "p.freeze('demo', sys.argv[1], onnx_only=True)"
     assert python("-c", code, own_bundle).returncode == -signal.SIGKILL
     assert snapshot(own_bundle) == before

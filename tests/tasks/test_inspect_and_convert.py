@@ -117,7 +117,7 @@ def test_convert_overwrites_no_input_and_no_folder(cli, tmp_path, out, words):
 
 def test_the_anchors_of_a_graph_survive_conversion(cli, tmp_path):
     cli("convert", DATA / "fluid/frozen-decoded", "--out", tmp_path / "w.pdparams")
-    assert load_model(tmp_path / "w.pdparams", Choices()).model.settings.network.heads[1].anchors[0] == (10, 11)
+    assert load_model(tmp_path / "w.pdparams", Choices()).model.settings.network.heads[1].layer.priors[0] == (10, 11)
 
 
 def test_a_darknet_backbone_ends_at_the_first_head(cli, arrays, tmp_path):

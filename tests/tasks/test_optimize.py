@@ -13,7 +13,7 @@ from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
 from yolotiny.exporting import quantization
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.judging import divide
+from yolotiny.measuring.image_sets import divide
 from yolotiny.predicting.engine import Engine, EngineChoices
 
 DATA = SHAPES / "instances.json"
@@ -100,7 +100,7 @@ def test_a_bundle_that_was_frozen_again_meanwhile_survives(quick_freeze, monkeyp
     def freeze_meanwhile(*_):
         quick_freeze(score=0.3)
 
-    monkeypatch.setattr("yolotiny.tasks.optimize._Trials.try_lower_precisions", freeze_meanwhile)
+    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns.try_lower_precisions", freeze_meanwhile)
     with pytest.raises(yolotiny.YolotinyError, match="newer bundle was kept"):
         yolotiny.optimize(bundle, images=SHAPES / "images")
     assert json.loads((bundle / "manifest.json").read_text())["thresholds"]["score"] == 0.3
@@ -117,7 +117,7 @@ def large_photos(tmp_path):
 
 @pytest.fixture
 def only_fp32(monkeypatch):
-    monkeypatch.setattr("yolotiny.tasks.optimize._Trials.try_lower_precisions", lambda *_: None)
+    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns.try_lower_precisions", lambda *_: None)
 
 
 @pytest.mark.usefixtures("only_fp32")
@@ -172,7 +172,7 @@ def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_
         return engine
 
     monkeypatch.setattr(Accuracy, "measure", refuse_all_but_fp32)
-    monkeypatch.setattr("yolotiny.tasks.optimize._Trials._open", open_lazily)
+    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns._open", open_lazily)
     rows = {row.precision: row for row in yolotiny.optimize(own_bundle, data=DATA, backend="opencv")}
     assert rows["fp32"].kept
     assert rows["bf16"].detail == "not tried: It cannot be compiled."

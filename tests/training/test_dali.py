@@ -9,9 +9,9 @@ from PIL import Image
 from tests.helpers import AS_SAVED, IMAGES
 from yolotiny import YolotinyError
 from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Preprocessing
-from yolotiny.predicting.card_decoding import CardDecoder
+from yolotiny.predicting.gpu_decoding import GpuDecoder
 from yolotiny.support.extras import installed
-from yolotiny.support.images import load_image, load_picture
+from yolotiny.support.images import load_image, load_with_size
 from yolotiny.training.augment import centre_crop
 from yolotiny.training.dali_loader import DaliLoader
 from yolotiny.training.loading import Sharding
@@ -36,10 +36,10 @@ def assert_decodes_as_opencv(decoder):
         exif[0x0112] = orientation
         Image.open(IMAGES[1]).save(stream := io.BytesIO(), "JPEG", exif=exif)
         data = stream.getvalue()
-        assert np.abs(load_picture(data, decoder=decoder).pixels.astype(int) - load_image(data)).mean() <= 1
+        assert np.abs(load_with_size(data, decoder=decoder).pixels.astype(int) - load_image(data)).mean() <= 1
     for damaged in (data[:3000], data[:3000] + b"\xff\xd9", (AS_SAVED / "cut-closed.jpg").read_bytes()):
         with pytest.raises(YolotinyError, match="truncated or damaged"):
-            load_picture(damaged, decoder=decoder)
+            load_with_size(damaged, decoder=decoder)
 
 
 @needs_dali
@@ -75,4 +75,4 @@ def test_pretraining_learns_and_names_a_damaged_picture(cli, tmp_path):
 
 @needs_codec
 def test_nvimagecodec_turns_and_refuses_as_opencv_does():
-    assert_decodes_as_opencv(CardDecoder(None))
+    assert_decodes_as_opencv(GpuDecoder(None))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.variants import Arithmetic
-from yolotiny.model.cells import Cells
+from yolotiny.bundle.variants import NumberFormat
+from yolotiny.model.heads.cells import Cells
 from yolotiny.model.preprocessing import GREY, Preprocessing
 from yolotiny.model.settings import Settings
 
@@ -29,7 +29,7 @@ class BackendOptions:
     model: Callable[[], Path]
     settings: Settings
     threads: int
-    arithmetic: Arithmetic = Arithmetic.FP32
+    number_format: NumberFormat = NumberFormat.FP32
     gpu: int | None = None
     # Words a framework's refusal of the model, for the loading that a backend puts off until first use.
     loading: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -59,23 +59,20 @@ class Backend(ABC):
         """Run on BGR uint8 [N, H, W, 3]. The backend owns the result, and may reuse it after the block."""
         yield self.raw(self.options.preprocessing.to_input(canvases), streaming=streaming)
 
-    def _cells_above(self, outputs: Heads, floor: float) -> list[list[Cells]]:
-        heads = self.options.settings.network.heads
-        return [
-            [Cells.above(output[image], head, floor) for output, head in zip(outputs, heads, strict=True)]
-            for image in range(len(outputs[0]))
-        ]
+    def _cells_above(self, outputs: Heads, score: float) -> list[list[Cells]]:
+        decoder = self.options.settings.network.decoder
+        return [decoder.cells([output[image] for output in outputs], score) for image in range(len(outputs[0]))]
 
-    def likely_cells(self, canvases: np.ndarray, floor: float, *, streaming: bool = False) -> list[list[Cells]]:
-        """Run on BGR uint8 [N, H, W, 3], and return for each image and head the cells above an objectness floor."""
+    def likely_cells(self, canvases: np.ndarray, score: float, *, streaming: bool = False) -> list[list[Cells]]:
+        """Run on BGR uint8 [N, H, W, 3], and return for each image and head the rows that may reach `score`."""
         with self.borrow_heads(canvases, streaming=streaming) as outputs:
-            return self._cells_above(outputs, floor)
+            return self._cells_above(outputs, score)
 
-    def start(self, canvases: np.ndarray, floor: float) -> PendingCells:
+    def start(self, canvases: np.ndarray, score: float) -> PendingCells:
         """Begin `likely_cells` for a stream. A backend with no queue of its own does the work when it is asked for."""
-        return partial(self.likely_cells, canvases, floor, streaming=True)
+        return partial(self.likely_cells, canvases, score, streaming=True)
 
     def run_blank(self) -> None:
         """Run one grey picture. Some libraries load lazily, so only this shows that they work."""
         width, height = self.options.settings.size
-        self.likely_cells(np.full((1, height, width, 3), GREY, np.uint8), 0)
+        self.likely_cells(np.full((1, height, width, 3), GREY, np.uint8), 0.5)

@@ -13,14 +13,15 @@ import onnx
 from yolotiny.backends.backend import GPU_BATCH, Backend, BackendOptions, Heads
 from yolotiny.backends.onnxruntime_backend import open_session
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError, gist
-from yolotiny.exporting.card_graph import FLOOR, PIXELS, wrap_for_card
-from yolotiny.model.cells import Cells
+from yolotiny.exporting.gpu_graph import FLOOR, PIXELS, wrap_for_gpu
+from yolotiny.model.heads.cells import Cells
+from yolotiny.model.layers import grid_of
 from yolotiny.support.arrays import Shape
-from yolotiny.support.cards import describe_card, turn_tf32_off
 from yolotiny.support.extras import require
 from yolotiny.support.files import file_sha256
+from yolotiny.support.gpus import describe_gpu, turn_tf32_off
 from yolotiny.support.machine import cache_folder
 
 CUDA = "CUDAExecutionProvider"
@@ -46,7 +47,7 @@ class CudaBackend(Backend):
                 self._runtime.preload_dlls()
         self._lock = threading.Lock()
         self._raw_session: Any = None
-        self._session = self._open(wrap_for_card(self._model(), options.settings), PIXELS)
+        self._session = self._open(wrap_for_gpu(self._model(), options.settings), PIXELS)
         try:
             self.run_blank()
         except Exception as error:  # cuDNN is loaded only now, and may be missing or have no code for this card.
@@ -55,19 +56,19 @@ class CudaBackend(Backend):
     def _unusable(self, cause: str) -> UnavailableError:
         cuda = getattr(self._runtime, "cuda_version", "")
         build = f"onnxruntime {self._runtime.__version__}" + (f" for CUDA {cuda}" if cuda else "")
-        card = describe_card(self.options.gpu or 0)
+        card = describe_gpu(self.options.gpu or 0)
         return UnavailableError(f"{card} is not usable with {build}: {cause}. {self.advice}")
 
     def _model(self) -> onnx.ModelProto:
         model = onnx.load_from_string(self.options.model().read_bytes())
-        if self.options.arithmetic is Arithmetic.FP16 and self.provider == CUDA:
+        if self.options.number_format is NumberFormat.FP16 and self.provider == CUDA:
             return require("onnxruntime.transformers.float16").convert_float_to_float16(model, keep_io_types=True)
         return model
 
     def _providers(self, input_name: str) -> list[_Provider]:
         settings = {
             "device_id": self.options.gpu,
-            "use_tf32": int(self.options.arithmetic is Arithmetic.TF32),
+            "use_tf32": int(self.options.number_format is NumberFormat.TF32),
             # The default times every algorithm again for each new shape, which stalls for seconds.
             "cudnn_conv_algo_search": "HEURISTIC",
         }
@@ -101,12 +102,12 @@ class CudaBackend(Backend):
         return [np.concatenate(outputs) for outputs in zip(*parts, strict=True)]
 
     def _grids(self, canvases: np.ndarray) -> list[Shape]:
-        """Return each head's anchors, rows and columns."""
-        height, width = canvases.shape[1:3]
-        heads = self.options.settings.network.heads
-        return [(len(head.anchors), height // head.stride, width // head.stride) for head in heads]
+        """Return each head's rows and columns, and the rows of each of its cells."""
+        size = canvases.shape[2], canvases.shape[1]
+        return [(*grid_of(head.stride, size), head.layer.rows_per_cell) for head in self.options.settings.network.heads]
 
-    def likely_cells(self, canvases: np.ndarray, floor: float, *, streaming: bool = False) -> list[list[Cells]]:
+    def likely_cells(self, canvases: np.ndarray, score: float, *, streaming: bool = False) -> list[list[Cells]]:
+        floor = self.options.settings.network.first_head.floor(score)
         inputs = {PIXELS: self.options.preprocessing.in_channel_order(canvases), FLOOR: np.array([floor], np.float32)}
         (images, places), values = self._run(self._session, inputs)
         found: list[list[Cells]] = [[] for _ in canvases]
@@ -115,8 +116,8 @@ class CudaBackend(Backend):
             in_head = np.flatnonzero((start <= places) & (places < start + math.prod(grid)))
             edges = np.searchsorted(images[in_head], np.arange(1, len(canvases)))
             for cells, own in zip(found, np.split(in_head, edges), strict=True):
-                anchor, row, column = np.unravel_index(places[own] - start, grid)
-                cells.append(Cells(anchor, row, column, values[own]))
+                row, column, slot = np.unravel_index(places[own] - start, grid)
+                cells.append(Cells(slot, row, column, values[own]))
             start += math.prod(grid)
         return found
 
@@ -124,14 +125,15 @@ class CudaBackend(Backend):
     def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
         """Put whole heads together from the cells, so that the checks see the very route that predictions take."""
         found = self.likely_cells(canvases, -math.inf)
-        heads = []
-        for number, (anchors, rows, columns) in enumerate(self._grids(canvases)):
-            per_anchor = 5 + self.options.settings.network.classes
-            head = np.full((len(canvases), anchors, per_anchor, rows, columns), np.nan, np.float32)
-            for image, cells in enumerate(one[number] for one in found):
-                head[image, cells.anchor, :, cells.row, cells.column] = cells.values
-            heads.append(head.reshape(len(canvases), -1, rows, columns))
-        yield heads
+        outputs = []
+        for number, (head, grid) in enumerate(
+            zip(self.options.settings.network.heads, self._grids(canvases), strict=True)
+        ):
+            output = np.full((len(canvases), head.layer.width, *grid[:2]), np.nan, np.float32)
+            for image, cells in zip(output, found, strict=True):
+                cells[number].write_into(image, head.layer)
+            outputs.append(output)
+        yield outputs
 
 
 class TensorRtBackend(CudaBackend):
@@ -154,12 +156,12 @@ class TensorRtBackend(CudaBackend):
         step = options.settings.network.size_step
         width, height = options.settings.size
         # The provider does not notice new weights under an old graph, so each model has a cache of its own.
-        name = f"{file_sha256(options.model())[:32]}-{options.arithmetic}-{options.gpu}-{input_name}"
+        name = f"{file_sha256(options.model())[:32]}-{options.number_format}-{options.gpu}-{input_name}"
         engines = cache_folder() / "tensorrt" / name
         engines.mkdir(parents=True, exist_ok=True)
         settings = {
             "device_id": options.gpu,
-            "trt_fp16_enable": options.arithmetic is Arithmetic.FP16,
+            "trt_fp16_enable": options.number_format is NumberFormat.FP16,
             "trt_engine_cache_enable": True,
             "trt_engine_cache_path": str(engines),
             "trt_timing_cache_enable": True,

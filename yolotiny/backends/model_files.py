@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 
 from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.backends.paddle_backend import let_crashes_end_the_process, open_predictor
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Runtime
 from yolotiny.support.extras import require
 from yolotiny.support.machine import usable_cores
+from yolotiny.support.paddle_runtime import let_crashes_end_the_process, open_predictor, run_named
 
 Named = dict[str, np.ndarray]
 _NCNN_HALF_TAG = b"\x47\x6b\x30\x01"
@@ -27,15 +27,15 @@ class ModelFile(ABC):
 
     input: Port
     # The lowest precision in which it stores its weights.
-    arithmetic = Arithmetic.FP32
+    number_format = NumberFormat.FP32
 
     @abstractmethod
     def run(self, tensor: np.ndarray) -> Named:
         """Return the outputs by name. Quantised ones are turned into real numbers."""
 
 
-def _lowest(has_int8: bool, has_half: bool) -> Arithmetic:
-    return Arithmetic.INT8 if has_int8 else Arithmetic.FP16 if has_half else Arithmetic.FP32
+def _lowest(has_int8: bool, has_half: bool) -> NumberFormat:
+    return NumberFormat.INT8 if has_int8 else NumberFormat.FP16 if has_half else NumberFormat.FP32
 
 
 def _only(inputs: Sequence[Any]) -> Any:
@@ -54,7 +54,7 @@ class _OnnxRuntimeFile(ModelFile):
         self.input = Port(port.name, shape, {"float": "float32"}.get(port.type[7:-1], port.type[7:-1]))
         graph = onnx.load(path, load_external_data=False).graph
         is_quantised = any(re.match("(De)?[Qq]uantize|QLinear|ConvInteger", node.op_type) for node in graph.node)
-        self.arithmetic = _lowest(
+        self.number_format = _lowest(
             is_quantised, any(one.data_type == onnx.TensorProto.FLOAT16 for one in graph.initializer)
         )
 
@@ -93,7 +93,7 @@ class _OpenVinoFile(ModelFile):
             for node in model.get_ops()
             if node.get_type_name() == "Constant"
         }
-        self.arithmetic = _lowest(is_quantised, "f16" in types)
+        self.number_format = _lowest(is_quantised, "f16" in types)
         self._model = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def run(self, tensor: np.ndarray) -> Named:
@@ -115,7 +115,7 @@ class _NcnnFile(ModelFile):
         shape = (1, *map(int, sides.groups()[::-1])) if sides else ()
         self.input = Port(_only(net.input_names()), shape, "float32")
         is_quantised = re.search(r"^Convolution.* 8=[1-9]", text, re.MULTILINE) is not None
-        self.arithmetic = _lowest(is_quantised, weights.read_bytes().startswith(_NCNN_HALF_TAG))
+        self.number_format = _lowest(is_quantised, weights.read_bytes().startswith(_NCNN_HALF_TAG))
 
     def run(self, tensor: np.ndarray) -> Named:
         with self._net.create_extractor() as extractor:
@@ -133,7 +133,7 @@ class _LiteRtFile(ModelFile):
             port["name"], tuple(port["shape"].tolist()), np.dtype(port["dtype"]).name, *port["quantization"]
         )
         types = {np.dtype(one["dtype"]).name for one in self._model.get_tensor_details() if np.prod(one["shape"]) > 1}
-        self.arithmetic = _lowest(
+        self.number_format = _lowest(
             bool(types & {"int8", "uint8"} - {self.input.dtype}) or bool(self.input.scale), "float16" in types
         )
 
@@ -178,10 +178,7 @@ class _PaddleFile(ModelFile):
         predictor = self._predictor
         sizes = np.tile(np.array(tensor.shape[2:], np.float32), (len(tensor), 1))
         inputs = {INPUT_NAME: tensor, "im_shape": sizes, "scale_factor": np.ones_like(sizes)}
-        for name in predictor.get_input_names():
-            predictor.get_input_handle(name).copy_from_cpu(inputs[name])
-        predictor.run()
-        return {name: predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()}
+        return dict(zip(predictor.get_output_names(), run_named(predictor, inputs), strict=True))
 
 
 # Each runtime's package, and what opens a file in it.

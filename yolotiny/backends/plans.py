@@ -10,7 +10,7 @@ from pathlib import Path
 from yolotiny.backends.backend import Backend, BackendOptions
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.names import INT8_MODEL, ONNX_MODEL
-from yolotiny.bundle.variants import FP32, Arithmetic, BackendName, DeviceKind, Precision
+from yolotiny.bundle.variants import FP32, BackendName, DeviceKind, NumberFormat, Precision
 from yolotiny.errors import UnavailableError, YolotinyError, gist
 from yolotiny.exporting.model_formats import ONNX, PADDLE, PIR
 from yolotiny.support.extras import install_line, installed
@@ -20,7 +20,7 @@ from yolotiny.support.extras import install_line, installed
 class _Adapter:
     # Its module and class, which are imported only when it is used.
     home: str
-    arithmetics: tuple[Arithmetic, ...]
+    number_formats: tuple[NumberFormat, ...]
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class _Runtime:
     gpu: _Adapter | None = None
 
 
-_FULL = (Arithmetic.FP32,)
-_FULL_OR_HALF = (Arithmetic.FP32, Arithmetic.FP16)
+_FULL = (NumberFormat.FP32,)
+_FULL_OR_HALF = (NumberFormat.FP32, NumberFormat.FP16)
 _RUNTIMES = {
     BackendName.OPENVINO: _Runtime(
-        "openvino", _Adapter("openvino.adapter:OpenVinoBackend", (*_FULL_OR_HALF, Arithmetic.BF16, Arithmetic.INT8))
+        "openvino", _Adapter("openvino.adapter:OpenVinoBackend", (*_FULL_OR_HALF, NumberFormat.BF16, NumberFormat.INT8))
     ),
     BackendName.ONNXRUNTIME: _Runtime(
         "onnxruntime",
-        _Adapter("onnxruntime_backend:OnnxRuntimeBackend", (*_FULL, Arithmetic.INT8)),
-        _Adapter("cuda_backend:CudaBackend", (*_FULL_OR_HALF, Arithmetic.TF32)),
+        _Adapter("onnxruntime_backend:OnnxRuntimeBackend", (*_FULL, NumberFormat.INT8)),
+        _Adapter("cuda_backend:CudaBackend", (*_FULL_OR_HALF, NumberFormat.TF32)),
     ),
     BackendName.PADDLE: _Runtime(
         "paddle",
@@ -60,8 +60,8 @@ class Plan:
     gpus: tuple[int, ...] = ()
 
     @property
-    def arithmetic(self) -> Arithmetic:
-        return self.precision.arithmetic
+    def number_format(self) -> NumberFormat:
+        return self.precision.number_format
 
     @property
     def device(self) -> str:
@@ -78,9 +78,9 @@ class Plan:
         return runtime.gpu if self.gpus else runtime.cpu
 
     @property
-    def arithmetics(self) -> tuple[Arithmetic, ...]:
+    def number_formats(self) -> tuple[NumberFormat, ...]:
         """Those that this backend has on this kind of device."""
-        return self.adapter.arithmetics if self.adapter else ()
+        return self.adapter.number_formats if self.adapter else ()
 
 
 def parse_device(device: str | int) -> tuple[int, ...] | None:
@@ -101,7 +101,7 @@ def package_of(backend: BackendName) -> str:
 
 def model_files(bundle: Bundle, plan: Plan) -> tuple[str, ...]:
     """Return the files that a plan runs, its model first. There are none if the bundle has no such model."""
-    if plan.arithmetic is Arithmetic.INT8:
+    if plan.number_format is NumberFormat.INT8:
         return (INT8_MODEL,) if bundle.has(INT8_MODEL) else ()
     usable = (one for one in (ONNX, PADDLE, PIR) if plan.backend in one.backends and bundle.has(one.file))
     return next((model_format.files for model_format in usable), ())
@@ -111,12 +111,11 @@ def obstacle(bundle: Bundle, plan: Plan) -> str | None:
     """Say why a plan cannot even be tried."""
     if plan.adapter is None:
         return f"the {plan.backend} backend does not run on {plan.device}. Choose another backend or device"
-    if plan.arithmetic not in plan.arithmetics:
-        return (
-            f"the {plan.backend} backend has no {plan.arithmetic} on {plan.device}. Use {' or '.join(plan.arithmetics)}"
-        )
+    if plan.number_format not in plan.number_formats:
+        others = " or ".join(plan.number_formats)
+        return f"the {plan.backend} backend has no {plan.number_format} on {plan.device}. Use {others}"
     if not model_files(bundle, plan):
-        if plan.arithmetic is Arithmetic.INT8:
+        if plan.number_format is NumberFormat.INT8:
             return f"it has no {INT8_MODEL}. Run `yolotiny optimize` on it first"
         if plan.backend is BackendName.PADDLE:
             return "it has no Paddle model. Freeze it without --onnx-only"
@@ -153,6 +152,6 @@ def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
     assert plan.adapter is not None
     module, name = plan.adapter.home.split(":")
     create = getattr(import_module(f"yolotiny.backends.{module}"), name)
-    options = BackendOptions(model, bundle.settings, threads, plan.arithmetic, loading=loading)
+    options = BackendOptions(model, bundle.settings, threads, plan.number_format, loading=loading)
     with loading():
         return [create(replace(options, gpu=gpu)) for gpu in plan.gpus or (None,)]

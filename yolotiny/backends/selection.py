@@ -6,9 +6,9 @@ from yolotiny.backends.backend import Backend
 from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, parse_device
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.reference import reference_of
-from yolotiny.bundle.variants import FP32, Arithmetic, BackendName, Precision, Variant, parse_precision, ranked
+from yolotiny.bundle.variants import FP32, BackendName, NumberFormat, Precision, Variant, parse_precision, ranked
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose, log
-from yolotiny.support.cards import has_gpu_driver
+from yolotiny.support.gpus import has_gpu_driver
 from yolotiny.support.machine import is_x86
 
 AUTO = "auto"
@@ -33,7 +33,7 @@ def reference_error(bundle: Bundle, backend: Backend) -> float:
 
 def variant_fault(bundle: Bundle, variant: Variant, backend: Backend) -> str | None:
     """Say how a lower precision is worse here than where it was judged, as int8 can be on a CPU without VNNI."""
-    if variant.precision.arithmetic is Arithmetic.FP32:
+    if variant.precision.number_format is NumberFormat.FP32:
         return None
     error = reference_error(bundle, backend)
     if error <= _ERROR_MARGIN * variant.reference_error + 1e-3:
@@ -52,8 +52,8 @@ def _open_first(bundle: Bundle, backend: BackendName | None, wanted: Plan, threa
     """Open the named backend, or else the fastest that really runs."""
     plans = [replace(wanted, backend=name) for name in ([backend] if backend else _by_preference())]
     possible = [plan for plan in plans if obstacle(bundle, plan) is None]
-    # With none possible, the obstacle to hear is that of a backend which has this arithmetic and a file to run.
-    plans.sort(key=lambda plan: (plan.arithmetic not in plan.arithmetics, not model_files(bundle, plan)))
+    # With none possible, the obstacle to hear is that of a backend which has this number format and a file to run.
+    plans.sort(key=lambda plan: (plan.number_format not in plan.number_formats, not model_files(bundle, plan)))
     refusals = []
     for plan in possible or plans[:1]:
         try:
@@ -65,12 +65,12 @@ def _open_first(bundle: Bundle, backend: BackendName | None, wanted: Plan, threa
 
 def _open_fastest_kept(bundle: Bundle, backend: BackendName | None, fp32: Plan, threads: int) -> Opened:
     """Open the best variant that `optimize` kept and that is still right on this machine, or else fp32."""
-    refused: set[Arithmetic] = set()
+    refused: set[NumberFormat] = set()
     for variant in ranked(variant for variant in bundle.manifest.variants if variant.device is fp32.device_kind):
         plan = replace(fp32, backend=backend or variant.backend, precision=variant.precision)
         others = [replace(plan, backend=name) for name in ([] if backend else _by_preference())]
         possible = [one for one in (plan, *others) if obstacle(bundle, one) is None]
-        if plan.arithmetic in refused or not possible:
+        if plan.number_format in refused or not possible:
             continue
         plan = possible[0]
         try:
@@ -82,8 +82,8 @@ def _open_fastest_kept(bundle: Bundle, backend: BackendName | None, fp32: Plan, 
             fault = str(error).rstrip(".")
         if fault is None:
             return Opened(plan, backends)
-        refused.add(plan.arithmetic)
-        log.warning("%s: not using %s on %s: %s. Falling back.", bundle.path, plan.arithmetic, plan.backend, fault)
+        refused.add(plan.number_format)
+        log.warning("%s: not using %s on %s: %s. Falling back.", bundle.path, plan.number_format, plan.backend, fault)
     return _open_first(bundle, backend, fp32, threads)
 
 
@@ -97,7 +97,7 @@ def _open_on(
     judged = [
         variant
         for variant in bundle.manifest.variants
-        if variant.device is wanted.device_kind and variant.precision.arithmetic is wanted.arithmetic
+        if variant.device is wanted.device_kind and variant.precision.number_format is wanted.number_format
     ]
     if judged and (fault := variant_fault(bundle, judged[0], opened.backends[0])):
         raise YolotinyError(f"{bundle.path} is not right in {precision} on this machine: {fault}. Use fp32 or auto.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, seal
+from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_plain, seal
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
 from yolotiny.bundle.versions import check_format_version, migrated
 from yolotiny.errors import DamagedBundleError, YolotinyError, gist
@@ -118,7 +118,7 @@ def _with_manifest(path: Path, text: str | bytes, manifest_path: Path) -> Bundle
         cause = NOT_CHECKPOINTS[kind] if kind in PLACEHOLDERS else f"is damaged: {gist(error)}. {RESTORE}"
         raise DamagedBundleError(f"{manifest_path} {cause}") from error
     try:
-        manifest = Manifest.from_json(migrated(content, manifest_path))
+        manifest = manifest_from_plain(migrated(content, manifest_path))
         return Bundle(path, manifest, content["sha256"], content["sha256"] == seal(content))
     except (*MALFORMED, YolotinyError) as error:
         raise DamagedBundleError(f"{manifest_path} is damaged: {gist(error)}. {RESTORE}") from error

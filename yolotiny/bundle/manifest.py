@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from yolotiny.bundle.records import Json, from_plain, settings_from_plain, settings_to_plain, to_plain
 from yolotiny.bundle.variants import Variant
 from yolotiny.bundle.versions import FORMAT_VERSION
 from yolotiny.formats.records import record_size
 from yolotiny.model.settings import Model, Settings
 from yolotiny.support.arrays import payload
 from yolotiny.support.files import file_sha256, sha256
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 FORMAT = "yolotiny-bundle"
 
@@ -49,7 +50,7 @@ class TensorEntry:
         return cls(name, array.shape, dtype, array.nbytes, record_size(array.shape, dtype), sha256(payload(array)))
 
 
-class Soundness(Word):
+class Soundness(StringEnum):
     """What the audit of the weights came to."""
 
     SOUND = "sound"
@@ -82,19 +83,20 @@ class Slimmed:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceCheckpoint:
     """The checkpoint that a bundle was frozen from."""
 
     name: str
     format: str
+    # How many images its training had seen, where the file says so.
+    images_seen: int | None = None
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """All that a bundle says about itself."""
+class _Contents:
+    """What a manifest records beside the settings."""
 
-    settings: Settings
-    source: Source | None
+    source: SourceCheckpoint | None
     tensors: tuple[TensorEntry, ...]
     # The blocks that were left out, since no head depends on them.
     pruned: tuple[str, ...] = ()
@@ -105,47 +107,41 @@ class Manifest:
     audit: Audit | None = None
     slimmed: Slimmed | None = None
 
+
+@dataclass(frozen=True)
+class Manifest(_Contents):
+    """All that a bundle says about itself."""
+
+    settings: Settings = field(kw_only=True)
+
     @classmethod
-    def of(cls, model: Model, source: Source | None = None) -> "Manifest":
+    def of(cls, model: Model, source: SourceCheckpoint | None = None) -> "Manifest":
         """Describe a model that has no files yet."""
         tensors = tuple(TensorEntry.of(name, model.weights[name]) for name in model.network.shapes())
-        return cls(model.settings, source, tensors, tuple(block.name for block in model.network.unread_blocks))
+        return cls(source, tensors, tuple(block.name for block in model.network.unread_blocks), settings=model.settings)
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the content of `manifest.json`, sealed by its own hash."""
-        content = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            **self.settings.to_json(),
-            "source": asdict(self.source) if self.source else {},
-            "audit": self.audit and {"result": self.audit.result.value, "detail": self.audit.detail},
-            "slimmed": self.slimmed and asdict(self.slimmed),
-            "pruned": list(self.pruned),
-            "writers": dict(self.writers),
-            "files": {name: asdict(entry) for name, entry in sorted(self.files.items())},
-            "variants": [variant.to_json() for variant in self.variants],
-            "tensors": [{**asdict(entry), "shape": list(entry.shape)} for entry in self.tensors],
-        }
-        return {**content, "sha256": seal(content)}
 
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Manifest":
-        """Read a manifest in today's layout."""
-        files = {name: FileEntry(**entry) for name, entry in record["files"].items()}
-        if any(Path(name).name != name for name in files):
-            raise ValueError("it lists a file outside the bundle")
-        audit = record["audit"]
-        return cls(
-            settings=Settings.from_json(record),
-            source=Source(**record["source"]) if record["source"] else None,
-            tensors=tuple(TensorEntry(**{**entry, "shape": tuple(entry["shape"])}) for entry in record["tensors"]),
-            pruned=tuple(record["pruned"]),
-            writers=dict(record["writers"]),
-            files=files,
-            variants=tuple(map(Variant.from_json, record["variants"])),
-            audit=audit and Audit(Soundness(audit["result"]), audit["detail"]),
-            slimmed=record["slimmed"] and Slimmed(**record["slimmed"]),
-        )
+def manifest_to_plain(manifest: Manifest) -> Json:
+    """Return the content of `manifest.json`, sealed by its own hash."""
+    contents = to_plain({entry.name: getattr(manifest, entry.name) for entry in fields(_Contents)})
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **settings_to_plain(manifest.settings),
+        **contents,
+        "source": contents["source"] or {},
+    }
+    return {**content, "sha256": seal(content)}
+
+
+def manifest_from_plain(record: Mapping[str, Any]) -> Manifest:
+    """Read a manifest in today's layout."""
+    if missing := [entry.name for entry in fields(_Contents) if entry.name not in record]:
+        raise ValueError(f"`{missing[0]}` is missing")
+    contents = from_plain({**record, "source": record["source"] or None}, _Contents)
+    if any(Path(name).name != name for name in contents.files):
+        raise ValueError("it lists a file outside the bundle")
+    return Manifest(**vars(contents), settings=settings_from_plain(record))
 
 
 def seal(content: Mapping[str, Any]) -> str:

@@ -28,9 +28,14 @@ class Case:
     image: np.ndarray
     heads: list[np.ndarray]
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The input's width and height."""
+        return self.image.shape[3], self.image.shape[2]
+
     def __str__(self) -> str:
-        batch, _, height, width = self.image.shape
-        return f"{width}x{height} batch {batch}"
+        width, height = self.size
+        return f"{width}x{height} batch {len(self.image)}"
 
     def tiled(self, count: int) -> "Case":
         return Case(self.image.repeat(count, 0), [head.repeat(count, 0) for head in self.heads])
@@ -80,7 +85,7 @@ def sampled_forward(
     return forward(network, weights, image, observe=observe), layers
 
 
-def seeded_pictures(count: int, width: int, height: int) -> np.ndarray:
+def seeded_images(count: int, width: int, height: int) -> np.ndarray:
     """Draw patches at several scales, which drive the layers more as photographs do than noise would."""
     random = np.random.RandomState(0)
     total = np.zeros((count, height, width, 3), np.int32)
@@ -93,7 +98,7 @@ def seeded_pictures(count: int, width: int, height: int) -> np.ndarray:
 
 def seeded_case(model: Model, size: tuple[int, int]) -> Case:
     """Run one seeded picture of this size through the NumPy forward pass."""
-    image = model.settings.preprocessing.to_input(seeded_pictures(1, *size))
+    image = model.settings.preprocessing.to_input(seeded_images(1, *size))
     return Case(image, forward(model.network, model.weights, image))
 
 
@@ -103,7 +108,7 @@ def make_reference(model: Model) -> Reference:
     other_size = (5 * step, 3 * step)
     if other_size == model.settings.size:
         other_size = (3 * step, 4 * step)
-    second = model.settings.preprocessing.to_input(seeded_pictures(3, *other_size))
+    second = model.settings.preprocessing.to_input(seeded_images(3, *other_size))
     heads, layers = sampled_forward(model.network, model.weights, second)
     return Reference(seeded_case(model, model.settings.size), Case(second, heads), layers)
 

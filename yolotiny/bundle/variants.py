@@ -1,11 +1,11 @@
 """The ways to run a model: by which backend, in which precision, and which of them `optimize` kept."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Final
 
 from yolotiny.errors import YolotinyError
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 _TRIM = "+trim"
 _REDUCED = "+reduced"
@@ -15,7 +15,7 @@ _TIE = 0.95
 _STILL_GOOD = 0.85
 
 
-class BackendName(Word):
+class BackendName(StringEnum):
     """The runtimes behind the Predictor, fastest first on an x86 processor."""
 
     OPENVINO = "openvino"
@@ -25,7 +25,7 @@ class BackendName(Word):
     TENSORRT = "tensorrt"
 
 
-class Arithmetic(Word):
+class NumberFormat(StringEnum):
     """The number formats, most accurate first."""
 
     FP32 = "fp32"
@@ -35,35 +35,43 @@ class Arithmetic(Word):
     INT8 = "int8"
 
 
-class DeviceKind(Word):
+class DeviceKind(StringEnum):
     CPU = "cpu"
     CUDA = "cuda"
 
 
-@dataclass(frozen=True)
 class Precision:
-    """An arithmetic, and the shortcuts that are taken on the way to the network."""
+    """A number format, and the shortcuts that are taken on the way to the network. It is stored as its name."""
 
-    arithmetic: Arithmetic = Arithmetic.FP32
-    # Letterbox padding is cut to the least that the strides allow.
-    trim: bool = False
-    # A large JPEG is decoded at a fraction of its size.
-    reduced: bool = False
+    def __init__(
+        self, number_format: NumberFormat = NumberFormat.FP32, trim: bool = False, reduced: bool = False
+    ) -> None:
+        self.number_format: Final = number_format
+        # Letterbox padding is cut to the least that the strides allow.
+        self.trim: Final = trim
+        # A large JPEG is decoded at a fraction of its size.
+        self.reduced: Final = reduced
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Precision) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     def __str__(self) -> str:
-        return self.arithmetic.value + (_TRIM if self.trim else "") + (_REDUCED if self.reduced else "")
+        return self.number_format.value + (_TRIM if self.trim else "") + (_REDUCED if self.reduced else "")
 
     @classmethod
     def parse(cls, text: str) -> "Precision":
         """Read a name such as `int8`, `int8+trim` or `int8+trim+reduced`."""
         name = str(text).strip().lower()
-        arithmetic = name.removesuffix(_REDUCED).removesuffix(_TRIM)
-        if arithmetic not in tuple(Arithmetic):
+        number_format = name.removesuffix(_REDUCED).removesuffix(_TRIM)
+        if number_format not in tuple(NumberFormat):
             raise YolotinyError(
-                f"precision cannot be {text!r}. Use one of: auto, {', '.join(Arithmetic)}. "
+                f"precision cannot be {text!r}. Use one of: auto, {', '.join(NumberFormat)}. "
                 f"All but auto may end in {_TRIM}, {_REDUCED} or {_TRIM}{_REDUCED}."
             )
-        return cls(Arithmetic(arithmetic), _TRIM in name, _REDUCED in name)
+        return cls(NumberFormat(number_format), _TRIM in name, _REDUCED in name)
 
 
 FP32 = Precision()
@@ -90,19 +98,6 @@ class Variant:
     cpu_features: str
     # Whether it is the one to try first.
     chosen: bool = False
-
-    def to_json(self) -> dict[str, Any]:
-        words = {"precision": str(self.precision), "backend": self.backend.value, "device": self.device.value}
-        return asdict(self) | words
-
-    @classmethod
-    def from_json(cls, record: Any) -> "Variant":
-        parsed = {
-            "precision": Precision.parse(record["precision"]),
-            "backend": BackendName(record["backend"]),
-            "device": DeviceKind(record["device"]),
-        }
-        return cls(**{**record, **parsed})
 
 
 def _loss(variant: Variant) -> tuple[bool, float, bool, bool]:

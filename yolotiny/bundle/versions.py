@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from yolotiny.bundle.records import layer_record, settings_from_plain, settings_to_plain
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.formats.checkpoint import MALFORMED, Checkpoint
+from yolotiny.model.cfg import parse_cfg
 from yolotiny.model.preprocessing import NORMALIZATIONS
 from yolotiny.model.settings import Settings
 from yolotiny.support.files import PathLike
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_format_version(record: Mapping[str, Any], path: PathLike) -> None:
@@ -37,15 +39,38 @@ def _from_version_1(record: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
+def _from_version_2(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 2 stored its layers as a cfg, had only anchor heads, and clipped boxes after NMS."""
+    try:
+        network = parse_cfg(record["network"], str(record["architecture"])).network
+    except YolotinyError as error:
+        raise ValueError(str(error)) from error
+    origins = record["origins"]
+    # A graph that did not state its anchors did not state its formula either.
+    was_assumed = origins.get("arch") == "read" and origins.get("anchors") == "assumed"
+    formula_origin = "inferred" if origins.get("arch") == "inferred" else "read"
+    return {
+        **record,
+        "formula": network.formula,
+        "clip_before_nms": False,
+        "origins": {**origins, "formula": "assumed" if was_assumed else formula_origin},
+        "planes": network.planes,
+        "layers": [layer_record(layer) for layer in network.layers],
+    }
+
+
 def migrated(record: Mapping[str, Any], path: PathLike) -> Mapping[str, Any]:
     """Return a manifest, or the settings in a training checkpoint, in today's layout."""
     check_format_version(record, path)
-    return _from_version_1(record) if record["format_version"] == 1 else record
+    for version, migrate in enumerate((_from_version_1, _from_version_2), 1):
+        if record["format_version"] <= version:
+            record = migrate(record)
+    return record
 
 
 def settings_record(settings: Settings) -> Mapping[str, object]:
     """Return settings as a checkpoint's metadata holds them."""
-    return {"format_version": FORMAT_VERSION, **settings.to_json()}
+    return {"format_version": FORMAT_VERSION, **settings_to_plain(settings)}
 
 
 def recorded_settings(checkpoint: Checkpoint) -> Settings | None:
@@ -53,6 +78,6 @@ def recorded_settings(checkpoint: Checkpoint) -> Settings | None:
     if checkpoint.recorded is None:
         return None
     try:
-        return Settings.from_json(migrated(checkpoint.recorded, checkpoint.path))
+        return settings_from_plain(migrated(checkpoint.recorded, checkpoint.path))
     except MALFORMED as error:
         raise YolotinyError(f"{checkpoint.path} has damaged settings ({gist(error)}). Copy it again.") from error

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES, Bundle, has_manifest, open_bundle
-from yolotiny.bundle.manifest import FileEntry, Manifest
+from yolotiny.bundle.manifest import FileEntry, Manifest, manifest_to_plain
 from yolotiny.bundle.names import ALL_FILES, MANIFEST
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import MALFORMED
@@ -78,7 +78,7 @@ def replacing_bundle(out: PathLike, original: Bundle | None = None) -> Iterator[
 
 def finish_bundle(draft: Path, manifest: Manifest) -> Bundle:
     """Record every file in `draft`, write the manifest, and open the result as any reader would."""
-    files = {path.name: FileEntry.of(path) for path in draft.iterdir() if path.name != MANIFEST}
-    text = json.dumps(replace(manifest, files=files).to_json(), indent=1, ensure_ascii=False) + "\n"
+    files = {path.name: FileEntry.of(path) for path in sorted(draft.iterdir()) if path.name != MANIFEST}
+    text = json.dumps(manifest_to_plain(replace(manifest, files=files)), indent=1, ensure_ascii=False) + "\n"
     (draft / MANIFEST).write_bytes(text.encode("utf-8", "backslashreplace"))
     return open_bundle(draft).require_sealed()

@@ -17,12 +17,12 @@ def command(
     limit: Annotated[int, option("--limit", "N", "The most channels to show.", min=1, max=1024)] = 64,
     as_json: flags.Json = False,
 ) -> None:
-    """Draw the network's input, one layer's channels, and each head's objectness."""
+    """Draw the network's input, one layer's channels, and each head's confidence."""
     from yolotiny.bundle.bundle import open_bundle
     from yolotiny.support.files import protect_inputs
     from yolotiny.support.images import save_image
-    from yolotiny.tasks.features import feature_picture
+    from yolotiny.tasks.features import feature_image
 
     protect_inputs(out, image)
-    save_image(out, feature_picture(open_bundle(bundle), image, layer, limit))
+    save_image(out, feature_image(open_bundle(bundle), image, layer, limit))
     print_written(out, as_json)

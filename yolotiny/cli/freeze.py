@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _FILES = "Files to write"
 _KERNELS_SHOWN = 3
 # A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
-_NEED_CONFIRMING = ("size", "anchors", "masks", "normalize", "channels", "resize")
+_NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize")
 _EVALUATION_SCORE = 0.05
 
 Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint or a frozen model, a run or a bundle.")]
@@ -22,12 +22,15 @@ Out = Annotated[str, option("--out", "DIR", "The bundle to make or replace.")]
 Interpolation = Annotated[
     str | None, option("--interpolation", "NAME", "nearest, linear, cubic, area or lanczos.", flags.SETTINGS)
 ]
+Formula = Annotated[
+    str | None, option("--formula", "NAME", "How raw heads become boxes, such as yolov3 or yolov5.", flags.SETTINGS)
+]
 Mean = Annotated[
     str | None, option("--mean", "R,G,B", "With --std, in place of --normalize: 0.485,... or 123.7,...", flags.SETTINGS)
 ]
 Std = Annotated[str | None, option("--std", "R,G,B", "The divisors that go with --mean.", flags.SETTINGS)]
 Images = Annotated[
-    str | None, option("--images", "DIR", "Pictures to infer the normalisation and to audit with.", flags.SETTINGS)
+    str | None, option("--images", "DIR", "Images to infer the normalisation from, and to check with.", flags.SETTINGS)
 ]
 AcceptSuspect = Annotated[bool, option("--accept-suspect", None, "Freeze weights that the audit would refuse.")]
 Onnx = Annotated[bool, option("--onnx", None, "Also write model.onnx.", _FILES)]
@@ -68,7 +71,7 @@ def _closing_lines(settings: "Settings", out: str) -> list[str]:
     lines = []
     if settings.score < _EVALUATION_SCORE and settings.origins["score"] is Origin.READ:
         lines.append(f"The score of {settings.score:g} suits measuring AP. To see only sure boxes, use --score 0.5.")
-    if assumed := [name for name in _NEED_CONFIRMING if settings.origins[name] is Origin.ASSUMED]:
+    if assumed := [name for name in _NEED_CONFIRMING if name in settings.assumed]:
         bundle = shlex.quote(out)
         lines.append(f"Only assumed, since weights do not store them: {', '.join(assumed)}.")
         lines.append(
@@ -85,6 +88,7 @@ def command(
     size: flags.Size = None,
     anchors: flags.Anchors = None,
     masks: flags.Masks = None,
+    formula: Formula = None,
     normalize: flags.Normalize = None,
     mean: Mean = None,
     std: Std = None,
@@ -103,17 +107,18 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Turn a checkpoint into a proven bundle, or refuse and name the cause."""
+    from yolotiny.bundle.manifest import manifest_to_plain
     from yolotiny.importing.choosing import Choices
     from yolotiny.tasks.freeze import choose_formats, freeze_checkpoint
 
     choices = Choices(
-        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std
+        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std, formula
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     frozen = freeze_checkpoint(weights, out, choices, formats, images, accept_suspect)
     manifest = frozen.manifest
     if as_json:
-        print_json(manifest.to_json())
+        print_json(manifest_to_plain(manifest))
         return
     parts = [_settings_table(manifest.settings), _parameters_table(manifest)]
     if manifest.pruned:

@@ -29,7 +29,9 @@ def _listing(report: "Listing") -> list[str]:
         lines.append(
             f"Fits {network.name}: {network.classes} classes, {network.flops / 1e9:.2f} GFLOP at {width}x{height}"
         )
-        lines += [f"  stride {head.stride}: anchors {list(map(list, head.anchors))}" for head in network.heads]
+        for head in network.heads:
+            decoding = f"anchors {list(map(list, head.anchors))}" if head.anchors else f"a {head.kind} head"
+            lines.append(f"  stride {head.stride}: {decoding}")
         if network.unread_layers:
             lines.append(f"  unread layers: {some(network.unread_layers)}")
     for name, value in (report.settings or {}).items():

@@ -22,7 +22,6 @@ from yolotiny.cli import (
     inspect,
     optimize,
     predict,
-    pretrain,
     serve,
     slim,
     train,
@@ -86,7 +85,7 @@ def build_app() -> typer.Typer:
     app.command("bench", rich_help_panel=_RUN)(bench.command)
     app.command("features", rich_help_panel=_RUN)(features.command)
     app.command("train", rich_help_panel=_TRAIN)(train.command)
-    app.command("pretrain", rich_help_panel=_TRAIN)(pretrain.command)
+    app.command("pretrain", rich_help_panel=_TRAIN)(train.pretrain_command)
     app.command("export", rich_help_panel=_DEPLOY)(export.command)
     app.command("deploy", rich_help_panel=_DEPLOY)(deploy.command)
     app.command("serve", rich_help_panel=_DEPLOY)(serve.command)

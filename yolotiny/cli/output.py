@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 
 if TYPE_CHECKING:
-    from yolotiny.proving.check import Check
+    from yolotiny.verifying.checks import Check
 
 
 def print_json(content: object) -> None:

@@ -15,7 +15,7 @@ from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.result_folder import Rows
 from yolotiny.predicting.results import ResultFormat
-from yolotiny.predicting.sources import Source
+from yolotiny.predicting.sources import InputSource
 from yolotiny.support.extras import require
 from yolotiny.support.overlap import ordered_map
 from yolotiny.tasks.predict import Job, image_row
@@ -41,7 +41,9 @@ class Detector:
 
         def work(entry: str) -> str:
             label, path = json.loads(entry)
-            return json.dumps(image_row(engine, self.query, Source(label, "", is_image=True), path, streaming=True))
+            return json.dumps(
+                image_row(engine, self.query, InputSource(label, "", is_image=True), path, streaming=True)
+            )
 
         return {"row": list(ordered_map(work, batch["item"], self.query.workers(engine)))}
 

@@ -16,9 +16,9 @@ from yolotiny.predicting.engine import EngineChoices
 from yolotiny.serving.options import Limits, ServeOptions
 from yolotiny.serving.server import announce, listen
 from yolotiny.support.extras import require, require_installed
-from yolotiny.support.images import Picture
+from yolotiny.support.images import LoadedImage
 from yolotiny.support.machine import usable_cores
-from yolotiny.tasks.verify import proven_engine, require_verified
+from yolotiny.tasks.verify import require_verified, verified_engine
 
 # Each replica has a queue of its own, which an upload joins only when it is complete. So Ray's must not be the limit.
 _MOST_CONNECTIONS = 10_000
@@ -39,7 +39,7 @@ def _replica_class(limits: Limits) -> Any:
                 _keep_replica_port_private()
             self.engine = unpack(files, choices)
             # Compile now, so that no request waits for that.
-            blank = Picture.of(np.zeros((8, 8, 3), np.uint8))
+            blank = LoadedImage.of(np.zeros((8, 8, 3), np.uint8))
             self.engine.detect(blank, self.engine.settings, streaming=True)
 
         def __serve_build_asgi_app__(self) -> Any:
@@ -78,7 +78,7 @@ def serve_replicas(options: ServeOptions, host: str, port: int) -> None:
     listen(host, port).close()
     gpus, device = gpus_for(options.device)
     # A choice that cannot run is far easier to understand here than from inside a replica.
-    proven_engine(options.bundle, EngineChoices(options.backend, device, options.precision, options.threads))
+    verified_engine(options.bundle, EngineChoices(options.backend, device, options.precision, options.threads))
     stop = threading.Event()
     with ray_session(None) as ray:
         ray_serve = require("ray.serve", "Serving")

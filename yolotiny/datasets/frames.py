@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.datasets.annotations import Entry
-from yolotiny.support.images import Header, read_picture_header
+from yolotiny.support.images import Header, read_image_header
 
 # Two aspect ratios within this share of each other count as the same.
 _ASPECT_TOLERANCE = 0.02
@@ -66,7 +66,7 @@ def boxes_on(picture: Path, entry: Entry, repairs: Repairs) -> np.ndarray:
         return written.reshape(0, 4)
     repairs.swapped += [entry.file or picture] * int((written[:, 0] > written[:, 1]).any(1).sum())
     boxes = np.sort(written, 1).reshape(-1, 4)
-    header = read_picture_header(picture)
+    header = read_image_header(picture)
     upright = header.upright_size
     if entry.relative:
         return boxes * np.tile(upright, 2)

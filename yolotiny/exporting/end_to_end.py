@@ -5,8 +5,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.exporting.onnx_arrays import OnnxArrays
 from yolotiny.exporting.onnx_writer import OnnxGraph, declare
-from yolotiny.model.layers import Head
+from yolotiny.model.heads.in_graphs import decode_in_graph
 from yolotiny.model.network import Network
 from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
 from yolotiny.model.settings import Model, Settings
@@ -26,48 +27,13 @@ def _from_rgb(graph: OnnxGraph, steps: Preprocessing) -> str:
     return graph.standardised(x, steps)
 
 
-def _grid(graph: OnnxGraph, cells: str, stride: int, size: tuple[int, int] | None) -> str:
-    """Return each cell's column and row: as a constant for a fixed size, or else by counting up a tensor of ones."""
-    if size:
-        columns, rows = np.meshgrid(np.arange(size[0] // stride), np.arange(size[1] // stride))
-        return graph.constant(np.stack([columns, rows], 2)[None, :, :, None])
-    one = helper.make_tensor("one", TensorProto.FLOAT, [1], [1])
-    ones = graph.node("ConstantOfShape", graph.node("Shape", graph.part(cells, 4, 0, 1)), value=one)
-    counts = [graph.node("CumSum", ones, graph.constant(axis, np.int64), exclusive=1) for axis in (2, 1)]
-    return graph.node("Concat", *counts, axis=4)
-
-
-def _decode_head(graph: OnnxGraph, output: str, head: Head, size: tuple[int, int] | None) -> tuple[str, str]:
-    classes = head.yolo.classes
-    scale = head.yolo.scale_xy
-    cells = graph.node("Transpose", output, perm=[0, 2, 3, 1])
-    cells = graph.node("Reshape", cells, graph.integers(0, 0, 0, len(head.anchors), 5 + classes))
-
-    def chances(start: int, stop: int) -> str:
-        return graph.node("Sigmoid", graph.part(cells, 4, start, stop))
-
-    within = graph.add(graph.multiply(chances(0, 2), graph.constant(scale)), graph.constant((1 - scale) / 2))
-    centre = graph.multiply(graph.add(within, _grid(graph, cells, head.stride, size)), graph.constant(head.stride))
-    if head.yolo.squared_sizes:
-        root = graph.multiply(chances(2, 4), graph.constant(2))
-        growth = graph.multiply(root, root)
-    else:
-        growth = graph.node("Exp", graph.part(cells, 4, 2, 4))
-    half = graph.multiply(growth, graph.constant(np.array(head.anchors) / 2))
-    boxes = graph.node("Concat", graph.node("Sub", centre, half), graph.add(centre, half), axis=4)
-    scores = graph.multiply(chances(4, 5), chances(5, 5 + classes))
-    return (
-        graph.node("Reshape", boxes, graph.integers(0, -1, 4)),
-        graph.node("Reshape", scores, graph.integers(0, -1, classes)),
-    )
-
-
 def add_decoding(
     graph: OnnxGraph, outputs: list[str], network: Network, size: tuple[int, int] | None = None
 ) -> tuple[str, str]:
-    """Return boxes [N, cells, 4] and scores [N, cells, classes] for the raw heads of a free or a fixed size."""
-    decoded = [_decode_head(graph, output, head, size) for output, head in zip(outputs, network.heads, strict=True)]
-    return graph.concat([boxes for boxes, _ in decoded]), graph.concat([scores for _, scores in decoded])
+    """Return boxes [N, rows, 4] and scores [N, rows, classes] for the raw heads of a free or a fixed size."""
+    ops = OnnxArrays(graph)
+    boxes, scores = decode_in_graph(ops, network.heads, list(map(ops.array, outputs)), size)
+    return boxes.name, scores.name
 
 
 def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
@@ -87,9 +53,9 @@ def add_suppression(
     graph: OnnxGraph, decoded: tuple[str, str], settings: Settings, sides: str, batch: int | str = "batch"
 ) -> list[onnx.ValueInfoProto]:
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
-    boxes = decoded[0]
+    clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)
     scores = graph.node("Transpose", decoded[1], perm=[0, 2, 1])
-    best, places = _suppress(graph, boxes, scores, settings)
+    best, places = _suppress(graph, clipped if settings.clip_before_nms else decoded[0], scores, settings)
     found = graph.node("Greater", best, graph.constant(0))
     cell_count = graph.node("Gather", graph.node("Shape", scores), graph.integers(2))
     class_ids = graph.node("Where", found, graph.node("Div", places, cell_count), graph.integers(-1))
@@ -98,9 +64,8 @@ def add_suppression(
         "ReduceSum", graph.node("Cast", found, to=TensorProto.INT32), graph.integers(1), keepdims=0, name="counts"
     )
     cells = graph.node("Unsqueeze", graph.node("Mod", places, cell_count), graph.integers(2))
-    picked = graph.node("GatherElements", boxes, graph.node("Expand", cells, graph.integers(1, 1, 4)), axis=1)
-    clipped = graph.node("Min", graph.node("Relu", picked), sides)
-    graph.node("Where", graph.node("Unsqueeze", found, graph.integers(2)), clipped, graph.constant(0), name="boxes")
+    picked = graph.node("GatherElements", clipped, graph.node("Expand", cells, graph.integers(1, 1, 4)), axis=1)
+    graph.node("Where", graph.node("Unsqueeze", found, graph.integers(2)), picked, graph.constant(0), name="boxes")
     return [
         declare("boxes", [batch, settings.max_boxes, 4]),
         declare("scores", [batch, settings.max_boxes]),

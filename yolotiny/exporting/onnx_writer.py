@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from typing_extensions import assert_never
 
-from yolotiny.bundle.manifest import Manifest
+from yolotiny.bundle.manifest import Manifest, manifest_to_plain
 from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import CheckFailedError, gist
 from yolotiny.formats.onnx_files import GRAPH_HASH_KEY
@@ -29,11 +29,14 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.blocks import Block, Part, Weights
-from yolotiny.model.layers import AveragePool, MaxPool, Window
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Side, Window, grid_of
 from yolotiny.model.network import Network
+from yolotiny.model.operations import Operations, Sides, fixed_sides
 from yolotiny.model.preprocessing import Preprocessing
 from yolotiny.model.settings import Model
-from yolotiny.model.walk import Operations, walk
+from yolotiny.model.walk import walk
+from yolotiny.support.arrays import Shape
 from yolotiny.support.files import sha256
 
 OPSET = 13
@@ -92,9 +95,13 @@ def _geometry(window: Window) -> dict[str, list[int]]:
 class OnnxGraph(OnnxNodes, Operations[str]):
     """A network's layers as plain operators, which every opset from 11 on has."""
 
-    def __init__(self, weights: Weights, *, opset: int = OPSET) -> None:
+    def __init__(self, weights: Weights, *, opset: int = OPSET, size: tuple[int, int] | None = None) -> None:
+        """With a fixed `size`, every shape is a constant, as vendors' converters prefer."""
         super().__init__(opset=opset)
         self.weights = weights
+        self._size = size
+        # At a fixed size, the shape of each composite layer's input.
+        self._shapes: dict[str, Shape] = {}
 
     def conv(self, x: str, block: Block) -> str:
         parts = block.parts(self.weights)
@@ -150,19 +157,19 @@ class OnnxGraph(OnnxNodes, Operations[str]):
     def global_pool(self, x: str) -> str:
         return self.node("GlobalAveragePool", x)
 
-    def upsample(self, x: str, factor: int) -> str:
+    def _resized(self, x: str, factor: int, **method: Any) -> str:
         # Before opset 13 the region of interest may be empty, but not left out.
         region = "" if self.opset >= 13 else self.constant([])
-        scales = self.constant([1, 1, factor, factor])
-        return self.node(
-            "Resize",
-            x,
-            region,
-            scales,
-            mode="nearest",
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode="floor",
+        return self.node("Resize", x, region, self.constant([1, 1, factor, factor]), **method)
+
+    def upsample(self, x: str, factor: int) -> str:
+        return self._resized(
+            x, factor, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
         )
+
+    def bilinear(self, x: str, layer: Bilinear) -> str:
+        places = "align_corners" if layer.align_corners else "half_pixel"
+        return self._resized(x, layer.factor, mode="linear", coordinate_transformation_mode=places)
 
     def tile(self, x: str, factor: int) -> str:
         return self.node("Concat", *[self.node("Concat", *[x] * factor, axis=2)] * factor, axis=3)
@@ -178,6 +185,31 @@ class OnnxGraph(OnnxNodes, Operations[str]):
 
     def multiply(self, x: str, y: str) -> str:
         return self.node("Mul", x, y)
+
+    def composite(self, x: str, layer: Composite, width: int, stride: int) -> str:
+        if self._size:
+            self._shapes[x] = (0, width, *grid_of(stride, self._size))
+        return super().composite(x, layer, width, stride)
+
+    def _computed_side(self, side: Side, like: str) -> str:
+        cells = self.node("Gather", self.node("Shape", like), self.integers(side.axis))
+        return self.node("Div", cells, self.integers(side.divisor)) if side.divisor > 1 else cells
+
+    def reshape(self, x: str, shape: Sides, like: str | None = None) -> str:
+        # A side of 0 keeps the batch.
+        if like is None or like in self._shapes:
+            return self.node("Reshape", x, self.integers(0, *fixed_sides(shape, self._shapes.get(like or "", ()))))
+        sides = [self._computed_side(side, like) if isinstance(side, Side) else self.integers(side) for side in shape]
+        return self.node("Reshape", x, self.node("Concat", self.integers(0), *sides, axis=0))
+
+    def transpose(self, x: str, axes: Sequence[int]) -> str:
+        return self.node("Transpose", x, perm=[0, *(axis + 1 for axis in axes)])
+
+    def matmul(self, x: str, y: str) -> str:
+        return self.node("MatMul", x, y)
+
+    def softmax(self, x: str) -> str:
+        return self.node("Softmax", x, axis=3)
 
 
 def declare(name: str, shape: Sequence[int | str] | None, dtype: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
@@ -199,9 +231,9 @@ def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     return model
 
 
-def build_onnx(model: Model, *, opset: int = OPSET) -> onnx.ModelProto:
-    """Return the ONNX model from normalised input to raw heads."""
-    graph = OnnxGraph(model.weights, opset=opset)
+def build_onnx(model: Model, *, opset: int = OPSET, size: tuple[int, int] | None = None) -> onnx.ModelProto:
+    """Return the ONNX model from normalised input to raw heads. With a `size`, it runs at that one only."""
+    graph = OnnxGraph(model.weights, opset=opset, size=size)
     heads = walk(model.network, graph, INPUT_NAME)
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 
@@ -210,7 +242,7 @@ def save_onnx(model: onnx.ModelProto, path: Path, manifest: Manifest | None = No
     """Check a model and write it, with a manifest and its graph's hash in the metadata if one is given."""
     if manifest is not None:
         graph_hash = sha256(model.graph.SerializeToString())
-        helper.set_model_props(model, {RECORD_KEY: json.dumps(manifest.to_json()), GRAPH_HASH_KEY: graph_hash})
+        helper.set_model_props(model, {RECORD_KEY: json.dumps(manifest_to_plain(manifest)), GRAPH_HASH_KEY: graph_hash})
     data = model.SerializeToString()
     try:
         onnx.checker.check_model(data)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,13 +12,16 @@ import numpy as np
 
 from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.exporting.paddle_arrays import PaddleArrays
 from yolotiny.formats.programs import pir_ops
 from yolotiny.formats.records import record_size
-from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations, PaddleTensor, whole_anchors
+from yolotiny.model.heads.in_graphs import decode_in_graph
+from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels
 from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 from yolotiny.support.extras import require
+from yolotiny.support.paddle_runtime import parse_program
 
 # Paddle's mode and default programs belong to the whole process.
 _ONE_AT_A_TIME = threading.Lock()
@@ -45,6 +49,9 @@ def _static_mode(paddle: Any, pir: bool) -> Iterator[None]:
             stack.enter_context(paddle.base.framework._dygraph_guard(None))
         if _is_paddle_3(paddle):
             stack.enter_context(paddle.pir_utils.IrGuard() if pir else paddle.pir_utils.OldIrGuard())
+        stack.enter_context(warnings.catch_warnings())
+        # Arithmetic on variables warns that it has broadcast as NumPy does since Paddle 2.0.
+        warnings.filterwarnings("ignore", "(?s).*The behavior of expression", DeprecationWarning)
         stack.enter_context(paddle.utils.unique_name.guard())
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         yield
@@ -66,21 +73,32 @@ def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
     return paddle.concat(scaled, 1)
 
 
-def add_detection(
-    ops: PaddleOperations, settings: Settings, x: PaddleTensor, sizes: PaddleTensor, *, clip: bool = False
+def add_decoding(
+    ops: PaddleOperations, settings: Settings, x: PaddleTensor, size: tuple[int, int] | None = None
+) -> tuple[PaddleTensor, PaddleTensor]:
+    """Add the network and its decoding. Returns boxes [N, rows, 4] in input pixels, and scores [N, rows, classes]."""
+    return decode_in_graph(PaddleArrays(ops), settings.network.heads, walk(settings.network, ops, x), size)
+
+
+def box_sides(ops: PaddleOperations, pairs: PaddleTensor) -> PaddleTensor:
+    """Turn [N, 2], a height and a width, into [N, 1, 4]: the one that goes with each of x1, y1, x2, y2."""
+    height, width = (ops.channels(pairs, axis, axis + 1) for axis in (0, 1))
+    return ops.paddle.reshape(ops.concat([width, height] * 2), [-1, 1, 4])
+
+
+def clipped(ops: PaddleOperations, boxes: PaddleTensor, sizes: PaddleTensor) -> PaddleTensor:
+    """Clip boxes to images whose heights and widths are `sizes`."""
+    return ops.operator(
+        ops.paddle.minimum, "elementwise_min", ops.functional.relu(boxes), box_sides(ops, sizes), axis=-1
+    )
+
+
+def add_suppression(
+    ops: PaddleOperations, settings: Settings, boxes: PaddleTensor, scores: PaddleTensor
 ) -> list[PaddleTensor]:
-    """Add the network, its decoding and NMS. Returns rows of class, score and box, and their count for each image."""
+    """Add NMS. Returns rows of class, score and box, and their count for each image."""
     paddle = ops.paddle
-    network = settings.network
-    boxes = []
-    scores = []
-    for head, output in zip(network.heads, walk(network, ops, x), strict=True):
-        decoding = (whole_anchors(head.anchors), network.classes, settings.score, head.stride * ANCHOR_UNITS)
-        output = ops.with_exponent_sizes(output, head)
-        box, score = paddle.vision.ops.yolo_box(output, sizes, *decoding, clip_bbox=clip, scale_x_y=head.yolo.scale_xy)
-        boxes.append(box)
-        scores.append(paddle.transpose(score, [0, 2, 1]))
-    inputs = {"BBoxes": paddle.concat(boxes, 1), "Scores": paddle.concat(scores, 2)}
+    inputs = {"BBoxes": boxes, "Scores": paddle.transpose(scores, [0, 2, 1])}
     block = paddle.static.default_main_program().global_block()
     outputs = {
         slot: block.create_var(name=f"nms_{slot}", dtype=dtype)
@@ -97,9 +115,11 @@ def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
     paddle = ops.paddle
     image = paddle.static.data(INPUT_NAME, [None, None, None, 3], "uint8")
     x = _normalised(paddle, settings, image)
-    shape = paddle.shape(x)
-    sizes = paddle.tile(paddle.reshape(paddle.slice(shape, [0], [2], [4]), [1, 2]), [shape[0], 1])
-    return [image], add_detection(ops, settings, x, sizes)
+    boxes, scores = add_decoding(ops, settings, x)
+    if settings.clip_before_nms:
+        size = paddle.reshape(paddle.slice(paddle.shape(x), [0], [2], [4]), [1, 2])
+        boxes = clipped(ops, boxes, paddle.cast(size, "float32"))
+    return [image], add_suppression(ops, settings, boxes, scores)
 
 
 def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
@@ -130,11 +150,6 @@ def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
             static.save_inference_model(str(prefix), feeds, fetches, executor, program=test)
         except (RuntimeError, ValueError, SystemError) as error:
             raise OSError(f"Paddle could not save it ({gist(error)})") from error
-
-
-def parse_program(data: bytes) -> Any:
-    """Parse a `.pdmodel` with Paddle's own schema, which keeps every field when it is written again."""
-    return require("paddle.base.proto.framework_pb2").ProgramDesc.FromString(data)
 
 
 def _tidy_program(path: Path, outputs: list[str]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError
+from yolotiny.formats.darknet import images_seen
 from yolotiny.formats.programs import Graph
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import Buffer
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 MAX_CHECKPOINT_BYTES = 2 << 30
 MAX_TENSORS = 50_000
@@ -35,7 +36,7 @@ def is_optimizer_state(name: str) -> bool:
     return _OPTIMIZER_STATE.search(name) is not None
 
 
-class Format(Word):
+class Format(StringEnum):
     """What a checkpoint was stored as."""
 
     PADDLE_FOLDER = "paddle-folder"
@@ -129,12 +130,26 @@ class Checkpoint:
     recorded: dict[str, Any] | None = None
 
     @property
+    def images_seen(self) -> int | None:
+        """How many images its training had seen, where the file says so."""
+        if self.darknet:
+            return images_seen(self.darknet)
+        recorded = self.recorded or {}
+        if progress := recorded.get("progress"):
+            return progress.get("images", 0) * len(progress.get("history", ()))
+        return (recorded.get("source") or {}).get("images_seen")
+
+    @property
     def nameless(self) -> bool:
         return any(tensor.name is None for tensor in self.tensors)
 
     def named(self) -> dict[str, Tensor]:
         """Return the named tensors that are not an optimizer's."""
         return {t.name: t for t in self.tensors if t.name is not None and not is_optimizer_state(t.name)}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the values of every named tensor."""
+        return {tensor.name: tensor.array for tensor in self.tensors if tensor.name is not None}
 
     def report_truncated(self, detail: str) -> None:
         """Add the problem that the file ends early."""

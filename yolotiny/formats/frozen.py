@@ -10,6 +10,7 @@ from yolotiny.formats.damage import blame_transfer, shift_advice, shift_of, text
 from yolotiny.formats.kinds import Kind, kind_of
 from yolotiny.formats.programs import Graph, read_pir, read_program
 from yolotiny.formats.protobuf import CutShortError
+from yolotiny.formats.quantized import dequantize
 from yolotiny.formats.records import read_records, record_size
 from yolotiny.formats.unpickling import plain_data
 from yolotiny.support.arrays import Shape
@@ -71,6 +72,8 @@ def with_graph(checkpoint: Checkpoint, graph: Graph) -> Checkpoint:
     if checkpoint.format is not Format.PDPARAMS:
         checkpoint.format = Format.PADDLE_FROZEN_PIR if graph.is_pir else Format.PADDLE_FROZEN
     checkpoint.graph = graph
+    if not checkpoint.problems:
+        dequantize(checkpoint, graph)
     checkpoint.problems = checkpoint.problems or _check_against_graph(checkpoint, graph)
     return checkpoint
 

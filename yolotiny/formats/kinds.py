@@ -117,6 +117,14 @@ def _starts_with_record(head: bytes) -> bool:
     return True
 
 
+def _has_weights_after_zeros(head: bytes) -> bool:
+    """Tell a Darknet file of version 0.0 from damaged records: ordinary floats follow its header at once."""
+    if len(head) < 84:
+        return False
+    sizes = [abs(value) for value in struct.unpack_from("<16f", head, 20)]
+    return sizes[0] > 0 and all(size == 0 or 1e-12 < size < 1e4 for size in sizes)
+
+
 def sniff(head: bytes) -> Kind:
     """Tell a file's kind from its first bytes."""
     if not head:
@@ -126,7 +134,7 @@ def sniff(head: bytes) -> Kind:
             return kind
     if _starts_with_record(head):
         return Kind.RECORDS
-    if re.match(_DARKNET_HEADER, head) and any(head[:8]):
+    if re.match(_DARKNET_HEADER, head) and (any(head[:8]) or _has_weights_after_zeros(head)):
         return Kind.DARKNET
     if re.fullmatch(_STUBS, head, re.DOTALL):
         return Kind.STUB

@@ -1,5 +1,6 @@
 """Paddle's two graph formats, the protobuf ProgramDesc and the PIR JSON, read into one form."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,12 +58,15 @@ _PIR_SLOTS = {
     "batch_norm": ("X", "Mean", "Variance", "Scale", "Bias"),
     "sync_batch_norm": ("X", "Mean", "Variance", "Scale", "Bias"),
     "affine_channel": ("X", "Scale", "Bias"),
+    "bilinear_interp": ("X", "OutSize", "SizeTensor", "Scale"),
     "clip": ("X", "min", "max"),
     "concat": ("X", "axis"),
     "conv2d": ("Input", "Filter"),
     "depthwise_conv2d": ("Input", "Filter"),
     "dropout": ("X", "Seed", "dropout_prob"),
+    "matrix_nms": ("BBoxes", "Scores"),
     "mean": ("X", "dim"),
+    "multiclass_nms3": ("BBoxes", "Scores", "RoisNum"),
     "nearest_interp": ("X", "OutSize", "SizeTensor", "Scale"),
     "pad": ("X", "pad_value"),
     "pad3d": ("X", "paddings"),
@@ -73,6 +77,7 @@ _PIR_SLOTS = {
     "split": ("X", "sections", "axis"),
     "split_with_num": ("X", "axis"),
     "squeeze": ("X", "axes"),
+    "strided_slice": ("Input", "starts", "ends", "strides"),
     "tile": ("X", "repeat_times"),
     "unsqueeze": ("X", "axes"),
 }
@@ -113,6 +118,7 @@ class Graph:
     # The type and shape of each stored variable.
     parameters: dict[str, tuple[str, Shape]] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
     # The state-dict key of each stored variable, where the export recorded it.
     keys: dict[str, str] = field(default_factory=dict)
 
@@ -153,6 +159,7 @@ def read_program(data: bytes, path: str) -> Graph:
         if variable.type.kind == _DENSE_TENSOR and variable.type.HasField("dense"):
             name = variable.name.decode()
             dtype, graph.shapes[name] = dtype_and_shape(variable.type.dense.tensor)
+            graph.dtypes[name] = dtype
             if variable.persistable:
                 graph.parameters[name] = dtype, graph.shapes[name]
     for number, op in enumerate(blocks[0].ops):
@@ -198,6 +205,7 @@ class _PirReader:
             return [f"{name}.{place}" for place in range(len(declared["D"]))]
         if declared.get("#") == "0.t_dtensor":
             self.graph.shapes[name] = tuple(map(int, declared["D"][1]))
+            self.graph.dtypes[name] = _PIR_DTYPES.get(declared["D"][0]["#"].partition(".")[2], "")
         return [name]
 
     def operator(self, op: Any, number: int) -> None:
@@ -217,13 +225,16 @@ class _PirReader:
         if kind in ("full", "full_int_array"):
             self.constants[writes[0]] = attributes["value"]
         inputs = {}
-        for slot, value, names in zip(_PIR_SLOTS.get(kind, ("X", "Y")), reads, read, strict=False):
-            if value in self.constants and slot not in ("X", "Y"):
+        slots = itertools.chain(_PIR_SLOTS.get(kind, ("X", "Y")), (f"input {place}" for place in itertools.count()))
+        for slot, value, names in zip(slots, reads, read, strict=False):
+            if value in self.constants and slot not in ("X", "Y", "Input"):
                 attributes[slot] = self.constants[value]
             elif names:
                 inputs[slot] = names
         if not kind.endswith("_grad"):
-            self.graph.ops.append(Op(kind, number, inputs, self.names[writes[0]] if writes else [], attributes))
+            results = writes if kind == "yolo_box" else writes[:1]
+            outputs = [name for value in results for name in self.names[value]]
+            self.graph.ops.append(Op(kind, number, inputs, outputs, attributes))
 
 
 def read_pir(data: bytes, path: str) -> Graph:

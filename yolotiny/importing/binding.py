@@ -1,6 +1,7 @@
 """Bind a checkpoint to a network, strictly: every mismatch is reported, and nothing is guessed."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,21 +12,26 @@ from yolotiny.errors import YolotinyError, some
 from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Reading, Tensor
 from yolotiny.formats.damage import shift_advice, shift_of
 from yolotiny.formats.records import record_size
-from yolotiny.importing.by_alias import name_by_alias, read_by_alias
-from yolotiny.importing.by_graph import match_graph
-from yolotiny.importing.by_length import name_by_length
-from yolotiny.importing.by_name import name_by_number, name_by_structure
-from yolotiny.importing.by_order import name_by_order
-from yolotiny.importing.candidates import Candidate
-from yolotiny.importing.fitting import Fit, fit
-from yolotiny.importing.tracing import Trace, trace_graph
+from yolotiny.importing.architectures import Architecture
+from yolotiny.importing.checkpoints.by_alias import name_by_alias, read_by_alias
+from yolotiny.importing.checkpoints.by_graph import match_graph
+from yolotiny.importing.checkpoints.by_length import name_by_length
+from yolotiny.importing.checkpoints.by_name import name_by_number, name_by_structure
+from yolotiny.importing.checkpoints.by_order import name_by_order
+from yolotiny.importing.checkpoints.sizing import Fit, fit
+from yolotiny.importing.endings import Hints
+from yolotiny.importing.paddle.reading import Trace, trace_graph
 from yolotiny.importing.values import value_problems
 from yolotiny.model.network import Network
 
 _GIVE_ARCH = "Give its own network with --arch: a cfg, or any frozen model of that network."
 _MOST_NAMED = 60
-# What PyTorch's YOLO layers keep for decoding. Projects store anchors in different units, so they are not read.
-_DECODER_BUFFER = re.compile(r"(^|\.)((masked_|scaled_)?anchors?(_vec|_wh|_grid|_[wh])?|grid(_xy|_[xy])?|strides?)$")
+# What PyTorch's YOLO layers and PaddleDetection's heads keep for decoding.
+# Projects store anchors in different units, so they are not read.
+_DECODER_BUFFER = re.compile(
+    r"(^|\.)((masked_|scaled_)?anchors?(_vec|_wh|_grid|_points|_[wh])?|grid(_xy|_[xy])?|strides?|stride_tensor"
+    r"|distribution_project\.project|proj|proj_conv\.weight)$"
+)
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -35,7 +41,7 @@ class Binding:
 
     network: Network
     tensors: Reading
-    candidate: Candidate
+    architecture: Architecture
     # The checkpoint's own graph, or else that of the frozen model which gave the network.
     trace: Trace | None = None
 
@@ -57,12 +63,25 @@ def names_in_file(binding: Binding) -> dict[str, str]:
     return {ours: tensor.name or ours for ours, tensor in binding.tensors.items()}
 
 
-def _own_trace(candidate: Candidate, checkpoint: Checkpoint) -> Trace | None:
+def _own_trace(architecture: Architecture, checkpoint: Checkpoint) -> Trace | None:
     if checkpoint.graph is None:
         return None
-    if candidate.frozen is checkpoint:
-        return candidate.trace
-    return trace_graph(checkpoint.graph, checkpoint.tensors)
+    if architecture.frozen is checkpoint:
+        return architecture.trace
+    network = architecture.network
+    # Any formula of a kind stands for that kind.
+    hints = Hints(network.classes, network.masks, next(iter(network.first_head.formulas)), architecture.stated.size)
+    return trace_graph(checkpoint.graph, checkpoint.arrays(), hints)
+
+
+def _is_alias(tensor: Tensor, found: Fit, checkpoint: Checkpoint) -> bool:
+    """Say whether a tensor is a bound one under a second key, as PicoDet saves its heads."""
+    variables = checkpoint.variable_names
+    own = variables.get(str(tensor.name))
+    twins = (bound for bound in found.reading.values() if own == variables.get(str(bound.name)))
+    # Without Paddle's table of names, only the values can say so, and equal starting values say nothing.
+    can_tell = own is not None or bool(found.network.aliases and np.ptp(tensor.array.astype(float)))
+    return can_tell and any(np.array_equal(bound.array, tensor.array) for bound in twins)
 
 
 def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tuple[Fit, list[Tensor]]:
@@ -73,7 +92,7 @@ def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tup
         return name_by_order(template, checkpoint), []
     if trace is not None:
         stored = {str(tensor.name): tensor for tensor in checkpoint.tensors}
-        return fit(template, read_by_alias(template, match_graph(template, trace), stored)), []
+        return fit(template, read_by_alias(template, match_graph(template, trace.nodes, trace.graph.path), stored)), []
     if checkpoint.format is Format.ONNX and checkpoint.recorded is None:
         raise YolotinyError(
             f"{checkpoint.path} is an ONNX model from another tool. Give the checkpoint it was made from."
@@ -87,7 +106,7 @@ def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tup
         found, certain = name_by_structure(template, checkpoint, tensors)
     used = {tensor.name for tensor in found.reading.values()}
     left = [tensor for name, tensor in tensors.items() if name not in used and not _DECODER_BUFFER.search(name)]
-    unexplained = [tensor for tensor in left if tensor.array.size > 1]
+    unexplained = [tensor for tensor in left if tensor.array.size > 1 and not _is_alias(tensor, found, checkpoint)]
     if not certain:
         problems = _mismatches(found, unexplained, checkpoint) or [f"Its layers cannot be put in order. {_GIVE_ARCH}"]
         raise _misfit(found, checkpoint, problems, len(unexplained))
@@ -120,10 +139,29 @@ def _misshapen(found: Fit, name: str) -> str:
     return f"{tensor.name or name} holds {tensor.describe()}; the network needs {list(shape)}{size}."
 
 
+def _merged_branches(found: Fit, unexplained: list[Tensor]) -> list[str]:
+    """Name each missing kernel in whose place the checkpoint has parallel ones, as RepVGG blocks do in training."""
+    sizes = defaultdict(set)
+    for tensor in unexplained:
+        sizes[tensor.shape[:2]].add(tensor.shape[2:])
+    network = found.network
+    return [
+        network.aliases[block.kernel][-1]
+        for block in network.live_blocks
+        if block.kernel in found.missing and network.aliases.get(block.kernel) and not block.norm
+        if len(sizes[block.shapes[block.kernel][:2]]) > 1
+    ]
+
+
 def _mismatches(found: Fit, unexplained: list[Tensor], checkpoint: Checkpoint) -> list[str]:
     heads = [name for block in found.network.head_blocks for name in block.shapes]
     problems = [_misshapen(found, name) for name in found.misshapen[:_MOST_NAMED]]
     missing = some(((found.network.aliases.get(name) or (name,))[-1] for name in found.missing), _MOST_NAMED)
+    if merged := _merged_branches(found, unexplained):
+        return [
+            f"That export has merged the branches that training keeps apart, so it has tensors that no checkpoint "
+            f"holds ({some(merged, 2)}). Export this checkpoint, and give that export as --weights."
+        ]
     if found.reading and not problems and all(name in found.missing for name in heads):
         return [
             f"It is a backbone only: the detection heads are missing ({missing}). "
@@ -155,18 +193,18 @@ def _require_classes(template: Network, found: Fit, path: str) -> None:
         )
 
 
-def bind(candidate: Candidate, checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
+def bind(architecture: Architecture, checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
     """Bind a checkpoint to one network, or raise MisfitError.
 
     With `partial`, whole layers may be absent and a classifier may be present, as in a start for training.
     """
     checkpoint.require_sound()
     path = checkpoint.path
-    trace = _own_trace(candidate, checkpoint)
-    found, unexplained = _find(candidate.network, checkpoint, trace)
+    trace = _own_trace(architecture, checkpoint)
+    found, unexplained = _find(architecture.network, checkpoint, trace)
     if found.misshapen and (shifted := _shift(found, checkpoint)):
         raise MisfitError(shifted, partly=found.reading)
-    if partial and found.reading:
+    if partial and found.reading and not _merged_branches(found, unexplained):
         found = _without_absent_blocks(found)
         unexplained = [tensor for tensor in unexplained if not is_classifier(tensor.name or "")]
     if problems := _mismatches(found, unexplained, checkpoint):
@@ -174,10 +212,10 @@ def bind(candidate: Candidate, checkpoint: Checkpoint, *, partial: bool = False)
     if odd := [f"{name} ({tensor.dtype})" for name, tensor in found.reading.items() if tensor.dtype not in _FLOATS]:
         raise MisfitError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantised checkpoint.")
     if not partial:
-        _require_classes(candidate.network, found, path)
+        _require_classes(architecture.network, found, path)
     if problems := value_problems(found.network, found.reading, path):
         raise MisfitError("\n".join(problems), partly=found.reading)
-    return Binding(found.network, found.reading, candidate, trace or candidate.trace)
+    return Binding(found.network, found.reading, architecture, trace or architecture.trace)
 
 
 def is_classifier(name: str) -> bool:
@@ -185,13 +223,13 @@ def is_classifier(name: str) -> bool:
     return re.search(r"(^|[./])fc(_?\d+|_weights|_offset|_bias)?([./]|$)", name) is not None
 
 
-def bind_any(tried: Sequence[Candidate], checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
+def bind_any(tried: Sequence[Architecture], checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
     """Bind to the one network that fits, or raise the misfit of the nearest."""
     bound = []
     misfits = []
-    for candidate in tried:
+    for architecture in tried:
         try:
-            bound.append(bind(candidate, checkpoint, partial=partial))
+            bound.append(bind(architecture, checkpoint, partial=partial))
         except MisfitError as misfit:
             misfits.append(misfit)
     if len(bound) > 1:

@@ -3,38 +3,39 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from yolotiny.bundle.names import MANIFEST
+from yolotiny.bundle.names import MANIFEST, RUN_RECORD
 from yolotiny.bundle.versions import recorded_settings
-from yolotiny.errors import YolotinyError, fraction, log
+from yolotiny.errors import YolotinyError, choose, fraction, log
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.importing.binding import Binding
-from yolotiny.importing.deploy_configs import read_deploy_config
-from yolotiny.importing.lifting import anchors_and_masks
-from yolotiny.importing.tracing import Trace
-from yolotiny.model.network import Masks, Network
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
-from yolotiny.model.settings import DEFAULT_MAX_BOXES, Origin, Settings
-from yolotiny.model.stated import (
+from yolotiny.importing.paddle.deploy_configs import read_deploy_config
+from yolotiny.importing.paddle.reading import Trace
+from yolotiny.model.heads import FORMULAS
+from yolotiny.model.heads.anchors import anchors_and_masks
+from yolotiny.model.network import Network
+from yolotiny.model.partial_settings import (
     AnchorsLike,
     MasksLike,
     NumbersLike,
+    PartialSettings,
     SizeLike,
-    Stated,
     parse_anchors,
     parse_masks,
     parse_mean_and_std,
     parse_normalization,
     parse_size,
 )
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.model.settings import DEFAULT_MAX_BOXES, Origin, Settings
 from yolotiny.support.arrays import payload
 from yolotiny.support.files import PathLike, packaged
 from yolotiny.support.labels import read_labels
 
-_DEFAULTS = Stated(
+_DEFAULTS = PartialSettings(
     size=(416, 416),
     normalize=NORMALIZATIONS["unit"],
     channels=Channels.RGB,
@@ -62,9 +63,7 @@ class Choices:
     interpolation: str | None = None
     mean: NumbersLike | None = None
     std: NumbersLike | None = None
-
-    def parsed_masks(self) -> Masks | None:
-        return None if self.masks is None else parse_masks(self.masks)
+    formula: str | None = None
 
     def _normalization(self) -> Normalization | None:
         if self.mean is None and self.std is None:
@@ -73,13 +72,13 @@ class Choices:
             raise YolotinyError("--mean and --std go together, in place of --normalize. Give both, or that alone.")
         return parse_mean_and_std(self.mean, self.std)
 
-    def stated(self) -> Stated:
+    def stated(self) -> PartialSettings:
         """Parse the choices."""
-        return Stated(
+        return PartialSettings(
             labels=None if self.labels is None else read_labels(self.labels),
             size=None if self.size is None else parse_size(self.size),
             anchors=None if self.anchors is None else parse_anchors(self.anchors),
-            masks=self.parsed_masks(),
+            masks=None if self.masks is None else parse_masks(self.masks),
             normalize=self._normalization(),
             channels=None if self.channels is None else Channels.parse("channels", self.channels),
             resize=None if self.resize is None else Resize.parse("resize", self.resize),
@@ -88,6 +87,7 @@ class Choices:
             else Interpolation.parse("interpolation", self.interpolation),
             score=None if self.score is None else _threshold("score", self.score),
             nms=None if self.nms is None else _threshold("nms", self.nms),
+            formula=None if self.formula is None else choose("--formula", self.formula, FORMULAS),
         )
 
 
@@ -99,27 +99,27 @@ def _threshold(name: str, value: float | str) -> float:
 
 
 @dataclass(frozen=True)
-class _Card:
+class _Published:
     """Published weights, and the settings that they were trained with."""
 
     name: str
-    stated: Stated
+    stated: PartialSettings
 
 
-def _find_card(binding: Binding) -> _Card | None:
+def _find_published(binding: Binding) -> _Published | None:
     """Recognise published weights by their values, in whatever format they arrive."""
     digest = hashlib.sha256()
     for array in binding.live.values():
         digest.update(payload(array))
-    for card in json.loads(packaged("cards.json").read_bytes()):
-        if card["values_sha256"] == digest.hexdigest():
-            flags = {name: card[name] for name in ("anchors", "masks", "normalize", "channels")}
-            return _Card(card["name"], Choices(labels=packaged(card["labels"]), **flags).stated())
+    for known in json.loads(packaged("cards.json").read_bytes()):
+        if known["values_sha256"] == digest.hexdigest():
+            flags = {name: known[name] for name in ("anchors", "masks", "normalize", "channels")}
+            return _Published(known["name"], Choices(labels=packaged(known["labels"]), **flags).stated())
     return None
 
 
-def _warn_against_card(card: _Card, settings: Settings, path: str) -> None:
-    published = card.stated
+def _warn_against_published(known: _Published, settings: Settings, path: str) -> None:
+    published = known.stated
     network = settings.network.with_anchors(published.anchors, published.masks)
     trained = replace(settings, network=network).with_preprocessing(
         normalize=published.normalize, channels=published.channels
@@ -128,64 +128,80 @@ def _warn_against_card(card: _Card, settings: Settings, path: str) -> None:
         if value != (used := settings.spelled().get(name, "another")):
             log.warning(
                 '%s holds %s, which were trained with %s %s; %s is used as you asked. Add --%s "%s" for full accuracy.',
-                *(path, card.name, name, value, used, name, value),
+                *(path, known.name, name, value, used, name, value),
             )
     if settings.labels != published.labels:
-        log.warning("%s holds %s; your labels differ from theirs, and are used as you asked.", path, card.name)
+        log.warning("%s holds %s; your labels differ from theirs, and are used as you asked.", path, known.name)
 
 
 class _Chosen:
     """Settings with their origins. A later offer overrules an earlier one."""
 
     def __init__(self) -> None:
-        self.stated = Stated()
+        self.stated = PartialSettings()
         self.origins: dict[str, Origin] = {}
         self.files: dict[str, str] = {}
 
-    def offer(self, stated: Stated, origin: Origin, file: str = "") -> None:
-        for name in (field.name for field in fields(Stated)):
+    def offer(self, stated: PartialSettings, origin: Origin, file: str = "") -> None:
+        for name in (field.name for field in fields(PartialSettings)):
             if (value := getattr(stated, name)) is not None:
                 self.stated = replace(self.stated, **{name: value})
                 self.origins[name] = origin
                 self.files[name] = file
 
-    def offer_recorded(self, recorded: Settings, stated: Stated, file: str) -> None:
-        """What an earlier freeze only assumed is still only assumed."""
+    def keep_assumed(self, names: Iterable[str], offered: PartialSettings) -> None:
+        """What was only assumed when a file of ours was written is still only assumed."""
+        self.origins |= {name: Origin.ASSUMED for name in names if getattr(offered, name, None) is not None}
+
+    def offer_recorded(self, recorded: Settings, stated: PartialSettings, file: str) -> None:
         self.offer(stated, Origin.READ, file)
-        for name, origin in recorded.origins.items():
-            if origin is Origin.ASSUMED and getattr(stated, name, None) is not None:
-                self.origins[name] = origin
+        self.keep_assumed(recorded.assumed, stated)
 
     def offer_trace(self, trace: Trace, network: Network) -> None:
-        # A built-in keeps the thresholds that it has always been frozen with.
-        stated = Stated(size=trace.stated.size) if network.built_in else trace.stated
+        stated = trace.stated
+        if network.built_in:
+            # A built-in keeps the thresholds that it has always been frozen with.
+            stated = PartialSettings(size=stated.size, clip_before_nms=stated.clip_before_nms)
         if trace.decodes:
-            anchors, masks = anchors_and_masks([head.anchors or () for head in trace.heads], network.anchors)
+            stated = replace(stated, formula=network.formula)
+        if trace.decodes and network.anchors:
+            anchors, masks = anchors_and_masks([head.layer.priors for head in trace.heads], network.anchors)
             stated = replace(stated, anchors=anchors, masks=masks)
         self.offer(stated, Origin.READ, trace.graph.path)
 
 
-def _from_files(binding: Binding, checkpoint: Checkpoint, card: _Card | None) -> _Chosen:
+def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | None) -> _Chosen:
     """Offer every source but the user's flags, the least trusted first."""
     network = binding.network
-    candidate = binding.candidate
+    architecture = binding.architecture
     chosen = _Chosen()
     chosen.offer(replace(_DEFAULTS, labels=tuple(map(str, range(network.classes)))), Origin.ASSUMED)
-    own = replace(candidate.stated, anchors=network.anchors, masks=network.masks)
-    chosen.offer(own, Origin.ASSUMED if candidate.assumed else Origin.READ, network.name)
-    if card:
-        chosen.offer(card.stated if network.built_in else Stated(labels=card.stated.labels), Origin.INFERRED)
-    configs = [source.deploy_config for source in (candidate.frozen, checkpoint) if source and source.deploy_config]
+    own = replace(
+        architecture.stated, anchors=network.anchors or None, masks=network.masks or None, formula=network.formula
+    )
+    chosen.offer(own, Origin.ASSUMED if architecture.assumed else Origin.READ, network.name)
+    chosen.keep_assumed(architecture.still_assumed, own)
+    if network.built_in and not architecture.trace:
+        # Recognising the network names its formula too.
+        chosen.origins["formula"] = Origin.INFERRED
+    if known:
+        chosen.offer(known.stated if network.built_in else PartialSettings(labels=known.stated.labels), Origin.INFERRED)
+    configs = [source.deploy_config for source in (architecture.frozen, checkpoint) if source and source.deploy_config]
     for config in dict.fromkeys(configs):
-        chosen.offer(read_deploy_config(config), Origin.READ, config.path)
+        deployed, warnings = read_deploy_config(config)
+        chosen.offer(deployed, Origin.READ, config.path)
+        for warning in warnings:
+            log.warning("%s", warning)
     if binding.trace:
         chosen.offer_trace(binding.trace, network)
-    if (recorded := candidate.recorded) and recorded.network.classes == network.classes:
-        chosen.offer_recorded(recorded, recorded.stated(), MANIFEST)
-    own_record = recorded_settings(checkpoint) if candidate.origin is Origin.GIVEN else None
+    if (recorded := architecture.recorded) and recorded.network.classes == network.classes:
+        chosen.offer_recorded(
+            recorded, recorded.stated(), RUN_RECORD if "progress" in (checkpoint.recorded or {}) else MANIFEST
+        )
+    own_record = recorded_settings(checkpoint) if architecture.origin is Origin.GIVEN else None
     if own_record and own_record.network.classes == network.classes:
         # The network that the user named has the last word on its own geometry.
-        stated = replace(own_record.stated(), anchors=None, masks=None, size=None)
+        stated = replace(own_record.stated(), anchors=None, masks=None, size=None, formula=None)
         chosen.offer_recorded(own_record, stated, checkpoint.path)
     return chosen
 
@@ -197,27 +213,60 @@ def _wrong_label_count(count: int, source: str, classes: int, path: str) -> Yolo
     )
 
 
+def _decoded_as_traced(network: Network, trace: Trace) -> Network:
+    """Give each head the formula that the graph decodes it by."""
+    heads = []
+    for ours, theirs in zip(network.heads, trace.heads, strict=True):
+        if type(ours.layer) is not type(theirs.layer):
+            raise YolotinyError(
+                f"{trace.graph.path} has {theirs.layer.title} heads, and {network.name} {ours.layer.title} heads. "
+                "Leave out --arch, and the network is read from the graph."
+            )
+        heads.append(replace(ours.layer, **theirs.layer.formula_numbers))
+    return network.with_heads(heads)
+
+
+def _warn_of_other_suppression(trace: Trace, labels: Sequence[str]) -> None:
+    suppression = trace.ending.suppression
+    if suppression is None:
+        return
+    if not suppression.is_plain:
+        kind = "matrix" if suppression.op.kind == "matrix_nms" else "adaptive"
+        log.warning("%s uses %s NMS; yolotiny suppresses by plain IoU.", trace.graph.path, kind)
+    background = suppression.op.attributes.get("background_label", -1)
+    if 0 <= background < len(labels):
+        log.warning(
+            "%s drops the class %s as background in its NMS; yolotiny reports it. To leave it out, use --classes.",
+            *(trace.graph.path, labels[background]),
+        )
+
+
 def choose_settings(
     binding: Binding, checkpoint: Checkpoint, choices: Choices, *, labels_matter: bool = True
 ) -> Settings:
     """Return the settings of a bound checkpoint. Unless `labels_matter`, a list that does not fit is passed over."""
     network = binding.network
-    card = _find_card(binding)
-    chosen = _from_files(binding, checkpoint, card)
+    known = _find_published(binding)
+    chosen = _from_files(binding, checkpoint, known)
     labels_file = str(choices.labels) if isinstance(choices.labels, str | os.PathLike) else ""
-    chosen.offer(choices.stated(), Origin.GIVEN, labels_file)
+    given = choices.stated()
+    chosen.offer(given, Origin.GIVEN, labels_file)
     if (count := len(chosen.stated.labels or ())) != network.classes:
         if labels_matter:
             raise _wrong_label_count(
                 count, chosen.files["labels"] or "The label list", network.classes, checkpoint.path
             )
-        chosen.offer(Stated(labels=tuple(map(str, range(network.classes)))), Origin.ASSUMED)
+        chosen.offer(PartialSettings(labels=tuple(map(str, range(network.classes)))), Origin.ASSUMED)
     final = chosen.stated
     assert final.labels and final.size and final.normalize and final.channels and final.resize and final.interpolation
     assert final.score is not None and final.nms is not None
-    scales = [head.scale_xy for head in binding.trace.heads] if binding.trace and binding.trace.decodes else None
+    if binding.trace and (binding.trace.decodes or binding.architecture.trace):
+        network = _decoded_as_traced(network, binding.trace)
+    if given.formula:
+        network = network.with_formula(given.formula)
     # Heads may have anchor lists of their own, which stay unless others were chosen.
-    network = network.with_anchors(None if final.anchors == network.anchors else final.anchors, final.masks, scales)
+    if (final.anchors or (), final.masks or ()) != (network.anchors, network.masks):
+        network = network.with_anchors(final.anchors, final.masks)
     read = [name for name, origin in chosen.origins.items() if origin is Origin.READ]
     settings = Settings(
         network,
@@ -226,13 +275,14 @@ def choose_settings(
         final.score,
         final.nms,
         final.max_boxes or DEFAULT_MAX_BOXES,
-        origins={"arch": binding.candidate.origin, **chosen.origins},
+        bool(final.clip_before_nms),
+        origins={"arch": binding.architecture.origin, **chosen.origins},
         read_from={name: Path(chosen.files[name]).name for name in read},
     )
-    if card:
-        _warn_against_card(card, settings, checkpoint.path)
-    if kind := binding.candidate.nms_kind:
+    if known:
+        _warn_against_published(known, settings, checkpoint.path)
+    if kind := binding.architecture.nms_kind:
         log.warning("%s asks for nms_kind=%s; yolotiny suppresses by plain IoU.", network.name, kind)
-    if binding.trace and any(op.kind == "matrix_nms" for op in binding.trace.graph.ops):
-        log.warning("%s uses matrix NMS; yolotiny suppresses by plain IoU.", binding.trace.graph.path)
+    if binding.trace:
+        _warn_of_other_suppression(binding.trace, final.labels)
     return settings

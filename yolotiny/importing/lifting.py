@@ -1,31 +1,22 @@
 """Write a traced graph down as a `Network`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from yolotiny.formats.checkpoint import MisfitError
-from yolotiny.importing.nodes import Node, ancestors
-from yolotiny.importing.tracing import Trace
-from yolotiny.model.layers import IMAGE, Anchors, Conv, Layer, Shortcut, Yolo
-from yolotiny.model.network import Masks, Network
-from yolotiny.model.stated import parse_anchors
+from yolotiny.importing.endings import TracedHead
+from yolotiny.importing.nodes import ancestors
+from yolotiny.model.heads.anchors import Anchors, anchors_and_masks
+from yolotiny.model.kinds import Layer
+from yolotiny.model.layers import IMAGE, Conv, Shortcut
+from yolotiny.model.network import Network
+from yolotiny.model.partial_settings import parse_anchors
 
-_USUAL_ANCHORS_PER_HEAD = 3
 # YOLOv3-tiny's and YOLOv3's, by their number.
 _USUAL_ANCHORS = {
     6: "10,14,23,27,37,58,81,82,135,169,344,319",
     9: "10,13,16,30,33,23,30,61,62,45,59,119,116,90,156,198,373,326",
 }
-
-
-def anchors_and_masks(per_head: Sequence[Anchors], known: Anchors = ()) -> tuple[Anchors, Masks]:
-    """Turn each head's anchors into one list and masks. The `known` list is kept if it holds them all."""
-    pool = list(known)
-    if not all(anchor in pool for anchors in per_head for anchor in anchors):
-        pool = list(dict.fromkeys(anchor for anchors in reversed(per_head) for anchor in anchors))
-    return tuple(pool), tuple(tuple(pool.index(anchor) for anchor in anchors) for anchors in per_head)
 
 
 def _assumed_anchors(counts: Sequence[int]) -> list[Anchors]:
@@ -40,31 +31,18 @@ def _assumed_anchors(counts: Sequence[int]) -> list[Anchors]:
     return [pool[stop - count : stop] for stop, count in zip(stops, counts, strict=True)]
 
 
-def _yolo_layers(trace: Trace, indices: dict[Node, int], masks: Masks | None) -> list[Yolo]:
-    counts = [_USUAL_ANCHORS_PER_HEAD] * len(trace.heads)
-    if masks and len(masks) == len(counts) and all(masks):
-        counts = [len(mask) for mask in masks]
-    per_head = [head.anchors or () for head in trace.heads] if trace.decodes else _assumed_anchors(counts)
-    pool, pool_masks = anchors_and_masks(per_head)
-    layers = []
-    for head, mask in zip(trace.heads, pool_masks, strict=True):
-        per_anchor, rest = divmod(head.node.width, max(len(mask), 1))
-        if rest or per_anchor <= 5 or not mask:
-            raise MisfitError(
-                f"{trace.graph.path}: its output {head.variable} has {head.node.width} channels, which is not "
-                f"{len(mask)} anchors times 5 + classes. If it is a YOLO head, say with --masks how many anchors "
-                "each head has.",
-                500,
-            )
-        layers.append(Yolo((indices[head.node],), per_anchor - 5, pool, mask, head.scale_xy, place=head.variable))
-    return layers
+def _with_one_anchor_list(network: Network, decodes: bool) -> Network:
+    if not network.anchors:
+        return network
+    per_head = [head.layer.priors for head in network.heads]
+    return network.with_anchors(*anchors_and_masks(per_head if decodes else _assumed_anchors(list(map(len, per_head)))))
 
 
-def lift(trace: Trace, masks: Masks | None = None) -> Network:
-    """Return the network that a graph computes. `masks` tell the anchors of heads that the graph does not decode."""
-    nodes = ancestors(head.node for head in trace.heads)
+def lift(heads: Sequence[TracedHead], decodes: bool, name: str, keys: Mapping[str, str]) -> Network:
+    """Return the network that leads to these heads. `keys` holds the state dict's name for the graph's tensors."""
+    nodes = ancestors(source for head in heads for source in head.sources)
     readers = Counter(source for node in nodes for source in node.inputs)
-    readers.update(head.node for head in trace.heads)
+    readers.update(source for head in heads for source in head.sources)
     indices = {nodes[0]: IMAGE}
     layers: list[Layer] = []
     for node in nodes[1:]:
@@ -79,12 +57,14 @@ def lift(trace: Trace, masks: Masks | None = None) -> Network:
             indices[node] = len(layers)
             sources = tuple(indices[source] for source in node.inputs)
             layers.append(replace(node.layer, sources=sources, place=node.layer.place or f"layer {len(layers)}"))
-    layers += _yolo_layers(trace, indices, masks)
-    network = Network(tuple(layers), nodes[0].width, Path(trace.graph.path).name)
+    for head in heads:
+        sources = tuple(indices[source] for source in head.sources)
+        layers.append(replace(head.layer, sources=sources, place=f"the head of stride {head.stride}"))
+    network = _with_one_anchor_list(Network(tuple(layers), nodes[0].width, name), decodes)
     convolutions = [node for node in nodes if isinstance(node.layer, Conv)]
     aliases = {}
     for block, node in zip(network.blocks, convolutions, strict=True):
-        for part, name in block.names.items():
+        for part, tensor in block.names.items():
             variable = node.tensors.get(part)
-            aliases[name] = () if variable is None else (variable, trace.graph.keys.get(variable, variable))
+            aliases[tensor] = () if variable is None else (variable, keys.get(variable, variable))
     return replace(network, aliases=aliases)

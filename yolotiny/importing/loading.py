@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from yolotiny.errors import log
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import DEMO
+from yolotiny.importing.architectures import architectures_for
 from yolotiny.importing.binding import Binding, bind_any
-from yolotiny.importing.candidates import candidates
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.model.settings import Model, Origin
@@ -26,7 +26,7 @@ def load_model(source: PathLike, choices: Choices) -> Imported:
     """Read a checkpoint, find its network and choose its settings, or refuse it with the cause."""
     checkpoint = scan(source)
     checkpoint.require_sound()
-    binding = bind_any(candidates(checkpoint, choices.arch, choices.parsed_masks()), checkpoint)
+    binding = bind_any(architectures_for(checkpoint, choices.arch, choices.stated()), checkpoint)
     if source == DEMO and choices.labels is None:
         settings = choose_settings(binding, checkpoint, replace(choices, labels=packaged("demo/labels.txt")))
         settings = replace(settings, origins={**settings.origins, "labels": Origin.READ})

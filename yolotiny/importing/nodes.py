@@ -25,12 +25,14 @@ from yolotiny.model.activations import (
     tidy,
 )
 from yolotiny.model.blocks import Block, Part
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.kinds import Layer
 from yolotiny.model.layers import (
     WHOLE,
     Activate,
     AveragePool,
+    Bilinear,
     GlobalPool,
-    Layer,
     LayerError,
     MaxPool,
     Multiply,
@@ -40,7 +42,7 @@ from yolotiny.model.layers import (
     Tile,
     Upsample,
 )
-from yolotiny.model.walk import Operations
+from yolotiny.model.operations import Analysis
 
 _SEQUENCE = itertools.count()
 
@@ -180,12 +182,12 @@ def pooled(x: Node, pool: MaxPool | AveragePool) -> Node:
     return apply(replace(pool, zero_padded=pool.zero_padded and any(pool.pads)), x)
 
 
-def enlarged(x: Node, layer: Upsample | Tile) -> Node:
+def enlarged(x: Node, layer: Upsample | Bilinear | Tile) -> Node:
     """Return `x` on a larger grid."""
     return x if layer.factor == 1 else apply(layer, x)
 
 
-class NodeOperations(Operations[Node]):
+class NodeOperations(Analysis[Node]):
     """Turns a `Network` into nodes."""
 
     def conv(self, x: Node, block: Block) -> Node:
@@ -206,6 +208,12 @@ class NodeOperations(Operations[Node]):
 
     def upsample(self, x: Node, factor: int) -> Node:
         return enlarged(x, Upsample((), factor))
+
+    def bilinear(self, x: Node, layer: Bilinear) -> Node:
+        return enlarged(x, layer)
+
+    def composite(self, x: Node, layer: Composite, width: int, stride: int) -> Node:
+        return apply(layer, x)
 
     def tile(self, x: Node, factor: int) -> Node:
         return enlarged(x, Tile((), factor))

@@ -14,6 +14,7 @@ from yolotiny.errors import YolotinyError, gist, some
 from yolotiny.formats import archives
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format, SideFile
 from yolotiny.formats.damage import blame_transfer
+from yolotiny.formats.darknet import has_blank_version
 from yolotiny.formats.frozen import read_graph, read_named_records, read_record_file, with_graph
 from yolotiny.formats.kinds import (
     ARCHIVES,
@@ -31,8 +32,8 @@ from yolotiny.formats.pickles import read_pickle
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.pytorch import is_old_pytorch, pytorch_folder, read_old_pytorch, read_pytorch_zip
 from yolotiny.formats.tensor_files import read_npz, read_safetensors
-from yolotiny.importing.by_order import names_so_far
-from yolotiny.importing.deploy_configs import DEPLOY_CONFIG_NAMES
+from yolotiny.importing.checkpoints.by_order import names_so_far
+from yolotiny.importing.paddle.deploy_configs import DEPLOY_CONFIG_NAMES
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import PathLike, read_bytes
 from yolotiny.support.text import SMALL_TEXT_BYTES
@@ -183,7 +184,8 @@ def _single_file(file: Path, nesting: int) -> Checkpoint:
         return read_record_file(file, _name_by_place)
     data = read_bytes(file, MAX_CHECKPOINT_BYTES)
     if kind is Kind.DARKNET:
-        return Checkpoint(path, Format.DARKNET, darknet=data)
+        misread = f"{path} has a header of 20 bytes that says version 0.0, so Darknet itself would misread it."
+        return Checkpoint(path, Format.DARKNET, darknet=data, notes=[misread] if has_blank_version(data) else [])
     if kind in ARCHIVES:
         try:
             return _archive(data, path, kind, nesting)

@@ -7,15 +7,15 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor, is_optimizer_state
+from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
-from yolotiny.importing.by_order import names_so_far
-from yolotiny.importing.candidates import candidates, given_candidate
+from yolotiny.importing.checkpoints.by_order import names_so_far
 from yolotiny.importing.scanning import scan
 from yolotiny.support.files import PathLike
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 
-class Role(Word):
+class Role(StringEnum):
     """What a stored tensor is for."""
 
     PARAMETER = "parameter"
@@ -70,9 +70,11 @@ def survey(source: PathLike, arch: PathLike | None = None, *, partial: bool = Fa
     checkpoint = scan(source)
     if checkpoint.problems:
         return Survey(checkpoint, None, None)
-    given = [given_candidate(arch)] if arch is not None else None
+    given = [given_architecture(arch, weights=checkpoint)] if arch is not None else None
     try:
-        return Survey(checkpoint, bind_any(given or candidates(checkpoint, None), checkpoint, partial=partial), None)
+        return Survey(
+            checkpoint, bind_any(given or architectures_for(checkpoint, None), checkpoint, partial=partial), None
+        )
     except YolotinyError as misfit:
         return Survey(checkpoint, None, misfit)
 

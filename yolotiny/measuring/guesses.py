@@ -7,17 +7,15 @@ from itertools import permutations
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Placement, Preprocessing, Resize
+from yolotiny.model.partial_settings import parse_anchors
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
 from yolotiny.model.settings import Settings
-from yolotiny.model.stated import parse_anchors
-from yolotiny.predicting.decoding import detect
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
-from yolotiny.support.images import load_image
+from yolotiny.predicting.pipeline import RawResult
 from yolotiny.support.labels import spell_labels
 from yolotiny.support.overlap import ordered_map
 
@@ -71,7 +69,7 @@ def other_masks(settings: Settings) -> Iterator[Settings]:
     """Yield the heads' masks in each other order, and each mask moved along the anchors."""
     network = settings.network
     masks = network.masks
-    choices = list(permutations(masks)) if len(masks) <= 3 and len(set(map(len, masks))) == 1 else []
+    choices = list(permutations(masks)) if 0 < len(masks) <= 3 and len(set(map(len, masks))) == 1 else []
     for place, mask in enumerate(masks):
         for start in range(len(network.anchors) - len(mask) + 1):
             choices.append((*masks[:place], tuple(range(start, start + len(mask))), *masks[place + 1 :]))
@@ -90,36 +88,31 @@ def common_anchors(settings: Settings) -> Iterator[Settings]:
 
 def scaled_anchors(settings: Settings) -> Iterator[Settings]:
     """Yield the model's anchors as they would be for other input sizes."""
-    for scale in _ANCHOR_SCALES:
+    for scale in _ANCHOR_SCALES if settings.network.anchors else ():
         anchors = np.maximum(np.round(np.array(settings.network.anchors) * scale, 1), 0.1)
         if anchors.max() <= 3 * max(settings.size):
             yield replace(settings, network=settings.network.with_anchors(parse_anchors(anchors.tolist())))
 
 
-@dataclass(frozen=True)
-class _Run:
-    """One picture's raw heads, and where it lay on the canvas."""
-
-    heads: Heads
-    placement: Placement
-    width: int
-    height: int
+def other_formulas(settings: Settings) -> Iterator[Settings]:
+    """Yield each other formula for this kind of head, if the model's own was only assumed."""
+    network = settings.network
+    for name in network.first_head.formulas if "formula" in settings.assumed else ():
+        if name != network.formula:
+            yield replace(settings, network=network.with_formula(name))
 
 
-class Judge:
+class GuessEvaluator:
     """Detects and scores under any guess."""
 
     def __init__(self, engine: Engine, samples: Sequence[Sample]) -> None:
         self.engine = engine
         self.samples = samples
         # Anchors and labels change only the decoding, so the network runs once for each kind of input.
-        self._runs: dict[Preprocessing, list[_Run]] = {}
+        self._runs: dict[Preprocessing, list[RawResult]] = {}
 
-    def _run(self, steps: Preprocessing, sample: Sample) -> _Run:
-        pixels = load_image(sample.path)
-        canvas, placement = steps.fit(pixels)
-        heads = self.engine.next_backend().raw(steps.to_input(canvas[None]), streaming=True)
-        return _Run([head[0] for head in heads], placement, pixels.shape[1], pixels.shape[0])
+    def _run(self, steps: Preprocessing, sample: Sample) -> RawResult:
+        return RawResult.of(sample.path, steps, partial(self.engine.next_backend().raw, streaming=True))
 
     def detections(self, guess: Guess) -> list[Detections]:
         settings = for_scoring(guess.settings)
@@ -127,7 +120,7 @@ class Judge:
         if steps not in self._runs:
             self._runs[steps] = list(ordered_map(partial(self._run, steps), self.samples, self.engine.workers))
         meaning = np.array(guess.meaning)
-        found = (detect(run.heads, settings, run.placement, run.width, run.height) for run in self._runs[steps])
+        found = (run.detections(settings) for run in self._runs[steps])
         return [replace(one, class_ids=meaning[one.class_ids]) for one in found]
 
     def merit(self, found: list[Detections], part: slice = slice(None)) -> float:

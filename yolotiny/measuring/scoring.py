@@ -66,10 +66,10 @@ def score(samples: Sequence[Sample], found: Sequence[Detections], classes: int) 
         annotations = [{**entry, "id": number} for number, entry in enumerate(entries, 1)]
         return library.COCO({"images": images, "categories": categories, "annotations": annotations})
 
-    judge = library.COCOeval_faster(as_coco(truths), as_coco(guesses), "bbox", print_function=lambda *_: None)
-    judge.params.areaRng = [[0, 1e10]]
-    judge.params.areaRngLbl = ["all"]
-    judge.params.maxDets = [max([EVAL_MAX_BOXES, *map(len, found)])]
-    judge.evaluate()
-    judge.accumulate()
-    return Scores(np.asarray(judge.eval["precision"])[..., 0, 0])
+    evaluator = library.COCOeval_faster(as_coco(truths), as_coco(guesses), "bbox", print_function=lambda *_: None)
+    evaluator.params.areaRng = [[0, 1e10]]
+    evaluator.params.areaRngLbl = ["all"]
+    evaluator.params.maxDets = [max([EVAL_MAX_BOXES, *map(len, found)])]
+    evaluator.evaluate()
+    evaluator.accumulate()
+    return Scores(np.asarray(evaluator.eval["precision"])[..., 0, 0])

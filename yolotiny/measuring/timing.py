@@ -34,11 +34,11 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
         marks = [time.perf_counter()]
         picture = engine.load(path)
         marks.append(time.perf_counter())
-        fitted = engine.fit(picture)
+        canvas, framing = engine.fit(picture)
         marks.append(time.perf_counter())
-        cells = engine.cells(fitted, settings.score)
+        cells = engine.cells(canvas, settings.score)
         marks.append(time.perf_counter())
-        fitted.detections(cells, settings)
+        framing.detections(cells, settings)
         rows.append(np.diff([*marks, time.perf_counter()]))
     return np.array(rows[_WARM_UP_RUNS:]) * 1000
 

@@ -3,63 +3,56 @@
 Whatever handles them matches on `Activation` and ends in `assert_never`, so a new one fails mypy until it is handled.
 """
 
-from dataclasses import dataclass
-
+import msgspec
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Linear:
+class _Activation(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower):
+    """Stored with its class's name as its `kind`."""
+
+
+class Linear(_Activation, frozen=True):
     """x"""
 
 
-@dataclass(frozen=True)
-class Relu:
+class Relu(_Activation, frozen=True):
     """max(x, 0)"""
 
 
-@dataclass(frozen=True)
-class Leaky:
+class Leaky(_Activation, frozen=True):
     """x where it is positive, and slope * x elsewhere"""
 
     slope: float = 0.1
 
 
-@dataclass(frozen=True)
-class Relu6:
+class Relu6(_Activation, frozen=True):
     """clip(x, 0, 6)"""
 
 
-@dataclass(frozen=True)
-class HardSigmoid:
+class HardSigmoid(_Activation, frozen=True):
     """clip(slope * x + offset, 0, 1)"""
 
     slope: float
     offset: float
 
 
-@dataclass(frozen=True)
-class HardSwish:
+class HardSwish(_Activation, frozen=True):
     """x * clip(x / 6 + 0.5, 0, 1)"""
 
 
-@dataclass(frozen=True)
-class Sigmoid:
+class Sigmoid(_Activation, frozen=True):
     """1 / (1 + exp(-x))"""
 
 
-@dataclass(frozen=True)
-class Swish:
+class Swish(_Activation, frozen=True):
     """x * sigmoid(x)"""
 
 
-@dataclass(frozen=True)
-class Mish:
+class Mish(_Activation, frozen=True):
     """x * tanh(log(1 + exp(x)))"""
 
 
-@dataclass(frozen=True)
-class Scaled:
+class Scaled(_Activation, frozen=True):
     """gain * x + shift"""
 
     gain: float

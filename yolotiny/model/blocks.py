@@ -8,13 +8,13 @@ import numpy as np
 
 from yolotiny.model.layers import Conv
 from yolotiny.support.arrays import Shape
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 # A network's tensors, as float32, under the names that its blocks give them.
 Weights = Mapping[str, np.ndarray]
 
 
-class Part(Word):
+class Part(StringEnum):
     """The tensors that a block may have, in the order of a Darknet file."""
 
     BIAS = "bias"

@@ -18,6 +18,8 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.cfg_sections import Section, cfg_refusal, read_sections
+from yolotiny.model.heads.anchors import AnchorHead
+from yolotiny.model.kinds import Layer
 from yolotiny.model.layers import (
     IMAGE,
     NORM_EPSILON,
@@ -26,7 +28,6 @@ from yolotiny.model.layers import (
     Conv,
     Dropout,
     GlobalPool,
-    Layer,
     MaxPool,
     Multiply,
     Route,
@@ -34,12 +35,11 @@ from yolotiny.model.layers import (
     Slice,
     Tile,
     Upsample,
-    Yolo,
     keeps_grid,
 )
 from yolotiny.model.network import MAX_LAYERS, MAX_SIDE, Network
+from yolotiny.model.partial_settings import PartialSettings, spell_numbers
 from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
-from yolotiny.model.stated import Stated, spell_numbers
 
 _ACTIVATIONS: dict[str, Callable[[Section], Activation]] = {
     "linear": lambda _: Linear(),
@@ -63,9 +63,11 @@ class Cfg:
     """A network, and the settings that its text states."""
 
     network: Network
-    stated: Stated
+    stated: PartialSettings
     # A kind of suppression that it asks for, other than by plain IoU.
     nms_kind: str | None = None
+    # The settings that were only assumed when `convert` wrote it.
+    assumed: tuple[str, ...] = ()
 
 
 def _activation(section: Section, default: str | None = None) -> Activation:
@@ -109,17 +111,19 @@ def _pool(section: Section, sources: tuple[int], kind: type[MaxPool] | type[Aver
     return kind(sources, size, stride, padding, section.switch("zero_padded"))
 
 
-def _yolo(section: Section, sources: tuple[int]) -> Yolo:
+def _yolo(section: Section, sources: tuple[int]) -> AnchorHead:
     values = section.numbers("anchors", low=1e-3, high=1e5)
     count = section.integer("num", max(len(values) // 2, 1))
-    if len(values) != 2 * count:
+    if len(values) < 2 * count:
         raise section.refusal("anchors", f"anchors holds {len(values)} numbers; {count} anchors need {2 * count}")
-    return Yolo(
+    # Darknet reads the first `num` pairs and passes over the rest, and trained models rely on that.
+    values = values[: 2 * count]
+    return AnchorHead(
         sources,
         classes=section.integer("classes"),
         anchors=tuple(zip(values[::2], values[1::2], strict=True)),
         mask=tuple(section.integers("mask", spell_numbers(range(count)), low=0, high=count - 1)),
-        scale_xy=section.number("scale_x_y", 1, low=0.1, high=10),
+        scale_x_y=section.number("scale_x_y", 1, low=0.1, high=10),
         squared_sizes=section.switch("new_coords"),
     )
 
@@ -163,7 +167,7 @@ def _layer(section: Section, index: int) -> Layer:
 def _leave_logistic_to_decoding(layers: list[Layer], sections: list[Section]) -> None:
     """Take the logistic off the convolution before each `new_coords` head, so that every raw head holds logits."""
     for index, layer in enumerate(layers):
-        if not (isinstance(layer, Yolo) and layer.squared_sizes):
+        if not (isinstance(layer, AnchorHead) and layer.squared_sizes):
             continue
         source = layer.sources[0]
         conv = layers[source]
@@ -174,8 +178,8 @@ def _leave_logistic_to_decoding(layers: list[Layer], sections: list[Section]) ->
         layers[source] = replace(conv, activation=LINEAR)
 
 
-def _stated(net: Section) -> Stated:
-    stated = Stated(size=(net.integer("width", high=MAX_SIDE), net.integer("height", high=MAX_SIDE)))
+def _stated(net: Section) -> PartialSettings:
+    stated = PartialSettings(size=(net.integer("width", high=MAX_SIDE), net.integer("height", high=MAX_SIDE)))
     if "normalize" in net:
         stated = replace(stated, normalize=NORMALIZATIONS[net.option("normalize", NORMALIZATIONS)])
     if "pixel_mean" in net or "pixel_std" in net:
@@ -208,9 +212,9 @@ def parse_cfg(text: str, name: str) -> Cfg:
     nms_kind = None
     for index, section in enumerate(rest):
         layer = replace(_layer(section, index), place=f"line {section.line}")
-        if any(source != IMAGE and isinstance(layers[source], Yolo) for source in layer.sources):
+        if any(source != IMAGE and isinstance(layers[source], AnchorHead) for source in layer.sources):
             raise section.refusal("", "reading the output of a [yolo] layer is not supported")
-        if isinstance(layer, Yolo) and section.text("nms_kind", "default") != "default":
+        if isinstance(layer, AnchorHead) and section.text("nms_kind", "default") != "default":
             nms_kind = section.text("nms_kind")
         section.refuse_unused()
         layers.append(layer)
@@ -218,4 +222,5 @@ def parse_cfg(text: str, name: str) -> Cfg:
     planes = net.integer("channels", 3)
     if planes not in (1, 3):
         raise net.refusal("channels", f"channels={planes} is not supported; 1 and 3 are")
-    return Cfg(Network(tuple(layers), planes, name), _stated(net), nms_kind)
+    assumed = tuple(net.text("assumed", "").replace(",", " ").split())
+    return Cfg(Network(tuple(layers), planes, name), _stated(net), nms_kind, assumed)

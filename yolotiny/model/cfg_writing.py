@@ -1,5 +1,6 @@
 """Write a network down as a cfg, in Darknet's own keys wherever they can say it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from typing_extensions import assert_never
@@ -17,15 +18,19 @@ from yolotiny.model.activations import (
     Sigmoid,
     Swish,
 )
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.heads.anchors import AnchorHead
+from yolotiny.model.heads.head import Head
+from yolotiny.model.kinds import Layer
 from yolotiny.model.layers import (
     NORM_EPSILON,
     WHOLE,
     Activate,
     AveragePool,
+    Bilinear,
     Conv,
     Dropout,
     GlobalPool,
-    Layer,
     MaxPool,
     Multiply,
     Route,
@@ -33,12 +38,11 @@ from yolotiny.model.layers import (
     Slice,
     Tile,
     Upsample,
-    Yolo,
     keeps_grid,
 )
 from yolotiny.model.network import Network
+from yolotiny.model.partial_settings import PartialSettings, spell_anchors, spell_numbers
 from yolotiny.model.preprocessing import NORMALIZATIONS
-from yolotiny.model.stated import Stated, spell_anchors, spell_numbers
 
 _Entries = dict[str, object]
 # What Darknet itself would pass over or fail on.
@@ -106,21 +110,21 @@ def _pool_entries(pool: MaxPool | AveragePool) -> _Entries:
     return entries
 
 
-def _yolo_entries(yolo: Yolo) -> _Entries:
+def _yolo_entries(yolo: AnchorHead) -> _Entries:
     entries: _Entries = {
         "classes": yolo.classes,
         "anchors": spell_anchors(yolo.anchors),
         "num": len(yolo.anchors),
         "mask": spell_numbers(yolo.mask),
-        "scale_x_y": yolo.scale_xy,
+        "scale_x_y": yolo.scale_x_y,
     }
     if yolo.squared_sizes:
         entries["new_coords"] = 1
     return entries
 
 
-def layer_entries(layer: Layer) -> tuple[str, _Entries]:
-    """Return a layer's section and its keys, apart from those that name its sources."""
+def layer_entries(layer: Layer) -> tuple[str, _Entries] | None:
+    """Return a layer's section and its keys, apart from those that name its sources. None if a cfg cannot say it."""
     match layer:
         case Conv():
             return "convolutional", _conv_entries(layer)
@@ -146,8 +150,10 @@ def layer_entries(layer: Layer) -> tuple[str, _Entries]:
             return "activation", activation_entries(layer.activation)
         case Dropout():
             return "dropout", {"probability": layer.probability}
-        case Yolo():
-            return "yolo", _yolo_entries(layer)
+        case AnchorHead():
+            return ("yolo", _yolo_entries(layer)) if len(layer.sources) == 1 else None
+        case Bilinear() | Composite() | Head():
+            return None
         case _:
             assert_never(layer)
 
@@ -166,20 +172,29 @@ def _source_entries(layer: Layer, index: int) -> _Entries:
     return entries
 
 
+def beyond_cfg(network: Network) -> list[str]:
+    """Name each kind of layer in a network that a cfg cannot say."""
+    unsaid = [layer for layer in network.layers if layer_entries(layer) is None]
+    names = (f"{layer.title} heads" if isinstance(layer, Head) else layer.kind().replace("_", " ") for layer in unsaid)
+    return list(dict.fromkeys(names))
+
+
 def _sections(network: Network) -> list[tuple[str, _Entries]]:
-    logistic = {head.yolo.sources[0] for head in network.heads if head.yolo.squared_sizes}
+    logistic = {layer.sources[0] for layer in network.layers if isinstance(layer, AnchorHead) and layer.squared_sizes}
     sections = []
     for index, layer in enumerate(network.layers):
         if index in logistic and isinstance(layer, Conv):
             layer = replace(layer, activation=Sigmoid())
-        kind, entries = layer_entries(layer)
+        section = layer_entries(layer)
+        assert section, "callers ask `beyond_cfg` first"
+        kind, entries = section
         if isinstance(layer, Multiply) and network.strides[layer.sources[1]] != WHOLE:
             kind = "sam"
         sections.append((kind, _source_entries(layer, index) | entries))
     return sections
 
 
-def _net_entries(network: Network, stated: Stated) -> _Entries:
+def _net_entries(network: Network, stated: PartialSettings) -> _Entries:
     width, height = stated.size or (None, None)
     entries: _Entries = {"width": width, "height": height, "channels": network.planes}
     if stated.normalize and stated.normalize.name in NORMALIZATIONS:
@@ -197,10 +212,16 @@ def _net_entries(network: Network, stated: Stated) -> _Entries:
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def write_cfg(network: Network, stated: Stated) -> str:
-    """Return the cfg of a network, with the size and whatever else of `stated` a cfg can hold."""
+def write_cfg(network: Network, stated: PartialSettings, assumed: Sequence[str] = ()) -> str:
+    """Return the cfg of a network, with the size and whatever else of `stated` a cfg can hold.
+
+    `assumed` names the settings that nobody has confirmed.
+    """
+    net = _net_entries(network, stated)
+    if assumed:
+        net["assumed"] = ",".join(assumed)
     texts = []
-    for kind, entries in [("net", _net_entries(network, stated)), *_sections(network)]:
+    for kind, entries in [("net", net), *_sections(network)]:
         texts.append(f"[{kind}]\n" + "".join(f"{key}={value}\n" for key, value in entries.items()))
     return "\n".join(texts)
 

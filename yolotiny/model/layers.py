@@ -1,11 +1,16 @@
-"""The kinds of layer. Each owns its numbers, and the rules for its output's width and stride.
+"""The basic kinds of layer. Each owns its numbers, and the rules for its output's width and stride.
 
 A layer's *width* is its number of channels. Its *stride* is how many input pixels one of its cells spans.
 """
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Annotated
+
+from msgspec import Meta
 
 from yolotiny.model.activations import LINEAR, Activation
 
@@ -15,7 +20,8 @@ IMAGE = -1
 # The stride of a single cell that spans the whole picture, as after global pooling.
 WHOLE = Fraction(0)
 
-Anchors = tuple[tuple[float, float], ...]
+# A whole number that a stored layer must keep within these limits.
+Count = Annotated[int, Meta(ge=1, le=65536)]
 
 
 class LayerError(ValueError):
@@ -27,12 +33,41 @@ def keeps_grid(size: int, stride: int, padding: int) -> bool:
     return 0 < size - padding <= stride
 
 
+def grid_of(stride: int, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the rows and the columns of a grid, for an input's width and height. Its last cells may be partial."""
+    return math.ceil(size[1] / stride), math.ceil(size[0] / stride)
+
+
 @dataclass(frozen=True)
-class _Layer:
+class Side:
+    """In a shape: the rows or the columns of another tensor's grid, divided by a number."""
+
+    # 2 or 3, in [N, C, H, W].
+    axis: int
+    divisor: int
+
+    @classmethod
+    def rows(cls, divisor: int = 1) -> "Side":
+        return cls(2, divisor)
+
+    @classmethod
+    def columns(cls, divisor: int = 1) -> "Side":
+        return cls(3, divisor)
+
+
+@dataclass(frozen=True)
+class BaseLayer:
+    """What every layer has."""
+
     # The indices of the earlier layers that it reads.
     sources: tuple[int, ...]
     # Where it was written down, for messages: a line of a cfg, or an operator of a graph.
     place: str = field(default="", compare=False, kw_only=True)
+
+    @classmethod
+    def kind(cls) -> str:
+        """Return the name under which this kind is stored, such as `max_pool`. Renaming a class changes the format."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
     def output_width(self, widths: Sequence[int]) -> int:
         """Return the output's width, given that of each source."""
@@ -46,11 +81,11 @@ class _Layer:
 
 
 @dataclass(frozen=True)
-class Window(_Layer):
+class Window(BaseLayer):
     """A layer that slides a square window over its input."""
 
-    size: int
-    stride: int
+    size: Count
+    stride: Count
     # Cells added above and to the left. Those below and to the right follow from the rule that the grid is kept.
     padding: int
 
@@ -71,8 +106,8 @@ class Window(_Layer):
 class Conv(Window):
     """A convolution, then its bias and its batch norm if it has them, then its activation."""
 
-    filters: int
-    groups: int = 1
+    filters: Count
+    groups: Count = 1
     bias: bool = False
     batch_norm: bool = False
     epsilon: float = NORM_EPSILON
@@ -89,6 +124,11 @@ class Conv(Window):
         if widths[0] % self.groups or self.filters % self.groups:
             raise LayerError(f"groups={self.groups} must divide {widths[0]} input channels and {self.filters} filters")
         return self.filters
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether its window is centred on a cell. Then a side that the stride does not divide is rounded up."""
+        return self.size == 2 * self.padding + 1
 
     def is_depthwise(self, input_width: int) -> bool:
         """Say whether each channel has exactly one filter of its own."""
@@ -110,7 +150,7 @@ class AveragePool(Window):
 
 
 @dataclass(frozen=True)
-class GlobalPool(_Layer):
+class GlobalPool(BaseLayer):
     """The mean of each channel over the whole picture."""
 
     def output_stride(self, strides: Sequence[Fraction]) -> Fraction:
@@ -118,8 +158,8 @@ class GlobalPool(_Layer):
 
 
 @dataclass(frozen=True)
-class _Enlarging(_Layer):
-    factor: int
+class _Enlarging(BaseLayer):
+    factor: Count
 
     def output_stride(self, strides: Sequence[Fraction]) -> Fraction:
         if strides[0] == WHOLE:
@@ -133,15 +173,22 @@ class Upsample(_Enlarging):
 
 
 @dataclass(frozen=True)
+class Bilinear(_Enlarging):
+    """Linear interpolation along both axes, between the cells' middles or, with `align_corners`, the grid's corners."""
+
+    align_corners: bool = False
+
+
+@dataclass(frozen=True)
 class Tile(_Enlarging):
     """The whole grid repeated `factor` times along both axes, which some hand-built networks use for upsampling."""
 
 
 @dataclass(frozen=True)
-class Route(_Layer):
+class Route(BaseLayer):
     """The channels of its sources, joined. With `groups`, only that numbered share of each source."""
 
-    groups: int = 1
+    groups: Count = 1
     group: int = 0
 
     def output_width(self, widths: Sequence[int]) -> int:
@@ -151,7 +198,7 @@ class Route(_Layer):
 
 
 @dataclass(frozen=True)
-class Slice(_Layer):
+class Slice(BaseLayer):
     """The channels from `start` up to, but not including, `stop`."""
 
     start: int
@@ -164,14 +211,14 @@ class Slice(_Layer):
 
 
 @dataclass(frozen=True)
-class Shortcut(_Layer):
+class Shortcut(BaseLayer):
     """The sum of its sources, over the channels that each shares with the first, then its activation."""
 
     activation: Activation = LINEAR
 
 
 @dataclass(frozen=True)
-class Multiply(_Layer):
+class Multiply(BaseLayer):
     """The product of two sources. The second may be one cell for the whole picture, as in squeeze-excite."""
 
     def output_width(self, widths: Sequence[int]) -> int:
@@ -184,52 +231,26 @@ class Multiply(_Layer):
 
 
 @dataclass(frozen=True)
-class Activate(_Layer):
+class Activate(BaseLayer):
     """An activation on its own."""
 
     activation: Activation
 
 
 @dataclass(frozen=True)
-class Dropout(_Layer):
+class Dropout(BaseLayer):
     """Drops values in training, and does nothing otherwise."""
 
     probability: float
 
 
-@dataclass(frozen=True)
-class Yolo(_Layer):
-    """Marks its source as a raw head, and says how to decode it."""
-
-    classes: int
-    anchors: Anchors
-    # The places in `anchors` of those that this head uses.
-    mask: tuple[int, ...]
-    scale_xy: float = 1.0
-    # Whether a side is anchor * (2 * sigmoid(t))^2, as in Darknet's `new_coords`, and not anchor * exp(t).
-    squared_sizes: bool = False
-
-    def output_width(self, widths: Sequence[int]) -> int:
-        needed = len(self.mask) * (self.classes + 5)
-        if widths[0] != needed:
-            raise LayerError(
-                f"classes={self.classes} with {len(self.mask)} anchors needs filters={needed} in the layer before, "
-                f"not {widths[0]}"
-            )
-        return needed
-
-    def output_stride(self, strides: Sequence[Fraction]) -> Fraction:
-        if strides[0] == WHOLE:
-            raise LayerError("a head cannot follow global pooling")
-        return strides[0]
-
-
-Layer = (
+BasicLayer = (
     Conv
     | MaxPool
     | AveragePool
     | GlobalPool
     | Upsample
+    | Bilinear
     | Tile
     | Route
     | Slice
@@ -237,18 +258,4 @@ Layer = (
     | Multiply
     | Activate
     | Dropout
-    | Yolo
 )
-
-
-@dataclass(frozen=True)
-class Head:
-    """A `Yolo` layer with its place in the network."""
-
-    index: int
-    stride: int
-    yolo: Yolo
-
-    @property
-    def anchors(self) -> Anchors:
-        return tuple(self.yolo.anchors[slot] for slot in self.yolo.mask)

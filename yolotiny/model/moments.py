@@ -11,10 +11,12 @@ import numpy as np
 
 from yolotiny.model.activations import Activation
 from yolotiny.model.blocks import Block, Part, Weights
-from yolotiny.model.layers import AveragePool, MaxPool
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.layers import AveragePool, Bilinear, MaxPool
 from yolotiny.model.network import Network
 from yolotiny.model.numpy_ops import activate
-from yolotiny.model.walk import Operations, walk
+from yolotiny.model.operations import Analysis
+from yolotiny.model.walk import walk
 
 # Points and weights for integrating over a standard normal distribution.
 _POINTS = np.linspace(-4, 4, 41)[:, None]
@@ -47,7 +49,7 @@ def correlation(first: np.ndarray, second: np.ndarray) -> float:
         return float(first @ second / np.sqrt((first @ first) * (second @ second)))
 
 
-class _MomentOperations(Operations[Moments]):
+class _MomentOperations(Analysis[Moments]):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.inputs: dict[str, Moments] = {}
@@ -83,6 +85,12 @@ class _MomentOperations(Operations[Moments]):
 
     def upsample(self, x: Moments, factor: int) -> Moments:
         return x
+
+    def bilinear(self, x: Moments, layer: Bilinear) -> Moments:
+        return x
+
+    def composite(self, x: Moments, layer: Composite, width: int, stride: int) -> Moments:
+        return Moments.unknown(layer.output_width([width]))
 
     def tile(self, x: Moments, factor: int) -> Moments:
         return x

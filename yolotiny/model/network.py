@@ -6,16 +6,21 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 
+import numpy as np
+
 from yolotiny.errors import YolotinyError
 from yolotiny.model.blocks import Block
-from yolotiny.model.layers import IMAGE, WHOLE, Anchors, Conv, Head, Layer, LayerError, Yolo
+from yolotiny.model.heads.anchors import AnchorHead, Anchors, Masks, anchors_and_masks
+from yolotiny.model.heads.cells import CellDecoder
+from yolotiny.model.heads.head import Head, PlacedHead, TrainableHead
+from yolotiny.model.kinds import Layer
+from yolotiny.model.layers import IMAGE, WHOLE, Conv, LayerError, grid_of
 from yolotiny.support.arrays import Shape
 
 MAX_LAYERS = 1000
 MAX_SIDE = 4096
 MAX_VALUES = 400_000_000
 
-Masks = tuple[tuple[int, ...], ...]
 # For each tensor, the names that checkpoints may store it under. With none, it is not stored and is neutral.
 Aliases = Mapping[str, tuple[str, ...]]
 
@@ -42,8 +47,12 @@ class Network:
         if not self.heads:
             raise YolotinyError(f"{self.name} has no [yolo] section, so it detects nothing. Use a detector's cfg.")
         for head in self.heads:
-            if head.yolo.classes != self.classes:
-                raise self._refusal(head.yolo, f"classes={head.yolo.classes}, but another head has {self.classes}")
+            layer = head.layer
+            if layer.classes != self.classes:
+                raise self._refusal(layer, f"classes={layer.classes}, but another head has {self.classes}")
+            first = self.first_head
+            if (type(layer), layer.channels, layer.floor(0.5)) != (type(first), first.channels, first.floor(0.5)):
+                raise self._refusal(layer, "this head is of another kind than the coarsest")
         values = sum(math.prod(shape) for shape in self.shapes(unread=True).values())
         if values > MAX_VALUES:
             raise YolotinyError(f"{self.name} has {values:,} weights; the limit is {MAX_VALUES:,}. Check its filters.")
@@ -52,6 +61,8 @@ class Network:
         widths = {IMAGE: self.planes}
         strides = {IMAGE: Fraction(1)}
         for index, layer in enumerate(self.layers):
+            if not layer.sources or not all(source in widths for source in layer.sources):
+                raise self._refusal(layer, "this reads no layer, or one that does not come before it")
             try:
                 widths[index] = layer.output_width([widths[source] for source in layer.sources])
                 stride = layer.output_stride([strides[source] for source in layer.sources])
@@ -67,26 +78,59 @@ class Network:
         return YolotinyError(f"{self.name}, {layer.place}: {cause}. Correct it, or use another network.")
 
     @cached_property
-    def heads(self) -> tuple[Head, ...]:
+    def heads(self) -> tuple[PlacedHead, ...]:
         """The heads, coarsest first."""
         found = [
-            Head(index, int(self.strides[index]), layer)
+            PlacedHead(index, int(self.strides[index]), layer)
             for index, layer in enumerate(self.layers)
-            if isinstance(layer, Yolo)
+            if isinstance(layer, Head)
         ]
         return tuple(sorted(found, key=lambda head: -head.stride))
 
     @property
+    def first_head(self) -> Head:
+        """The coarsest head. The others are of the same kind, with the same parts in a row and the same floor."""
+        return self.heads[0].layer
+
+    @cached_property
+    def decoder(self) -> CellDecoder:
+        return CellDecoder(self.heads)
+
+    @property
     def classes(self) -> int:
-        return self.heads[0].yolo.classes
+        return self.first_head.classes
+
+    @property
+    def formula(self) -> str:
+        """How the heads are decoded: once, or for each head where they differ."""
+        formulas = [head.layer.formula for head in self.heads]
+        return formulas[0] if len(set(formulas)) == 1 else "; ".join(formulas)
+
+    @cached_property
+    def _anchors_and_masks(self) -> tuple[Anchors, Masks]:
+        heads = [head.layer for head in self.heads if isinstance(head.layer, AnchorHead)]
+        if len({head.anchors for head in heads}) == 1:
+            return heads[0].anchors, tuple(head.mask for head in heads)
+        return anchors_and_masks([head.priors for head in heads])
 
     @property
     def anchors(self) -> Anchors:
-        return self.heads[0].yolo.anchors
+        """One list for all heads, even where each has its own. It is empty for a kind of head without anchors."""
+        return self._anchors_and_masks[0]
 
     @property
     def masks(self) -> Masks:
-        return tuple(head.yolo.mask for head in self.heads)
+        return self._anchors_and_masks[1]
+
+    def trainable_heads(self, command: str) -> list[TrainableHead]:
+        """Return the heads, coarsest first, or refuse a kind that has no loss."""
+        heads = [head.layer for head in self.heads if isinstance(head.layer, TrainableHead)]
+        if not heads:
+            raise YolotinyError(
+                f"{self.name} has {self.first_head.title} heads, and `{command}` has no loss for that kind of head. "
+                "Train it in the framework that made it; `optimize` can still make it faster."
+            )
+        return heads
 
     @property
     def head_names(self) -> list[str]:
@@ -124,18 +168,34 @@ class Network:
         live = {block.index for block in self.live_blocks}
         return tuple(block for block in self.blocks if block.index not in live)
 
-    def _head_conv(self, head: Head) -> int:
-        """Return the index of the last convolution before a head."""
-        index = head.index
+    def _last_conv(self, index: int) -> int:
+        """Return the index of the last convolution at or before a layer."""
         while index != IMAGE and not isinstance(self.layers[index], Conv):
             index = self.layers[index].sources[0]
         return index
 
     @property
     def head_blocks(self) -> tuple[Block, ...]:
-        """The blocks whose width depends on the class count."""
-        last = {self._head_conv(head) for head in self.heads}
+        """The last block before each source of each head."""
+        last = {self._last_conv(source) for head in self.heads for source in head.layer.sources}
         return tuple(block for block in self.blocks if block.index in last)
+
+    def by_head_block(self, head: PlacedHead, values: np.ndarray) -> list[tuple[Block, np.ndarray]]:
+        """Share out one value for each of a head's channels among the blocks that make them."""
+        blocks = {block.index: block for block in self.blocks}
+        sources = head.layer.sources
+        shares = np.split(values, np.cumsum([self.widths[source] for source in sources])[:-1])
+        pairs = [(blocks.get(self._last_conv(source)), share) for source, share in zip(sources, shares, strict=True)]
+        return [(block, share) for block, share in pairs if block and block.conv.filters == len(share)]
+
+    def head_filters(self, classes: int) -> dict[int, int]:
+        """Return the filters that each of `head_blocks` needs for a class count, by layer index."""
+        filters: dict[int, int] = {}
+        for head in self.heads:
+            sources = head.layer.sources
+            _, widths = head.layer.with_classes(classes, [self.widths[source] for source in sources])
+            filters |= dict(zip(map(self._last_conv, sources), widths, strict=True))
+        return filters
 
     @property
     def backbone_end(self) -> int:
@@ -149,10 +209,24 @@ class Network:
         blocks = self.blocks if unread else self.live_blocks
         return {name: shape for block in blocks for name, shape in block.shapes.items()}
 
+    def _may_round_up(self, stride: Fraction) -> bool:
+        """Say whether the grid of this stride may end in partial cells, as PicoDet's coarsest does at 416 pixels."""
+        for index, layer in enumerate(self.layers):
+            reads = stride in (self.strides[source] for source in layer.sources)
+            writes = self.strides[index] == stride
+            if reads and self.strides[index] not in (stride, WHOLE):
+                return False
+            if writes and not reads and not (isinstance(layer, Conv) and layer.is_centred):
+                return False
+        return not self.first_head.needs_whole_cells
+
     @cached_property
     def size_step(self) -> int:
         """The number that input sides must be multiples of."""
-        return math.lcm(*(int(stride) for stride in self.strides.values() if stride != WHOLE))
+        strides = sorted(set(self.strides.values()) - {WHOLE})
+        if len(self.heads) > 1 and self._may_round_up(strides[-1]):
+            strides.pop()
+        return math.lcm(*map(int, strides))
 
     def check_size(self, width: int, height: int) -> None:
         """Refuse an input size that the strides do not divide, naming the nearest that work."""
@@ -170,7 +244,7 @@ class Network:
     def cells(self, index: int, width: int, height: int) -> int:
         """Count the cells of a layer's grid at this input size."""
         stride = int(self.strides[index])
-        return width * height // stride**2 if stride else 1
+        return math.prod(grid_of(stride, (width, height))) if stride else 1
 
     def flops(self, width: int, height: int) -> int:
         """Count the multiplications and additions in the live convolutions, for one image."""
@@ -182,14 +256,12 @@ class Network:
     def resized(self, filters: Mapping[int, int], classes: int | None = None) -> "Network":
         """Change widths, by layer index. Heads follow `classes`, and depthwise layers their input."""
         classes = classes or self.classes
-        wanted = dict(filters)
-        for head in self.heads:
-            wanted[self._head_conv(head)] = len(head.yolo.mask) * (classes + 5)
+        wanted = {**filters, **self.head_filters(classes)}
         layers: list[Layer] = []
         widths = {IMAGE: self.planes}
         for index, layer in enumerate(self.layers):
             inputs = [widths[source] for source in layer.sources]
-            if isinstance(layer, Yolo):
+            if isinstance(layer, Head):
                 layer = replace(layer, classes=classes)
             elif isinstance(layer, Conv) and layer.is_depthwise(self.widths[layer.sources[0]]):
                 layer = replace(layer, filters=inputs[0], groups=inputs[0])
@@ -202,28 +274,45 @@ class Network:
             layers.append(layer)
         return replace(self, layers=tuple(layers))
 
-    def with_anchors(
-        self,
-        anchors: Anchors | None = None,
-        masks: Sequence[Sequence[int]] | None = None,
-        scales: Sequence[float] | None = None,
-    ) -> "Network":
-        """Return this network with other anchors, or other masks or `scale_x_y` for each head, coarsest first."""
+    def with_heads(self, heads: Sequence[Head]) -> "Network":
+        """Return this network with other heads on the same sources, coarsest first."""
+        layers = list(self.layers)
+        for old, new in zip(self.heads, heads, strict=True):
+            layers[old.index] = replace(new, sources=old.layer.sources, place=old.layer.place)
+        return replace(self, layers=tuple(layers))
+
+    def with_formula(self, name: str) -> "Network":
+        """Return this network with its heads decoded by a named formula."""
+        formulas = self.first_head.formulas
+        if name not in formulas:
+            raise YolotinyError(
+                f"The formula {name} does not suit {self.name}, which has {self.first_head.title} heads. "
+                f"Use one of: {', '.join(formulas)}."
+            )
+        return self.with_heads([replace(head.layer, **formulas[name]) for head in self.heads])
+
+    def with_anchors(self, anchors: Anchors | None = None, masks: Sequence[Sequence[int]] | None = None) -> "Network":
+        """Return this network with other anchors, or other masks for each head, coarsest first."""
+        pool = anchors or self.anchors
+        chosen = self.masks if masks is None else tuple(map(tuple, masks))
+        heads = [head.layer for head in self.heads if isinstance(head.layer, AnchorHead)]
+        if not heads:
+            raise YolotinyError(
+                f"{self.name} has {self.first_head.title} heads, which have no anchors. "
+                "Leave out --anchors and --masks."
+            )
         counts = [len(mask) for mask in self.masks]
-        if masks is not None and [len(mask) for mask in masks] != counts:
+        if [len(mask) for mask in chosen] != counts:
             raise YolotinyError(
                 f"The masks do not fit {self.name}, whose heads have {counts} anchors, coarsest first. "
                 'Give one group for each head, such as "3,4,5;0,1,2".'
             )
-        layers = list(self.layers)
-        for number, head in enumerate(self.heads):
-            pool = anchors or head.yolo.anchors
-            mask = tuple(masks[number]) if masks else head.yolo.mask
+        for mask in chosen:
             if not all(0 <= slot < len(pool) for slot in mask):
                 raise YolotinyError(
                     f"The mask {','.join(map(str, mask))} needs anchors beyond the {len(pool)} there are. "
                     "Masks count from 0: give more anchors or other masks."
                 )
-            scale = scales[number] if scales else head.yolo.scale_xy
-            layers[head.index] = replace(head.yolo, anchors=pool, mask=mask, scale_xy=scale)
-        return replace(self, layers=tuple(layers))
+        return self.with_heads(
+            [replace(head, anchors=pool, mask=mask) for head, mask in zip(heads, chosen, strict=True)]
+        )

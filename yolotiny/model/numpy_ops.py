@@ -20,10 +20,11 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.blocks import Block, Part, Weights
-from yolotiny.model.layers import AveragePool, Conv, MaxPool, Window
+from yolotiny.model.layers import AveragePool, Bilinear, Conv, MaxPool, Window
 from yolotiny.model.network import Network
-from yolotiny.model.walk import Operations, walk
-from yolotiny.support.arrays import sigmoid
+from yolotiny.model.operations import Operations, Sides, fixed_sides
+from yolotiny.model.walk import walk
+from yolotiny.support.arrays import sigmoid, softmax
 
 # Is shown a block, and its output before the activation.
 Observer = Callable[[Block, np.ndarray], None]
@@ -75,6 +76,14 @@ def activate(x: np.ndarray, activation: Activation) -> np.ndarray:
             assert_never(activation)
 
 
+def _interpolation_matrix(cells: int, layer: Bilinear) -> np.ndarray:
+    """Return the weight of each of a side's cells in each cell of the enlarged side."""
+    count = cells * layer.factor
+    places = np.linspace(0, cells - 1, count) if layer.align_corners else (np.arange(count) + 0.5) / layer.factor - 0.5
+    distances = np.abs(places.clip(0, cells - 1)[:, None] - np.arange(cells))
+    return np.maximum(1 - distances, 0).astype(np.float32)
+
+
 class NumpyOperations(Operations[np.ndarray]):
     """Computes on arrays of shape [N, C, H, W]."""
 
@@ -113,6 +122,10 @@ class NumpyOperations(Operations[np.ndarray]):
     def upsample(self, x: np.ndarray, factor: int) -> np.ndarray:
         return x.repeat(factor, 2).repeat(factor, 3)
 
+    def bilinear(self, x: np.ndarray, layer: Bilinear) -> np.ndarray:
+        down, across = (_interpolation_matrix(cells, layer) for cells in x.shape[2:])
+        return down @ x @ across.T
+
     def tile(self, x: np.ndarray, factor: int) -> np.ndarray:
         return np.tile(x, (1, 1, factor, factor))
 
@@ -127,6 +140,18 @@ class NumpyOperations(Operations[np.ndarray]):
 
     def multiply(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return x * y
+
+    def reshape(self, x: np.ndarray, shape: Sides, like: np.ndarray | None = None) -> np.ndarray:
+        return x.reshape(len(x), *fixed_sides(shape, () if like is None else like.shape))
+
+    def transpose(self, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+        return x.transpose(0, *(axis + 1 for axis in axes))
+
+    def matmul(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return x @ y
+
+    def softmax(self, x: np.ndarray) -> np.ndarray:
+        return softmax(x)
 
 
 def forward(

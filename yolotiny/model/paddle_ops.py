@@ -1,6 +1,5 @@
 """The network in Paddle's functional API, for static graphs and for training."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -20,19 +19,12 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.blocks import Block, Part
-from yolotiny.model.layers import AveragePool, Head, MaxPool, Window
-from yolotiny.model.walk import Operations
+from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Side, Window
+from yolotiny.model.operations import Operations, Sides
 from yolotiny.support.extras import require
 
 # A Paddle tensor, or a variable of a static graph.
 PaddleTensor = Any
-# Paddle's YOLO operators take whole anchors. They use only anchor / stride, so both are scaled up by this.
-ANCHOR_UNITS = 1000
-
-
-def whole_anchors(anchors: Sequence[tuple[float, float]]) -> list[int]:
-    """Spell anchors for Paddle's YOLO operators, in `ANCHOR_UNITS`."""
-    return [round(side * ANCHOR_UNITS) for anchor in anchors for side in anchor]
 
 
 def _padding(window: Window) -> int | list[int]:
@@ -50,18 +42,18 @@ class PaddleOperations(Operations[PaddleTensor]):
         self.tensors = tensors
         self.learning = learning
 
-    def _elementwise(self, function: Any, operator: str, *inputs: PaddleTensor, **attributes: float) -> PaddleTensor:
+    def operator(self, function: Any, kind: str, *inputs: PaddleTensor, **attributes: object) -> PaddleTensor:
         """Call `function`, or append its operator to a ProgramDesc, for which Paddle 3.3 has dropped some functions."""
         if self.paddle.in_dynamic_mode() or self.paddle.framework.in_pir_mode():
             return function(*inputs)
         block = inputs[0].block
-        result = block.create_var(name=self.paddle.utils.unique_name.generate(operator), dtype=inputs[0].dtype)
+        result = block.create_var(name=self.paddle.utils.unique_name.generate(kind), dtype=inputs[0].dtype)
         slots = dict(zip(("X", "Y"), inputs, strict=False))
-        block.append_op(type=operator, inputs=slots, outputs={"Out": result}, attrs=attributes)
+        block.append_op(type=kind, inputs=slots, outputs={"Out": result}, attrs=attributes)
         return result
 
     def _softplus(self, x: PaddleTensor) -> PaddleTensor:
-        return self._elementwise(self.functional.softplus, "softplus", x, beta=1.0, threshold=20.0)
+        return self.operator(self.functional.softplus, "softplus", x, beta=1.0, threshold=20.0)
 
     def convolve(self, x: PaddleTensor, kernel: PaddleTensor, bias: PaddleTensor | None, block: Block) -> PaddleTensor:
         """Apply a block's kernel and bias."""
@@ -93,12 +85,12 @@ class PaddleOperations(Operations[PaddleTensor]):
             case HardSwish():
                 return functional.hardswish(x)
             case Sigmoid():
-                return self._elementwise(functional.sigmoid, "sigmoid", x)
+                return self.operator(functional.sigmoid, "sigmoid", x)
             case Swish():
                 return functional.swish(x)
             case Mish():
                 # Not every reader of Paddle's graphs has its `mish` operator.
-                return self.multiply(x, self._elementwise(self.paddle.tanh, "tanh", self._softplus(x)))
+                return self.multiply(x, self.operator(self.paddle.tanh, "tanh", self._softplus(x)))
             case Scaled(gain, shift):
                 return self.paddle.scale(x, gain, shift)
             case _:
@@ -124,6 +116,11 @@ class PaddleOperations(Operations[PaddleTensor]):
     def upsample(self, x: PaddleTensor, factor: int) -> PaddleTensor:
         return self.functional.interpolate(x, scale_factor=factor, mode="nearest")
 
+    def bilinear(self, x: PaddleTensor, layer: Bilinear) -> PaddleTensor:
+        return self.functional.interpolate(
+            x, scale_factor=layer.factor, mode="bilinear", align_corners=layer.align_corners
+        )
+
     def tile(self, x: PaddleTensor, factor: int) -> PaddleTensor:
         return self.paddle.tile(x, [1, 1, factor, factor])
 
@@ -137,21 +134,29 @@ class PaddleOperations(Operations[PaddleTensor]):
         return self.paddle.add(x, y)
 
     def multiply(self, x: PaddleTensor, y: PaddleTensor) -> PaddleTensor:
-        return self._elementwise(self.paddle.multiply, "elementwise_mul", x, y, axis=-1)
+        return self.operator(self.paddle.multiply, "elementwise_mul", x, y, axis=-1)
 
     def dropout(self, x: PaddleTensor, probability: float) -> PaddleTensor:
         return self.functional.dropout(x, probability) if self.learning else x
 
-    def with_exponent_sizes(self, output: PaddleTensor, head: Head) -> PaddleTensor:
-        """Return a raw head as Paddle's YOLO operators expect it, with each side as anchor * exp(t)."""
-        if not head.yolo.squared_sizes:
-            return output
-        per_anchor = 5 + head.yolo.classes
-        parts = []
-        for start in range(0, len(head.anchors) * per_anchor, per_anchor):
-            sizes = self.channels(output, start + 2, start + 4)
-            # log((2 * sigmoid(t))^2) = 2 * log(2) - 2 * softplus(-t)
-            exponents = self.paddle.scale(self._softplus(self.paddle.scale(sizes, -1.0)), -2.0, 2 * math.log(2))
-            centres = self.channels(output, start, start + 2)
-            parts += [centres, exponents, self.channels(output, start + 4, start + per_anchor)]
-        return self.concat(parts)
+    def reshape(self, x: PaddleTensor, shape: Sides, like: PaddleTensor | None = None) -> PaddleTensor:
+        def length(side: int | Side) -> int | PaddleTensor:
+            if not isinstance(side, Side):
+                return side
+            assert like is not None
+            if like.shape[side.axis] > 0:
+                return like.shape[side.axis] // side.divisor
+            cells = self.paddle.slice(self.paddle.shape(like), [0], [side.axis], [side.axis + 1])
+            return cells // side.divisor if side.divisor > 1 else cells
+
+        # A side of 0 keeps the batch.
+        return self.paddle.reshape(x, [0, *map(length, shape)])
+
+    def transpose(self, x: PaddleTensor, axes: Sequence[int]) -> PaddleTensor:
+        return self.paddle.transpose(x, [0, *(axis + 1 for axis in axes)])
+
+    def matmul(self, x: PaddleTensor, y: PaddleTensor) -> PaddleTensor:
+        return self.operator(self.paddle.matmul, "matmul_v2", x, y, trans_x=False, trans_y=False)
+
+    def softmax(self, x: PaddleTensor) -> PaddleTensor:
+        return self.operator(self.functional.softmax, "softmax", x, axis=-1)

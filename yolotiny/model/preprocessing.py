@@ -10,28 +10,28 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.model.activations import tidy
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 GREY = 128
 # The shares of red, green and blue in a one-channel input: exactly those of OpenCV.
 GREY_WEIGHTS = (9798 / 32768, 19235 / 32768, 3735 / 32768)
 
 
-class Resize(Word):
+class Resize(StringEnum):
     """How a picture is brought to the input size: whole and centred on grey, or stretched to fill it."""
 
     LETTERBOX = "letterbox"
     STRETCH = "stretch"
 
 
-class Channels(Word):
+class Channels(StringEnum):
     """The order in which the network takes the colours."""
 
     RGB = "rgb"
     BGR = "bgr"
 
 
-class Interpolation(Word):
+class Interpolation(StringEnum):
     """How pixels are resampled, in the order of OpenCV's codes."""
 
     NEAREST = "nearest"
@@ -95,6 +95,12 @@ class Placement:
         """Move boxes from the canvas onto a source of this size, and clip them to it."""
         offset, scale = self._offset_and_scale(width, height)
         return np.minimum(np.maximum((boxes - offset) / scale, 0), np.array([width, height] * 2, np.float32))
+
+    def clipped(self, boxes: np.ndarray) -> np.ndarray:
+        """Clip boxes on the canvas to the image."""
+        low = np.array([self.left, self.top] * 2, np.float32)
+        high = np.array([self.left + self.width, self.top + self.height] * 2, np.float32)
+        return np.minimum(np.maximum(boxes, low), high)
 
     def to_canvas(self, boxes: np.ndarray, width: int, height: int) -> np.ndarray:
         """Move boxes from a source of this size onto the canvas."""

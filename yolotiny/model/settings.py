@@ -1,24 +1,21 @@
 """Everything about a model that its weights do not store, each with its origin; and the whole `Model`."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from yolotiny.errors import YolotinyError, at_least, fraction
+from yolotiny.errors import at_least, fraction
 from yolotiny.model.blocks import Part, Weights
-from yolotiny.model.cfg import parse_cfg
-from yolotiny.model.cfg_writing import write_cfg
 from yolotiny.model.layers import NORM_EPSILON, Conv
 from yolotiny.model.network import Network
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
-from yolotiny.model.stated import Stated, spell_anchors, spell_masks, spell_numbers
-from yolotiny.support.words import Word
+from yolotiny.model.partial_settings import PartialSettings, spell_anchors, spell_masks, spell_numbers
+from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing
+from yolotiny.support.string_enum import StringEnum
 
 DEFAULT_MAX_BOXES = 300
 
 
-class Origin(Word):
+class Origin(StringEnum):
     """Where a setting came from: the user, a file, the weights, or a default that nobody confirmed."""
 
     GIVEN = "given"
@@ -37,6 +34,8 @@ class Settings:
     score: float
     nms: float
     max_boxes: int = DEFAULT_MAX_BOXES
+    # Whether boxes are clipped to the image before NMS, as Paddle's `yolo_box` does, and not only after it.
+    clip_before_nms: bool = False
     # By the name of each setting's flag.
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
     # For each setting that was read, the name of the file that stated it.
@@ -67,14 +66,14 @@ class Settings:
             max_boxes=self.max_boxes if max_boxes is None else max_boxes,
         )
 
-    def stated(self) -> Stated:
+    def stated(self) -> PartialSettings:
         """Return every setting, as a source of settings for another freeze."""
         steps = self.preprocessing
-        return Stated(
+        return PartialSettings(
             labels=self.labels,
             size=self.size,
-            anchors=self.network.anchors,
-            masks=self.network.masks,
+            anchors=self.network.anchors or None,
+            masks=self.network.masks or None,
             normalize=steps.normalize,
             channels=steps.channels,
             resize=steps.resize,
@@ -82,7 +81,14 @@ class Settings:
             score=self.score,
             nms=self.nms,
             max_boxes=self.max_boxes,
+            formula=self.network.formula,
+            clip_before_nms=self.clip_before_nms or None,
         )
+
+    @property
+    def assumed(self) -> list[str]:
+        """The names of the settings that nobody has confirmed."""
+        return [name for name, origin in self.origins.items() if origin is Origin.ASSUMED]
 
     def spelled(self) -> dict[str, str]:
         """Return each setting as `freeze` takes it on the command line."""
@@ -90,10 +96,12 @@ class Settings:
         normalization = {"normalize": steps.normalize.name}
         if steps.normalize.name not in NORMALIZATIONS:
             normalization = {"mean": spell_numbers(steps.normalize.mean), "std": spell_numbers(steps.normalize.std)}
+        network = self.network
+        anchors = {"anchors": spell_anchors(network.anchors), "masks": spell_masks(network.masks)}
         return {
             "size": f"{steps.width}x{steps.height}",
-            "anchors": spell_anchors(self.network.anchors),
-            "masks": spell_masks(self.network.masks),
+            **(anchors if network.anchors else {}),
+            "formula": network.formula,
             **normalization,
             "channels": steps.channels.value,
             "resize": steps.resize.value,
@@ -101,67 +109,6 @@ class Settings:
             "score": f"{self.score:g}",
             "nms": f"{self.nms:g}",
         }
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the settings as a manifest and a training checkpoint record them."""
-        steps = self.preprocessing
-        return {
-            "architecture": re.split(r"[/\\]", self.network.name)[-1],
-            "labels": list(self.labels),
-            "anchors": [list(anchor) for anchor in self.network.anchors],
-            "masks": [list(mask) for mask in self.network.masks],
-            "preprocessing": {
-                "width": steps.width,
-                "height": steps.height,
-                "resize": steps.resize.value,
-                "interpolation": steps.interpolation.value,
-                "normalize": steps.normalize.name,
-                "mean": list(steps.normalize.mean),
-                "std": list(steps.normalize.std),
-                "channels": steps.channels.value,
-            },
-            "thresholds": {"score": self.score, "nms": self.nms, "max_boxes": self.max_boxes},
-            "origins": {name: origin.value for name, origin in self.origins.items()},
-            "read_from": dict(self.read_from),
-            "network": write_cfg(self.network, Stated(size=self.size)),
-            "aliases": {name: list(others) for name, others in self.network.aliases.items()},
-        }
-
-    @classmethod
-    def from_json(cls, record: Any) -> "Settings":
-        """Read what `to_json` wrote. Raises ValueError for anything else."""
-        try:
-            aliases = {name: tuple(map(str, others)) for name, others in record["aliases"].items()}
-            network = replace(parse_cfg(record["network"], str(record["architecture"])).network, aliases=aliases)
-            labels = tuple(map(str, record["labels"]))
-            if len(labels) != network.classes:
-                raise ValueError("the labels do not fit the network")
-            return cls(
-                network,
-                labels,
-                _preprocessing(record["preprocessing"], network.planes),
-                **record["thresholds"],
-                origins={name: Origin(origin) for name, origin in record["origins"].items()},
-                read_from=dict(record["read_from"]),
-            )
-        except KeyError as error:
-            raise ValueError(f"{error} is missing") from error
-        except (TypeError, AttributeError, YolotinyError) as error:
-            raise ValueError(str(error)) from error
-
-
-def _preprocessing(record: Any, planes: int) -> Preprocessing:
-    if not isinstance(record["width"], int) or not isinstance(record["height"], int):
-        raise ValueError("the size is not in whole pixels")
-    return Preprocessing(
-        record["width"],
-        record["height"],
-        Resize(record["resize"]),
-        Normalization.of(record["mean"], record["std"]),
-        Channels(record["channels"]),
-        planes,
-        Interpolation(record["interpolation"]),
-    )
 
 
 @dataclass(frozen=True)

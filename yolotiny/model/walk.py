@@ -1,17 +1,18 @@
-"""The one walk over a network. NumPy, Paddle, each writer and each analysis supply the operations."""
+"""The one walk over a network."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from typing_extensions import assert_never
 
-from yolotiny.model.activations import Activation
 from yolotiny.model.blocks import Block
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.heads.head import Head
 from yolotiny.model.layers import (
     IMAGE,
     Activate,
     AveragePool,
+    Bilinear,
     Conv,
     Dropout,
     GlobalPool,
@@ -22,54 +23,11 @@ from yolotiny.model.layers import (
     Slice,
     Tile,
     Upsample,
-    Yolo,
 )
 from yolotiny.model.network import Network
+from yolotiny.model.operations import Operations
 
 T = TypeVar("T")
-
-
-class Operations(ABC, Generic[T]):
-    """What a walk needs. `T` stands for a layer's output: an array, a framework's tensor, or a name in a graph."""
-
-    @abstractmethod
-    def conv(self, x: T, block: Block) -> T:
-        """Apply a convolution with its bias and batch norm, but not its activation."""
-
-    @abstractmethod
-    def activate(self, x: T, activation: Activation) -> T: ...
-
-    @abstractmethod
-    def max_pool(self, x: T, pool: MaxPool) -> T: ...
-
-    @abstractmethod
-    def average_pool(self, x: T, pool: AveragePool) -> T: ...
-
-    @abstractmethod
-    def global_pool(self, x: T) -> T: ...
-
-    @abstractmethod
-    def upsample(self, x: T, factor: int) -> T: ...
-
-    @abstractmethod
-    def tile(self, x: T, factor: int) -> T: ...
-
-    @abstractmethod
-    def concat(self, parts: list[T]) -> T: ...
-
-    @abstractmethod
-    def channels(self, x: T, start: int, stop: int) -> T: ...
-
-    @abstractmethod
-    def add(self, x: T, y: T) -> T: ...
-
-    @abstractmethod
-    def multiply(self, x: T, y: T) -> T:
-        """Multiply `x` by `y`, which has the same grid or a single cell."""
-
-    def dropout(self, x: T, probability: float) -> T:
-        """Do nothing, except in training."""
-        return x
 
 
 def _route(ops: Operations[T], route: Route, inputs: list[T], widths: list[int]) -> T:
@@ -112,6 +70,8 @@ def _apply(network: Network, ops: Operations[T], index: int, inputs: list[T], bl
             return ops.global_pool(x)
         case Upsample():
             return ops.upsample(x, layer.factor)
+        case Bilinear():
+            return ops.bilinear(x, layer)
         case Tile():
             return ops.tile(x, layer.factor)
         case Route():
@@ -126,8 +86,10 @@ def _apply(network: Network, ops: Operations[T], index: int, inputs: list[T], bl
             return ops.activate(x, layer.activation)
         case Dropout():
             return ops.dropout(x, layer.probability)
-        case Yolo():
-            return x
+        case Composite():
+            return ops.composite(x, layer, widths[0], int(network.strides[layer.sources[0]]))
+        case Head():
+            return ops.concat(inputs) if len(inputs) > 1 else x
         case _:
             assert_never(layer)
 

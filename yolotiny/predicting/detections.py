@@ -8,7 +8,7 @@ import numpy as np
 from yolotiny.errors import YolotinyError
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.support.extras import require
-from yolotiny.support.images import MAX_PIXELS, ImageLike, load_picture
+from yolotiny.support.images import MAX_PIXELS, ImageLike, load_with_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Detections:
 
     def _on(self, image: ImageLike) -> tuple[np.ndarray, np.ndarray]:
         """Load the source, or a resized copy of it, and return its pixels and the boxes on them."""
-        pixels = load_picture(image, most_pixels=max(MAX_PIXELS, self.width * self.height)).pixels
+        pixels = load_with_size(image, most_pixels=max(MAX_PIXELS, self.width * self.height)).pixels
         return pixels, self.boxes * np.tile([pixels.shape[1] / self.width, pixels.shape[0] / self.height], 2)
 
     def plot(self, image: ImageLike) -> np.ndarray:

@@ -13,14 +13,13 @@ from yolotiny.backends.selection import select
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.exporting.model_formats import formats_of
-from yolotiny.model.cells import Cells, objectness_floor
-from yolotiny.model.preprocessing import Placement
+from yolotiny.model.heads.cells import Cells
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.card_decoding import card_decoder
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
-from yolotiny.predicting.decoding import decode_cells, placed
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.images import ImageLike, Picture, load_picture
+from yolotiny.predicting.gpu_decoding import gpu_decoder
+from yolotiny.predicting.pipeline import Framing, fit_image
+from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.overlap import batches, ordered_map
 
@@ -36,20 +35,6 @@ class EngineChoices:
     precision: str = "auto"
     threads: int | None = None
     reduced_decode: bool = False
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A picture on the network's canvas, and the size of its source."""
-
-    canvas: np.ndarray
-    placement: Placement
-    width: int
-    height: int
-
-    def detections(self, cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Detections:
-        """Turn the network's answer for this canvas into boxes on the source."""
-        return placed(decode_cells(cells, settings, rules), settings, self.placement, self.width, self.height)
 
 
 def _runs(images: Iterable[ImageLike], workers: int) -> Iterator[Sequence[ImageLike]]:
@@ -98,40 +83,43 @@ class Engine:
         """Return the backend whose turn it is, which spreads the work over several cards."""
         return next(self._turns)
 
-    def load(self, image: ImageLike) -> Picture:
-        return load_picture(image, self._needed)
+    def load(self, image: ImageLike) -> LoadedImage:
+        return load_with_size(image, self._needed)
 
-    def fit(self, picture: Picture) -> Fitted:
-        canvas, placement = self.settings.preprocessing.fit(picture.pixels, self._trim_to)
-        return Fitted(canvas, placement, picture.width, picture.height)
+    def fit(self, image: LoadedImage) -> tuple[np.ndarray, Framing]:
+        return fit_image(image, self.settings.preprocessing, self._trim_to)
 
     def detect_together(
-        self, pictures: Sequence[Picture], settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
+        self,
+        images: Sequence[LoadedImage],
+        settings: Settings,
+        rules: ClassRules = ANY_CLASS,
+        *,
+        streaming: bool = False,
     ) -> list[Detections]:
-        """Detect in several pictures. Those with a canvas of the same size go through the network as one batch."""
-        fitted = [self.fit(picture) for picture in pictures]
-        floor = objectness_floor(rules.lowest_score(settings))
+        """Detect in several images. Those with a canvas of the same size go through the network as one batch."""
+        canvases, framings = zip(*map(self.fit, images), strict=True)
+        score = rules.lowest_score(settings)
         found: dict[int, Detections] = {}
-        for shape in {one.canvas.shape for one in fitted}:
-            places = [place for place, one in enumerate(fitted) if one.canvas.shape == shape]
-            canvases = np.stack([fitted[place].canvas for place in places])
-            all_cells = self.next_backend().likely_cells(canvases, floor, streaming=streaming)
+        for shape in {canvas.shape for canvas in canvases}:
+            places = [place for place, canvas in enumerate(canvases) if canvas.shape == shape]
+            batch = np.stack([canvases[place] for place in places])
+            all_cells = self.next_backend().likely_cells(batch, score, streaming=streaming)
             for place, cells in zip(places, all_cells, strict=True):
-                found[place] = fitted[place].detections(cells, settings, rules)
-        return [found[place] for place in range(len(pictures))]
+                found[place] = framings[place].detections(cells, settings, rules)
+        return [found[place] for place in range(len(images))]
 
-    def cells(self, fitted: Fitted, lowest_score: float, *, streaming: bool = False) -> list[Cells]:
-        """Run the network on one canvas, and return each head's cells that may reach that score."""
-        floor = objectness_floor(lowest_score)
-        return self.next_backend().likely_cells(fitted.canvas[None], floor, streaming=streaming)[0]
+    def cells(self, canvas: np.ndarray, lowest_score: float, *, streaming: bool = False) -> list[Cells]:
+        """Run the network on one canvas, and return each head's rows that may reach that score."""
+        return self.next_backend().likely_cells(canvas[None], lowest_score, streaming=streaming)[0]
 
     def detect(
-        self, picture: Picture, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
+        self, image: LoadedImage, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
-        """Detect in one picture. With `streaming`, other threads are doing the same, and this one keeps to a core."""
-        fitted = self.fit(picture)
-        cells = self.cells(fitted, rules.lowest_score(settings), streaming=streaming)
-        return fitted.detections(cells, settings, rules)
+        """Detect in one image. With `streaming`, other threads are doing the same, and this one keeps to a core."""
+        canvas, framing = self.fit(image)
+        cells = self.cells(canvas, rules.lowest_score(settings), streaming=streaming)
+        return framing.detections(cells, settings, rules)
 
     def stream(
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
@@ -148,15 +136,15 @@ class Engine:
 
         The network empties the processor's caches, so that step costs much less when it is repeated at once.
         """
-        floor = objectness_floor(rules.lowest_score(settings))
+        score = rules.lowest_score(settings)
 
         def work(run: Sequence[ImageLike]) -> tuple[list[Detections], YolotinyError | None]:
             started = []
             failure = None
             try:
                 for image in run:
-                    fitted = self.fit(self.load(image))
-                    started.append((fitted, self.next_backend().start(fitted.canvas[None], floor)))
+                    canvas, framing = self.fit(self.load(image))
+                    started.append((framing, self.next_backend().start(canvas[None], score)))
             except YolotinyError as error:
                 failure = error
             answers = [(one, finish()[0]) for one, finish in started]
@@ -172,10 +160,10 @@ class Engine:
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
     ) -> Generator[Detections, None, None]:
         """Decode on all cores, or on the card, and give the card whole batches, which pays there."""
-        decoder = card_decoder(self.plan.gpus[0])
-        pictures = ordered_map(lambda image: load_picture(image, self._needed, decoder), images, self.workers)
+        decoder = gpu_decoder(self.plan.gpus[0])
+        pictures = ordered_map(lambda image: load_with_size(image, self._needed, decoder), images, self.workers)
 
-        def work(batch: list[Picture]) -> list[Detections]:
+        def work(batch: list[LoadedImage]) -> list[Detections]:
             return self.detect_together(batch, settings, rules, streaming=True)
 
         with closing(pictures), closing(ordered_map(work, batches(pictures, GPU_BATCH), 4, ahead=4)) as results:

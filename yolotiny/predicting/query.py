@@ -7,7 +7,7 @@ from yolotiny.predicting.class_rules import ANY_CLASS, ClassesLike, ClassRules, 
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.tiles import check_tile, detect_tiled
-from yolotiny.support.images import ImageLike, Picture, load_picture
+from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 
 # A picture that is cut into tiles is held whole only once, so it may be larger than others.
 MAX_TILED_PIXELS = 170_000_000
@@ -38,11 +38,11 @@ class Query:
         chosen = settings.with_thresholds(score, nms, max_boxes)
         return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
 
-    def load(self, engine: Engine, image: ImageLike) -> Picture:
+    def load(self, engine: Engine, image: ImageLike) -> LoadedImage:
         """Load a picture: in full if it is to be tiled."""
-        return load_picture(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
+        return load_with_size(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
 
-    def detect(self, engine: Engine, picture: Picture, *, streaming: bool = False) -> Detections:
+    def detect(self, engine: Engine, picture: LoadedImage, *, streaming: bool = False) -> Detections:
         if self.tile:
             return detect_tiled(engine, picture, self.tile, self.settings, self.rules, self.max_boxes)
         return engine.detect(picture, self.settings, self.rules, streaming=streaming)

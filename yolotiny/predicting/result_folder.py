@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.records import settings_from_plain
 from yolotiny.bundle.versions import migrated, settings_record
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results import (
@@ -26,7 +26,7 @@ from yolotiny.predicting.results import (
     write_parquet,
     yolo_text,
 )
-from yolotiny.predicting.sources import Source
+from yolotiny.predicting.sources import InputSource
 from yolotiny.support.files import portable_name, write_error, write_file
 from yolotiny.support.images import ImageLike, load_image, save_image
 from yolotiny.support.labels import labels_text
@@ -77,7 +77,7 @@ class ResultFolder:
         try:
             record, *marks = json.loads((self.path / _MARKER).read_bytes())
             # The first release recorded neither a version nor the origins.
-            settings = Settings.from_json(migrated({"format_version": 1, **record, "origins": {}}, self.path))
+            settings = settings_from_plain(migrated({"format_version": 1, **record, "origins": {}}, self.path))
         except MALFORMED:
             return False
         return settings == self.query.settings and marks == self._marks()
@@ -112,7 +112,7 @@ class ResultFolder:
                 found.done.add(os.path.abspath(row["source"]))
         return found
 
-    def save_pixels(self, source: Source, found: Detections, image: ImageLike) -> None:
+    def save_pixels(self, source: InputSource, found: Detections, image: ImageLike) -> None:
         """Write the formats that need a picture's pixels. A video's drawn frames go into a recording instead."""
         name = _frame_name(source.name, found.frame)
         if ResultFormat.PICTURES in self.formats and source.is_image:
@@ -127,7 +127,7 @@ class ResultFolder:
     def _voc_frame(self, name: str) -> Path:
         return self.path / "JPEGImages" / f"{name}.jpg"
 
-    def _save_labels(self, source: Source, row: Row) -> None:
+    def _save_labels(self, source: InputSource, row: Row) -> None:
         name = _frame_name(source.name, row.get("frame"))
         if ResultFormat.YOLO in self.formats:
             write_file(self.path / "labels" / f"{name}.txt", yolo_text(row))
@@ -152,7 +152,7 @@ class ResultFolder:
         if ResultFormat.CSV in self.formats:
             write_csv(read_rows(self.lines), self.path / f"{self.stem}.csv")
 
-    def record(self, rows: Rows, sources: Sequence[Source], *, resume: bool) -> Rows:
+    def record(self, rows: Rows, sources: Sequence[InputSource], *, resume: bool) -> Rows:
         """Pass the rows on, writing each as it comes. The whole-run formats follow at the end, or at Ctrl-C."""
         by_label = {source.label: source for source in sources}
         if not (self.path / _MARKER).exists():

@@ -13,14 +13,14 @@ from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
 from yolotiny.support.files import replacing
 from yolotiny.support.overlap import batches
+from yolotiny.support.string_enum import StringEnum
 from yolotiny.support.text import printable, spreadsheet_text
-from yolotiny.support.words import Word
 
 # One line of `detections.jsonl`.
 Row = dict[str, Any]
 
 
-class ResultFormat(Word):
+class ResultFormat(StringEnum):
     """What `--format` can ask for, beside `detections.jsonl`, which is always written."""
 
     PICTURES = "pictures"

@@ -22,7 +22,7 @@ _VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".
 
 
 @dataclass(frozen=True)
-class Source:
+class InputSource:
     """One thing to detect in."""
 
     # As results name it: the path, camera:N, or a URL without its password.
@@ -72,15 +72,15 @@ class _Names:
                 return name
 
 
-def find_sources(given: Sequence[str], out: str | None) -> list[Source]:
+def find_sources(given: Sequence[str], out: str | None) -> list[InputSource]:
     """Expand the command line's sources, leaving out whatever lies in the output folder."""
-    sources: dict[str, Source] = {}
+    sources: dict[str, InputSource] = {}
     names = _Names()
     results = Path(out).resolve() if out else None
     for entry in given:
         if (address := live_address(entry)) is not None:
             name = f"camera-{address}" if isinstance(address, int) else "stream"
-            sources[entry] = Source(live_label(address), names.take(name), is_image=False, live=address)
+            sources[entry] = InputSource(live_label(address), names.take(name), is_image=False, live=address)
             continue
         if results and Path(entry).resolve().is_relative_to(results):
             raise YolotinyError(f"{entry} is inside --out {out}, where it could be overwritten. Choose another --out.")
@@ -88,7 +88,7 @@ def find_sources(given: Sequence[str], out: str | None) -> list[Source]:
             if str(path) in sources or (results and path.resolve().is_relative_to(results)):
                 continue
             stem = "/".join(part for part in (*relative.parent.parts, relative.stem[:200]) if part != "..")
-            sources[str(path)] = Source(str(path), names.take(stem), is_image=not _is_video(path))
+            sources[str(path)] = InputSource(str(path), names.take(stem), is_image=not _is_video(path))
     return list(sources.values())
 
 
@@ -100,6 +100,6 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def shard_of(source: Source, count: int) -> int:
+def shard_of(source: InputSource, count: int) -> int:
     """Return a source's shard, by a hash of its relative name: neither added files nor another mount move it."""
     return int.from_bytes(hashlib.sha256(os.fsencode(source.name)).digest()[:8], "big") % count

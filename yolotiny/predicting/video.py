@@ -18,7 +18,7 @@ from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.support.containers import container_of, is_cut_short
 from yolotiny.support.files import PathLike
-from yolotiny.support.images import Picture
+from yolotiny.support.images import LoadedImage
 from yolotiny.support.overlap import ordered_map
 
 _USUAL_FRAME_RATE = 25.0
@@ -189,7 +189,7 @@ def detect_frames(
     is_live = isinstance(video, LiveVideo)
 
     def work(frame: Frame) -> Detections:
-        found = query.detect(engine, Picture.of(frame.pixels), streaming=not is_live)
+        found = query.detect(engine, LoadedImage.of(frame.pixels), streaming=not is_live)
         return replace(found, frame=frame.number, time=frame.time, image=frame.pixels)
 
     if is_live:

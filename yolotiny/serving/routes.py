@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHttpError
 
 from yolotiny import __version__
+from yolotiny.bundle.records import settings_to_plain
 from yolotiny.errors import YolotinyError
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
@@ -60,7 +61,7 @@ class Refusal(BaseModel):
 
 
 def _description(engine: Engine) -> dict[str, object]:
-    recorded = engine.settings.to_json()
+    recorded = settings_to_plain(engine.settings)
     return {
         **{key: recorded[key] for key in ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds")},
         "sha256": engine.bundle.sha256,

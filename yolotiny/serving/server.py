@@ -7,7 +7,7 @@ from yolotiny.errors import YolotinyError, log
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.serving.options import ServeOptions
 from yolotiny.support.extras import require, require_installed
-from yolotiny.tasks.verify import proven_engine
+from yolotiny.tasks.verify import verified_engine
 
 _BACKLOG = 2048
 
@@ -35,7 +35,7 @@ def serve(options: ServeOptions, host: str, port: int) -> None:
     for package in ("uvicorn", "fastapi", "prometheus_client"):
         require_installed(package, "Serving")
     listen(host, port).close()
-    engine = proven_engine(
+    engine = verified_engine(
         options.bundle, EngineChoices(options.backend, options.device, options.precision, options.threads)
     )
     from yolotiny.serving.routes import build_api

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import assert_never
 
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.heads.head import Head
 from yolotiny.model.layers import (
     IMAGE,
     Activate,
     AveragePool,
+    Bilinear,
     Conv,
     Dropout,
     GlobalPool,
@@ -24,7 +27,6 @@ from yolotiny.model.layers import (
     Slice,
     Tile,
     Upsample,
-    Yolo,
 )
 from yolotiny.model.network import Network
 
@@ -87,9 +89,9 @@ def find_spaces(network: Network) -> Spaces:
                         key: tuple(min(joined) if space in joined else space for space in spaces)
                         for key, spaces in of_layer.items()
                     }
-            case MaxPool() | AveragePool() | GlobalPool() | Upsample() | Tile() | Activate() | Dropout():
+            case MaxPool() | AveragePool() | GlobalPool() | Upsample() | Bilinear() | Tile() | Activate() | Dropout():
                 of_layer[index] = inputs[0]
-            case Conv() | Route() | Shortcut() | Multiply() | Slice() | Yolo():
+            case Conv() | Route() | Shortcut() | Multiply() | Slice() | Composite() | Head():
                 of_layer[index] = (index,)
                 whole.update((index, *layer.sources))
             case _:

@@ -11,7 +11,7 @@ from yolotiny.model.paddle_ops import PaddleTensor
 from yolotiny.model.settings import Model
 from yolotiny.model.walk import walk
 from yolotiny.slimming.channels import Spaces
-from yolotiny.slimming.distillation import curvature
+from yolotiny.slimming.distillation_loss import curvature
 from yolotiny.slimming.small_batches import SmallBatchOperations
 
 _BATCH = 4
@@ -71,7 +71,7 @@ def _watch(model: Model, pixels: np.ndarray) -> _Watching:
         inputs = model.settings.preprocessing.to_input(pixels[start : start + _BATCH])
         outputs = walk(model.network, ops, ops.paddle.to_tensor(inputs, stop_gradient=False))
         terms = []
-        for head, output in zip(model.network.heads, outputs, strict=True):
+        for head, output in zip(model.network.trainable_heads("slim"), outputs, strict=True):
             noise = np.sqrt(curvature(output.numpy(), head)) * ops.rng.standard_normal(output.shape, np.float32)
             terms.append((output * ops.paddle.to_tensor(noise)).sum())
         ops.paddle.add_n(terms).backward()

@@ -11,9 +11,8 @@ from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.exporting.onnx_writer import build_onnx
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.model.settings import Model
-from yolotiny.predicting.decoding import detect
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.images import load_image
+from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.machine import usable_cores
 
 _TIMED_RUNS = 30
@@ -31,11 +30,7 @@ class Runner:
 
     def detect(self, path: Path) -> Detections:
         """Detect in a picture, at the thresholds for AP."""
-        steps = self._settings.preprocessing
-        pixels = load_image(path)
-        canvas, placement = steps.fit(pixels)
-        heads = [head[0] for head in self.heads(steps.to_input(canvas[None]))]
-        return detect(heads, self._settings, placement, pixels.shape[1], pixels.shape[0])
+        return detect_with(self.heads, path, self._settings)
 
     def seconds(self) -> float:
         """Time one run of the network."""

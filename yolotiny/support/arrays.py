@@ -23,3 +23,9 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """Return 1 / (1 + exp(-x)), without overflow."""
     return 1 / (1 + np.exp(np.minimum(-x, 80)))
+
+
+def softmax(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Return exp(x) over its sum along an axis, without overflow."""
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -36,21 +37,20 @@ _ORIENTATION = 0x0112
 _BITS_PER_SAMPLE = 258
 _JPEG_START = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_PROGRESSIVE = b"\xff\xc2"
+# OpenCV's code for the mirroring that each EXIF orientation needs, after any exchange of rows and columns.
+_MIRRORS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _MID_GREY = bytes([128] * 3)
-# OpenCV's flag for each factor by which a JPEG can be reduced while it is decoded.
-_REDUCTIONS = {
-    8: cv2.IMREAD_REDUCED_COLOR_8,
-    4: cv2.IMREAD_REDUCED_COLOR_4,
-    2: cv2.IMREAD_REDUCED_COLOR_2,
-    1: cv2.IMREAD_COLOR,
-}
+# The factors by which a JPEG can be reduced while it is decoded.
+_REDUCTIONS = (8, 4, 2)
 # A reduced picture may fall this little short of the size that is needed, as half of 480 does of 256.
 _NEARLY = 0.9
 _EXPECTED = "a path, encoded bytes, a PIL image, or a BGR uint8 array of shape [H, W, 3] with values 0 to 255"
 
 
 @dataclass(frozen=True)
-class Picture:
+class LoadedImage:
     """Pixels, and the size of their source, which is larger after a reduced decoding."""
 
     pixels: np.ndarray
@@ -58,7 +58,7 @@ class Picture:
     height: int
 
     @classmethod
-    def of(cls, pixels: np.ndarray) -> "Picture":
+    def of(cls, pixels: np.ndarray) -> "LoadedImage":
         return cls(pixels, pixels.shape[1], pixels.shape[0])
 
 
@@ -122,65 +122,74 @@ def _reduction(width: int, height: int, needed: NeededSize) -> int:
     return next((factor for factor in _REDUCTIONS if factor <= room), 1)
 
 
-def _decode_jpeg(image: Image.Image, data: bytes, needed: NeededSize | None) -> Picture:
-    if needed is None:
-        return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
-    width, height = _header(image).upright_size
-    pixels = _with_opencv(data, _REDUCTIONS[factor := _reduction(width, height, needed)])
-    return Picture(pixels, width, height) if factor > 1 else Picture.of(pixels)
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn and mirror pixels as an EXIF orientation asks."""
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    return cv2.flip(pixels, _MIRRORS[orientation]) if orientation in _MIRRORS else pixels
 
 
-def _may_be_cut(image: Image.Image, pixels: np.ndarray) -> bool:
+def _jpeg_header(data: bytes) -> "Header | None":
+    """Read the header of a colour or grey JPEG. None for any other file, and for the few that only Pillow reads."""
+    if not data.startswith(_JPEG_START):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    except (ValueError, LookupError):  # The second is for a subsampling that simplejpeg has no name for.
+        return None
+    if colours not in ("YCbCr", "Gray", "RGB"):
+        return None
+    # Pillow reads a header in Python, which holds up all threads, for half as long as a small image's pixels take.
+    return _header(Image.open(io.BytesIO(data), formats=_FORMATS)) if b"Exif" in data else Header(width, height)
+
+
+def _jpeg_pixels(data: bytes, smallest: tuple[int, int] | None) -> np.ndarray | None:
+    """Decode in full, or at the least fraction that has the `smallest` size. None if only Pillow can tell.
+
+    A file that was cut short is refused.
+    """
+    size = {"min_width": smallest[0], "min_height": smallest[1]} if smallest else {}
+    decode = partial(simplejpeg.decode_jpeg, data, "BGR", **size)
+    try:
+        return decode(strict=True)
+    except ValueError as warning:
+        if re.search("premature end of JPEG file", str(warning), re.IGNORECASE):
+            raise ValueError("the JPEG ends before its last pixel") from None
+        if re.search("premature end|instead of RST", str(warning), re.IGNORECASE):
+            raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
+        # Many cameras pad the last block. After any other warning, such as for stray bytes, the rest is unchecked.
+        return decode(strict=False) if "before marker 0xd9" in str(warning) else None
+
+
+def _may_be_cut(data: bytes, pixels: np.ndarray) -> bool:
     """Say whether a JPEG is worth a second look. Decoders fill the blocks that a cut file lacks with mid grey."""
     corners = (pixels[0, 0], pixels[0, -1], pixels[-1, 0], pixels[-1, -1])
     # A progressive file that is cut lacks only detail, so its pixels show nothing.
-    return "progressive" in image.info or any(corner.tobytes() == _MID_GREY for corner in corners)
+    is_progressive = _JPEG_PROGRESSIVE in data
+    lacks_end = data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN)
+    return is_progressive or lacks_end or any(corner.tobytes() == _MID_GREY for corner in corners)
 
 
-def _require_every_block(data: bytes) -> None:
-    """Refuse a JPEG that was cut and then closed with an end marker. OpenCV and Pillow only warn, or say nothing."""
-    try:
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
-    except ValueError as warning:
-        # libjpeg also warns of harmless things, such as stray bytes between markers.
-        if re.search("premature end|instead of RST", str(warning), re.IGNORECASE):
-            raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
+def _decode_jpeg(
+    data: bytes, header: "Header", needed: NeededSize | None, decoder: JpegDecoder | None
+) -> LoadedImage | None:
+    if decoder:
+        image = LoadedImage.of(decoder(data))
+        is_whole = not _may_be_cut(data, image.pixels) or _jpeg_pixels(data, (1, 1)) is not None
+        return image if is_whole else None
+    factor = _reduction(*header.upright_size, needed) if needed else 1
+    reduced = math.ceil(header.width / factor), math.ceil(header.height / factor)
+    pixels = _jpeg_pixels(data, reduced if factor > 1 else None)
+    return None if pixels is None else LoadedImage(_upright(pixels, header.orientation), *header.upright_size)
 
 
-def _decode_plain_jpeg(data: bytes, needed: NeededSize | None, most: int) -> Picture | None:
-    """Decode a flawless JPEG that has no EXIF, as a camera's frames are, or return None.
-
-    Pillow reads a header in Python, which holds up all threads, for half as long as a small picture's pixels take.
-    """
-    if not data.startswith(_JPEG_START) or b"Exif" in data:
-        return None
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=True)
-        if colours not in ("YCbCr", "Gray") or width * height > most:
-            return None
-        factor = _reduction(width, height, needed) if needed else 1
-        reduced = {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
-        pixels = simplejpeg.decode_jpeg(data, "BGR", strict=True, **(reduced if factor > 1 else {}))
-    except (ValueError, LookupError):  # The second is for a subsampling that simplejpeg has no name for.
-        return None
-    return Picture(pixels, width, height)
-
-
-def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDecoder | None, most: int) -> Picture:
-    if decoder is None and (plain := _decode_plain_jpeg(data, needed, most)):
-        return plain
-    stream = io.BytesIO(data)
-    image = Image.open(stream, formats=_FORMATS)
+def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDecoder | None, most: int) -> LoadedImage:
+    if header := _jpeg_header(data):
+        _check_size(name, header.width, header.height, most)
+        if jpeg := _decode_jpeg(data, header, needed, decoder):
+            return jpeg
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_size(name, *image.size, most)
-    # A phone's JPEG with a depth map or a preview opens as MPO.
-    if image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB"):
-        # Some OpenCV versions fill a missing end with grey.
-        if data.rfind(_JPEG_END) < stream.tell():
-            raise ValueError("the JPEG ends before its last pixel")
-        picture = Picture.of(decoder(data)) if decoder else _decode_jpeg(image, data, needed)
-        if _may_be_cut(image, picture.pixels):
-            _require_every_block(data)
-        return picture
     if (
         image.mode in ("L", "RGB")
         and image.format == "PNG"
@@ -188,18 +197,18 @@ def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDeco
         and image.width * image.height > MAX_PIXELS
     ):
         # Going through Pillow would hold three copies.
-        return Picture.of(_with_opencv(data, cv2.IMREAD_COLOR))
+        return LoadedImage.of(_with_opencv(data, cv2.IMREAD_COLOR))
     if _is_deep_colour(image, data):
-        return Picture.of(_from_16_bits(_with_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH), name))
-    return Picture.of(_from_pillow(image, name))
+        return LoadedImage.of(_from_16_bits(_with_opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH), name))
+    return LoadedImage.of(_from_pillow(image, name))
 
 
-def load_picture(
+def load_with_size(
     source: ImageLike,
     needed: NeededSize | None = None,
     decoder: JpegDecoder | None = None,
     most_pixels: int = MAX_PIXELS,
-) -> Picture:
+) -> LoadedImage:
     """Load an image. With `needed`, a large JPEG is decoded at a fraction of its size that is about enough."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The image"
     if isinstance(source, str | os.PathLike):
@@ -226,12 +235,12 @@ def load_picture(
         raise YolotinyError(f"{name} is not an image, or its header is damaged. Use {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Decoders raise many kinds of error on damaged data.
         raise YolotinyError(f"{name} is truncated or damaged: {gist(error)}. Copy it again.") from error
-    return Picture.of(pixels)
+    return LoadedImage.of(pixels)
 
 
 def load_image(source: ImageLike) -> np.ndarray:
     """Load an image as upright BGR uint8 pixels."""
-    return load_picture(source).pixels
+    return load_with_size(source).pixels
 
 
 @dataclass(frozen=True)
@@ -257,13 +266,13 @@ def _header(image: Image.Image) -> Header:
     return Header(*image.size, orientation if orientation in range(1, 9) else 1)
 
 
-def read_picture_header(path: PathLike) -> Header:
+def read_image_header(path: PathLike) -> Header:
     """Read a picture's header, without its pixels."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
             return _header(image)
     except Exception:  # The full reader words the cause.
-        picture = load_picture(path)
+        picture = load_with_size(path)
         return Header(picture.width, picture.height)
 
 

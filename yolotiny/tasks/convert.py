@@ -17,20 +17,20 @@ from yolotiny.formats.kinds import locate
 from yolotiny.formats.records import write_record
 from yolotiny.formats.tensor_files import safetensors_bytes
 from yolotiny.importing.binding import Binding, is_classifier
-from yolotiny.importing.by_length import write_darknet
+from yolotiny.importing.checkpoints.by_length import write_darknet
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
 from yolotiny.model.cfg import parse_cfg
-from yolotiny.model.cfg_writing import beyond_darknet, write_cfg
+from yolotiny.model.cfg_writing import beyond_cfg, beyond_darknet, write_cfg
 from yolotiny.support.arrays import payload
 from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty, write_file
+from yolotiny.support.string_enum import StringEnum
 from yolotiny.support.text import read_text
-from yolotiny.support.words import Word
 
 
-class Written(Word):
+class Written(StringEnum):
     """The formats that `convert` writes."""
 
     DARKNET = "darknet"
@@ -39,7 +39,7 @@ class Written(Word):
     FOLDER = "folder"
 
 
-class Reason(Word):
+class Reason(StringEnum):
     """Why a tensor was left out."""
 
     OPTIMIZER_STATE = "optimizer state"
@@ -141,7 +141,7 @@ def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: Written, record
             raise CheckFailedError(f"{out} did not read back as it was written, so it was not kept. Check the disk.")
 
 
-def _write_darknet(binding: Binding, out: Path, report: Conversion) -> None:
+def _write_darknet(binding: Binding, out: Path, report: Conversion, images_seen: int) -> None:
     """Write a Darknet file. The format has no names, so it must end at the first layer that is missing."""
     stored = {name: tensor.name or name for name, tensor in binding.tensors.items()}
     kept = {name: array for name, array in binding.arrays.items() if stored[name] not in report.dropped}
@@ -159,7 +159,7 @@ def _write_darknet(binding: Binding, out: Path, report: Conversion) -> None:
     report.renamed = {}
     if unknown := beyond_darknet(binding.network):
         log.warning("The cfg of %s uses %s, which yolotiny reads and Darknet does not.", out, some(unknown))
-    write_file(out, write_darknet(binding.network, kept))
+    write_file(out, write_darknet(binding.network, kept, images_seen))
 
 
 def _needs_cfg(found: Survey, report: Conversion) -> bool:
@@ -171,7 +171,7 @@ def _needs_cfg(found: Survey, report: Conversion) -> bool:
     # A cfg does not hold a graph's names for the tensors, so it could not find them again.
     named_by_graph = found.binding.network.aliases and found.checkpoint.recorded is None
     needed = found.checkpoint.darknet or has_anchors or not found.binding.network.built_in
-    return whole and bool(needed) and not named_by_graph
+    return whole and bool(needed) and not named_by_graph and not beyond_cfg(found.binding.network)
 
 
 def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
@@ -180,7 +180,9 @@ def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
     settings = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
     path = out.with_suffix(".cfg")
     if not path.exists():
-        return path, write_cfg(settings.network, settings.stated())
+        return path, write_cfg(
+            settings.network, settings.stated(), [name for name in settings.assumed if name != "labels"]
+        )
     if parse_cfg(read_text(path), str(path)).network != settings.network:
         raise YolotinyError(f"{path} exists and describes another network. Remove it, or choose another --out.")
     return path, None
@@ -203,13 +205,18 @@ def convert(
     damaged = isinstance(found.misfit, MisfitError) and found.misfit.distance == 0 and found.misfit.partly
     if found.misfit and (kind is Written.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
         raise found.misfit
+    if found.binding and kind is Written.DARKNET and (unsaid := beyond_cfg(found.binding.network)):
+        raise YolotinyError(
+            f"{checkpoint.path} has {' and '.join(unsaid)}, which Darknet does not have. "
+            "Convert it to .pdparams or .safetensors, or use `yolotiny export`."
+        )
     arrays = _operate(found, surgery, report)
     if problems := not_finite(arrays, checkpoint.path):
         raise YolotinyError(problems[0])
     report.tensors = len(arrays)
     cfg, cfg_text = _cfg_beside(found, target) if _needs_cfg(found, report) else (target, None)
     if found.binding and kind is Written.DARKNET:
-        _write_darknet(found.binding, target, report)
+        _write_darknet(found.binding, target, report, checkpoint.images_seen or 0)
     else:
         recorded = recorded_settings(checkpoint)
         _write_named(arrays, target, kind, settings_record(recorded) if recorded else None)

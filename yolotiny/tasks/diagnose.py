@@ -18,7 +18,16 @@ from yolotiny.exporting.model_formats import ONNX, ONNX_END_TO_END, PIR, formats
 from yolotiny.grids import image_grid
 from yolotiny.importing.normalization import Inference, infer_normalization
 from yolotiny.measuring.accuracy import agreement_score, likely_classes
-from yolotiny.measuring.guesses import Guess, Judge, common_anchors, other_inputs, other_masks, scaled_anchors
+from yolotiny.measuring.guesses import (
+    Guess,
+    GuessEvaluator,
+    common_anchors,
+    other_formulas,
+    other_inputs,
+    other_masks,
+    scaled_anchors,
+)
+from yolotiny.model.settings import Settings
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike, protect_inputs
@@ -28,8 +37,7 @@ from yolotiny.support.progress import track
 _MOST_IMAGES = 256
 _MOST_ROUNDS = 5
 _LEAST_GAIN = 0.02
-# What only labelled pictures can test, and what nothing here does.
-_NEEDS_LABELS = ("anchors", "masks", "resize", "labels")
+# What nothing here tests.
 _NEVER_TRIED = ("size", "interpolation")
 _SHEET_PICTURES = 4
 _SHEET_SIDE = 320
@@ -49,32 +57,43 @@ class Diagnosis:
     untested: list[str]
 
 
-def _rivals(judge: Judge, guess: Guess, inferred: Inference) -> list[Guess]:
+def _needing_labels(settings: Settings) -> list[str]:
+    """Name the settings of a model that only labelled images can test."""
+    anchors = ["anchors", "masks"] if settings.network.anchors else []
+    formula = ["formula"] if "formula" in settings.assumed else []
+    return [*anchors, *formula, "resize", "labels"]
+
+
+def _rivals(evaluator: GuessEvaluator, guess: Guess, inferred: Inference) -> list[Guess]:
     """List every single change to a guess."""
     settings = guess.settings
     others = [
         *other_inputs(settings, inferred.normalize),
+        *other_formulas(settings),
         *other_masks(settings),
         *common_anchors(settings),
         *scaled_anchors(settings),
     ]
-    moved = likely_classes(judge.samples, judge.detections(guess), len(guess.meaning))
+    moved = likely_classes(evaluator.samples, evaluator.detections(guess), len(guess.meaning))
     reordered = replace(guess, meaning=tuple(moved[current] for current in guess.meaning))
     return [rival for rival in (*(replace(guess, settings=other) for other in others), reordered) if rival != guess]
 
 
-def _search(judge: Judge, guess: Guess, inferred: Inference, notes: list[str]) -> tuple[Guess, list[str]]:
+def _search(evaluator: GuessEvaluator, guess: Guess, inferred: Inference, notes: list[str]) -> tuple[Guess, list[str]]:
     """Take the best single change for as long as its gain is beyond noise. Also list the settings left in doubt."""
     for _ in range(_MOST_ROUNDS):
-        found = judge.detections(guess)
-        merit = judge.merit(found)
-        rivals = _rivals(judge, guess, inferred)
+        found = evaluator.detections(guess)
+        merit = evaluator.merit(found)
+        rivals = _rivals(evaluator, guess, inferred)
         gains = [
-            judge.merit(judge.detections(rival)) - merit for rival in track(rivals, "Trying settings", len(rivals))
+            evaluator.merit(evaluator.detections(rival)) - merit
+            for rival in track(rivals, "Trying settings", len(rivals))
         ]
         by_gain = sorted(zip(gains, rivals, strict=True), key=lambda pair: -pair[0])
         better = (
-            pair for pair in by_gain if pair[0] > _LEAST_GAIN and judge.beyond_noise(found, judge.detections(pair[1]))
+            pair
+            for pair in by_gain
+            if pair[0] > _LEAST_GAIN and evaluator.beyond_noise(found, evaluator.detections(pair[1]))
         )
         gain, best = next(better, (0.0, None))
         if best is None:
@@ -82,23 +101,23 @@ def _search(judge: Judge, guess: Guess, inferred: Inference, notes: list[str]) -
                 f"On {len(found)} labelled images, the mean of AP and AP50 is {merit:.3f}; "
                 "no other change gains beyond noise."
             )
-            return guess, _in_doubt(judge, guess, by_gain)
+            return guess, _in_doubt(evaluator, guess, by_gain)
         change = ", ".join(f"{name}={value}" for name, value in best.changes_from(guess).items())
         notes.append(f"{change} raises the mean of AP and AP50 from {merit:.3f} to {merit + gain:.3f}.")
         guess = best
-    return guess, list(_NEEDS_LABELS)
+    return guess, _needing_labels(guess.settings)
 
 
-def _in_doubt(judge: Judge, guess: Guess, by_gain: Sequence[tuple[float, Guess]]) -> list[str]:
+def _in_doubt(evaluator: GuessEvaluator, guess: Guess, by_gain: Sequence[tuple[float, Guess]]) -> list[str]:
     """Name each setting whose best other value is not clearly worse."""
-    found = judge.detections(guess)
+    found = evaluator.detections(guess)
     nearest: dict[str, tuple[float, Guess]] = {}
     for gain, rival in by_gain:
         nearest.setdefault(next(iter(rival.changes_from(guess))), (gain, rival))
     return [
         name
         for name, (gain, rival) in nearest.items()
-        if gain > -_LEAST_GAIN or not judge.beyond_noise(judge.detections(rival), found)
+        if gain > -_LEAST_GAIN or not evaluator.beyond_noise(evaluator.detections(rival), found)
     ]
 
 
@@ -126,10 +145,10 @@ def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Pa
     settings = guess.settings
     masks = [other for other in other_masks(settings) if other.network.masks[0] == settings.network.masks[0]][:1]
     masks += [other for other in other_masks(settings) if other.network.masks == settings.network.masks[::-1]]
-    others = [*common_anchors(settings), *masks, *other_inputs(settings, inferred.normalize)]
-    judge = Judge(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_PICTURES)])
+    others = [*other_formulas(settings), *common_anchors(settings), *masks, *other_inputs(settings, inferred.normalize)]
+    evaluator = GuessEvaluator(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_PICTURES)])
     pictures = []
-    for sample in judge.samples:
+    for sample in evaluator.samples:
         pixels = load_image(sample.path)
         width = max(1, round(_SHEET_SIDE * pixels.shape[1] / pixels.shape[0]))
         pictures.append(cv2.resize(pixels, (min(width, 3 * _SHEET_SIDE), _SHEET_SIDE), interpolation=cv2.INTER_AREA))
@@ -137,7 +156,7 @@ def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Pa
     rows = []
     captions = []
     for rival in (replace(guess, settings=other) for other in (settings, *others)):
-        sure = [one[one.scores > agreement_score(settings)] for one in judge.detections(rival)]
+        sure = [one[one.scores > agreement_score(settings)] for one in evaluator.detections(rival)]
         drawn = [one.plot(picture) for picture, one in zip(pictures, sure, strict=True)]
         rows.append(image_grid(drawn, columns=len(drawn)))
         captions.append(
@@ -171,12 +190,12 @@ def diagnose(
     start = Guess(settings, tuple(range(len(settings.labels))))
     engine = cache(partial(Engine, opened, EngineChoices(precision="fp32")))
     if samples:
-        best, untested = _search(Judge(engine(), evenly_spaced(samples, _MOST_IMAGES)), start, inferred, notes)
+        best, untested = _search(GuessEvaluator(engine(), evenly_spaced(samples, _MOST_IMAGES)), start, inferred, notes)
     else:
         best = replace(start, settings=inferred.applied_to(settings))
         unclear = {"normalize": inferred.normalize, "channels": inferred.channels}
-        untested = [*(name for name, value in unclear.items() if value is None), *_NEEDS_LABELS]
-        notes.append("Masks, anchors, resizing and label order need --data; --sheet shows them for you to judge.")
+        untested = [*(name for name, value in unclear.items() if value is None), *_needing_labels(settings)]
+        notes.append("Decoding, resizing and label order need --data; --sheet shows them for you to judge.")
     if sheet is not None:
         save_image(sheet, _sheet(engine(), best, inferred, paths))
         notes.append(f"Wrote {sheet}: freeze again with the flags of the row whose boxes fit best.")

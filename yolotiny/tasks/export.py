@@ -6,21 +6,21 @@ from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.manifest import FileEntry
-from yolotiny.bundle.variants import FP32, Arithmetic
+from yolotiny.bundle.variants import FP32, NumberFormat
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import UnavailableError, YolotinyError, choose, fraction, some
 from yolotiny.exporting.targets.description import EXPORT_RECORD, describe_export, is_export, read_export
 from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import Order, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.judging import Pictures, divide
+from yolotiny.measuring.image_sets import ImageSet, divide
+from yolotiny.model.partial_settings import SizeLike, parse_size
 from yolotiny.model.settings import Model
-from yolotiny.model.stated import SizeLike, parse_size
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.proving.check import Check, Status, require_passed, require_that
-from yolotiny.proving.export_proof import ExportProof
 from yolotiny.support.extras import installed, require_installed
 from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty
+from yolotiny.verifying.checks import Check, Status, require_passed, require_that
+from yolotiny.verifying.export_checks import ExportChecks
 
 _OPSETS = range(11, 22)
 _USUAL_OPSET = 13
@@ -46,17 +46,21 @@ def _require_packages(target: Target) -> None:
         require_installed(package, f"Exporting to {target.name}")
 
 
-def _order(target: Target, model: Model, batch: int, opset: int | None, outputs: str | None, precision: str) -> Order:
+def _order(
+    target: Target, model: Model, batch: int, opset: int | None, outputs: str | None, precision: str
+) -> ExportRequest:
     """Parse the choices, and refuse those that the target cannot hold."""
     kind = target.outputs[0] if outputs is None else Outputs.parse("--outputs", outputs)
-    arithmetic = Arithmetic.parse("--precision", precision)
+    number_format = NumberFormat.parse("--precision", precision)
     if kind not in target.outputs:
         raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
-    if arithmetic not in target.arithmetics:
-        raise YolotinyError(f"{target.name} is not exported in {arithmetic}. Use {' or '.join(target.arithmetics)}.")
-    if arithmetic is not Arithmetic.FP32 and kind is not Outputs.HEADS:
+    if number_format not in target.number_formats:
         raise YolotinyError(
-            f"Boxes would lose whole pixels in {arithmetic}, so it ends at the heads. Use --outputs heads."
+            f"{target.name} is not exported in {number_format}. Use {' or '.join(target.number_formats)}."
+        )
+    if number_format is not NumberFormat.FP32 and kind is not Outputs.HEADS:
+        raise YolotinyError(
+            f"Boxes would lose whole pixels in {number_format}, so it ends at the heads. Use --outputs heads."
         )
     most = _MAX_BATCH if target.takes_batches else 1
     if not 1 <= batch <= most:
@@ -65,10 +69,10 @@ def _order(target: Target, model: Model, batch: int, opset: int | None, outputs:
         )
     if opset is not None and Runtime.ONNXRUNTIME not in target.runtimes:
         raise YolotinyError(f"--opset is for --to onnx, and means nothing to {target.name}. Leave it out.")
-    lowest = _USUAL_OPSET if kind is Outputs.BOXES or arithmetic is Arithmetic.INT8 else _OPSETS[0]
+    lowest = _USUAL_OPSET if kind is Outputs.BOXES or number_format is NumberFormat.INT8 else _OPSETS[0]
     if opset is not None and not lowest <= opset <= _OPSETS[-1]:
-        raise YolotinyError(f"--opset cannot be {opset} for {kind} in {arithmetic}. Give {lowest} to {_OPSETS[-1]}.")
-    return Order(model.folded(), kind, arithmetic, batch, opset or _USUAL_OPSET)
+        raise YolotinyError(f"--opset cannot be {opset} for {kind} in {number_format}. Give {lowest} to {_OPSETS[-1]}.")
+    return ExportRequest(model.folded(), kind, number_format, batch, opset or _USUAL_OPSET)
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,9 @@ class _Gate:
     max_drop: float
     judged_by: str
 
-    def test(self, ap50: float | None, order: Order) -> str:
+    def test(self, ap50: float | None, request: ExportRequest) -> str:
         assert ap50 is not None
-        kept = f"; in float: {', '.join(order.in_float)}" if order.in_float else ""
+        kept = f"; in float: {', '.join(request.in_float)}" if request.in_float else ""
         detail = (
             f"AP50 {ap50:.4f} against {self.ap50:.4f} in fp32, by {self.judged_by}: "
             f"it loses {self.ap50 - ap50:.4f}, and may lose {self.max_drop:g}{kept}"
@@ -90,7 +94,7 @@ class _Gate:
         return require_that(self.ap50 - ap50 <= self.max_drop, detail)
 
 
-def _gate(bundle: Bundle, model: Model, judged: Pictures, max_drop: float) -> _Gate:
+def _gate(bundle: Bundle, model: Model, judged: ImageSet, max_drop: float) -> _Gate:
     engine = Engine(bundle, EngineChoices(device="cpu", precision=str(FP32)))
     engine.settings = model.settings
     samples = [replace(sample, path=sample.path.absolute()) for sample in judged.truth(engine)]
@@ -102,26 +106,28 @@ def _gate(bundle: Bundle, model: Model, judged: Pictures, max_drop: float) -> _G
     return _Gate(samples, ap50, max_drop, judged.judged_by("fp32"))
 
 
-def _attempts(order: Order) -> list[Order]:
+def _attempts(request: ExportRequest) -> list[ExportRequest]:
     """List what to try: int8 throughout, and then with the most sensitive layers, the first and the last, in float."""
-    network = order.model.network
+    network = request.model.network
     sensitive = tuple(block.name for block in (network.live_blocks[0], *network.head_blocks))
-    return [order, replace(order, in_float=sensitive)] if order.arithmetic is Arithmetic.INT8 else [order]
+    return [request, replace(request, in_float=sensitive)] if request.number_format is NumberFormat.INT8 else [request]
 
 
-def _write_and_prove(draft: Path, target: Target, order: Order, gate: _Gate | None, bundle: Bundle) -> list[Check]:
+def _write_and_check(
+    draft: Path, target: Target, request: ExportRequest, gate: _Gate | None, bundle: Bundle
+) -> list[Check]:
     for leftover in draft.iterdir():
         leftover.unlink()
-    target.write(order, draft)
-    proof = ExportProof(draft, target, order)
-    proof.check_model(gate.samples if gate else ())
-    compared = proof.compared
-    if compared and not proof.damaged:
+    target.write(request, draft)
+    runner = ExportChecks(draft, target, request)
+    runner.check_model(gate.samples if gate else ())
+    compared = runner.compared
+    if compared and not runner.damaged:
         if gate:
-            proof.run("accuracy", lambda: gate.test(compared.ap50, order), judges=[target.file])
-        describe_export(draft, target, order, compared.port, bundle.sha256, compared.sample, compared.outputs)
-        proof.check_script()
-    return proof.checks
+            runner.run("accuracy", lambda: gate.test(compared.ap50, request), vouches_for=[target.file])
+        describe_export(draft, target, request, compared.port, bundle.sha256, compared.sample, compared.outputs)
+        runner.check_script()
+    return runner.checks
 
 
 def _require_replaceable(out: Path) -> None:
@@ -159,19 +165,19 @@ def export_model(
     opened = open_bundle(bundle)
     model = opened.read_model()
     model = model if size is None else model.at_size(parse_size(size))
-    order = _order(target, model, batch, opset, outputs, precision)
+    request = _order(target, model, batch, opset, outputs, precision)
     _require_packages(target)
     protect_inputs(out, opened.path, images, data, Path.cwd())
     _require_replaceable(Path(out))
     gate = None
-    if order.arithmetic is Arithmetic.INT8 or (order.outputs is Outputs.HEADS and (images or data)):
-        pictures = Pictures.read(model.settings.labels, data, images, split, f"An export in {order.arithmetic}")
+    if request.number_format is NumberFormat.INT8 or (request.outputs is Outputs.HEADS and (images or data)):
+        pictures = ImageSet.read(model.settings.labels, data, images, split, f"An export in {request.number_format}")
         calibration, judged = map(pictures.part, divide(len(pictures.samples)))
-        order = replace(order, calibration=calibration.paths)
+        request = replace(request, calibration=calibration.paths)
         gate = _gate(opened, model, judged, max_drop)
     with replacing(out, folder=True) as draft:
-        for attempt in _attempts(order):
-            checks = _write_and_prove(draft, target, attempt, gate, opened)
+        for attempt in _attempts(request):
+            checks = _write_and_check(draft, target, attempt, gate, opened)
             if all(check.status is not Status.FAIL for check in checks):
                 break
         checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]

@@ -1,4 +1,4 @@
-"""A picture of what the network sees: its input, one layer's channels, and each head's objectness."""
+"""A picture of what the network sees: its input, one layer's channels, and each head's confidence."""
 
 import cv2
 import numpy as np
@@ -6,9 +6,9 @@ import numpy as np
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.errors import YolotinyError
 from yolotiny.grids import channel_grid, image_grid
+from yolotiny.model.heads.cells import confidence_map
 from yolotiny.model.network import Network
 from yolotiny.model.numpy_ops import forward
-from yolotiny.support.arrays import sigmoid
 from yolotiny.support.images import ImageLike, load_image
 
 
@@ -20,12 +20,12 @@ def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
     if name.isdecimal() and int(name) in network.ancestors(head.index for head in network.heads):
         return int(name), f"layer {name}"
     raise YolotinyError(
-        f"{network.name} computes no layer {layer!r}. Give a cfg layer's number or one of: {', '.join(names)}."
+        f"{network.name} computes no layer {layer!r}. Give a layer's number or one of: {', '.join(names)}."
     )
 
 
-def feature_picture(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
-    """Draw the input, each head's objectness on top of it, and up to `limit` channels of one layer."""
+def feature_image(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
+    """Draw the input, each head's confidence on top of it, and up to `limit` channels of one layer."""
     settings = bundle.require_sealed().manifest.settings
     network = settings.network
     steps = settings.preprocessing
@@ -38,10 +38,10 @@ def feature_picture(bundle: Bundle, image: ImageLike, layer: str | None, limit: 
     tiles = [seen]
     captions = ["input"]
     for name, head, output in zip(network.head_names, network.heads, heads, strict=True):
-        objectness = sigmoid(output[0, 4 :: 5 + network.classes]).max(0)
-        levels = cv2.resize((objectness * 255).astype(np.uint8), settings.size, interpolation=cv2.INTER_NEAREST)
+        confidence = confidence_map(output[0], head.layer)
+        levels = cv2.resize((confidence * 255).astype(np.uint8), settings.size, interpolation=cv2.INTER_NEAREST)
         tiles.append(cv2.addWeighted(seen, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.6, 0))
-        captions.append(f"{name} objectness, stride {head.stride}")
+        captions.append(f"{name} confidence, stride {head.stride}")
     count, height, width = features.shape[1:]
     heading = f"{title}: {min(limit, count)} of {count} channels, {width}x{height}"
     return image_grid([image_grid(tiles, captions, 1), channel_grid(features[0], limit=limit)], ["", heading], 2)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.manifest import Manifest, Soundness, Source
+from yolotiny.bundle.manifest import Manifest, Soundness, SourceCheckpoint, manifest_to_plain
 from yolotiny.bundle.names import REFERENCE
 from yolotiny.bundle.reference import make_reference, write_reference
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
@@ -27,15 +27,15 @@ from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.normalization import Inference, infer_normalization
+from yolotiny.model.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
 from yolotiny.model.settings import Model, Origin
-from yolotiny.model.stated import AnchorsLike, MasksLike, NumbersLike, SizeLike
-from yolotiny.proving.audit.auditing import audit_check, audit_weights
-from yolotiny.proving.bundle_proof import prove_new_bundle
-from yolotiny.proving.check import Check, require_passed, run_check
-from yolotiny.proving.source_proof import prove_source
 from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike, protect_inputs
 from yolotiny.support.images import find_images
+from yolotiny.verifying.audit.auditing import audit_check, audit_weights
+from yolotiny.verifying.bundle_checks import check_new_bundle
+from yolotiny.verifying.checks import Check, require_passed, run_check
+from yolotiny.verifying.source_checks import check_source
 
 _PADDLE_FORMATS = {"pdmodel": PADDLE, "pir": PIR}
 
@@ -98,7 +98,7 @@ def write_bundle(model: Model, manifest: Manifest, formats: Sequence[ModelFormat
         write_reference(reference, draft / REFERENCE)
         bundle = finish_bundle(draft, replace(manifest, writers=writers))
         checks = [
-            replace(check, detail=check.detail.replace(str(draft), str(out))) for check in prove_new_bundle(bundle)
+            replace(check, detail=check.detail.replace(str(draft), str(out))) for check in check_new_bundle(bundle)
         ]
         advice = "Check the free space and any file-size limit; if they are fine, try --onnx-only."
         require_passed(checks, f"The new bundle failed its proof, so {out} was left as it was.", advice)
@@ -122,7 +122,7 @@ def freeze_checkpoint(
     paths = find_images(images) if images else []
     inferred = infer_normalization(imported.model, paths) if paths else None
     model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
-    audit = audit_weights(model, names_in_file(imported.binding), paths, inferred)
+    audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
     if audit.result is Soundness.SUSPECT and not accept_suspect:
         raise YolotinyError(
             f"{checkpoint.path} holds suspect weights. {audit.detail} "
@@ -132,9 +132,9 @@ def freeze_checkpoint(
         log.warning("%s: %s", checkpoint.path, audit.detail)
     checks = [audit_check(audit)]
     if trace := imported.binding.trace:
-        checks.append(run_check("source graph", partial(prove_source, imported, trace)))
-        require_passed(checks, f"{out} was left as it was.", "Please report this graph: it is not read right.")
-    source = Source(Path(checkpoint.path).resolve().name, checkpoint.format.value)
+        checks.append(run_check("source graph", partial(check_source, replace(imported, model=model), trace, paths)))
+        require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
+    source = SourceCheckpoint(Path(checkpoint.path).resolve().name, checkpoint.format.value, checkpoint.images_seen)
     frozen = write_bundle(model, replace(Manifest.of(model, source), audit=audit), formats, out)
     return replace(frozen, checks=checks + frozen.checks)
 
@@ -162,13 +162,14 @@ def freeze(
     mean: NumbersLike | None = None,
     std: NumbersLike | None = None,
     accept_suspect: bool = False,
+    formula: str | None = None,
 ) -> dict[str, Any]:
     """Make a proven bundle at `out` and return its manifest, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny freeze`.
     """
     choices = Choices(
-        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std
+        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std, formula
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
-    return freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest.to_json()
+    return manifest_to_plain(freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest)

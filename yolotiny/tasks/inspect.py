@@ -15,7 +15,7 @@ from yolotiny.importing.binding import Binding
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
-from yolotiny.model.layers import Anchors
+from yolotiny.model.heads.anchors import Anchors
 from yolotiny.support.arrays import Shape, payload
 from yolotiny.support.files import PathLike, protect_inputs
 
@@ -41,10 +41,12 @@ class TensorRow:
 class HeadRow:
     stride: int
     anchors: Anchors
+    kind: str
+    formula: str
 
 
 @dataclass(frozen=True)
-class Architecture:
+class NetworkSummary:
     """The network that a checkpoint fits."""
 
     name: str
@@ -69,7 +71,7 @@ class Listing:
 
     path: str
     format: Format
-    architecture: Architecture | None
+    architecture: NetworkSummary | None
     settings: dict[str, str | list[str]] | None
     tensors: list[TensorRow]
     totals: Totals
@@ -124,16 +126,19 @@ def _row(tensor: Tensor, role: Role, with_values: bool) -> TensorRow:
     return TensorRow(str(tensor.name), role, tensor.shape, tensor.dtype, *sizes, *_statistics(tensor.array), values)
 
 
-def _architecture(binding: Binding, checkpoint: Checkpoint) -> Architecture:
+def _architecture(binding: Binding, checkpoint: Checkpoint) -> NetworkSummary:
     network = binding.network
-    size = binding.candidate.stated.size
+    size = binding.architecture.stated.size
     if size is None or binding.trace:
         settings = choose_settings(binding, checkpoint, Choices(), labels_matter=False)
         network = settings.network
         size = settings.size
-    heads = [HeadRow(head.stride, head.anchors) for head in network.heads]
+    heads = [
+        HeadRow(head.stride, head.layer.runner_facts().get("anchors", ()), head.layer.title, head.layer.formula)
+        for head in network.heads
+    ]
     unread = [block.name for block in network.unread_blocks]
-    return Architecture(network.name, network.classes, size, network.flops(*size), heads, unread)
+    return NetworkSummary(network.name, network.classes, size, network.flops(*size), heads, unread)
 
 
 def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:

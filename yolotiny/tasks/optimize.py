@@ -11,19 +11,19 @@ import numpy as np
 from yolotiny.backends.selection import reference_error
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.names import INT8_MODEL
-from yolotiny.bundle.variants import FP32, Arithmetic, Precision, Variant, with_choice
+from yolotiny.bundle.variants import FP32, NumberFormat, Precision, Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import YolotinyError, fraction, log
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.judging import Pictures, divide
+from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second
 from yolotiny.model.preprocessing import Resize
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike
-from yolotiny.support.images import load_picture
+from yolotiny.support.images import load_with_size
 
 _MOST_TIMED = 48
 _FEWEST_RUNS = 12
@@ -35,7 +35,7 @@ _FINAL_ROUNDS = 15
 
 
 @dataclass(frozen=True)
-class Trial:
+class PrecisionResult:
     """One precision. `drop` is the AP50 lost against fp32. The figures are None if it could not be tried."""
 
     precision: str
@@ -47,7 +47,7 @@ class Trial:
     detail: str
 
 
-class _Trials:
+class _PrecisionRuns:
     """Opens each precision on a draft of the bundle, and measures its accuracy."""
 
     def __init__(self, base: Engine, samples: Sequence[Sample], max_drop: float) -> None:
@@ -57,7 +57,7 @@ class _Trials:
         self.max_drop = max_drop
         self.engines: dict[Precision, Engine] = {}
         self.ap50: dict[Precision, float] = {}
-        self.refusals: dict[Arithmetic, str] = {}
+        self.refusals: dict[NumberFormat, str] = {}
 
     def drop(self, precision: Precision) -> float:
         return self.ap50[FP32] - self.ap50[precision]
@@ -78,18 +78,19 @@ class _Trials:
     def _can_reduce(self) -> bool:
         """Say whether most of the pictures are JPEGs that can be reduced. Others would show nothing about its cost."""
         needed = self.bundle.settings.preprocessing.scaled_size
-        pictures = (load_picture(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
+        pictures = (load_with_size(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
         return not self.plan.gpus and bool(np.mean([one.pixels.shape[1] < one.width for one in pictures]) > 0.5)
 
-    def measure(self, arithmetic: Arithmetic) -> list[Precision]:
-        """Measure an arithmetic, alone and with each shortcut that can apply. Return what was measured."""
-        tried = [Precision(arithmetic)]
+    def measure(self, number_format: NumberFormat) -> list[Precision]:
+        """Measure a number format, alone and with each shortcut that can apply. Return what was measured."""
+        tried = [Precision(number_format)]
         if self.bundle.settings.preprocessing.resize is Resize.LETTERBOX:
-            tried.append(Precision(arithmetic, trim=True))
+            tried.append(Precision(number_format, trim=True))
         for precision in tried:
             self._measure_one(precision)
         if self._can_reduce:
-            tried.append(replace(tried[-1] if self.is_kept(tried[-1]) else tried[0], reduced=True))
+            trim = tried[-1].trim and self.is_kept(tried[-1])
+            tried.append(Precision(number_format, trim, reduced=True))
             self._measure_one(tried[-1])
         return tried
 
@@ -105,21 +106,21 @@ class _Trials:
             self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
             # What was measured on the 7-bit file says nothing of this one.
             self.engines = {
-                one: engine for one, engine in self.engines.items() if one.arithmetic is not Arithmetic.INT8
+                one: engine for one, engine in self.engines.items() if one.number_format is not NumberFormat.INT8
             }
-            if any(map(self.is_kept, self.measure(Arithmetic.INT8))):
+            if any(map(self.is_kept, self.measure(NumberFormat.INT8))):
                 return
 
     def try_lower_precisions(self, calibration: Sequence[Path]) -> None:
-        lower = [Arithmetic.BF16, Arithmetic.FP16, Arithmetic.INT8]
-        for arithmetic in [Arithmetic.TF32, *lower] if self.plan.gpus else lower:
+        lower = [NumberFormat.BF16, NumberFormat.FP16, NumberFormat.INT8]
+        for number_format in [NumberFormat.TF32, *lower] if self.plan.gpus else lower:
             try:
-                if arithmetic is Arithmetic.INT8 and arithmetic in self.plan.arithmetics:
+                if number_format is NumberFormat.INT8 and number_format in self.plan.number_formats:
                     self.measure_int8(calibration)
                 else:
-                    self.measure(arithmetic)
+                    self.measure(number_format)
             except YolotinyError as error:
-                self.refusals[arithmetic] = str(error).replace(str(self.bundle.path), "the bundle")
+                self.refusals[number_format] = str(error).replace(str(self.bundle.path), "the bundle")
 
     def _time(self, precisions: Sequence[Precision], expected: float, rounds: int) -> dict[Precision, float]:
         paths = [sample.path for sample in self.samples[:_MOST_TIMED]]
@@ -159,10 +160,10 @@ class _Trials:
 
 
 def _has_int8(variants: Sequence[Variant]) -> bool:
-    return any(variant.precision.arithmetic is Arithmetic.INT8 for variant in variants)
+    return any(variant.precision.number_format is NumberFormat.INT8 for variant in variants)
 
 
-def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Trials) -> list[Trial]:
+def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _PrecisionRuns) -> list[PrecisionResult]:
     verdicts = {variant.precision: "; `auto` uses this" if variant.chosen else "" for variant in kept}
     rows = []
     for variant in measured:
@@ -170,10 +171,16 @@ def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Trial
         figures = variant.ap50, variant.drop, variant.images_per_second
         detail = f"by {variant.judged_by}{verdict}"
         rows.append(
-            Trial(str(variant.precision), variant.backend.value, variant.precision in verdicts, *figures, detail)
+            PrecisionResult(
+                str(variant.precision), variant.backend.value, variant.precision in verdicts, *figures, detail
+            )
         )
-    for arithmetic, reason in trials.refusals.items():
-        rows.append(Trial(arithmetic.value, trials.plan.backend.value, False, None, None, None, f"not tried: {reason}"))
+    for number_format, reason in trials.refusals.items():
+        rows.append(
+            PrecisionResult(
+                number_format.value, trials.plan.backend.value, False, None, None, None, f"not tried: {reason}"
+            )
+        )
     return rows
 
 
@@ -186,7 +193,7 @@ def optimize(
     max_drop: float = 0.01,
     backend: str = "auto",
     device: str | int = "cpu",
-) -> list[Trial]:
+) -> list[PrecisionResult]:
     """Try each precision, also with trimmed padding and reduced decoding. Keep those that lose at most `max_drop` AP50.
 
     With `images` and no `data`, accuracy is agreement with fp32.
@@ -195,15 +202,15 @@ def optimize(
     original = open_bundle(bundle).require_sealed()
     if original.lone:
         raise YolotinyError(f"{bundle} is a lone ONNX file, with no place for the results. Give its bundle folder.")
-    pictures = Pictures.read(original.settings.labels, data, images, split, "optimize")
+    pictures = ImageSet.read(original.settings.labels, data, images, split, "optimize")
     calibration, judged = map(pictures.part, divide(len(pictures.samples)))
     with replacing_bundle(original.path, original) as draft:
         for name in original.manifest.files.keys() - {INT8_MODEL}:
             shutil.copyfile(original.checked(name), draft / name)
         copy = finish_bundle(draft, replace(original.manifest, variants=()))
         base = Engine(copy, EngineChoices(backend, device, str(FP32)))
-        trials = _Trials(base, judged.truth(base), max_drop)
-        trials.measure(Arithmetic.FP32)
+        trials = _PrecisionRuns(base, judged.truth(base), max_drop)
+        trials.measure(NumberFormat.FP32)
         if trials.ap50[FP32] == 0:
             raise YolotinyError(
                 f"{bundle} finds nothing right in {pictures.source} to judge by. Run `yolotiny diagnose`."

@@ -13,7 +13,7 @@ from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.result_folder import Earlier, ResultFolder, Rows
 from yolotiny.predicting.results import ResultFormat, Row, error_row
-from yolotiny.predicting.sources import Source, find_sources, parse_shard, shard_of
+from yolotiny.predicting.sources import InputSource, find_sources, parse_shard, shard_of
 from yolotiny.predicting.video import Frame, detect_frames, open_video
 from yolotiny.predicting.video_writing import recording
 from yolotiny.support.extras import require
@@ -27,7 +27,7 @@ class Job:
 
     bundle: Bundle
     query: Query
-    sources: list[Source]
+    sources: list[InputSource]
     folder: ResultFolder | None = None
     resume: bool = False
     earlier: Earlier = field(default_factory=Earlier)
@@ -81,7 +81,7 @@ class Job:
 
 
 def image_row(
-    engine: Engine, query: Query, source: Source, path: str, folder: ResultFolder | None = None, *, streaming: bool
+    engine: Engine, query: Query, source: InputSource, path: str, folder: ResultFolder | None = None, *, streaming: bool
 ) -> Row:
     """Detect in the picture at `path`. One that cannot be read gives a row with the error."""
     try:
@@ -95,7 +95,7 @@ def image_row(
     return {"source": source.label, **found.to_json()}
 
 
-def _video_rows(job: Job, engine: Engine, source: Source, most: int | None, every: int) -> Rows:
+def _video_rows(job: Job, engine: Engine, source: InputSource, most: int | None, every: int) -> Rows:
     start = job.earlier.frames.get(os.path.abspath(source.label), 0)
     drawn = ResultFormat.PICTURES in job.formats
     try:
@@ -138,7 +138,7 @@ def local_rows(job: Job, choices: EngineChoices, most_frames: int | None, every:
     engine = Engine(job.bundle, choices)
     log.info("Using %s on %s in %s.", engine.plan.backend, engine.plan.device, engine.plan.precision)
 
-    def work(source: Source) -> Row:
+    def work(source: InputSource) -> Row:
         return image_row(engine, job.query, source, source.label, job.folder, streaming=len(job.sources) > 1)
 
     for is_image, group in itertools.groupby(job.sources, lambda source: source.is_image):

@@ -11,16 +11,16 @@ from yolotiny.bundle.manifest import Manifest, Slimmed
 from yolotiny.bundle.writing import require_bundle_place
 from yolotiny.errors import CheckFailedError, YolotinyError, fraction, log, some
 from yolotiny.exporting.model_formats import formats_of
-from yolotiny.measuring.judging import Pictures
+from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.model.settings import Model
-from yolotiny.proving.check import Check
 from yolotiny.slimming.refitting import with_true_statistics
 from yolotiny.slimming.running import best_times
 from yolotiny.slimming.search import Search, fitted_pixels
-from yolotiny.slimming.trials import Judge, Trial
+from yolotiny.slimming.validation import PrunedModel, Validator
 from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike, protect_inputs
 from yolotiny.tasks.freeze import write_bundle
+from yolotiny.verifying.checks import Check
 
 _MOST_MINUTES = 24 * 60
 _HELD_OUT_SHARE = 0.25
@@ -47,16 +47,16 @@ class SlimResult:
 
 def _fitted_and_judged(
     model: Model, data: PathLike | None, images: PathLike | None, split: str | None, val_split: str | None
-) -> tuple[Pictures, Pictures]:
+) -> tuple[ImageSet, ImageSet]:
     """Read the pictures, as two sets that share none."""
     if data is None and (split or val_split):
         raise YolotinyError("--split and --val-split choose within --data. Give --data, or leave them out.")
-    pictures = Pictures.read(model.settings.labels, data, images, split, "Slimming")
+    pictures = ImageSet.read(model.settings.labels, data, images, split, "Slimming")
     if val_split is None:
         order = np.random.default_rng(0).permutation(len(pictures.samples)).tolist()
         cut = min(math.ceil(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT)
         return pictures.part(order[cut:]), pictures.part(order[:cut])
-    judged = Pictures.read(model.settings.labels, data, images, val_split, "Slimming")
+    judged = ImageSet.read(model.settings.labels, data, images, val_split, "Slimming")
     taken = {path.resolve() for path in judged.paths}
     fitted = pictures.part([place for place, path in enumerate(pictures.paths) if path.resolve() not in taken])
     if not fitted.samples:
@@ -64,7 +64,7 @@ def _fitted_and_judged(
     return fitted, judged
 
 
-def _fastest(original: Trial, trials: list[Trial]) -> tuple[Trial, float] | None:
+def _fastest(original: PrunedModel, trials: list[PrunedModel]) -> tuple[PrunedModel, float] | None:
     """Return the passing trial that runs fastest and its speed-up, if it does beat the original."""
     # Of the same widths the last has trained longest, which says more than a small lead on the judged pictures.
     passed = {trial.flops: trial for trial in trials if trial.passed}
@@ -74,7 +74,7 @@ def _fastest(original: Trial, trials: list[Trial]) -> tuple[Trial, float] | None
     return (contenders[best], times[0] / times[best]) if best else None
 
 
-def _advice(trials: list[Trial], max_drop: float) -> str:
+def _advice(trials: list[PrunedModel], max_drop: float) -> str:
     """Say what to do when no candidate has passed."""
     good_on_average = [trial.collapsed for trial in trials if trial.drop <= max_drop and trial.collapsed]
     if not good_on_average:
@@ -106,17 +106,18 @@ def slim(
     opened = open_bundle(bundle)
     protect_inputs(out, opened.path, data, images, Path.cwd())
     require_bundle_place(Path(out))
+    opened.settings.network.trainable_heads("slim")
     model = opened.read_model()
     # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
     model = replace(model, settings=replace(model.settings, network=replace(model.network, aliases={})))
     fitted, judged = _fitted_and_judged(model, data, images, split, val_split)
-    judge = Judge(model, judged, max_drop)
-    original = judge.original
+    validator = Validator(model, judged, max_drop)
+    original = validator.original
     judged_by = judged.judged_by("the original")
     log.info("Fitting on %d images. The original has AP50 %.4f by %s.", len(fitted.samples), original.ap50, judged_by)
-    if judge.unjudged:
-        log.warning("The judged pictures show no %s, so nothing protects that class.", some(judge.unjudged))
-    search = Search(judge, fitted)
+    if validator.unjudged:
+        log.warning("The judged pictures show no %s, so nothing protects that class.", some(validator.unjudged))
+    search = Search(validator, fitted)
     search.run(60 * minutes)
     found = _fastest(original, search.trials)
     if found is None:
@@ -130,7 +131,7 @@ def slim(
     # Slimming would make damaged weights look consistent, so the original's audit stays with them.
     manifest = replace(Manifest.of(slimmed, opened.manifest.source), audit=opened.manifest.audit, slimmed=origin)
     frozen = write_bundle(slimmed, manifest, formats_of(opened), out)
-    uncertainty = judge.uncertainty(best)
+    uncertainty = validator.uncertainty(best)
     if best.drop + uncertainty > max_drop:
         log.warning(
             "On %d images the drop is so uncertain that it may be %.3f, above --max-drop %g. "

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
-from yolotiny.bundle.variants import Arithmetic, BackendName
+from yolotiny.bundle.variants import BackendName, NumberFormat
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, fraction
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.proving.audit.auditing import audit_check
-from yolotiny.proving.bundle_proof import BundleProof, prove_stored_bundle
-from yolotiny.proving.check import Check, Status, Test, require_passed, require_that, run_check
-from yolotiny.proving.gates import Gates
-from yolotiny.proving.verdict import Verdict
 from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike
+from yolotiny.verifying.audit.auditing import audit_check
+from yolotiny.verifying.bundle_checks import BundleChecks, check_stored_bundle
+from yolotiny.verifying.checks import Check, Status, Test, require_passed, require_that, run_check
+from yolotiny.verifying.gate_checks import Gates
+from yolotiny.verifying.reports import Verdict
 
 # How much one class may lose against a baseline, unless the user says. A class has fewer boxes, and so more noise.
 _USUAL_CLASS_DROP = 0.1
@@ -51,10 +51,10 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tup
 
 def _candidate_checks(bundle: Bundle, candidate: PathLike, gates: Gates, max_drop: float) -> list[Check]:
 
-    from yolotiny.proving.candidates.judging import judge_candidate
+    from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
     samples = gates.dataset.matched(bundle.settings.labels).samples if gates.dataset else ()
-    return judge_candidate(bundle, Path(candidate), samples, max_drop)
+    return check_candidate(bundle, Path(candidate), samples, max_drop)
 
 
 def verify(
@@ -128,7 +128,7 @@ def verify(
     if max_latency_ms is not None:
         asked["latency"] = partial(gates.latency, max_latency_ms)
 
-    checks = prove_stored_bundle(opened, gpus, required)
+    checks = check_stored_bundle(opened, gpus, required)
     if opened.manifest.audit:
         checks.append(audit_check(opened.manifest.audit))
     for name, test in asked.items():
@@ -149,7 +149,7 @@ def require_verified(bundle: PathLike, action: str) -> None:
     require_passed(verify(bundle).checks, subject, "Run `yolotiny verify` for all checks.")
 
 
-def proven_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
+def verified_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
     """Open a bundle for serving, once every file's hash is right and the chosen backend gives the reference.
 
     Loading the other backends too would cost a small machine seconds, and hundreds of megabytes.
@@ -157,12 +157,12 @@ def proven_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
     subject = f"{bundle} fails verification, so it is not served."
     advice = "Run `yolotiny verify` for all checks."
     require_manifest(bundle)
-    proof = BundleProof(open_bundle(bundle))
-    proof.check_hashes()
-    require_passed(proof.checks, subject, advice)
-    engine = Engine(proof.bundle, choices)
+    runner = BundleChecks(open_bundle(bundle))
+    runner.check_hashes()
+    require_passed(runner.checks, subject, advice)
+    engine = Engine(runner.bundle, choices)
     # A lower precision was already held to the reference when it was chosen.
-    if engine.plan.arithmetic is Arithmetic.FP32:
-        proof.check_opened(engine.plan, engine.backends[0])
-    require_passed(proof.checks, subject, advice)
+    if engine.plan.number_format is NumberFormat.FP32:
+        runner.check_opened(engine.plan, engine.backends[0])
+    require_passed(runner.checks, subject, advice)
     return engine

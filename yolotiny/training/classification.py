@@ -9,8 +9,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError, some
 from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.model.settings import Origin
-from yolotiny.model.stated import parse_size
+from yolotiny.model.partial_settings import parse_size
 from yolotiny.model.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.support.extras import require
@@ -21,7 +20,7 @@ from yolotiny.training.dali_loader import DaliLoader
 from yolotiny.training.loading import Example, Sharding
 from yolotiny.training.options import Loader, Options
 from yolotiny.training.session import Session
-from yolotiny.training.start import load_start
+from yolotiny.training.start import load_start, origins_after_training
 from yolotiny.training.task import Task, fresh_arrays
 
 _DEFAULT_SIZE = 224
@@ -59,9 +58,10 @@ class Classification(Task):
             self._labelled(training), self._labelled(validation) if validation else None
         )
         settings, loaded = load_start(options, None)
-        self.settings = replace(
-            settings, origins={**settings.origins, "normalize": Origin.GIVEN, "channels": Origin.GIVEN}
-        )
+        # A classifier depends on no other setting.
+        trained = origins_after_training(settings, from_scratch=not loaded)
+        inputs = {name: trained[name] for name in ("normalize", "channels")}
+        self.settings = replace(settings, origins={**settings.origins, **inputs})
         network = settings.network
         rng = np.random.default_rng(options.seed)
         self.size = parse_size(options.size or _DEFAULT_SIZE)

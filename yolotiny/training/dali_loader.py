@@ -10,7 +10,7 @@ import numpy as np
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.model.preprocessing import Channels, Preprocessing
 from yolotiny.support.extras import require
-from yolotiny.support.images import load_image, read_picture_header
+from yolotiny.support.images import load_image, read_image_header
 from yolotiny.training.augment import centre_window
 
 # A picture, and the number of its class.
@@ -92,7 +92,7 @@ class DaliLoader:
         """Read pictures in order, each cut to the very window that the built-in loader cuts."""
         fn = self._dali.fn
         windows = [
-            np.array(centre_window(*read_picture_header(path).upright_size, self.size), np.int32) for path, _ in items
+            np.array(centre_window(*read_image_header(path).upright_size, self.size), np.int32) for path, _ in items
         ]
 
         def steps(jpegs: Any) -> tuple[Any, Any]:

@@ -10,13 +10,11 @@ from yolotiny.datasets.reading import has_split, read_dataset
 from yolotiny.errors import log
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.scoring import score
-from yolotiny.model.layers import Head
-from yolotiny.model.network import Network
-from yolotiny.model.paddle_ops import ANCHOR_UNITS, PaddleOperations, whole_anchors
-from yolotiny.model.settings import Origin, Settings
+from yolotiny.model.paddle_ops import PaddleOperations
+from yolotiny.model.settings import Settings
 from yolotiny.model.walk import walk
-from yolotiny.predicting.decoding import detect
 from yolotiny.predicting.drawing import draw_boxes
+from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
 from yolotiny.support.labels import read_labels
@@ -26,11 +24,9 @@ from yolotiny.training.options import Options
 from yolotiny.training.start import start_detector
 from yolotiny.training.task import Task
 
-_IGNORE_IOU = 0.7
 # The last part of a run sees whole pictures only, as prediction will.
 _MOSAIC_SHARE = 0.85
 _FINE_TUNING_LR = 5e-4
-_NOTHING_HERE = -30.0
 
 
 def _read(options: Options) -> tuple[Dataset, Dataset | None]:
@@ -55,36 +51,17 @@ def scene_of(sample: Sample) -> augment.Scene:
     return augment.Scene(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
 
 
-def _head_loss(ops: PaddleOperations, network: Network, head: Head, output: Any, boxes: Any, class_ids: Any) -> Any:
-    output = ops.with_exponent_sizes(output, head)
-    rows, columns = output.shape[2:]
-    if rows != columns:
-        # yolo_loss takes the grid to be square. The added cells are sure they hold nothing, and so cost nothing.
-        pads = [0, max(rows - columns, 0), 0, max(columns - rows, 0)]
-        output = ops.functional.pad(output, pads, value=_NOTHING_HERE)
-    # An anchor that no head has would claim boxes that are then never learnt.
-    used = sorted({anchor for other in network.heads for anchor in other.anchors})
-    return ops.paddle.vision.ops.yolo_loss(
-        output,
-        boxes,
-        class_ids,
-        anchors=whole_anchors(used),
-        anchor_mask=[used.index(anchor) for anchor in head.anchors],
-        class_num=head.yolo.classes,
-        ignore_thresh=_IGNORE_IOU,
-        downsample_ratio=head.stride * ANCHOR_UNITS,
-        use_label_smooth=False,
-        scale_x_y=head.yolo.scale_xy,
-    )
-
-
 def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
     """Return the loss of raw heads against padded true boxes in input pixels, summed over the batch."""
     low = corners[..., :2]
     high = corners[..., 2:]
     boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(settings.size)
-    pairs = zip(settings.network.heads, outputs, strict=True)
-    return sum(_head_loss(ops, settings.network, head, output, boxes, class_ids).sum() for head, output in pairs)
+    heads = settings.network.trainable_heads("train")
+    strides = [head.stride for head in settings.network.heads]
+    return sum(
+        head.loss(ops, output, stride, heads, (boxes, class_ids)).sum()
+        for head, stride, output in zip(heads, strides, outputs, strict=True)
+    )
 
 
 class Detection(Task):
@@ -97,11 +74,8 @@ class Detection(Task):
         require("faster_coco_eval", "Training")
         training, validation = _read(options)
         settings, self.arrays, complete = start_detector(options, training.names, training.class_count)
-        # Whatever was assumed before, these are now the settings that the weights were trained with.
         # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
-        network = replace(settings.network, aliases={})
-        origins = dict.fromkeys(settings.origins, Origin.GIVEN)
-        self.settings = replace(settings, network=network, origins=origins, read_from={})
+        self.settings = replace(settings, network=replace(settings.network, aliases={}))
         self.blocks = settings.network.live_blocks
         self.default_lr = _FINE_TUNING_LR if complete else Task.default_lr
         self.training, self.validation = self.divide(
@@ -141,15 +115,11 @@ class Detection(Task):
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
         settings = for_scoring(self.settings)
-        steps = self.settings.preprocessing
-        found = []
-        for sample in self.validation:
-            pixels = load_image(sample.path)
-            canvas, placement = steps.fit(pixels)
-            heads = walk(settings.network, ops, ops.paddle.to_tensor(steps.to_input(canvas[None])))
-            found.append(
-                detect([head.numpy()[0] for head in heads], settings, placement, pixels.shape[1], pixels.shape[0])
-            )
+
+        def run(image: np.ndarray) -> list[np.ndarray]:
+            return [head.numpy() for head in walk(settings.network, ops, ops.paddle.to_tensor(image))]
+
+        found = [detect_with(run, sample.path, settings) for sample in self.validation]
         scores = score(self.validation, found, len(settings.labels))
         return {"ap": scores.ap, "ap50": scores.ap50}
 

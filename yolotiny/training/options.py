@@ -1,18 +1,17 @@
 """What a run was asked to do. The run stores this, and `--resume` reads it back."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from yolotiny.errors import YolotinyError, at_least, fraction
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 
-class TaskKind(Word):
+class TaskKind(StringEnum):
     DETECT = "detect"
     CLASSIFY = "classify"
 
 
-class LastBatch(Word):
+class LastBatch(StringEnum):
     """What to do with a last batch that is short."""
 
     KEEP = "keep"
@@ -20,7 +19,7 @@ class LastBatch(Word):
     PAD = "pad"
 
 
-class Mode(Word):
+class Mode(StringEnum):
     """Whether the monitored figure should fall or rise."""
 
     AUTO = "auto"
@@ -28,11 +27,16 @@ class Mode(Word):
     MAX = "max"
 
 
-class Loader(Word):
+class Loader(StringEnum):
     """What decodes and augments the pictures."""
 
     BUILTIN = "builtin"
     DALI = "dali"
+
+
+def flag_name(field: str) -> str:
+    """Spell a field of `Options` as its flag."""
+    return f"--{field.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -81,24 +85,13 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("holdout", "warmup", "hold", "floor", "mosaic", "flip", "flip_vertical", "hue", "weight_decay"):
-            fraction(f"--{name.replace('_', '-')}", getattr(self, name))
+            fraction(flag_name(name), getattr(self, name))
         for name, lowest in (("epochs", 1), ("batch", 1), ("max_boxes", 1), ("save_every", 1), ("seed", 0)):
             if (value := getattr(self, name)) is not None:
-                at_least(f"--{name.replace('_', '-')}", value, lowest)
+                at_least(flag_name(name), value, lowest)
         if self.lr is not None and not 0 < self.lr < float("inf"):
             raise YolotinyError(f"--lr cannot be {self.lr}. Give a positive number, such as 0.002.")
         self.restart_fractions()
-
-    @classmethod
-    def from_json(cls, record: Any) -> "Options":
-        """Read the options that a run stored. Runs of format 1 have no `loader`."""
-        words = {
-            "task": TaskKind(record["task"]),
-            "last_batch": LastBatch(record["last_batch"]),
-            "mode": Mode(record["mode"]),
-            "loader": Loader(record.get("loader", Loader.BUILTIN)),
-        }
-        return cls(**{**record, **words})
 
     def restart_fractions(self) -> tuple[float, ...]:
         try:

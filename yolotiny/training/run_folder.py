@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.bundle.names import RUN_RECORD
+from yolotiny.bundle.records import from_plain
 from yolotiny.bundle.versions import FORMAT_VERSION, check_format_version, settings_record
 from yolotiny.errors import YolotinyError, choose, gist
 from yolotiny.formats.kinds import DEMO
@@ -61,7 +62,7 @@ def resumed_options(folder: Path, given: Options) -> Options:
     try:
         record = read_record(folder)
         check_format_version(record, path)
-        saved = Options.from_json(record["options"])
+        saved = from_plain(record["options"], Options)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise YolotinyError(
             f"{path} is damaged ({gist(error)}). Start a new run with --weights {folder / LAST}."

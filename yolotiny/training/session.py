@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from yolotiny.backends.paddle_backend import require_card
 from yolotiny.backends.plans import parse_device
 from yolotiny.errors import YolotinyError
 from yolotiny.support import machine
 from yolotiny.support.extras import require
+from yolotiny.support.paddle_runtime import require_gpu
 
 
 def _tune_cpu() -> None:
@@ -35,7 +35,7 @@ class Session:
             )
         on_gpu = bool(gpus or (cards and gpus is None))
         if on_gpu:
-            require_card(paddle, gpus[0] if gpus else 0)
+            require_gpu(paddle, gpus[0] if gpus else 0)
         # Under the launcher, plain "gpu" is the card given to this rank.
         paddle.set_device("cpu" if not on_gpu else f"gpu:{gpus[0]}" if gpus and self.ranks == 1 else "gpu")
         if self.ranks > 1:

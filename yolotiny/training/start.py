@@ -7,8 +7,8 @@ import numpy as np
 from yolotiny.datasets.dataset import name_key
 from yolotiny.errors import log, some
 from yolotiny.formats.checkpoint import Checkpoint, Format
+from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
-from yolotiny.importing.candidates import candidates, given_candidate
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.model.blocks import Part
@@ -17,8 +17,6 @@ from yolotiny.model.settings import Origin, Settings
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
 
-# Nearly every cell is background; starting there keeps the first steps from being spent on learning that.
-_OBJECTNESS_BIAS = -4.0
 _HEAD_SPREAD = 0.01
 
 
@@ -29,13 +27,22 @@ def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, 
     )
     if options.weights is None:
         checkpoint = Checkpoint("", Format.UNKNOWN)
-        candidate = given_candidate(options.arch or TINY_PRESETS[0], choices.parsed_masks())
-        binding = Binding(candidate.network, {}, candidate, candidate.trace)
+        architecture = given_architecture(options.arch or TINY_PRESETS[0], choices.stated())
+        binding = Binding(architecture.network, {}, architecture, architecture.trace)
     else:
         checkpoint = scan(options.weights)
         checkpoint.require_sound()
-        binding = bind_any(candidates(checkpoint, options.arch, choices.parsed_masks()), checkpoint, partial=True)
+        binding = bind_any(architectures_for(checkpoint, options.arch, choices.stated()), checkpoint, partial=True)
     return choose_settings(binding, checkpoint, choices, labels_matter=False), binding.live
+
+
+def origins_after_training(settings: Settings, *, from_scratch: bool) -> dict[str, Origin]:
+    """Return where the settings of a trained model come from.
+
+    New weights are right for whatever they were trained with. Fine-tuning does not confirm what was only assumed.
+    """
+    assumed = () if from_scratch else settings.assumed
+    return {name: Origin.ASSUMED if name in assumed else Origin.GIVEN for name in settings.origins}
 
 
 def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
@@ -58,6 +65,7 @@ def start_detector(
 ) -> tuple[Settings, dict[str, np.ndarray], bool]:
     """Return the settings, every starting tensor, and whether all of them came from the given weights."""
     settings, loaded = load_start(options, options.size)
+    settings.network.trainable_heads("train")
     heads = [name for block in settings.network.head_blocks for name in block.shapes]
     labels = _kept_labels(settings, names, count) if heads[0] in loaded else None
     if labels is None:
@@ -72,8 +80,14 @@ def start_detector(
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
         arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)
-        if shift := block.names.get(Part.OFFSET) or block.names.get(Part.BIAS):
-            arrays[shift][4 :: 5 + len(labels)] = _OBJECTNESS_BIAS
+    for placed, head in zip(network.heads, network.trainable_heads("train"), strict=True):
+        for block, bias in network.by_head_block(placed, head.starting_bias()):
+            if shift := block.names.get(Part.OFFSET) or block.names.get(Part.BIAS):
+                arrays[shift] = bias
     if loaded and (new := [block.name for block in network.live_blocks if block.kernel not in loaded]):
         log.info("These layers start fresh: %s.", some(new, 12))
-    return replace(settings, network=network, labels=labels), arrays | loaded, len(loaded) == len(arrays)
+    origins = origins_after_training(settings, from_scratch=not loaded)
+    if names:
+        origins["labels"] = Origin.GIVEN
+    settings = replace(settings, network=network, labels=labels, origins=origins, read_from={})
+    return settings, arrays | loaded, len(loaded) == len(arrays)

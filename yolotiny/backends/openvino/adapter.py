@@ -11,13 +11,13 @@ import numpy as np
 
 from yolotiny.backends.backend import Backend, BackendOptions, Heads, PendingCells
 from yolotiny.backends.openvino import int8_rewrites, winograd
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError
-from yolotiny.model.cells import Cells
+from yolotiny.model.heads.cells import Cells
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 
-_HINTS = {Arithmetic.FP32: "f32", Arithmetic.BF16: "bf16", Arithmetic.FP16: "f16", Arithmetic.INT8: "f32"}
+_HINTS = {NumberFormat.FP32: "f32", NumberFormat.BF16: "bf16", NumberFormat.FP16: "f16", NumberFormat.INT8: "f32"}
 _COMMON_SHARE = 0.05
 _MOST_FIXED_SHAPES = 6
 
@@ -103,13 +103,13 @@ class OpenVinoBackend(Backend):
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
-        arithmetic = options.arithmetic
-        is_half = arithmetic in (Arithmetic.BF16, Arithmetic.FP16)
-        if is_half and arithmetic.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            raise UnavailableError(f"This CPU has no {arithmetic} arithmetic. Use another precision.")
+        number_format = options.number_format
+        is_half = number_format in (NumberFormat.BF16, NumberFormat.FP16)
+        if is_half and number_format.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise UnavailableError(f"This CPU has no {number_format} arithmetic. Use another precision.")
         # OpenVINO takes wide paths on Windows, so any name is safe.
         self._model = core().read_model(options.model())
-        if arithmetic is not Arithmetic.INT8:
+        if number_format is not NumberFormat.INT8:
             # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
             require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
         self._lock = threading.Lock()
@@ -136,14 +136,14 @@ class OpenVinoBackend(Backend):
         threads = self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
         # The rewrite takes longer to compile, which only many pictures earn back.
-        if shape and (streaming or self.expects_many) and self.options.arithmetic is Arithmetic.FP32:
+        if shape and (streaming or self.expects_many) and self.options.number_format is NumberFormat.FP32:
             winograd.rewrite(model)
-        if shape and self.options.arithmetic is Arithmetic.INT8:
+        if shape and self.options.number_format is NumberFormat.INT8:
             int8_rewrites.rewrite(model)
         _leave_heads_channels_last(model)
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
-            "INFERENCE_PRECISION_HINT": _HINTS[self.options.arithmetic],
+            "INFERENCE_PRECISION_HINT": _HINTS[self.options.number_format],
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": threads if streaming else 1,
             "ENABLE_CPU_PINNING": False,
@@ -180,19 +180,19 @@ class OpenVinoBackend(Backend):
         with self._compiled_for(pixels, streaming).run(pixels) as heads:
             yield heads
 
-    def start(self, canvases: np.ndarray, floor: float) -> PendingCells:
+    def start(self, canvases: np.ndarray, score: float) -> PendingCells:
         pixels = self.options.preprocessing.in_channel_order(canvases)
         compiled = self._compiled_for(pixels, streaming=True)
         if compiled.shape is None:
             # Outputs that can move are not left lying while other requests run.
             with compiled.run(pixels) as heads:
-                cells = self._cells_above(heads, floor)
+                cells = self._cells_above(heads, score)
             return lambda: cells
         request = compiled.take()
         request.start(pixels)
 
         def finish() -> list[list[Cells]]:
-            found = self._cells_above(request.wait(), floor)
+            found = self._cells_above(request.wait(), score)
             compiled.give_back(request)
             return found
 

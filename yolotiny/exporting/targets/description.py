@@ -11,11 +11,12 @@ import numpy as np
 from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
 from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.exporting.targets.target import Order, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
 from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.model.activations import tidy
+from yolotiny.model.heads.in_scripts import decoding_source
 from yolotiny.model.preprocessing import GREY, Channels, Preprocessing
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import read_bytes
@@ -27,6 +28,7 @@ RUN_SCRIPT = "run.py"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
 _FORMAT = "yolotiny-export"
+_FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
 
 
 @dataclass(frozen=True)
@@ -55,46 +57,40 @@ class Export:
 
     target: str
     outputs: Outputs
-    arithmetic: Arithmetic
+    number_format: NumberFormat
     size: tuple[int, int]
     batch: int
     files: Mapping[str, FileEntry]
     bundle_sha256: str
 
 
-def input_steps(target: Target, order: Order) -> Preprocessing:
+def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     """Return the preprocessing that a target's file expects. PaddleDetection's takes RGB whatever the model does."""
-    steps = order.model.settings.preprocessing
-    is_rgb = target.runtimes[0] is Runtime.PADDLE and order.outputs is Outputs.BOXES
+    steps = request.model.settings.preprocessing
+    is_rgb = target.runtimes[0] is Runtime.PADDLE and request.outputs is Outputs.BOXES
     return replace(steps, channels=Channels.RGB) if is_rgb else steps
 
 
-def _content(target: Target, order: Order, port: Port, bundle_sha256: str) -> dict[str, Any]:
-    settings = order.model.settings
-    steps = input_steps(target, order)
+def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: str) -> dict[str, Any]:
+    settings = request.model.settings
+    steps = input_steps(target, request)
     mean, divisor = steps.mean_and_divisor
     heads = [
-        {
-            "name": name,
-            "stride": head.stride,
-            "anchors": head.anchors,
-            "scale_x_y": head.yolo.scale_xy,
-            "squared_sizes": head.yolo.squared_sizes,
-        }
+        {"name": name, "stride": head.stride, **head.layer.runner_facts()}
         for name, head in zip(settings.network.head_names, settings.network.heads, strict=True)
     ]
     return {
         "format": _FORMAT,
-        "format_version": 1,
+        "format_version": 2,
         "target": target.name,
         "model": target.file,
-        "precision": order.arithmetic,
-        "layers_in_float": order.in_float,
+        "precision": request.number_format,
+        "layers_in_float": request.in_float,
         "input": {
             "name": INPUT_NAME,
             "layout": target.layout,
             "type": port.dtype,
-            "batch": order.batch,
+            "batch": request.batch,
             "width": steps.width,
             "height": steps.height,
             "channels": steps.channels if steps.planes == 3 else "grey",
@@ -105,10 +101,11 @@ def _content(target: Target, order: Order, port: Port, bundle_sha256: str) -> di
             "scale": [1 / tidy(value) for value in divisor],
             "quantization": {"scale": port.scale, "zero_point": port.zero_point} if port.scale else None,
         },
-        "output_kind": order.outputs,
+        "output_kind": request.outputs,
         "outputs": heads,
         "labels": settings.labels,
         "thresholds": {"score": settings.score, "nms": settings.nms, "max_boxes": settings.max_boxes},
+        "clip_before_nms": settings.clip_before_nms,
         "bundle_sha256": bundle_sha256,
     }
 
@@ -116,20 +113,29 @@ def _content(target: Target, order: Order, port: Port, bundle_sha256: str) -> di
 def describe_export(
     folder: Path,
     target: Target,
-    order: Order,
+    request: ExportRequest,
     port: Port,
     bundle_sha256: str,
     sample: np.ndarray,
     expected: Mapping[str, np.ndarray],
 ) -> None:
     """Write everything but the model. No user's text goes into the script or the README."""
-    content = _content(target, order, port, bundle_sha256)
-    (folder / "labels.txt").write_bytes(labels_text(order.model.settings.labels).encode(errors="backslashreplace"))
+    content = _content(target, request, port, bundle_sha256)
+    (folder / "labels.txt").write_bytes(labels_text(request.model.settings.labels).encode(errors="backslashreplace"))
     np.save(folder / SAMPLE, sample)
     np.savez(folder / EXPECTED, **expected)  # type: ignore[arg-type]
-    has_squared_sizes = any(head["squared_sizes"] for head in content["outputs"])
+    head = request.model.network.first_head
+    decoding, array_operations = decoding_source(head)
     for name in (RUN_SCRIPT, "README.md"):
-        render(name, folder / name, target=target, export=content, has_squared_sizes=has_squared_sizes)
+        render(
+            name,
+            folder / name,
+            target=target,
+            export=content,
+            head=head,
+            decoding=decoding,
+            array_operations=array_operations,
+        )
     content["files"] = {path.name: asdict(FileEntry.of(path)) for path in sorted(folder.iterdir())}
     (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")
 
@@ -149,7 +155,7 @@ def read_export(folder: Path) -> Export:
         return Export(
             target=str(record["target"]),
             outputs=Outputs(record["output_kind"]),
-            arithmetic=Arithmetic(record["precision"]),
+            number_format=NumberFormat(record["precision"]),
             size=(int(given["width"]), int(given["height"])),
             batch=int(given["batch"]),
             files={Path(name).name: FileEntry(**entry) for name, entry in record["files"].items()},
@@ -159,9 +165,13 @@ def read_export(folder: Path) -> Export:
         raise YolotinyError(f"{path} is damaged ({gist(error)}). Export again.") from error
 
 
-def differing_entries(folder: Path, target: Target, order: Order) -> list[str]:
+def differing_entries(folder: Path, target: Target, request: ExportRequest) -> list[str]:
     """Name the settings in a folder's record that a new export of this order would state otherwise."""
     stored = json.loads((folder / EXPORT_RECORD).read_bytes())
-    fresh = json.loads(json.dumps(_content(target, order, Port(INPUT_NAME, (), stored["input"]["type"]), "")))
+    fresh = json.loads(json.dumps(_content(target, request, Port(INPUT_NAME, (), stored["input"]["type"]), "")))
     fresh["input"]["quantization"] = stored["input"]["quantization"]
-    return [key for key in ("input", "outputs", "labels", "thresholds") if stored[key] != fresh[key]]
+    if stored["format_version"] == 1:
+        # It had only anchor heads, and clipped boxes after NMS.
+        stored["clip_before_nms"] = False
+        fresh["outputs"] = [{key: head.get(key) for key in _FORMAT_1_HEAD} for head in fresh["outputs"]]
+    return [key for key in ("input", "outputs", "labels", "thresholds", "clip_before_nms") if stored[key] != fresh[key]]

@@ -5,52 +5,57 @@ from pathlib import Path
 import onnx
 
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding, add_suppression
 from yolotiny.exporting.onnx_writer import OnnxGraph, build_onnx, declare, save_onnx
 from yolotiny.exporting.quantization import quantize
-from yolotiny.exporting.targets.target import Order, Outputs
+from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.model.layers import grid_of
 from yolotiny.model.walk import walk
 from yolotiny.support.extras import require
 
 
-def _with_decoding(order: Order) -> onnx.ModelProto:
-    model = order.model
+def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
+    model = request.model
     width, height = model.settings.size
-    graph = OnnxGraph(model.weights, opset=order.opset)
+    graph = OnnxGraph(model.weights, opset=request.opset, size=(width, height))
     decoded = add_decoding(graph, walk(model.network, graph, INPUT_NAME), model.network, (width, height))
-    if order.outputs is Outputs.BOXES:
-        outputs = add_suppression(graph, decoded, model.settings, graph.constant([width, height] * 2), order.batch)
+    if request.outputs is Outputs.BOXES:
+        outputs = add_suppression(graph, decoded, model.settings, graph.constant([width, height] * 2), request.batch)
     else:
-        cells = sum(len(head.anchors) * model.network.cells(head.index, width, height) for head in model.network.heads)
+        cells = sum(
+            head.layer.rows_per_cell * model.network.cells(head.index, width, height) for head in model.network.heads
+        )
         graph.node("Identity", decoded[0], name="boxes")
         graph.node("Identity", decoded[1], name="scores")
         outputs = [
-            declare("boxes", [order.batch, cells, 4]),
-            declare("scores", [order.batch, cells, model.network.classes]),
+            declare("boxes", [request.batch, cells, 4]),
+            declare("scores", [request.batch, cells, model.network.classes]),
         ]
-    return graph.model([declare(INPUT_NAME, order.input_shape)], outputs)
+    return graph.model([declare(INPUT_NAME, request.input_shape)], outputs)
 
 
-def _with_heads(order: Order) -> onnx.ModelProto:
-    network = order.model.network
-    if order.arithmetic is Arithmetic.INT8:
-        built = quantize(order.model, order.calibration, full_range=False, opset=order.opset, in_float=order.in_float)
+def _with_heads(request: ExportRequest) -> onnx.ModelProto:
+    network = request.model.network
+    if request.number_format is NumberFormat.INT8:
+        built = quantize(
+            request.model, request.calibration, full_range=False, opset=request.opset, in_float=request.in_float
+        )
     else:
-        built = build_onnx(order.model, opset=order.opset)
-    batch, _, height, width = order.input_shape
+        built = build_onnx(request.model, opset=request.opset, size=request.model.settings.size)
+    batch, _, height, width = request.input_shape
     del built.graph.input[:], built.graph.output[:]
-    built.graph.input.append(declare(INPUT_NAME, order.input_shape))
+    built.graph.input.append(declare(INPUT_NAME, request.input_shape))
     for name, head in zip(network.head_names, network.heads, strict=True):
         built.graph.output.append(
-            declare(name, [batch, network.widths[head.index], height // head.stride, width // head.stride])
+            declare(name, [batch, network.widths[head.index], *grid_of(head.stride, (width, height))])
         )
     return built
 
 
-def _fixed(order: Order) -> onnx.ModelProto:
-    return _with_heads(order) if order.outputs is Outputs.HEADS else _with_decoding(order)
+def _fixed(request: ExportRequest) -> onnx.ModelProto:
+    return _with_heads(request) if request.outputs is Outputs.HEADS else _with_decoding(request)
 
 
 def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -62,19 +67,19 @@ def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     return sorter.model
 
 
-def write_fixed_onnx(order: Order, path: Path) -> None:
+def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     """Write the model with every tensor's shape declared, which some converters need."""
-    model = _fixed(order)
-    if order.arithmetic is Arithmetic.FP16:
+    model = _fixed(request)
+    if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
     save_onnx(onnx.shape_inference.infer_shapes(model), path)
 
 
-def write_openvino(order: Order, path: Path) -> None:
+def write_openvino(request: ExportRequest, path: Path) -> None:
     """Write `.xml` and `.bin`."""
     openvino = require("openvino")
-    model = openvino.Core().read_model(_fixed(order).SerializeToString())
+    model = openvino.Core().read_model(_fixed(request).SerializeToString())
     try:
-        openvino.save_model(model, path, compress_to_fp16=order.arithmetic is Arithmetic.FP16)
+        openvino.save_model(model, path, compress_to_fp16=request.number_format is NumberFormat.FP16)
     except RuntimeError as error:
         raise OSError(f"OpenVINO could not save it ({gist(error)})") from error

@@ -1,7 +1,7 @@
 """Collect the tensors and operators of a `.tflite` file, with LiteRT's own schema."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,10 +14,12 @@ _SCHEMA_VERSION = 3
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor in the file. Grids are [N, H, W, C]."""
+    """A tensor in the file."""
 
     index: int
     shape: Shape
+    # Grids are [N, H, W, C]. Within a composite layer, a reshaped tensor has its axes as that layer names them.
+    channels_last: bool = True
 
 
 class FlatModel:
@@ -61,7 +63,7 @@ class FlatModel:
             op.builtinOptionsType = getattr(self.schema.BuiltinOptions, options)
             op.builtinOptions = getattr(self.schema, f"{options}T")(**settings)
         self.graph.operators.append(op)
-        return output
+        return replace(output, channels_last=inputs[0].channels_last)
 
     def finish(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> bytes:
         """Return the file, with a signature that names its inputs and outputs."""

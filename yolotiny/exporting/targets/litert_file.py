@@ -1,18 +1,21 @@
 """A `.tflite` file, written without TensorFlow, in operators that LiteRT's quantiser can all make int8."""
 
 import io
+import math
+from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from typing_extensions import assert_never
 
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value
-from yolotiny.exporting.targets.target import Order
+from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.model.activations import (
     Activation,
     HardSigmoid,
@@ -27,9 +30,10 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.blocks import Block
-from yolotiny.model.layers import AveragePool, MaxPool, Window
+from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Window, grid_of
 from yolotiny.model.numpy_ops import NumpyOperations
-from yolotiny.model.walk import Operations, walk
+from yolotiny.model.operations import Operations, Sides, fixed_sides
+from yolotiny.model.walk import walk
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
@@ -43,14 +47,14 @@ _SYMMETRIC = 1
 
 
 class _LiteGraph(Operations[Value]):
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    def __init__(self, request: ExportRequest) -> None:
+        self.request = request
         self.flat = FlatModel()
         # The convolution whose own activation comes next, and can be made a part of it.
         self._unfinished: Value | None = None
 
     def _parameter(self, array: np.ndarray) -> Value:
-        if self.order.arithmetic is not Arithmetic.FP16:
+        if self.request.number_format is not NumberFormat.FP16:
             return self.flat.constant(array)
         return self.flat.operator("DEQUANTIZE", [self.flat.constant(array, "float16")], array.shape)
 
@@ -71,11 +75,11 @@ class _LiteGraph(Operations[Value]):
 
     @staticmethod
     def _strided(x: Value, window: Window, channels: int) -> Shape:
-        return x.shape[0], x.shape[1] // window.stride, x.shape[2] // window.stride, channels
+        return x.shape[0], *grid_of(window.stride, (x.shape[2], x.shape[1])), channels
 
     def conv(self, x: Value, block: Block) -> Value:
         conv = block.conv
-        kernel, bias = block.folded(self.order.model.weights)
+        kernel, bias = block.folded(self.request.model.weights)
         same = self._pads_as_same(conv)
         source = x if same else self._padded(x, conv)
         settings = {"padding": _SAME if same else _VALID, "strideW": conv.stride, "strideH": conv.stride}
@@ -118,7 +122,7 @@ class _LiteGraph(Operations[Value]):
         return x
 
     def _leaky(self, x: Value, slope: float) -> Value:
-        if self.order.arithmetic is not Arithmetic.INT8:
+        if self.request.number_format is not NumberFormat.INT8:
             return self.flat.operator("LEAKY_RELU", [x], x.shape, "LeakyReluOptions", alpha=slope)
         # The quantiser would leave that operator in float.
         return self.add(self._affine(x, slope, 0), self._affine(x, 1 - slope, 0, _FUSED_RELU))
@@ -188,10 +192,16 @@ class _LiteGraph(Operations[Value]):
         inputs = [x, self.flat.constant([1, 2], "int32")]
         return self.flat.operator("MEAN", inputs, (x.shape[0], 1, 1, x.shape[3]), "ReducerOptions", keepDims=True)
 
-    def upsample(self, x: Value, factor: int) -> Value:
+    def _resized(self, x: Value, factor: int, kind: str, options: str, **settings: Any) -> Value:
         shape = x.shape[0], x.shape[1] * factor, x.shape[2] * factor, x.shape[3]
-        inputs = [x, self.flat.constant(shape[1:3], "int32")]
-        return self.flat.operator("RESIZE_NEAREST_NEIGHBOR", inputs, shape, "ResizeNearestNeighborOptions")
+        return self.flat.operator(kind, [x, self.flat.constant(shape[1:3], "int32")], shape, options, **settings)
+
+    def upsample(self, x: Value, factor: int) -> Value:
+        return self._resized(x, factor, "RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighborOptions")
+
+    def bilinear(self, x: Value, layer: Bilinear) -> Value:
+        places = {"alignCorners": layer.align_corners, "halfPixelCenters": not layer.align_corners}
+        return self._resized(x, layer.factor, "RESIZE_BILINEAR", "ResizeBilinearOptions", **places)
 
     def _joined(self, parts: list[Value], axis: int) -> Value:
         shape = list(parts[0].shape)
@@ -202,11 +212,13 @@ class _LiteGraph(Operations[Value]):
         return self._joined([self._joined([x] * factor, 1)] * factor, 2)
 
     def concat(self, parts: list[Value]) -> Value:
-        return self._joined(parts, 3)
+        return self._joined(parts, 3 if parts[0].channels_last else 1)
 
     def channels(self, x: Value, start: int, stop: int) -> Value:
-        shape = (*x.shape[:3], stop - start)
-        inputs = [x, self.flat.constant([0, 0, 0, start], "int32"), self.flat.constant(shape, "int32")]
+        axis = 3 if x.channels_last else 1
+        starts = [start if place == axis else 0 for place in range(len(x.shape))]
+        shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+        inputs = [x, self.flat.constant(starts, "int32"), self.flat.constant(shape, "int32")]
         return self.flat.operator("SLICE", inputs, shape, "SliceOptions")
 
     def add(self, x: Value, y: Value) -> Value:
@@ -215,28 +227,58 @@ class _LiteGraph(Operations[Value]):
     def multiply(self, x: Value, y: Value) -> Value:
         return self.flat.operator("MUL", [x, y], x.shape, "MulOptions")
 
+    def _permuted(self, x: Value, axes: Sequence[int], *, channels_last: bool) -> Value:
+        shape = tuple(x.shape[axis] for axis in axes)
+        y = self.flat.operator("TRANSPOSE", [x, self.flat.constant(axes, "int32")], shape, "TransposeOptions")
+        return replace(y, channels_last=channels_last)
 
-def _quantized(model: bytes, order: Order) -> bytes:
+    def _channels_first(self, x: Value) -> Value:
+        return self._permuted(x, (0, 3, 1, 2), channels_last=False) if x.channels_last else x
+
+    def reshape(self, x: Value, shape: Sides, like: Value | None = None) -> Value:
+        sides = fixed_sides(shape, tuple(like.shape[axis] for axis in (0, 3, 1, 2)) if like else ())
+        rest = math.prod(x.shape[1:]) // abs(math.prod(sides))
+        whole = (x.shape[0], *(rest if side == -1 else side for side in sides))
+        return self.flat.operator("RESHAPE", [self._channels_first(x), self.flat.constant(whole, "int32")], whole)
+
+    def to_grid(self, x: Value, width: int, like: Value, shrink: int = 1) -> Value:
+        return self._permuted(super().to_grid(x, width, like, shrink), (0, 2, 3, 1), channels_last=True)
+
+    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
+        return self._permuted(self._channels_first(x), (0, *(axis + 1 for axis in axes)), channels_last=False)
+
+    def matmul(self, x: Value, y: Value) -> Value:
+        x, y = map(self._channels_first, (x, y))
+        return self.flat.operator("BATCH_MATMUL", [x, y], (*x.shape[:3], y.shape[3]), "BatchMatMulOptions")
+
+    def softmax(self, x: Value) -> Value:
+        x = self._channels_first(x)
+        return self.flat.operator("SOFTMAX", [x], x.shape, "SoftmaxOptions", beta=1.0)
+
+
+def _quantized(model: bytes, request: ExportRequest) -> bytes:
     """Make every tensor int8, the input and the heads included, apart from the blocks that are to stay in float."""
     library = require("ai_edge_quantizer", "LiteRT in int8")
     quantizer = library.quantizer.Quantizer(bytearray(model), require("ai_edge_quantizer.recipe").static_wi8_ai8())
     # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
-    for name in (*order.in_float, *order.model.network.head_names) if order.in_float else ():
+    for name in (*request.in_float, *request.model.network.head_names) if request.in_float else ():
         quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
-    steps = order.model.settings.preprocessing
-    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in order.calibration)
-    inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(order.batch, 0)} for image in images]
+    steps = request.model.settings.preprocessing
+    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in request.calibration)
+    inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         ranges = quantizer.calibrate({SIGNATURE: inputs}, num_threads=usable_cores())
         return bytes(quantizer.quantize(ranges, enable_progress_report=False).quantized_model)
 
 
-def write_litert(order: Order, folder: Path) -> None:
+def write_litert(request: ExportRequest, folder: Path) -> None:
     """Write `model.tflite`."""
-    network = order.model.network
-    graph = _LiteGraph(order)
-    batch, planes, height, width = order.input_shape
+    network = request.model.network
+    graph = _LiteGraph(request)
+    batch, planes, height, width = request.input_shape
     image = graph.flat.tensor(INPUT_NAME, (batch, height, width, planes))
     heads = dict(zip(network.head_names, walk(network, graph, image), strict=True))
     model = graph.flat.finish({INPUT_NAME: image}, heads)
-    (folder / "model.tflite").write_bytes(_quantized(model, order) if order.arithmetic is Arithmetic.INT8 else model)
+    (folder / "model.tflite").write_bytes(
+        _quantized(model, request) if request.number_format is NumberFormat.INT8 else model
+    )

@@ -1,15 +1,17 @@
 """ncnn's two files: the layers as text, and their weights end to end."""
 
+import itertools
 import struct
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from typing_extensions import assert_never
 
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import Arithmetic
-from yolotiny.exporting.targets.target import Order
+from yolotiny.bundle.variants import NumberFormat
+from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.model.activations import (
     Activation,
     HardSigmoid,
@@ -24,8 +26,11 @@ from yolotiny.model.activations import (
     Swish,
 )
 from yolotiny.model.blocks import Block, Weights
-from yolotiny.model.layers import AveragePool, MaxPool
-from yolotiny.model.walk import Operations, walk
+from yolotiny.model.composites.composite import Composite
+from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, grid_of
+from yolotiny.model.operations import Operations, Sides, fixed_sides
+from yolotiny.model.walk import walk
+from yolotiny.support.arrays import Shape
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
@@ -33,6 +38,8 @@ _ADD = 0
 _MULTIPLY = 2
 # A layer's settings go by number. A list's number is this much below zero.
 _LIST_BASE = -23300
+# The setting that holds each side of a shape, by the number of axes.
+_AXIS_SETTINGS = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
 _Settings = dict[int, int | float | list[int] | list[float]]
 
 
@@ -61,9 +68,12 @@ def _spelled(settings: _Settings) -> list[str]:
 
 
 class _NcnnGraph(Operations[_Layer]):
-    def __init__(self, weights: Weights, half: bool) -> None:
+    def __init__(self, weights: Weights, size: tuple[int, int], half: bool) -> None:
         self.weights = weights
+        self.size = size
         self.half = half
+        # The shape of each composite layer's input, by its name.
+        self._shapes: dict[str, Shape] = {}
         self.layers: list[_Layer] = []
         self.stored: list[bytes] = []
         # The convolution whose own activation comes next, and can be made a part of it.
@@ -158,6 +168,11 @@ class _NcnnGraph(Operations[_Layer]):
     def upsample(self, x: _Layer, factor: int) -> _Layer:
         return self.layer("Interp", [x], {0: 1, 1: float(factor), 2: float(factor)})
 
+    def bilinear(self, x: _Layer, layer: Bilinear) -> _Layer:
+        return self.layer(
+            "Interp", [x], {0: 2, 1: float(layer.factor), 2: float(layer.factor), 6: int(layer.align_corners)}
+        )
+
     def tile(self, x: _Layer, factor: int) -> _Layer:
         return self.layer("Concat", [self.layer("Concat", [x] * factor, {0: 1})] * factor, {0: 2})
 
@@ -172,6 +187,26 @@ class _NcnnGraph(Operations[_Layer]):
 
     def multiply(self, x: _Layer, y: _Layer) -> _Layer:
         return self.layer("BinaryOp", [x, y], {0: _MULTIPLY})
+
+    def composite(self, x: _Layer, layer: Composite, width: int, stride: int) -> _Layer:
+        self._shapes[x.name] = (1, width, *grid_of(stride, self.size))
+        return super().composite(x, layer, width, stride)
+
+    def reshape(self, x: _Layer, shape: Sides, like: _Layer | None = None) -> _Layer:
+        sides = fixed_sides(shape, self._shapes[like.name] if like else ())
+        return self.layer("Reshape", [x], dict(zip(_AXIS_SETTINGS[len(sides)], sides, strict=True)), sides[0])
+
+    def transpose(self, x: _Layer, axes: Sequence[int]) -> _Layer:
+        # ncnn numbers the orders as a dictionary would list them.
+        orders = list(itertools.permutations(range(len(axes))))
+        return self.layer("Permute", [x], {0: orders.index(tuple(axes))})
+
+    def matmul(self, x: _Layer, y: _Layer) -> _Layer:
+        return self.layer("MatMul", [x, y], {})
+
+    def softmax(self, x: _Layer) -> _Layer:
+        # Without setting 1, ncnn takes the file for an old one, whose softmax had a fault.
+        return self.layer("Softmax", [x], {0: 2, 1: 1})
 
     def text(self) -> str:
         """Spell the layers. An output may have one reader only, so one with more is followed by a Split."""
@@ -192,11 +227,13 @@ class _NcnnGraph(Operations[_Layer]):
         return f"{_MAGIC}\n{len(lines)} {outputs}\n{body}"
 
 
-def write_ncnn(order: Order, folder: Path) -> None:
+def write_ncnn(request: ExportRequest, folder: Path) -> None:
     """Write `model.param` and `model.bin`."""
-    network = order.model.network
-    graph = _NcnnGraph(order.model.weights, half=order.arithmetic is Arithmetic.FP16)
-    _, planes, height, width = order.input_shape
+    network = request.model.network
+    graph = _NcnnGraph(
+        request.model.weights, request.model.settings.size, half=request.number_format is NumberFormat.FP16
+    )
+    _, planes, height, width = request.input_shape
     image = graph.layer("Input", [], {0: width, 1: height, 2: planes}, planes)
     image.name = INPUT_NAME
     for name, head in zip(network.head_names, walk(network, graph, image), strict=True):

@@ -8,8 +8,16 @@ import yaml
 
 from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import YolotinyError
-from yolotiny.exporting.paddle_writer import Ends, add_detection, save_graph, write_paddle
-from yolotiny.exporting.targets.target import Order, Outputs
+from yolotiny.exporting.paddle_writer import (
+    Ends,
+    add_decoding,
+    add_suppression,
+    box_sides,
+    clipped,
+    save_graph,
+    write_paddle,
+)
+from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.model.activations import Activation, HardSwish, Relu6, Sigmoid, Swish, tidy
 from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.model.preprocessing import GREY, Channels, Resize
@@ -50,11 +58,11 @@ def _optimize_for_lite(graph: Path, place: str) -> None:
     optimizer.run()
 
 
-def write_paddle_lite(order: Order, folder: Path) -> None:
+def write_paddle_lite(request: ExportRequest, folder: Path) -> None:
     """Write `model.x86.nb` and `model.arm.nb`. Paddle Lite aborts on whatever it cannot take, so it runs in a child."""
     with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
         graph = Path(scratch, "model.pdmodel")
-        save_graph(order.model, graph, _heads_for_lite, order.model.network.head_names)
+        save_graph(request.model, graph, _heads_for_lite, request.model.network.head_names)
         for place in _LITE_PLACES:
             try:
                 in_child(_optimize_for_lite, graph, place)
@@ -75,13 +83,12 @@ def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
     x = image
     if settings.preprocessing.channels is Channels.BGR:
         x = ops.concat([ops.channels(image, plane, plane + 1) for plane in (2, 1, 0)])
-    # Boxes are scaled to the whole input, padding included, in the source's pixels.
-    sides = [
-        paddle.scale(ops.channels(resized, axis, axis + 1), 0.0, float(side))
-        for axis, side in enumerate((height, width))
-    ]
-    sizes = paddle.cast(paddle.scale(ops.concat(sides) / factors, 1.0, 0.5), "int32")
-    return [resized, image, factors], add_detection(ops, settings, x, sizes)
+    boxes, scores = add_decoding(ops, settings, x, settings.size)
+    if settings.clip_before_nms:
+        boxes = clipped(ops, boxes, resized)
+    # Paddle drops an input that nothing reads, and pipelines feed all three.
+    scales = box_sides(ops, factors + paddle.scale(resized, 0.0))
+    return [resized, image, factors], add_suppression(ops, settings, boxes / scales, scores)
 
 
 def _infer_cfg(settings: Settings) -> str:
@@ -111,15 +118,15 @@ def _infer_cfg(settings: Settings) -> str:
     return yaml.safe_dump(content, sort_keys=False)
 
 
-def write_paddledetection(order: Order, folder: Path) -> None:
+def write_paddledetection(request: ExportRequest, folder: Path) -> None:
     """Write `model.pdmodel`, `model.pdiparams` and `infer_cfg.yml`. The proof also asks for the raw heads."""
-    if order.model.network.planes != 3:
+    if request.model.network.planes != 3:
         raise YolotinyError(
             "PaddleDetection's pipelines feed three channels, and this model takes one. Use another target."
         )
     graph = folder / "model.pdmodel"
-    if order.outputs is Outputs.HEADS:
-        write_paddle(order.model, graph)
+    if request.outputs is Outputs.HEADS:
+        write_paddle(request.model, graph)
         return
-    save_graph(order.model, graph, _detections, ["bbox", "bbox_num"])
-    (folder / "infer_cfg.yml").write_bytes(_infer_cfg(order.model.settings).encode())
+    save_graph(request.model, graph, _detections, ["bbox", "bbox_num"])
+    (folder / "infer_cfg.yml").write_bytes(_infer_cfg(request.model.settings).encode())

@@ -2,25 +2,25 @@
 
 from pathlib import Path
 
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.litert_file import write_litert
 from yolotiny.exporting.targets.ncnn_files import write_ncnn
 from yolotiny.exporting.targets.paddle_family import write_paddle_lite, write_paddledetection
-from yolotiny.exporting.targets.target import Layout, Order, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
 
-_ALL_ARITHMETICS = (Arithmetic.FP32, Arithmetic.FP16, Arithmetic.INT8)
+_ALL_NUMBER_FORMATS = (NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8)
 
 
-def _write_onnx(order: Order, folder: Path) -> None:
+def _write_onnx(request: ExportRequest, folder: Path) -> None:
     from yolotiny.exporting.targets.fixed_onnx import write_fixed_onnx
 
-    write_fixed_onnx(order, folder / "model.onnx")
+    write_fixed_onnx(request, folder / "model.onnx")
 
 
-def _write_openvino(order: Order, folder: Path) -> None:
+def _write_openvino(request: ExportRequest, folder: Path) -> None:
     from yolotiny.exporting.targets.fixed_onnx import write_openvino
 
-    write_openvino(order, folder / "model.xml")
+    write_openvino(request, folder / "model.xml")
 
 
 _TARGETS = (
@@ -34,7 +34,7 @@ _TARGETS = (
         "    trtexec --onnx=model.onnx --noTF32 --saveEngine=model.engine\n\n"
         "To run it as it is: `pip install onnxruntime opencv-python-headless`.",
         tuple(Outputs),
-        _ALL_ARITHMETICS,
+        _ALL_NUMBER_FORMATS,
         takes_batches=True,
     ),
     Target(
@@ -45,7 +45,7 @@ _TARGETS = (
         ("openvino",),
         "    pip install openvino opencv-python-headless\n    benchmark_app -m model.xml -d CPU",
         tuple(Outputs),
-        _ALL_ARITHMETICS,
+        _ALL_NUMBER_FORMATS,
         takes_batches=True,
     ),
     Target(
@@ -56,7 +56,7 @@ _TARGETS = (
         ("ncnn",),
         "    pip install ncnn opencv-python-headless\n\n"
         "`run.py` turns ncnn's half-precision arithmetic off, as the proof did. On Arm it is faster with it on.",
-        arithmetics=(Arithmetic.FP32, Arithmetic.FP16),
+        number_formats=(NumberFormat.FP32, NumberFormat.FP16),
     ),
     Target(
         "litert",
@@ -66,7 +66,7 @@ _TARGETS = (
         ("ai_edge_litert",),
         "    pip install ai-edge-litert opencv-python-headless\n\n"
         "For a Coral, export in int8, then: `edgetpu_compiler model.tflite`.",
-        arithmetics=_ALL_ARITHMETICS,
+        number_formats=_ALL_NUMBER_FORMATS,
         layout=Layout.NHWC,
         takes_batches=True,
     ),

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from yolotiny.bundle.variants import Arithmetic
+from yolotiny.bundle.variants import NumberFormat
 from yolotiny.model.settings import Model
 from yolotiny.support.arrays import Shape
-from yolotiny.support.words import Word
+from yolotiny.support.string_enum import StringEnum
 
 
-class Outputs(Word):
+class Outputs(StringEnum):
     """How much is in the graph: raw heads, every cell's box and scores, or the final boxes after NMS."""
 
     HEADS = "heads"
@@ -18,7 +18,7 @@ class Outputs(Word):
     BOXES = "boxes"
 
 
-class Runtime(Word):
+class Runtime(StringEnum):
     """What can run an exported or a converted file."""
 
     ONNXRUNTIME = "onnxruntime"
@@ -30,7 +30,7 @@ class Runtime(Word):
     PADDLE = "paddle"
 
 
-class Layout(Word):
+class Layout(StringEnum):
     """The order of the axes: batch, channels, height and width."""
 
     NCHW = "NCHW"
@@ -38,12 +38,12 @@ class Layout(Word):
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """One export. The model has its batch norms folded, and the size at which it is to be fixed."""
 
     model: Model
     outputs: Outputs
-    arithmetic: Arithmetic = Arithmetic.FP32
+    number_format: NumberFormat = NumberFormat.FP32
     batch: int = 1
     opset: int = 13
     # For int8: the pictures to calibrate on, and the blocks that stay in float.
@@ -63,7 +63,7 @@ class Target:
 
     name: str
     # Writes the model's files into a folder.
-    write: Callable[[Order, Path], None]
+    write: Callable[[ExportRequest, Path], None]
     # The file that its runtimes open. `run.py` uses the first of them.
     file: str
     runtimes: tuple[Runtime, ...]
@@ -73,6 +73,6 @@ class Target:
     next_step: str
     # The first of each is the default.
     outputs: tuple[Outputs, ...] = (Outputs.HEADS,)
-    arithmetics: tuple[Arithmetic, ...] = (Arithmetic.FP32,)
+    number_formats: tuple[NumberFormat, ...] = (NumberFormat.FP32,)
     layout: Layout = Layout.NCHW
     takes_batches: bool = False

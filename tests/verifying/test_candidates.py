@@ -1,0 +1,117 @@
+"""`verify --candidate`, on files that carry none of our metadata."""
+
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import yolotiny
+from tests.helpers import SHAPES, random_arrays
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.model.settings import Model
+from yolotiny.verifying.candidates.candidate_checks import check_candidate
+
+
+def stripped(bundle):
+    model = onnx.load(bundle / "model.onnx")
+    del model.metadata_props[:]
+    return model
+
+
+def with_front(model, dtype, shape, *steps):
+    """Put operators before the input, as converters do. Each step is a kind, a constant or None, and attributes."""
+    name = "given"
+    for place, (kind, constant, attributes) in enumerate(steps):
+        inputs = [name] if constant is None else [name, f"front{place}"]
+        if constant is not None:
+            model.graph.initializer.append(numpy_helper.from_array(constant, inputs[1]))
+        name = "image" if place == len(steps) - 1 else f"step{place}"
+        model.graph.node.insert(place, helper.make_node(kind, inputs, [name], **attributes))
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("given", dtype, shape))
+    return model
+
+
+def judged(bundle, model, folder):
+    onnx.save(model, folder / "theirs.onnx")
+    (check,) = check_candidate(open_bundle(bundle), folder / "theirs.onnx", (), 0)
+    return check
+
+
+def test_our_own_file_passes_with_both_aps_and_one_changed_activation_fails(cli, letterboxed, tmp_path):
+    onnx.save(model := stripped(letterboxed), tmp_path / "a.onnx")
+    outcome = cli(
+        "verify", letterboxed, "--candidate", tmp_path / "a.onnx", "--data", SHAPES / "instances.json", "--json"
+    )
+    assert outcome.status == 0
+    assert re.search(r"AP50 (\S+) against the bundle's \1", outcome.json["checks"][-1]["detail"])
+    [node for node in model.graph.node if node.op_type == "Relu"][2].op_type = "LeakyRelu"
+    onnx.save(model, tmp_path / "a.onnx")
+    outcome = cli("verify", letterboxed, "--candidate", tmp_path / "a.onnx")
+    assert (outcome.status, "first layer that diverges is conv2d_3" in outcome.out) == (1, True)
+
+
+def test_the_layout_the_input_and_the_order_of_outputs_are_worked_out(letterboxed, tmp_path):
+    half = np.float32([127.5])
+    steps = [
+        ("Cast", None, {"to": 1}),
+        ("Transpose", None, {"perm": [0, 3, 1, 2]}),
+        ("Sub", half, {}),
+        ("Div", half, {}),
+    ]
+    model = with_front(stripped(letterboxed), onnx.TensorProto.UINT8, [1, 96, 128, 3], *steps)
+    model.graph.output.reverse()
+    check = judged(letterboxed, model, tmp_path)
+    assert (check.status, "uint8 NHWC at 128x96, in rgb with pixel values" in check.detail) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [
+        ([("Gather", np.int64([2, 1, 0]), {"axis": 1})], "exchanged channels (bgr, not rgb)"),
+        ([("Mul", np.float32([2]), {}), ("Sub", np.float32([1]), {})], "another normalisation (unit, not symmetric)"),
+    ],
+)
+def test_the_cause_is_named(letterboxed, tmp_path, steps, words):
+    check = judged(letterboxed, with_front(stripped(letterboxed), 1, [1, 3, 64, 64], *steps), tmp_path)
+    assert (check.status, words in check.detail) == ("fail", True)
+
+
+@pytest.mark.parametrize("target", ["ncnn", "litert", "openvino"])
+def test_bare_files_of_this_model_of_another_and_cut_short(letterboxed, tmp_path, target):
+    bundle = open_bundle(letterboxed)
+    model = bundle.read_model()
+    fewer = replace(model.settings, network=model.network.resized({}, 2))
+    cases = {
+        "is this model": model,
+        "other weights": replace(model, weights=random_arrays(model.network)),
+        "2 classes, where the bundle has 3": Model(fewer, random_arrays(fewer.network)),
+    }
+    path = tmp_path / TARGETS[target].file
+    for words, written in cases.items():
+        TARGETS[target].write(ExportRequest(written.folded(), Outputs.HEADS), tmp_path)
+        (check,) = check_candidate(bundle, path, (), 0)
+        assert (check.status == "pass", words in check.detail) == (written is model, True), check
+    for file in tmp_path.iterdir():
+        os.truncate(file, file.stat().st_size // 2)
+    assert check_candidate(bundle, path, (), 0)[0].status == "fail"
+
+
+def test_an_export_with_other_anchors_or_a_changed_file_fails(letterboxed, quick_freeze, tmp_path):
+    yolotiny.export_model(quick_freeze(masks="3,4,5;1,2,3", resize="letterbox"), "ncnn", tmp_path / "e")
+    (tmp_path / "e/labels.txt").write_text("mine")
+    checks = check_candidate(open_bundle(letterboxed), tmp_path / "e", (), 0)
+    assert [check.status for check in checks] == ["fail", "fail", "pass"]
+
+
+@pytest.mark.parametrize("content", [None, b"", b"junk", b"\x08\x07\x12junk"])
+def test_an_unreadable_candidate_fails(letterboxed, tmp_path, content):
+    if content is not None:
+        (tmp_path / "m.onnx").write_bytes(content)
+    (check,) = check_candidate(open_bundle(letterboxed), tmp_path / "m.onnx", (), 0)
+    assert (check.status, "m.onnx" in check.detail) == ("fail", True)

@@ -1,0 +1,1 @@
+"""Read a Paddle graph, and the settings that lie beside it."""

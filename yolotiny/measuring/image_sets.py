@@ -1,0 +1,71 @@
+"""The pictures on which a smaller or faster model is made, and the others on which it is judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.reading import read_dataset
+from yolotiny.errors import YolotinyError
+from yolotiny.measuring.accuracy import agreement_score, as_truth, detect_all, for_scoring
+from yolotiny.predicting.engine import Engine
+from yolotiny.support.extras import require_installed
+from yolotiny.support.files import PathLike
+from yolotiny.support.images import find_images
+
+FEWEST_IMAGES = 8
+_MOST_CALIBRATED = 100
+_MOST_JUDGED = 2000
+
+
+def divide(count: int) -> tuple[list[int], list[int]]:
+    """Return indices to calibrate on, and other indices to judge on."""
+    order = np.random.default_rng(0).permutation(count).tolist()
+    cut = min(count // 4, _MOST_CALIBRATED)
+    return order[:cut], sorted(order[cut : cut + _MOST_JUDGED])
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """What `--data` or `--images` gave. Without labels, the samples hold no boxes."""
+
+    source: str
+    samples: Sequence[Sample]
+    labelled: bool
+
+    @classmethod
+    def read(
+        cls, labels: Sequence[str], data: PathLike | None, images: PathLike | None, split: str | None, purpose: str
+    ) -> "ImageSet":
+        if data is None and images is None:
+            raise YolotinyError(f"{purpose} needs pictures to judge by. Give --data, or unlabelled ones with --images.")
+        require_installed("faster_coco_eval", "Measuring accuracy")
+        if data is None:
+            samples: Sequence[Sample] = [Sample.of(path, []) for path in find_images(images or "")]
+        else:
+            samples = read_dataset(data, images, split).matched(labels).samples
+        if len(samples) < FEWEST_IMAGES:
+            raise YolotinyError(
+                f"{data or images} has {len(samples)} images. Give at least {FEWEST_IMAGES}; a few hundred are better."
+            )
+        return cls(str(data or images), samples, labelled=data is not None)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [sample.path for sample in self.samples]
+
+    def part(self, places: Sequence[int]) -> "ImageSet":
+        return ImageSet(self.source, [self.samples[place] for place in places], self.labelled)
+
+    def truth(self, engine: Engine) -> Sequence[Sample]:
+        """Return the labelled samples, or else what `engine` detects, standing in for labels."""
+        if self.labelled:
+            return self.samples
+        found = detect_all(engine, self.paths, for_scoring(engine.settings), "Running the original")
+        return as_truth(self.paths, found, agreement_score(engine.settings))
+
+    def judged_by(self, standard: str) -> str:
+        """Say what a figure on these pictures was measured against."""
+        return f"{'labels' if self.labelled else f'agreement with {standard}'} on {len(self.samples)} images"

@@ -1,0 +1,60 @@
+"""The one way from an image to its detections: fit it to the canvas, run a network, and decode."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from yolotiny.model.heads.cells import Cells
+from yolotiny.model.preprocessing import Placement, Preprocessing
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
+from yolotiny.predicting.decoding import decode_cells, labelled
+from yolotiny.predicting.detections import Detections
+from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
+
+# From normalised input, [1, C, H, W], to the raw heads.
+RunNetwork = Callable[[np.ndarray], Sequence[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Where an image lay on the network's canvas, and its own size."""
+
+    placement: Placement
+    width: int
+    height: int
+
+    def detections(self, cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Detections:
+        """Turn the network's answer for that canvas into boxes on the image."""
+        boxes, scores, class_ids = decode_cells(cells, settings, self.placement, rules)
+        moved = self.placement.to_source(boxes, self.width, self.height)
+        return labelled((moved, scores, class_ids), settings, self.width, self.height)
+
+
+def fit_image(image: LoadedImage, steps: Preprocessing, trim_to: int = 0) -> tuple[np.ndarray, Framing]:
+    """Return the canvas for an image, and how the image lies on it."""
+    canvas, placement = steps.fit(image.pixels, trim_to)
+    return canvas, Framing(placement, image.width, image.height)
+
+
+@dataclass(frozen=True)
+class RawResult:
+    """One image's raw heads, which can be decoded under any settings."""
+
+    # Each [C, H, W].
+    heads: Sequence[np.ndarray]
+    framing: Framing
+
+    @classmethod
+    def of(cls, image: ImageLike, steps: Preprocessing, run: RunNetwork) -> "RawResult":
+        canvas, framing = fit_image(load_with_size(image), steps)
+        return cls([head[0] for head in run(steps.to_input(canvas[None]))], framing)
+
+    def detections(self, settings: Settings) -> Detections:
+        return self.framing.detections(settings.network.decoder.cells(self.heads, settings.score), settings)
+
+
+def detect_with(run: RunNetwork, image: ImageLike, settings: Settings) -> Detections:
+    """Detect with a network that no `Engine` holds, such as one in training or a converted file."""
+    return RawResult.of(image, settings.preprocessing, run).detections(settings)

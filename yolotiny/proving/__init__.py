@@ -1,1 +1,0 @@
-"""Checks, and the one driver that runs them on model files."""

@@ -1,0 +1,83 @@
+"""Run the audit's tests, and come to a result."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from typing_extensions import assert_never
+
+from yolotiny.bundle.manifest import Audit, Soundness
+from yolotiny.importing.normalization import Inference
+from yolotiny.model.settings import Model
+from yolotiny.verifying.audit.behaviour import Behaviour
+from yolotiny.verifying.audit.findings import Finding, Subject
+from yolotiny.verifying.audit.stored_values import damaged_values
+from yolotiny.verifying.audit.wiring import Wiring
+from yolotiny.verifying.checks import Check, Status
+
+# Running statistics and heads take a few hundred steps to settle, and Darknet shows 64 images in a step.
+_BARELY_TRAINED = 10_000
+
+
+def _result(findings: Sequence[Finding]) -> Audit | None:
+    """Word the first layer that is off: the first with strong evidence, or else the first with any."""
+    if not findings:
+        return None
+    first = min(findings, key=lambda finding: (not finding.strong, finding.block.index))
+    return Audit(Soundness.SUSPECT if first.strong else Soundness.DOUBTFUL, first.text)
+
+
+def _unsettled(subject: Subject, findings: Sequence[Finding], images_seen: int) -> Audit:
+    """Word findings in a model that was barely trained, where they are no evidence of an accident."""
+    first = min(findings, key=lambda finding: finding.block.index)
+    return Audit(
+        Soundness.DOUBTFUL,
+        f"Its file says that training saw only {images_seen:,} images, too few for its statistics to have settled. "
+        f"From {subject.name(first.block)} on they do not fit the weights, which the audit cannot tell from damage. "
+        "Check the model with `eval`, or train it for longer.",
+    )
+
+
+def audit_weights(
+    model: Model,
+    names: Mapping[str, str],
+    paths: Sequence[Path] = (),
+    inferred: Inference | None = None,
+    images_seen: int | None = None,
+) -> Audit:
+    """Judge a model's weights. `names` are the user's own for its tensors.
+
+    With pictures, and what they say about the normalisation, its behaviour on them is judged too.
+    """
+    subject = Subject(model, names)
+    # Such damage would upset every test that follows.
+    if damaged := _result(damaged_values(subject)):
+        return damaged
+    wiring = Wiring(subject)
+    if reason := wiring.no_evidence:
+        return Audit(Soundness.NOT_AUDITED, f"{reason}. No hole or huge value was found.")
+    findings = wiring.findings()
+    detail = f"no hole or huge value; {len(wiring.agreements)} kernels fit their batch norms"
+    if inferred and not any(finding.strong for finding in findings):
+        behaviour = Behaviour(subject, paths)
+        findings += behaviour.findings(inferred)
+        detail += f"; nothing is off on {len(behaviour.images)} pictures"
+        if not behaviour.pictures_are_alike:
+            detail += ", though they are unlike its training set and so show little"
+    if findings and images_seen and images_seen < _BARELY_TRAINED:
+        return _unsettled(subject, findings, images_seen)
+    return _result(findings) or Audit(Soundness.SOUND, detail)
+
+
+def audit_check(audit: Audit) -> Check:
+    """Show an audit as a check. Weights that were not audited, or were accepted as they are, did not pass one."""
+    match audit.result:
+        case Soundness.SOUND:
+            return Check("audit", Status.PASS, audit.detail)
+        case Soundness.DOUBTFUL:
+            return Check("audit", Status.SKIP, f"in doubt: {audit.detail}")
+        case Soundness.SUSPECT:
+            return Check("audit", Status.SKIP, f"suspect, and frozen with --accept-suspect: {audit.detail}")
+        case Soundness.NOT_AUDITED:
+            return Check("audit", Status.SKIP, f"the weights were not audited: {audit.detail}")
+        case _:
+            assert_never(audit.result)

@@ -1,0 +1,100 @@
+"""Find what a bad copy does to single tensors: holes of zeros, and values made huge by a flipped bit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from yolotiny.model.blocks import Block, Part
+from yolotiny.verifying.audit.findings import Finding, Subject
+
+# A hole of 4 KB is 1,024 values. It may lie across two tensors, or end in a header.
+_LEAST_HOLE = 200
+_LEAST_HOLE_IN_VARIANCE = 12
+# Beside more scattered zeros than this, a run of them is pruning or rounding.
+_MOST_SCATTERED = 0.01
+# No trained value that we have seen is both above the first and this many times its tensor's usual large value.
+_LEAST_HUGE = 50
+_HUGE_RATIO = 1000
+_HUGE_RATIO_IN_VARIANCE = 30_000
+_COPY_AGAIN = "Copy or download the file again."
+
+
+def _zero_runs(is_zero: np.ndarray, least: int) -> list[tuple[int, int]]:
+    """Return the start and the end of each run of at least `least` zeros."""
+    edges = np.flatnonzero(np.diff(is_zero, prepend=False, append=False)).reshape(-1, 2)
+    return [(start, stop) for start, stop in edges[edges[:, 1] - edges[:, 0] >= least].tolist()]
+
+
+def _kernel_hole(kernel: np.ndarray) -> tuple[int, int] | None:
+    """Find a run of zeros that pruning does not explain: it starts or ends inside a filter, among trained values."""
+    flat = kernel.reshape(-1)
+    is_zero = flat == 0
+    if np.count_nonzero(is_zero) < _LEAST_HOLE:
+        return None
+    per_filter = flat.size // len(kernel)
+    runs = [run for run in _zero_runs(is_zero, _LEAST_HOLE) if run[0] % per_filter or run[1] % per_filter]
+    elsewhere = np.repeat(~is_zero.reshape(len(kernel), -1).all(1), per_filter)
+    for start, stop in runs:
+        elsewhere[start:stop] = False
+    # Pruning by input channel leaves a run in every filter.
+    if (
+        not runs
+        or len(runs) > len(kernel) / 4 + 1
+        or np.count_nonzero(is_zero & elsewhere) > _MOST_SCATTERED * elsewhere.sum()
+    ):
+        return None
+    # Rounding to half precision turns a dying filter's tiny values into zeros, and leaves tiny ones at the edges.
+    usual = float(np.abs(flat).mean())
+    for start, stop in runs:
+        edges = [flat[start - start % per_filter : start], flat[stop : stop + -stop % per_filter]]
+        if any(edge.size and edge.all() and np.abs(edge).mean() > 1e-3 * usual for edge in edges):
+            return start, stop
+    return None
+
+
+def _variance_hole(variance: np.ndarray, live_filters: np.ndarray) -> tuple[int, int] | None:
+    """Find a run of zero variances, which filters that put anything out cannot have."""
+    return next(iter(_zero_runs((variance == 0) & live_filters, _LEAST_HOLE_IN_VARIANCE)), None)
+
+
+def _holes(subject: Subject, block: Block) -> Iterator[Finding]:
+    holes = {Part.KERNEL: _kernel_hole(subject.array(block, Part.KERNEL))}
+    if block.norm:
+        holes[Part.VARIANCE] = _variance_hole(subject.array(block, Part.VARIANCE), subject.live_filters(block))
+        # Pruning by scale leaves a layer some channels.
+        scale = subject.array(block, Part.SCALE)
+        holes[Part.SCALE] = (0, len(scale)) if not scale.any() and subject.array(block, Part.OFFSET).any() else None
+    for part, hole in holes.items():
+        if hole:
+            yield Finding(
+                block,
+                strong=True,
+                text=f"{subject.name(block, part)} has a hole: {hole[1] - hole[0]:,} zeros in a row from value "
+                f"{hole[0]:,}, among trained values. A download or a copy probably left that part unwritten. "
+                f"{_COPY_AGAIN}",
+            )
+
+
+def _huge_values(subject: Subject, block: Block) -> Iterator[Finding]:
+    for part in block.names:
+        array = subject.array(block, part).reshape(-1)
+        peak = max(float(array.max()), -float(array.min()))
+        if peak < _LEAST_HUGE:
+            continue
+        sizes = np.abs(array)
+        others = sizes[(sizes > 0) & (sizes < peak)]
+        usual = float(np.quantile(others, 0.9, method="lower")) if others.size else peak
+        if peak > usual * (_HUGE_RATIO_IN_VARIANCE if part is Part.VARIANCE else _HUGE_RATIO):
+            yield Finding(
+                block,
+                strong=True,
+                text=f"{subject.name(block, part)} holds a huge value, {array[sizes.argmax()]:.3g} at place "
+                f"{sizes.argmax():,}, where nine in ten are below {usual:.3g}. A bit of its exponent was probably "
+                f"flipped, in memory or on a disk. {_COPY_AGAIN}",
+            )
+
+
+def damaged_values(subject: Subject) -> list[Finding]:
+    """Look for holes and huge values in every tensor."""
+    blocks = subject.model.network.live_blocks
+    return [finding for block in blocks for test in (_huge_values, _holes) for finding in test(subject, block)]

@@ -1,0 +1,203 @@
+"""The checks of a bundle: its files, its parameters, and its outputs on the backends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from yolotiny.backends.backend import Backend, BackendOptions, Heads
+from yolotiny.backends.paddle_backend import PlainPaddleBackend
+from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, package_of
+from yolotiny.backends.selection import variant_fault
+from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.names import MANIFEST, REFERENCE
+from yolotiny.bundle.reference import Case, Reference, reference_of
+from yolotiny.bundle.variants import BackendName, DeviceKind, NumberFormat, Precision, Variant
+from yolotiny.errors import UnavailableError
+from yolotiny.exporting.model_formats import MODEL_FORMATS, ModelFormat, formats_of
+from yolotiny.support.extras import installed, require_installed
+from yolotiny.support.machine import features, usable_cores
+from yolotiny.verifying.checks import Check, CheckRunner, Status, require_that
+from yolotiny.verifying.end_to_end_checks import check_end_to_end
+from yolotiny.verifying.model_file_checks import check_outputs, check_stored_parameters, check_values, first_divergence
+
+
+class BundleChecks(CheckRunner):
+    """The steps that `freeze` and `verify` share."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        self.bundle = bundle
+        self.settings = bundle.settings
+
+    @cached_property
+    def reference(self) -> Reference:
+        return reference_of(self.bundle)
+
+    def _sealed(self) -> str:
+        return f"{self.bundle.require_sealed().locate(MANIFEST).name} is as it was written"
+
+    def _unchanged(self, name: str) -> str:
+        self.bundle.checked(name)
+        entry = self.bundle.manifest.files[name]
+        return f"{entry.bytes:,} bytes, SHA-256 {entry.sha256[:16]}"
+
+    def check_hashes(self) -> None:
+        """Check that the manifest and every file are as they were frozen."""
+        self.run("manifest", self._sealed)
+        for name in sorted(self.bundle.manifest.files):
+            self.run(f"hash {name}", partial(self._unchanged, name), vouches_for=[name])
+
+    def _first_divergence(self, model_format: ModelFormat) -> str | None:
+        path = self.bundle.locate(model_format.file)
+        return first_divergence(path, model_format, self.settings.network, self.reference)
+
+    def check_parameters(self, model_format: ModelFormat, *, values: bool) -> None:
+        """Read a model file back and compare it with the manifest. For a wrong one, find the first wrong layer."""
+        name = model_format.file
+        network = self.settings.network
+        read_back = cache(partial(model_format.read_back, self.bundle.locate(name)))
+        parameters = self.run(
+            f"parameters {name}",
+            lambda: check_stored_parameters(read_back(), self.bundle.manifest, model_format),
+            vouches_for=[name],
+        )
+        if model_format.end_to_end or not read_back.cache_info().currsize:
+            return
+        if values and {key: tensor.shape for key, tensor in read_back().named().items()} == network.shapes():
+            self.run(f"values {name}", partial(check_values, read_back(), network))
+        is_wrong = parameters.status is Status.FAIL or self.damaged.intersection(model_format.files)
+        can_compare = not self.bundle.lone and REFERENCE not in self.damaged
+        if is_wrong and can_compare and (where := self._first_divergence(model_format)):
+            self.checks.append(Check(f"layers {name}", Status.FAIL, f"{self.bundle.locate(name)}: {where}"))
+
+    def _outputs(self, model_format: ModelFormat, run: Callable[[np.ndarray], Heads], cases: Sequence[Case]) -> str:
+        def cause() -> str:
+            return self._first_divergence(model_format) or "No single layer is at fault; the backend may be."
+
+        return check_outputs(run, cases, self.bundle.locate(model_format.file), cause)
+
+    def _quick_outputs(self, model_format: ModelFormat, backend: BackendName) -> str:
+        if backend is BackendName.PADDLE:
+            # Trying oneDNN would take longer than the check itself.
+            path = self.bundle.locate(model_format.file)
+            opened: Backend = PlainPaddleBackend(BackendOptions(lambda: path, self.settings, usable_cores()))
+        else:
+            (opened,) = open_backends(self.bundle, Plan(backend), usable_cores())
+        cases = self.reference.main, self.reference.second
+        return f"{model_format.file}: {self._outputs(model_format, opened.raw, cases)}"
+
+    def check_on_own_backend(self, model_format: ModelFormat) -> None:
+        """Run a raw-heads model at two sizes, on the first of its backends that is installed."""
+        backend = next(name for name in model_format.backends if installed(package_of(name)))
+        self.run(f"outputs {backend}", partial(self._quick_outputs, model_format, backend), needs=model_format.files)
+
+    def _from_pixels(self, backend: Backend, streaming: bool, image: np.ndarray) -> Heads:
+        canvas = self.settings.preprocessing.to_pixels(image[0])
+        with backend.borrow_heads(canvas[None], streaming=streaming) as heads:
+            return [head.copy() for head in heads]
+
+    def check_opened(self, plan: Plan, backend: Backend) -> None:
+        """Run one picture through a backend that is already open, by the route that a stream takes."""
+        run = partial(self._from_pixels, backend, True)
+        self.run(f"outputs {plan.backend}", lambda: check_outputs(run, [self.reference.main], self.bundle.path))
+
+    def _thorough_outputs(self, plan: Plan) -> str:
+        if reason := obstacle(self.bundle, plan):
+            raise UnavailableError(reason)
+        name = model_files(self.bundle, plan)[0]
+        model_format = next(one for one in MODEL_FORMATS if one.file == name)
+        backend = open_backends(self.bundle, plan, usable_cores())[0]
+
+        main = self.reference.main
+        second = self.reference.second
+        detail = self._outputs(model_format, backend.raw, (main, main.tiled(3), second.first(), second))
+        # The Predictor's own routes, which a backend may compile differently.
+        for streaming in (False, True):
+            self._outputs(model_format, partial(self._from_pixels, backend, streaming), (main,))
+        return f"{name}: {detail}"
+
+    def check_backend(self, plan: Plan, *, required: bool) -> Check:
+        """Run the model on one backend, at two sizes and two batch sizes, and by the Predictor's own routes."""
+        name = f"outputs {plan.backend}" + (f" {plan.device}" if plan.gpus else "")
+        needs = (*model_files(self.bundle, plan), REFERENCE)
+        check = self.attempt(name, partial(self._thorough_outputs, plan), needs=needs)
+        if required and check.status is Status.SKIP:
+            check = Check(name, Status.FAIL, f"{plan.backend} is required, but was skipped: {check.detail}")
+        self.checks.append(check)
+        return check
+
+    def check_boxes(self, model_format: ModelFormat) -> None:
+        """Hold an end-to-end model to the Predictor's boxes."""
+
+        def test() -> str:
+            require_installed(package_of(model_format.backends[0]), "Running it")
+            path = self.bundle.locate(model_format.file)
+            return check_end_to_end(path, model_format.backends[0], self.settings, self.reference)
+
+        self.run(f"boxes {model_format.file}", test, needs=(*model_format.files, REFERENCE))
+
+    def _variant_holds(self, variant: Variant, plan: Plan) -> str:
+        if variant.device is not plan.device_kind:
+            raise UnavailableError("it was judged on a GPU; give --device")
+        backend = open_backends(self.bundle, plan, usable_cores())[0]
+        fault = variant_fault(self.bundle, variant, backend)
+        if fault and features() != variant.cpu_features:
+            # Another kind of processor may lack the number format, which is no fault of the bundle.
+            raise UnavailableError(f"not usable on this machine, where `auto` falls back: {fault}")
+        require_that(not fault, f"{self.bundle.locate(model_files(self.bundle, plan)[0])}: {fault}.")
+        return f"as close to the reference on {plan.backend} as where it was judged"
+
+    def check_variants(self, gpus: tuple[int, ...]) -> None:
+        """Check that each lower precision that `optimize` kept is still as close to the reference."""
+        kept = {variant.precision.number_format: variant for variant in self.bundle.manifest.variants}
+        kept.pop(NumberFormat.FP32, None)
+        for number_format, variant in kept.items():
+            own = Plan(variant.backend, Precision(number_format), gpus if variant.device is DeviceKind.CUDA else ())
+            plans = [own, *(replace(own, backend=backend) for backend in BackendName)]
+            plan = next((plan for plan in plans if obstacle(self.bundle, plan) is None), own)
+            needs = (*model_files(self.bundle, plan), REFERENCE)
+            self.run(f"precision {number_format}", partial(self._variant_holds, variant, plan), needs=needs)
+
+
+def check_new_bundle(bundle: Bundle) -> list[Check]:
+    """Read back each model file that was just written, and run it once."""
+    runner = BundleChecks(bundle)
+    for model_format in formats_of(bundle):
+        runner.check_parameters(model_format, values=False)
+        if model_format.end_to_end:
+            runner.check_boxes(model_format)
+        else:
+            runner.check_on_own_backend(model_format)
+    return runner.checks
+
+
+def _check_backends(runner: BundleChecks, gpus: tuple[int, ...], required: Sequence[BackendName]) -> None:
+    plans = [Plan(backend, gpus=cards) for cards in dict.fromkeys(((), gpus)) for backend in BackendName]
+    plans = [plan for plan in plans if plan.adapter]
+    checks = {plan: runner.check_backend(plan, required=plan.backend in required) for plan in plans}
+    for backend in set(required) - {plan.backend for plan in plans}:
+        detail = f"{backend} is required, but was skipped: it cannot run this model on this device"
+        runner.checks.append(Check(f"outputs {backend}", Status.FAIL, detail))
+    ran = [plan for plan, check in checks.items() if check.status is not Status.SKIP]
+    if gpus and not any(plan.gpus for plan in ran):
+        runner.checks.append(Check("device", Status.FAIL, f"no backend ran on cuda:{gpus[0]}"))
+    elif not ran and not runner.damaged:
+        detail = "no backend ran the model, so nothing shows that it computes right. Install one of those above"
+        runner.checks.append(Check("outputs", Status.FAIL, detail))
+
+
+def check_stored_bundle(bundle: Bundle, gpus: tuple[int, ...], required: Sequence[BackendName]) -> list[Check]:
+    """Check every file, and run the model on every backend. One that is `required` may not be skipped."""
+    runner = BundleChecks(bundle)
+    runner.check_hashes()
+    for model_format in formats_of(bundle):
+        if bundle.has(model_format.file):
+            runner.check_parameters(model_format, values=True)
+    _check_backends(runner, gpus, required)
+    for model_format in formats_of(bundle):
+        if model_format.end_to_end:
+            runner.check_boxes(model_format)
+    runner.check_variants(gpus)
+    return runner.checks

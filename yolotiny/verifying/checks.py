@@ -1,0 +1,75 @@
+"""The outcome of one check, and the driver that runs a series of them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, gist
+from yolotiny.support.string_enum import StringEnum
+
+# Returns what it found, or raises.
+Test = Callable[[], str]
+
+
+class Status(StringEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    SKIP = "skip"
+
+
+@dataclass(frozen=True)
+class Check:
+    """What was checked, how it came out, and the evidence or the reason in words."""
+
+    name: str
+    status: Status
+    detail: str
+
+
+def run_check(name: str, test: Test) -> Check:
+    """Run a test. It is skipped if something that it needs is not there, and any other error fails it."""
+    try:
+        return Check(name, Status.PASS, test())
+    except UnavailableError as error:
+        return Check(name, Status.SKIP, str(error))
+    except YolotinyError as error:
+        return Check(name, Status.FAIL, str(error))
+    except Exception as error:  # A framework that chokes on a file fails the check too.
+        return Check(name, Status.FAIL, f"{name} could not be run: {gist(error)}")
+
+
+def require_that(holds: bool, detail: str) -> str:
+    """Return `detail` as a test's finding, or fail the test with it."""
+    if not holds:
+        raise CheckFailedError(detail)
+    return detail
+
+
+def require_passed(checks: list[Check], subject: str, advice: str) -> None:
+    """Raise the failed checks, if there are any, between a first line and a last."""
+    if failed := [f"{check.name}: {check.detail}" for check in checks if check.status is Status.FAIL]:
+        raise CheckFailedError("\n".join([subject, *failed, advice]))
+
+
+class CheckRunner:
+    """Runs checks in order, for `freeze`, `verify` and `export` alike.
+
+    A framework may crash on a damaged file. So a file that has failed one check is never handed to a later one.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+        self.damaged: set[str] = set()
+
+    def attempt(self, name: str, test: Test, *, needs: Collection[str] = ()) -> Check:
+        """Run a test on the files that it `needs`, without recording it."""
+        if damaged := [file for file in needs if file in self.damaged]:
+            return Check(name, Status.SKIP, f"not run, since {damaged[0]} is damaged")
+        return run_check(name, test)
+
+    def run(self, name: str, test: Test, *, needs: Collection[str] = (), vouches_for: Collection[str] = ()) -> Check:
+        """Run a test and record it. If it fails, the files that it `judges` count as damaged."""
+        check = self.attempt(name, test, needs=needs)
+        if check.status is Status.FAIL:
+            self.damaged.update(vouches_for)
+        self.checks.append(check)
+        return check

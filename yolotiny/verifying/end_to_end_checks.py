@@ -1,0 +1,89 @@
+"""Hold the end-to-end models to the Predictor's own decoding of the reference heads."""
+
+import math
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.reference import Case, Reference
+from yolotiny.bundle.variants import BackendName
+from yolotiny.errors import CheckFailedError
+from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.model.settings import Settings
+from yolotiny.predicting.decoding import decode_heads
+
+_BOXES_WANTED = 20
+
+
+def revealing_score(case: Case, settings: Settings) -> float:
+    """Find a threshold that lets some boxes through. The seeded input shows nothing, and empty lists would agree."""
+    decoder = settings.network.decoder
+    images = zip(*case.heads, strict=True)
+    scores = [decoder.boxes(decoder.cells(outputs, -math.inf), -math.inf)[1] for outputs in images]
+    best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
+    # The widest gap among the lower half keeps rounding from moving a box across the threshold.
+    half = len(best) // 2
+    cut = half + int(np.argmin(best[half + 1 :] / (best[half:-1] + 1e-300)))
+    return float(best[cut] + best[cut + 1]) / 2
+
+
+def _run_onnx(path: Path, score: float | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+    import onnx
+
+    from yolotiny.backends.onnxruntime_backend import open_session
+    from yolotiny.exporting.end_to_end import SCORE_CONSTANT
+
+    model = onnx.load(path)
+    for constant in model.graph.initializer:
+        if constant.name == SCORE_CONSTANT and score is not None:
+            constant.CopyFrom(onnx.numpy_helper.from_array(np.array([score], np.float32), SCORE_CONSTANT))
+    outputs = open_session(model.SerializeToString(), 1).run(None, {INPUT_NAME: pixels})
+    return [(boxes[:count], scores[:count], ids[:count]) for boxes, scores, ids, count in zip(*outputs, strict=True)]
+
+
+def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+    from yolotiny.support.paddle_runtime import open_predictor, parse_program, run_predictor
+
+    program = parse_program(path.read_bytes())
+    for attribute in (attribute for op in program.blocks[0].ops for attribute in op.attrs):
+        if attribute.name in ("conf_thresh", "score_threshold") and score is not None:
+            attribute.f = score
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
+        (copy := Path(scratch, path.name)).write_bytes(program.SerializeToString())
+        shutil.copyfile(path.with_suffix(".pdiparams"), copy.with_suffix(".pdiparams"))
+        rows, counts = run_predictor(open_predictor(copy), pixels)
+    parts = np.split(rows.reshape(-1, 6)[: counts.sum()] if counts.sum() else np.empty((0, 6)), np.cumsum(counts)[:-1])
+    return [(part[:, 2:], part[:, 1], part[:, 0]) for part in parts]
+
+
+def unmatched_boxes(
+    found: ScoredBoxes, expected: ScoredBoxes, sides: list[int] | None, score_step: float = 3e-7
+) -> int:
+    """Count the boxes on either side that the other lacks, after clipping both to any `sides`."""
+    ours, theirs = (np.clip(boxes, 0, sides) if sides else boxes for boxes in (expected[0], found[0]))
+    # By default `score_step` allows for ONNX Runtime's sigmoid, which is good to about 1e-7 in absolute terms.
+    close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=score_step) & (expected[2][:, None] == found[2])
+    close &= ((np.abs(ours[:, None] - theirs) < 0.5) | (ours[:, None] == theirs)).all(2)
+    return int((~close.any(0)).sum() + (~close.any(1)).sum())
+
+
+def check_end_to_end(path: Path, backend: BackendName, settings: Settings, reference: Reference) -> str:
+    """Prove that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
+    run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
+    compared = 0
+    lowered = [(case, max(revealing_score(case, settings), 1e-5)) for case in (reference.main, reference.second)]
+    for case, score in [(reference.second, None), *lowered]:
+        pixels = np.stack([settings.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
+        chosen = settings if score is None else replace(settings, score=score)
+        for row, found in enumerate(run(path, score, pixels)):
+            expected = decode_heads([head[row] for head in case.heads], chosen, case.size)
+            if wrong := unmatched_boxes(found, expected, [*case.size] * 2):
+                raise CheckFailedError(
+                    f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."
+                )
+            compared += len(expected[1])
+    return f"{compared} boxes equal the Predictor's at {reference.main} and {reference.second}"

@@ -1,0 +1,78 @@
+"""The result of `verify`, as JSON, JUnit XML and Markdown."""
+
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+from yolotiny.support.text import printable
+from yolotiny.verifying.checks import Check, Status
+
+
+def _markdown_text(text: str) -> str:
+    """Escape whatever Markdown, or GitHub's additions to it, would act on."""
+    return re.sub(
+        r"[\\`*_\[\]<>|&~#!$@:]",
+        lambda match: f"&#{ord(match[0])};" if match[0] in "<>&" else f"\\{match[0]}",
+        printable(text),
+    ).replace("\n", " ")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of `verify`. Its `checks` each have a `name`, a `status` (pass, fail or skip) and a `detail`."""
+
+    subject: str
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.status is not Status.FAIL for check in self.checks)
+
+    def __bool__(self) -> bool:
+        # `assert verify(bundle)` must be able to fail.
+        return self.passed
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(check.status for check in self.checks)
+        word = "PASSED" if self.passed else "FAILED"
+        return f"{word}: {counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"subject": self.subject, "passed": self.passed, "checks": [asdict(check) for check in self.checks]}
+
+    def to_junit(self) -> str:
+        counts = Counter(check.status for check in self.checks)
+        totals = {
+            "tests": len(self.checks),
+            "failures": counts[Status.FAIL],
+            "errors": 0,
+            "skipped": counts[Status.SKIP],
+        }
+        root = ElementTree.Element("testsuites")
+        attributes = {
+            "name": f"yolotiny verify {printable(self.subject)}",
+            **{key: str(n) for key, n in totals.items()},
+        }
+        suite = ElementTree.SubElement(root, "testsuite", attributes)
+        for check in self.checks:
+            case = ElementTree.SubElement(suite, "testcase", classname="yolotiny.verify", name=printable(check.name))
+            if check.status is Status.PASS:
+                ElementTree.SubElement(case, "system-out").text = printable(check.detail)
+            else:
+                ElementTree.SubElement(
+                    case, "failure" if check.status is Status.FAIL else "skipped", message=printable(check.detail)
+                )
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+    def to_markdown(self) -> str:
+        marks = {Status.PASS: "pass", Status.FAIL: "**fail**", Status.SKIP: "skip"}
+        rows = [
+            f"| {marks[check.status]} | {_markdown_text(check.name)} | {_markdown_text(check.detail)} |"
+            for check in self.checks
+        ]
+        heading = [f"### yolotiny verify {_markdown_text(self.subject)}", "", self.summary, ""]
+        return "\n".join([*heading, "| Status | Check | Detail |", "|---|---|---|", *rows, ""])

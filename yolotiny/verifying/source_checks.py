@@ -1,0 +1,175 @@
+"""Hold an imported model to its source: run the user's own graph in Paddle, down to its real outputs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.boxes import nms
+from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.errors import CheckFailedError, UnavailableError
+from yolotiny.importing.checkpoints.by_graph import match_graph
+from yolotiny.importing.loading import Imported
+from yolotiny.importing.normalization import load_canvases
+from yolotiny.importing.outputs import Frame, account_for
+from yolotiny.importing.paddle.ending import Suppression
+from yolotiny.importing.paddle.reading import Trace
+from yolotiny.importing.paddle.running import Results
+from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.model.numpy_ops import forward
+from yolotiny.model.settings import Model
+from yolotiny.support.files import packaged
+from yolotiny.support.images import load_image
+from yolotiny.verifying.end_to_end_checks import revealing_score, unmatched_boxes
+from yolotiny.verifying.model_file_checks import check_outputs
+
+_MOST_IMAGES = 4
+# The graph is told that each image was this many times as wide and as high, so that its scaling back is checked too.
+_SCALE = (4, 2)
+
+
+def _graph_values(imported: Imported, trace: Trace) -> dict[str, np.ndarray]:
+    """Return the graph's parameters: its own, or those of the checkpoint that was loaded into its network."""
+    binding = imported.binding
+    values = dict(trace.source.values)
+    if imported.checkpoint.graph:
+        return values
+    for ours, theirs in match_graph(binding.network, trace.nodes, trace.graph.path).items():
+        for name in theirs:
+            shape = trace.graph.parameters[name][1]
+            array = binding.arrays[ours]
+            if array.size != math.prod(shape):
+                raise UnavailableError(f"{trace.graph.path} was made for other widths or another class count")
+            # A fully connected layer stores its kernel the other way round.
+            values[name] = np.ascontiguousarray(array[:, :, 0, 0].T if len(shape) == 2 else array).reshape(shape)
+    return values
+
+
+def _case(model: Model, paths: Sequence[Path]) -> Case:
+    """Run our forward pass on some of the user's images, or else on one of the demo's and a seeded one."""
+    steps = model.settings.preprocessing
+    if paths:
+        canvases = load_canvases(steps, paths, _MOST_IMAGES)
+    else:
+        demo, _ = steps.fit(load_image(packaged("demo/00.jpg")))
+        canvases = np.stack([demo, *seeded_images(1, *model.settings.size)])
+    images = steps.to_input(canvases)
+    heads = zip(*(forward(model.network, model.weights, image[None]) for image in images), strict=True)
+    return Case(images, [np.concatenate(outputs) for outputs in heads])
+
+
+def _kept_by(suppression: Suppression, boxes: np.ndarray, scores: np.ndarray, score: float) -> ScoredBoxes:
+    """Run our NMS on the inputs of the graph's, [rows, 4] and [classes, rows], with that operator's settings."""
+    settings = suppression.op.attributes
+    passing = scores > score
+    if 0 <= settings["background_label"] < len(scores):
+        passing[settings["background_label"]] = False
+    if settings["nms_top_k"] >= 0:
+        passing &= np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < settings["nms_top_k"]
+    class_ids, rows = passing.nonzero()
+    found = boxes[rows], scores[class_ids, rows], class_ids
+    if not suppression.is_plain:
+        return found
+    # Unless it is `normalized`, the operator counts both end pixels of each side.
+    grown = found[0] + (0 if settings.get("normalized", True) else np.array([0, 0, 1, 1]))
+    limit = settings["keep_top_k"] if settings["keep_top_k"] >= 0 else None
+    kept = nms(grown, found[1], settings["nms_threshold"], class_ids=class_ids, limit=limit)
+    return found[0][kept], found[1][kept], class_ids[kept]
+
+
+def _as_detections(results: Sequence[np.ndarray]) -> Iterator[ScoredBoxes]:
+    """Yield each way to read a graph's last outputs as rows of class, score and box."""
+    count, rest = divmod(sum(result.size for result in results), 6)
+    if count == 0:
+        # With nothing to report, some versions put out a single -1.
+        yield np.empty((0, 4)), np.empty(0), np.empty(0)
+    elif not rest and all(result.size % count == 0 for result in results):
+        for order in itertools.permutations(results[:3]):
+            rows = np.concatenate([result.reshape(count, -1) for result in order], 1)
+            for scale in ((1, 1), _SCALE):
+                yield rows[:, 2:] / (scale * 2), rows[:, 1], rows[:, 0]
+
+
+def _comparable(found: ScoredBoxes, least_score: float) -> ScoredBoxes:
+    """Leave out boxes without area, which no user sees, and those that a limit on boxes may have cut off."""
+    boxes, scores, class_ids = found
+    wanted = (boxes[:, 2:] > boxes[:, :2]).all(1) & (scores > least_score)
+    return boxes[wanted], scores[wanted], class_ids[wanted]
+
+
+def _wrong_detections(suppression: Suppression, theirs: ScoredBoxes, ours: ScoredBoxes) -> int:
+    if not suppression.is_plain:
+        # It lowers scores, or keeps others than ours does. But it can only choose among the same boxes.
+        return sum(
+            not np.isclose(ours[0][ours[2] == class_id], box, rtol=1e-4, atol=0.05).all(1).any()
+            for box, class_id in zip(theirs[0], theirs[2], strict=True)
+        )
+    full = [found[1].min() for found in (theirs, ours) if 0 < len(found[1]) == suppression.op.attributes["keep_top_k"]]
+    least_score = max(full, default=0)
+    return unmatched_boxes(_comparable(theirs, least_score), _comparable(ours, least_score), None)
+
+
+def _check_suppression(suppression: Suppression, results: Results, score: float, path: str) -> int:
+    """Hold the graph's final detections to our NMS. Returns how many it has."""
+    total = 0
+    for run, (boxes, scores) in enumerate(zip(results[suppression.boxes], results[suppression.scores], strict=True)):
+        ours = _kept_by(suppression, boxes[0], scores[0], score)
+        readings = list(_as_detections([results[variable][run] for variable in suppression.results]))
+        wrong = min((_wrong_detections(suppression, theirs, ours) for theirs in readings), default=None)
+        if wrong != 0:
+            cause = f"{wrong} detections differ" if wrong else "its outputs are not rows of class, score and box"
+            raise CheckFailedError(
+                f"{path}: its boxes agree with ours up to {suppression.op.place}, but after that {cause}. "
+                "Export it without what follows its NMS."
+            )
+        total += len(readings[0][1])
+    return total
+
+
+def _check_ending(trace: Trace, results: Results, raws: Sequence[np.ndarray], case: Case, score: float) -> str:
+    """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
+    path = trace.graph.path
+    outputs = {variable.name: np.stack(results[variable]) for variable in trace.ending.outputs}
+    heads = [head.layer for head in trace.heads]
+    strided = [(head.stride, raw) for head, raw in zip(trace.heads, raws, strict=True)]
+    account = account_for(outputs, heads, strided, Frame(case.size, ((1, 1), _SCALE)))
+    suppression = trace.ending.suppression
+    fault = account.fault
+    if suppression and not fault:
+        is_fed = suppression.boxes.name in account.corner_outputs and suppression.scores.name in account.score_outputs
+        fault = None if is_fed else f"{suppression.op.place} is given other values than corners and scores"
+    if fault:
+        raise CheckFailedError(
+            f"{path} does not decode as its {heads[0].title} heads do: {fault}. Export it without its post-processing."
+        )
+    if not account.has_boxes:
+        return "its outputs equal ours, but hold no boxes"
+    if not suppression:
+        return "every box and score equals ours"
+    count = _check_suppression(suppression, results, score, path)
+    if not suppression.is_plain:
+        return f"every box and score before its NMS equals ours, and its {count} detections are among them"
+    return f"every box and score equals ours, as do its {count} detections"
+
+
+def check_source(imported: Imported, trace: Trace, paths: Sequence[Path] = ()) -> str:
+    """Run the user's own graph on images, and compare its raw heads, boxes, scores and detections with ours."""
+    graph = trace.graph
+    values = _graph_values(imported, trace)
+    if any(dtype != "float32" for dtype, shape in graph.parameters.values() if len(shape) == 4):
+        raise UnavailableError(f"{graph.path} is not in float32, so Paddle would not give the same figures")
+    model = imported.model.at_size(trace.size or imported.model.settings.size)
+    case = _case(model, paths)
+    suppression = trace.ending.suppression
+    # A lower threshold only adds detections, and with none to compare the check could not fail.
+    score = float(np.float32(min(trace.stated.score or 1, revealing_score(case, model.settings)))) if suppression else 0
+    wanted = [*trace.variables.values(), *trace.ending.outputs, *(suppression.results if suppression else ())]
+    results = replace(trace.source, values=values).run_on_images(case.image, wanted, _SCALE, score)
+    sources = {node: np.concatenate(results[variable]) for node, variable in trace.variables.items()}
+    raws = [head.raw(sources) for head in trace.heads]
+    heads = check_outputs(lambda _: raws, [case], graph.path, lambda: "It was not read as Paddle runs it.")
+    ending = _check_ending(trace, results, raws, case, score) if trace.ending.outputs else "it ends at its raw heads"
+    return f"Paddle's run of {Path(graph.path).name} is {heads}; {ending}"
