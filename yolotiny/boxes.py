@@ -78,10 +78,13 @@ def nms(
     classes = np.zeros(ranks.shape, int) if class_ids is None else np.asarray(class_ids)
     if corners.ndim != 2 or not ranks.shape == classes.shape == corners.shape[:1]:
         raise YolotinyError("nms needs boxes of shape [N, 4], with N scores and N class ids.")
+    best_first = np.argsort(-ranks, kind="stable")
+    if threshold >= 1:
+        return best_first[: None if limit is None else max(limit, 0)]
     # Plain Python beats arrays here: most pairs lie apart, which one comparison shows, and the limit ends the loop.
     kept: list[int] = []
     kept_boxes: dict[int, list[list[float]]] = defaultdict(list)
-    for place in np.argsort(-ranks, kind="stable").tolist():
+    for place in best_first.tolist():
         if limit is not None and len(kept) >= limit:
             break
         box = corners[place].tolist()

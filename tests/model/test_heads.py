@@ -25,7 +25,7 @@ HEADS = [
 
 def decoded(head, raw, score):
     decoder = CellDecoder([PlacedHead(0, 8, head)])
-    return decoder.boxes(decoder.cells([raw], score), score)
+    return decoder.boxes(decoder.cells([raw], score), score, multilabel=True)
 
 
 @pytest.mark.parametrize(

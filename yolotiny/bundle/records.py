@@ -16,7 +16,7 @@ from yolotiny.model.heads.anchors import Anchors, Masks
 from yolotiny.model.kinds import LAYER_KINDS, Layer
 from yolotiny.model.network import Network
 from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.model.preprocessing import Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.model.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
 from yolotiny.model.settings import Origin, Settings
 
 T = TypeVar("T")
@@ -68,6 +68,7 @@ class _PreprocessingRecord:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     channels: Channels
+    padding: int = GREY
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ class _SettingsRecord:
     planes: int
     layers: list[Json]
     aliases: Mapping[str, tuple[str, ...]]
+    multilabel: bool = True
+    family: str | None = None
+    license: str | None = None
 
 
 def settings_to_plain(settings: Settings) -> Json:
@@ -116,6 +120,7 @@ def settings_to_plain(settings: Settings) -> Json:
             normalize.mean,
             normalize.std,
             steps.channels,
+            steps.padding,
         ),
         thresholds=_Thresholds(settings.score, settings.nms, settings.max_boxes),
         clip_before_nms=settings.clip_before_nms,
@@ -125,6 +130,9 @@ def settings_to_plain(settings: Settings) -> Json:
         planes=network.planes,
         layers=[layer_record(layer) for layer in network.layers],
         aliases=network.aliases,
+        multilabel=settings.multilabel,
+        family=settings.family,
+        license=settings.license,
     )
     return to_plain(record)
 
@@ -140,7 +148,14 @@ def _settings(record: _SettingsRecord) -> Settings:
         network,
         record.labels,
         Preprocessing(
-            steps.width, steps.height, steps.resize, normalize, steps.channels, record.planes, steps.interpolation
+            steps.width,
+            steps.height,
+            steps.resize,
+            normalize,
+            steps.channels,
+            record.planes,
+            steps.interpolation,
+            steps.padding,
         ),
         record.thresholds.score,
         record.thresholds.nms,
@@ -148,6 +163,9 @@ def _settings(record: _SettingsRecord) -> Settings:
         record.clip_before_nms,
         record.origins,
         record.read_from,
+        record.multilabel,
+        record.family,
+        record.license,
     )
 
 

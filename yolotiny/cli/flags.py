@@ -32,7 +32,7 @@ Masks = Annotated[
 ]
 Normalize = Annotated[str | None, option("--normalize", "NAME", "unit, symmetric, imagenet or none.", SETTINGS)]
 Channels = Annotated[str | None, option("--channels", "ORDER", "rgb or bgr.", SETTINGS)]
-Resize = Annotated[str | None, option("--resize", "MODE", "letterbox or stretch.", SETTINGS)]
+Resize = Annotated[str | None, option("--resize", "MODE", "letterbox (centred), top-left or stretch.", SETTINGS)]
 
 Score = Annotated[float | None, option("--score", "X", "Report boxes that score above this.")]
 Nms = Annotated[float | None, option("--nms", "X", "Suppress boxes of one class whose IoU is above this.")]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _FILES = "Files to write"
 _KERNELS_SHOWN = 3
 # A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
-_NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize")
+_NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 _EVALUATION_SCORE = 0.05
 
 Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint or a frozen model, a run or a bundle.")]
@@ -24,6 +24,13 @@ Interpolation = Annotated[
 ]
 Formula = Annotated[
     str | None, option("--formula", "NAME", "How raw heads become boxes, such as yolov3 or yolov5.", flags.SETTINGS)
+]
+Padding = Annotated[
+    int | None, option("--padding", "0-255", "The grey around an image that is not stretched.", flags.SETTINGS)
+]
+Multilabel = Annotated[
+    bool | None,
+    option("--multilabel/--no-multilabel", None, "Report a box for each class that passes, or only for its best."),
 ]
 Mean = Annotated[
     str | None, option("--mean", "R,G,B", "With --std, in place of --normalize: 0.485,... or 123.7,...", flags.SETTINGS)
@@ -41,7 +48,9 @@ PaddleFormat = Annotated[str, option("--paddle-format", "NAME", "pdmodel, or pir
 
 def _settings_table(settings: "Settings") -> str:
     network = settings.network
+    about = {"family": settings.family, "license": settings.license}
     values = {
+        **{name: text for name, text in about.items() if text},
         "arch": f"{network.name}, {network.classes} classes, {network.flops(*settings.size) / 1e9:.2f} GFLOP",
         "labels": some(settings.labels),
         **settings.spelled(),
@@ -94,10 +103,12 @@ def command(
     std: Std = None,
     channels: flags.Channels = None,
     resize: flags.Resize = None,
+    padding: Padding = None,
     interpolation: Interpolation = None,
     images: Images = None,
     score: flags.Score = None,
     nms: flags.Nms = None,
+    multilabel: Multilabel = None,
     accept_suspect: AcceptSuspect = False,
     onnx: Onnx = False,
     onnx_only: OnnxOnly = False,
@@ -112,7 +123,22 @@ def command(
     from yolotiny.tasks.freeze import choose_formats, freeze_checkpoint
 
     choices = Choices(
-        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std, formula
+        arch,
+        labels,
+        size,
+        anchors,
+        masks,
+        normalize,
+        channels,
+        resize,
+        score,
+        nms,
+        interpolation,
+        mean,
+        std,
+        formula,
+        padding,
+        multilabel,
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     frozen = freeze_checkpoint(weights, out, choices, formats, images, accept_suspect)

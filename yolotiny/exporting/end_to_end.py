@@ -36,6 +36,12 @@ def add_decoding(
     return boxes.name, scores.name
 
 
+def _best_class_only(graph: OnnxGraph, scores: str) -> str:
+    """Set all but each row's best score to zero."""
+    best = graph.node("GatherElements", scores, graph.node("ArgMax", scores, axis=2), axis=2)
+    return graph.node("Where", graph.node("Less", scores, best), graph.constant(0), scores)
+
+
 def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
     most = settings.max_boxes
@@ -54,7 +60,8 @@ def add_suppression(
 ) -> list[onnx.ValueInfoProto]:
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
     clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)
-    scores = graph.node("Transpose", decoded[1], perm=[0, 2, 1])
+    by_row = decoded[1] if settings.multilabel else _best_class_only(graph, decoded[1])
+    scores = graph.node("Transpose", by_row, perm=[0, 2, 1])
     best, places = _suppress(graph, clipped if settings.clip_before_nms else decoded[0], scores, settings)
     found = graph.node("Greater", best, graph.constant(0))
     cell_count = graph.node("Gather", graph.node("Shape", scores), graph.integers(2))

@@ -78,14 +78,14 @@ def _write_onnx(model: Model, manifest: Manifest, path: Path) -> str:
     else:
         written = onnx_writer.build_onnx(model)
     # The source's name is left out, so that equal weights give equal model files.
-    onnx_writer.save_onnx(written, path, replace(manifest, source=None, pruned=()))
+    onnx_writer.save_onnx(written, path, model.settings, replace(manifest, source=None, pruned=()))
     return "paddle2onnx" if converts else "yolotiny"
 
 
 def _write_onnx_end_to_end(model: Model, _: Manifest, path: Path) -> str:
     from yolotiny.exporting import end_to_end, onnx_writer
 
-    onnx_writer.save_onnx(end_to_end.build_end_to_end(model), path)
+    onnx_writer.save_onnx(end_to_end.build_end_to_end(model), path, model.settings)
     return "yolotiny"
 
 

@@ -34,7 +34,7 @@ from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Side, Window, 
 from yolotiny.model.network import Network
 from yolotiny.model.operations import Operations, Sides, fixed_sides
 from yolotiny.model.preprocessing import Preprocessing
-from yolotiny.model.settings import Model
+from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import sha256
@@ -238,11 +238,14 @@ def build_onnx(model: Model, *, opset: int = OPSET, size: tuple[int, int] | None
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 
 
-def save_onnx(model: onnx.ModelProto, path: Path, manifest: Manifest | None = None) -> None:
-    """Check a model and write it, with a manifest and its graph's hash in the metadata if one is given."""
+def save_onnx(model: onnx.ModelProto, path: Path, settings: Settings, manifest: Manifest | None = None) -> None:
+    """Check a model and write it. Its metadata gets the licence, and any manifest with its graph's hash."""
+    metadata = {"license": settings.license} if settings.license else {}
     if manifest is not None:
-        graph_hash = sha256(model.graph.SerializeToString())
-        helper.set_model_props(model, {RECORD_KEY: json.dumps(manifest_to_plain(manifest)), GRAPH_HASH_KEY: graph_hash})
+        metadata[RECORD_KEY] = json.dumps(manifest_to_plain(manifest))
+        metadata[GRAPH_HASH_KEY] = sha256(model.graph.SerializeToString())
+    if metadata:
+        helper.set_model_props(model, metadata)
     data = model.SerializeToString()
     try:
         onnx.checker.check_model(data)

@@ -93,11 +93,22 @@ def clipped(ops: PaddleOperations, boxes: PaddleTensor, sizes: PaddleTensor) -> 
     )
 
 
+def _best_class_only(ops: PaddleOperations, scores: PaddleTensor) -> PaddleTensor:
+    """Set all but each row's best score to zero."""
+    paddle = ops.paddle
+    best = ops.operator(lambda x: paddle.max(x, 2, keepdim=True), "reduce_max", scores, dim=[2], keep_dim=True)
+    # A score is at most 1, so this rounds up to 1 for any that is below the best, and is 0 for the best.
+    is_below = ops.operator(paddle.ceil, "ceil", best - scores)
+    return scores - scores * is_below
+
+
 def add_suppression(
     ops: PaddleOperations, settings: Settings, boxes: PaddleTensor, scores: PaddleTensor
 ) -> list[PaddleTensor]:
     """Add NMS. Returns rows of class, score and box, and their count for each image."""
     paddle = ops.paddle
+    if not settings.multilabel:
+        scores = _best_class_only(ops, scores)
     inputs = {"BBoxes": boxes, "Scores": paddle.transpose(scores, [0, 2, 1])}
     block = paddle.static.default_main_program().global_block()
     outputs = {

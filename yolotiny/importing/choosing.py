@@ -29,7 +29,15 @@ from yolotiny.model.partial_settings import (
     parse_normalization,
     parse_size,
 )
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.model.preprocessing import (
+    GREY,
+    NORMALIZATIONS,
+    Channels,
+    Interpolation,
+    Normalization,
+    Preprocessing,
+    Resize,
+)
 from yolotiny.model.settings import DEFAULT_MAX_BOXES, Origin, Settings
 from yolotiny.support.arrays import payload
 from yolotiny.support.files import PathLike, packaged
@@ -64,6 +72,8 @@ class Choices:
     mean: NumbersLike | None = None
     std: NumbersLike | None = None
     formula: str | None = None
+    padding: int | None = None
+    multilabel: bool | None = None
 
     def _normalization(self) -> Normalization | None:
         if self.mean is None and self.std is None:
@@ -88,6 +98,8 @@ class Choices:
             score=None if self.score is None else _threshold("score", self.score),
             nms=None if self.nms is None else _threshold("nms", self.nms),
             formula=None if self.formula is None else choose("--formula", self.formula, FORMULAS),
+            padding=self.padding,
+            multilabel=self.multilabel,
         )
 
 
@@ -268,16 +280,22 @@ def choose_settings(
     if (final.anchors or (), final.masks or ()) != (network.anchors, network.masks):
         network = network.with_anchors(final.anchors, final.masks)
     read = [name for name, origin in chosen.origins.items() if origin is Origin.READ]
+    padding = GREY if final.padding is None else final.padding
     settings = Settings(
         network,
         final.labels,
-        Preprocessing(*final.size, final.resize, final.normalize, final.channels, network.planes, final.interpolation),
+        Preprocessing(
+            *final.size, final.resize, final.normalize, final.channels, network.planes, final.interpolation, padding
+        ),
         final.score,
         final.nms,
         final.max_boxes or DEFAULT_MAX_BOXES,
         bool(final.clip_before_nms),
         origins={"arch": binding.architecture.origin, **chosen.origins},
         read_from={name: Path(chosen.files[name]).name for name in read},
+        multilabel=final.multilabel is not False,
+        family=final.family,
+        license=final.license,
     )
     if known:
         _warn_against_published(known, settings, checkpoint.path)

@@ -13,9 +13,11 @@ from yolotiny.errors import log, some
 from yolotiny.measuring import scoring
 from yolotiny.measuring.operating_points import OperatingPoint, Outcomes, confusion_matrix
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
+from yolotiny.model.heads.cells import Cells
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.pipeline import Framing
 from yolotiny.support.extras import require
 from yolotiny.support.progress import track
 
@@ -25,8 +27,8 @@ _CLEAR_GAIN = 0.15
 
 
 def for_scoring(settings: Settings) -> Settings:
-    """Return settings with the thresholds at which AP is measured."""
-    return settings.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES)
+    """Return the settings at which AP is measured. A box may have several classes, as when frameworks validate."""
+    return replace(settings, score=EVAL_SCORE, max_boxes=EVAL_MAX_BOXES, multilabel=True)
 
 
 def detect_all(engine: Engine, paths: Sequence[Path], settings: Settings, description: str) -> list[Detections]:
@@ -58,6 +60,8 @@ class Accuracy:
     samples: Sequence[Sample]
     # Down to the lower of the two scores.
     found: Sequence[Detections]
+    # The same, with as many classes for a box as the bundle reports.
+    found_as_shipped: Sequence[Detections]
     scored_with: Settings
     shipped_with: Settings
 
@@ -70,8 +74,15 @@ class Accuracy:
         widest = scored.with_thresholds(
             min(scored.score, shipped.score), None, max(scored.max_boxes, shipped.max_boxes)
         )
-        found = detect_all(engine, [sample.path for sample in samples], widest, "Evaluating")
-        return cls(samples, found, scored, shipped)
+        as_shipped = replace(widest, multilabel=shipped.multilabel)
+
+        def decode(framing: Framing, cells: Sequence[Cells]) -> tuple[Detections, Detections]:
+            found = framing.detections(cells, widest)
+            return found, found if shipped.multilabel == widest.multilabel else framing.detections(cells, as_shipped)
+
+        paths = [sample.path for sample in samples]
+        pairs = list(track(engine.stream_decoded(paths, widest.score, decode), "Evaluating", len(paths)))
+        return cls(samples, [pair[0] for pair in pairs], [pair[1] for pair in pairs], scored, shipped)
 
     @cached_property
     def scores(self) -> Scores:
@@ -80,11 +91,11 @@ class Accuracy:
     @cached_property
     def shipped(self) -> list[Detections]:
         """The detections that the bundle gives by default."""
-        return _within(self.found, self.shipped_with)
+        return _within(self.found_as_shipped, self.shipped_with)
 
     @cached_property
     def outcomes(self) -> Outcomes:
-        return Outcomes.of(self.samples, [one[: self.shipped_with.max_boxes] for one in self.found])
+        return Outcomes.of(self.samples, [one[: self.shipped_with.max_boxes] for one in self.found_as_shipped])
 
     def _of(self, class_id: int | None) -> Outcomes:
         return self.outcomes if class_id is None else self.outcomes.of_class(class_id)

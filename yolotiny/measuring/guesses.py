@@ -32,6 +32,7 @@ _COMMON_ANCHORS = (
 )
 # Anchors made for one usual input size and used at another are off by about these factors.
 _ANCHOR_SCALES = (1 / 4, 1 / 2, 256 / 416, 320 / 416, 416 / 320, 416 / 256, 2, 4, 16, 32)
+_COMMON_PADDINGS = (0, 114)
 # A gain counts when it is this many standard errors above zero across disjoint parts of the data.
 _STANDARD_ERRORS = 3
 _PARTS = 8
@@ -57,9 +58,13 @@ class Guess:
 def other_inputs(settings: Settings, settled: Normalization | None) -> Iterator[Settings]:
     """Yield each single change to the preprocessing. A `settled` normalisation leaves out the others."""
     steps = settings.preprocessing
+    # Where a family's habits were assumed, so were the place of the image on the canvas and the grey around it.
+    modes = list(Resize) if settings.family else [Resize.LETTERBOX, Resize.STRETCH]
+    paddings = _COMMON_PADDINGS if "padding" in settings.assumed and steps.keeps_aspect else ()
     changed = [
         *(replace(steps, normalize=one) for one in ([settled] if settled else NORMALIZATIONS.values())),
-        *(replace(steps, resize=mode) for mode in Resize),
+        *(replace(steps, resize=mode) for mode in modes),
+        *(replace(steps, padding=value) for value in paddings),
         *(replace(steps, channels=order) for order in Channels if steps.planes == 3),
     ]
     yield from (replace(settings, preprocessing=other) for other in changed if other != steps)

@@ -33,6 +33,10 @@ class PartialSettings:
     max_boxes: int | None = None
     formula: str | None = None
     clip_before_nms: bool | None = None
+    padding: int | None = None
+    multilabel: bool | None = None
+    family: str | None = None
+    license: str | None = None
 
 
 def parse_size(size: SizeLike) -> tuple[int, int]:

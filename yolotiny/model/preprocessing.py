@@ -18,9 +18,12 @@ GREY_WEIGHTS = (9798 / 32768, 19235 / 32768, 3735 / 32768)
 
 
 class Resize(StringEnum):
-    """How a picture is brought to the input size: whole and centred on grey, or stretched to fill it."""
+    """How an image is brought to the input size: whole on a plain canvas, or stretched to fill it."""
 
+    # In the middle of the canvas.
     LETTERBOX = "letterbox"
+    # With all the padding below and to the right.
+    TOP_LEFT = "top-left"
     STRETCH = "stretch"
 
 
@@ -119,6 +122,17 @@ class Preprocessing:
     channels: Channels = Channels.RGB
     planes: int = 3
     interpolation: Interpolation = Interpolation.LINEAR
+    # The pixel value of the canvas around the image.
+    padding: int = GREY
+
+    def __post_init__(self) -> None:
+        if self.padding not in range(256):
+            raise YolotinyError(f"padding cannot be {self.padding!r}. Give a pixel value from 0 to 255.")
+
+    @property
+    def keeps_aspect(self) -> bool:
+        """Whether an image keeps its shape, and so may leave padding."""
+        return self.resize != Resize.STRETCH
 
     @property
     def mean_and_divisor(self) -> tuple[np.ndarray, np.ndarray]:
@@ -136,18 +150,19 @@ class Preprocessing:
         width, height = self.scaled_size(pixels.shape[1], pixels.shape[0])
         canvas_width = width + -width % trim_to if trim_to else self.width
         canvas_height = height + -height % trim_to if trim_to else self.height
-        left = (canvas_width - width) // 2
-        top = (canvas_height - height) // 2
+        is_centred = self.resize != Resize.TOP_LEFT
+        left = (canvas_width - width) // 2 if is_centred else 0
+        top = (canvas_height - height) // 2 if is_centred else 0
         canvas = np.empty((canvas_height, canvas_width, 3), np.uint8)
         target = canvas[top : top + height, left : left + width]
         if target.shape != canvas.shape:
-            canvas.fill(GREY)
+            canvas.fill(self.padding)
         cv2.resize(pixels, (width, height), dst=target, interpolation=self.interpolation.opencv_code)
         return canvas, Placement(left, top, width, height)
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """Return the size that a picture of this size has on the canvas."""
-        if self.resize == Resize.STRETCH:
+        if not self.keeps_aspect:
             return self.width, self.height
         scale = min(self.width / width, self.height / height)
         return max(1, round(width * scale)), max(1, round(height * scale))

@@ -9,10 +9,13 @@ from yolotiny.model.blocks import Part, Weights
 from yolotiny.model.layers import NORM_EPSILON, Conv
 from yolotiny.model.network import Network
 from yolotiny.model.partial_settings import PartialSettings, spell_anchors, spell_masks, spell_numbers
-from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing
+from yolotiny.model.preprocessing import GREY, NORMALIZATIONS, Preprocessing
 from yolotiny.support.string_enum import StringEnum
 
 DEFAULT_MAX_BOXES = 300
+# No IoU is above this, so as a threshold it suppresses nothing.
+NO_NMS = 1.0
+_SAME_OBJECT_WITHOUT_NMS = 0.7
 
 
 class Origin(StringEnum):
@@ -40,6 +43,11 @@ class Settings:
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
     # For each setting that was read, the name of the file that stated it.
     read_from: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # Whether a box is reported for every class whose score passes, and not only for its best.
+    multilabel: bool = True
+    # What the model is, such as YOLOv8, and the licence that its file stated.
+    family: str | None = field(default=None, compare=False)
+    license: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         self.network.check_size(*self.size)
@@ -50,6 +58,16 @@ class Settings:
     @property
     def size(self) -> tuple[int, int]:
         return self.preprocessing.width, self.preprocessing.height
+
+    @property
+    def same_object_iou(self) -> float:
+        """The IoU above which two boxes of a class are taken to show one object."""
+        return _SAME_OBJECT_WITHOUT_NMS if self.nms == NO_NMS else self.nms
+
+    def _is_notable(self, name: str) -> bool:
+        """Say whether a setting that few models need is worth showing: something stated it, or it is not the usual."""
+        is_usual = {"padding": self.preprocessing.padding == GREY, "multilabel": self.multilabel}
+        return name in self.origins or not is_usual[name]
 
     def with_preprocessing(self, **changes: Any) -> "Settings":
         """Return these settings with some fields of the preprocessing changed."""
@@ -83,6 +101,10 @@ class Settings:
             max_boxes=self.max_boxes,
             formula=self.network.formula,
             clip_before_nms=self.clip_before_nms or None,
+            padding=steps.padding if self._is_notable("padding") else None,
+            multilabel=self.multilabel if self._is_notable("multilabel") else None,
+            family=self.family,
+            license=self.license,
         )
 
     @property
@@ -90,14 +112,15 @@ class Settings:
         """The names of the settings that nobody has confirmed."""
         return [name for name, origin in self.origins.items() if origin is Origin.ASSUMED]
 
-    def spelled(self) -> dict[str, str]:
-        """Return each setting as `freeze` takes it on the command line."""
+    def spelled(self, *, every: bool = False) -> dict[str, str]:
+        """Return the settings as `freeze` takes them on the command line. `every` adds those that few models need."""
         steps = self.preprocessing
         normalization = {"normalize": steps.normalize.name}
         if steps.normalize.name not in NORMALIZATIONS:
             normalization = {"mean": spell_numbers(steps.normalize.mean), "std": spell_numbers(steps.normalize.std)}
         network = self.network
         anchors = {"anchors": spell_anchors(network.anchors), "masks": spell_masks(network.masks)}
+        rare = {"padding": str(steps.padding), "multilabel": "yes" if self.multilabel else "no"}
         return {
             "size": f"{steps.width}x{steps.height}",
             **(anchors if network.anchors else {}),
@@ -108,6 +131,7 @@ class Settings:
             "interpolation": steps.interpolation.value,
             "score": f"{self.score:g}",
             "nms": f"{self.nms:g}",
+            **{name: value for name, value in rare.items() if every or self._is_notable(name)},
         }
 
 

@@ -30,7 +30,7 @@ def decode_cells(
     cells: Sequence[Cells], settings: Settings, placement: Placement, rules: ClassRules = ANY_CLASS
 ) -> ScoredBoxes:
     """Turn each head's likely rows into final boxes on the canvas."""
-    found = settings.network.decoder.boxes(cells, rules.lowest_score(settings))
+    found = settings.network.decoder.boxes(cells, rules.lowest_score(settings), multilabel=settings.multilabel)
     return suppress_overlaps(found, settings, placement, rules)
 
 

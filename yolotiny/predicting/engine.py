@@ -1,9 +1,11 @@
 """A loaded model and the steps from a picture to its detections, which the Predictor and the commands share."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,6 +25,9 @@ from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.overlap import batches, ordered_map
 
+T = TypeVar("T")
+# From how an image lay on the canvas and each head's likely rows, to that image's result.
+Decode = Callable[[Framing, Sequence[Cells]], T]
 _LONGEST_RUN = 8
 
 
@@ -97,16 +102,20 @@ class Engine:
         *,
         streaming: bool = False,
     ) -> list[Detections]:
-        """Detect in several images. Those with a canvas of the same size go through the network as one batch."""
+        """Detect in several images at once."""
+        decode = partial(Framing.detections, settings=settings, rules=rules)
+        return self._together(images, rules.lowest_score(settings), decode, streaming)
+
+    def _together(self, images: Sequence[LoadedImage], score: float, decode: Decode[T], streaming: bool) -> list[T]:
+        """Send the images that have a canvas of the same size through the network as one batch."""
         canvases, framings = zip(*map(self.fit, images), strict=True)
-        score = rules.lowest_score(settings)
-        found: dict[int, Detections] = {}
+        found: dict[int, T] = {}
         for shape in {canvas.shape for canvas in canvases}:
             places = [place for place, canvas in enumerate(canvases) if canvas.shape == shape]
             batch = np.stack([canvases[place] for place in places])
             all_cells = self.next_backend().likely_cells(batch, score, streaming=streaming)
             for place, cells in zip(places, all_cells, strict=True):
-                found[place] = framings[place].detections(cells, settings, rules)
+                found[place] = decode(framings[place], cells)
         return [found[place] for place in range(len(images))]
 
     def cells(self, canvas: np.ndarray, lowest_score: float, *, streaming: bool = False) -> list[Cells]:
@@ -125,20 +134,22 @@ class Engine:
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
     ) -> Generator[Detections, None, None]:
         """Yield the detections of each image in order, with every core busy. A bad image raises in its turn."""
-        if self.plan.gpus:
-            return self._stream_in_batches(images, settings, rules)
-        return self._stream_in_runs(images, settings, rules)
+        decode = partial(Framing.detections, settings=settings, rules=rules)
+        return self.stream_decoded(images, rules.lowest_score(settings), decode)
 
-    def _stream_in_runs(
-        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
-    ) -> Generator[Detections, None, None]:
+    def stream_decoded(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
+        """Stream as `stream` does, but yield what `decode` makes of the rows that may reach `score`."""
+        if self.plan.gpus:
+            return self._stream_in_batches(images, score, decode)
+        return self._stream_in_runs(images, score, decode)
+
+    def _stream_in_runs(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
         """Give each thread a run of images, and decode boxes only when the whole run has been through the network.
 
         The network empties the processor's caches, so that step costs much less when it is repeated at once.
         """
-        score = rules.lowest_score(settings)
 
-        def work(run: Sequence[ImageLike]) -> tuple[list[Detections], YolotinyError | None]:
+        def work(run: Sequence[ImageLike]) -> tuple[list[T], YolotinyError | None]:
             started = []
             failure = None
             try:
@@ -148,7 +159,7 @@ class Engine:
             except YolotinyError as error:
                 failure = error
             answers = [(one, finish()[0]) for one, finish in started]
-            return [one.detections(cells, settings, rules) for one, cells in answers], failure
+            return [decode(one, cells) for one, cells in answers], failure
 
         with closing(ordered_map(work, _runs(images, self.workers), self.workers)) as results:
             for found, failure in results:
@@ -157,14 +168,14 @@ class Engine:
                     raise failure
 
     def _stream_in_batches(
-        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules
-    ) -> Generator[Detections, None, None]:
+        self, images: Iterable[ImageLike], score: float, decode: Decode[T]
+    ) -> Generator[T, None, None]:
         """Decode on all cores, or on the card, and give the card whole batches, which pays there."""
         decoder = gpu_decoder(self.plan.gpus[0])
         pictures = ordered_map(lambda image: load_with_size(image, self._needed, decoder), images, self.workers)
 
-        def work(batch: list[LoadedImage]) -> list[Detections]:
-            return self.detect_together(batch, settings, rules, streaming=True)
+        def work(batch: list[LoadedImage]) -> list[T]:
+            return self._together(batch, score, decode, streaming=True)
 
         with closing(pictures), closing(ordered_map(work, batches(pictures, GPU_BATCH), 4, ahead=4)) as results:
             for found in results:

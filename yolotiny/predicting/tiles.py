@@ -127,7 +127,9 @@ def detect_tiled(
         cut = _is_cut(boxes, sides[number], picture.width, picture.height)
         columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
     boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
-    (boxes, scores, class_ids), votes = _merged((boxes, scores, class_ids), cut, numbers, settings.nms, rules.agnostic)
+    (boxes, scores, class_ids), votes = _merged(
+        (boxes, scores, class_ids), cut, numbers, settings.same_object_iou, rules.agnostic
+    )
     # Several tiles look at each place. Without a vote, the false alarms of all of them would add up.
     witnesses = np.array([(~_is_cut(box, sides, picture.width, picture.height)).sum() for box in boxes], int)
     agreed = 2 * votes >= witnesses

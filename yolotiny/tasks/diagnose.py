@@ -61,7 +61,8 @@ def _needing_labels(settings: Settings) -> list[str]:
     """Name the settings of a model that only labelled images can test."""
     anchors = ["anchors", "masks"] if settings.network.anchors else []
     formula = ["formula"] if "formula" in settings.assumed else []
-    return [*anchors, *formula, "resize", "labels"]
+    padding = ["padding"] if "padding" in settings.assumed else []
+    return [*anchors, *formula, "resize", *padding, "labels"]
 
 
 def _rivals(evaluator: GuessEvaluator, guess: Guess, inferred: Inference) -> list[Guess]:

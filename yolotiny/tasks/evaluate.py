@@ -8,7 +8,7 @@ from typing import TypedDict
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError
-from yolotiny.measuring.accuracy import Accuracy, warn_of_class_order
+from yolotiny.measuring.accuracy import Accuracy, for_scoring, warn_of_class_order
 from yolotiny.measuring.operating_points import OperatingPoint
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.predicting.engine import Engine, EngineChoices
@@ -94,7 +94,7 @@ def evaluate(
     With `report`, also write one self-contained HTML page there.
     """
     opened = open_bundle(bundle)
-    settings = opened.manifest.settings.with_thresholds(score, nms, max_boxes)
+    settings = for_scoring(opened.manifest.settings).with_thresholds(score, nms, max_boxes)
     if report is not None:
         protect_inputs(report, data, *opened.paths)
         if Path(report).suffix.lower() not in (".html", ".htm"):

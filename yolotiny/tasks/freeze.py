@@ -163,13 +163,30 @@ def freeze(
     std: NumbersLike | None = None,
     accept_suspect: bool = False,
     formula: str | None = None,
+    padding: int | None = None,
+    multilabel: bool | None = None,
 ) -> dict[str, Any]:
     """Make a proven bundle at `out` and return its manifest, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny freeze`.
     """
     choices = Choices(
-        arch, labels, size, anchors, masks, normalize, channels, resize, score, nms, interpolation, mean, std, formula
+        arch,
+        labels,
+        size,
+        anchors,
+        masks,
+        normalize,
+        channels,
+        resize,
+        score,
+        nms,
+        interpolation,
+        mean,
+        std,
+        formula,
+        padding,
+        multilabel,
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     return manifest_to_plain(freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest)

@@ -18,7 +18,6 @@ from yolotiny.errors import YolotinyError, fraction, log
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second
-from yolotiny.model.preprocessing import Resize
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
 from yolotiny.support.arrays import evenly_spaced
@@ -84,7 +83,7 @@ class _PrecisionRuns:
     def measure(self, number_format: NumberFormat) -> list[Precision]:
         """Measure a number format, alone and with each shortcut that can apply. Return what was measured."""
         tried = [Precision(number_format)]
-        if self.bundle.settings.preprocessing.resize is Resize.LETTERBOX:
+        if self.bundle.settings.preprocessing.keeps_aspect:
             tried.append(Precision(number_format, trim=True))
         for precision in tried:
             self._measure_one(precision)
@@ -102,7 +101,7 @@ class _PrecisionRuns:
         log.info("Calibrating int8 on %d images.", len(calibration))
         for full_range in (False, True) if machine.sums_int8_exactly() else (False,):
             quantized = quantization.quantize(model, calibration, full_range=full_range)
-            onnx_writer.save_onnx(quantized, self.bundle.locate(INT8_MODEL))
+            onnx_writer.save_onnx(quantized, self.bundle.locate(INT8_MODEL), model.settings)
             self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
             # What was measured on the 7-bit file says nothing of this one.
             self.engines = {

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from yolotiny.model.preprocessing import GREY, Preprocessing
+from yolotiny.model.preprocessing import Preprocessing
 
 SLIVER_PIXELS = 5
 Size = tuple[int, int]
@@ -62,7 +62,7 @@ def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: t
 
 
 def _blank(steps: Preprocessing) -> np.ndarray:
-    return np.full((steps.height, steps.width, 3), GREY, np.uint8)
+    return np.full((steps.height, steps.width, 3), steps.padding, np.uint8)
 
 
 def jitter(scene: Scene, steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2) -> Scene:

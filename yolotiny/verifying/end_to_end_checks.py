@@ -23,7 +23,8 @@ def revealing_score(case: Case, settings: Settings) -> float:
     """Find a threshold that lets some boxes through. The seeded input shows nothing, and empty lists would agree."""
     decoder = settings.network.decoder
     images = zip(*case.heads, strict=True)
-    scores = [decoder.boxes(decoder.cells(outputs, -math.inf), -math.inf)[1] for outputs in images]
+    all_cells = (decoder.cells(outputs, -math.inf) for outputs in images)
+    scores = [decoder.boxes(cells, -math.inf, multilabel=settings.multilabel)[1] for cells in all_cells]
     best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
     # The widest gap among the lower half keeps rounding from moving a box across the threshold.
     half = len(best) // 2

@@ -20,7 +20,7 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
-from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.model.heads.cells import ScoredBoxes, passing_classes
 from yolotiny.model.preprocessing import Placement
 from yolotiny.model.settings import Model, Settings
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
@@ -57,7 +57,7 @@ def _final_boxes(outputs: Named, kind: Outputs, settings: Settings) -> ScoredBox
     if kind is Outputs.BOXES:
         count = int(outputs["counts"][-1])
         return outputs["boxes"][-1, :count], outputs["scores"][-1, :count], outputs["class_ids"][-1, :count]
-    cells, class_ids = np.nonzero(outputs["scores"][-1] > settings.score)
+    cells, class_ids = passing_classes(outputs["scores"][-1], settings.score, settings.multilabel)
     return suppress_overlaps(
         (outputs["boxes"][-1, cells], outputs["scores"][-1, cells, class_ids], class_ids),
         settings,
@@ -188,7 +188,8 @@ class ExportChecks(CheckRunner):
         # Quantised scores tie, and then NMS may keep either of two boxes.
         best = iou(expected.boxes[:, None], found[0]).max(1, initial=0)
         require_that(
-            not len(best) or np.median(best) > settings.nms, f"{RUN_SCRIPT} prints other boxes than its heads hold."
+            not len(best) or np.median(best) > settings.same_object_iou,
+            f"{RUN_SCRIPT} prints other boxes than its heads hold.",
         )
         return f"it prints the {len(best)} boxes that the file's own heads hold"
 

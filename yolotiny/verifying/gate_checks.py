@@ -30,7 +30,8 @@ def differing_settings(ours: Settings, theirs: Settings) -> list[str]:
     """Name each setting that differs, with both values."""
 
     def spelled(settings: Settings) -> dict[str, str]:
-        return {"labels": spell_labels(settings.labels), **settings.spelled(), "max_boxes": str(settings.max_boxes)}
+        labels = spell_labels(settings.labels)
+        return {"labels": labels, **settings.spelled(every=True), "max_boxes": str(settings.max_boxes)}
 
     new = spelled(ours)
     old = spelled(theirs)

@@ -17,7 +17,7 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, T
 from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.model.activations import tidy
 from yolotiny.model.heads.in_scripts import decoding_source
-from yolotiny.model.preprocessing import GREY, Channels, Preprocessing
+from yolotiny.model.preprocessing import Channels, Preprocessing
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import read_bytes
 from yolotiny.support.labels import labels_text
@@ -28,6 +28,7 @@ RUN_SCRIPT = "run.py"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
 _FORMAT = "yolotiny-export"
+_SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel")
 _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
 
 
@@ -96,7 +97,7 @@ def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: 
             "channels": steps.channels if steps.planes == 3 else "grey",
             "resize": steps.resize,
             "interpolation": steps.interpolation,
-            "padding": GREY,
+            "padding": steps.padding,
             "mean": [tidy(value) for value in mean],
             "scale": [1 / tidy(value) for value in divisor],
             "quantization": {"scale": port.scale, "zero_point": port.zero_point} if port.scale else None,
@@ -106,6 +107,9 @@ def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: 
         "labels": settings.labels,
         "thresholds": {"score": settings.score, "nms": settings.nms, "max_boxes": settings.max_boxes},
         "clip_before_nms": settings.clip_before_nms,
+        "multilabel": settings.multilabel,
+        "family": settings.family,
+        "license": settings.license,
         "bundle_sha256": bundle_sha256,
     }
 
@@ -174,4 +178,6 @@ def differing_entries(folder: Path, target: Target, request: ExportRequest) -> l
         # It had only anchor heads, and clipped boxes after NMS.
         stored["clip_before_nms"] = False
         fresh["outputs"] = [{key: head.get(key) for key in _FORMAT_1_HEAD} for head in fresh["outputs"]]
-    return [key for key in ("input", "outputs", "labels", "thresholds", "clip_before_nms") if stored[key] != fresh[key]]
+    # Folders from before this setting reported every class of a box.
+    stored.setdefault("multilabel", True)
+    return [key for key in _SETTING_KEYS if stored[key] != fresh[key]]

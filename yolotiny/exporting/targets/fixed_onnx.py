@@ -72,7 +72,7 @@ def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     model = _fixed(request)
     if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
-    save_onnx(onnx.shape_inference.infer_shapes(model), path)
+    save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.settings)
 
 
 def write_openvino(request: ExportRequest, path: Path) -> None:

@@ -20,7 +20,7 @@ from yolotiny.exporting.paddle_writer import (
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.model.activations import Activation, HardSwish, Relu6, Sigmoid, Swish, tidy
 from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
-from yolotiny.model.preprocessing import GREY, Channels, Resize
+from yolotiny.model.preprocessing import Channels
 from yolotiny.model.settings import Settings
 from yolotiny.model.walk import walk
 from yolotiny.support.children import ChildFailedError, in_child
@@ -94,10 +94,10 @@ def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
 def _infer_cfg(settings: Settings) -> str:
     steps = settings.preprocessing
     size = [steps.height, steps.width]
-    letterbox = steps.resize is Resize.LETTERBOX
+    letterbox = steps.keeps_aspect
     resize = {"type": "Resize", "target_size": size, "keep_ratio": letterbox, "interp": steps.interpolation.opencv_code}
-    # PaddleDetection pads on the right and below, where we centre.
-    pad = [{"type": "Pad", "size": list(size), "fill_value": [float(GREY)] * 3}] if letterbox else []
+    # PaddleDetection pads on the right and below, also for a model that we centre.
+    pad = [{"type": "Pad", "size": list(size), "fill_value": [float(steps.padding)] * 3}] if letterbox else []
     normalize = {
         "type": "NormalizeImage",
         "is_scale": True,

@@ -23,6 +23,14 @@ def confidence_map(output: np.ndarray, head: Head) -> np.ndarray:
     return head.confidence(NUMPY, RowValues(NUMPY, head, rows_of(output, head))).max((0, 3))
 
 
+def passing_classes(scores: np.ndarray, score: float, multilabel: bool) -> tuple[np.ndarray, ...]:
+    """Return the rows and the classes in [rows, classes] that are above `score`: all, or only each row's best."""
+    if multilabel:
+        return (scores > score).nonzero()
+    (rows,) = (scores.max(1) > score).nonzero()
+    return rows, scores[rows].argmax(1)
+
+
 @dataclass(frozen=True)
 class Cells:
     """Some rows of one head, as parallel arrays: each one's slot in its cell, that cell's place, and its values."""
@@ -58,13 +66,13 @@ class _SameFormula:
         self._slots = np.array([(head.stride, *prior) for head in heads for prior in head.layer.priors], np.float64)
         self._firsts = list(itertools.accumulate((head.layer.rows_per_cell for head in heads), initial=0))
 
-    def decode(self, cells: Sequence[Cells], score: float) -> ScoredBoxes:
+    def decode(self, cells: Sequence[Cells], score: float, multilabel: bool) -> ScoredBoxes:
         numbered = [(one.slot + first, one.column, one.row) for one, first in zip(cells, self._firsts, strict=False)]
         places = np.concatenate(numbered, 1).T
         slots = self._slots[places[:, 0]]
         row = RowValues(NUMPY, self.head, np.concatenate([one.values for one in cells]))
         scores = self.head.scores(NUMPY, row)
-        passing, class_ids = (scores > score).nonzero()
+        passing, class_ids = passing_classes(scores, score, multilabel)
         boxes = self.head.boxes(NUMPY, row, places[:, 1:], slots[:, :1], slots[:, 1:])
         return boxes[passing].astype(np.float32), scores[passing, class_ids], class_ids
 
@@ -81,11 +89,12 @@ class CellDecoder:
         """Pick from one image's raw outputs, each [C, H, W], the rows that may reach `score`."""
         return [Cells.above(output, head, score) for output, head in zip(outputs, self._layers, strict=True)]
 
-    def boxes(self, cells: Sequence[Cells], score: float) -> ScoredBoxes:
-        """Decode each head's rows. A box counts once for every class whose score passes."""
+    def boxes(self, cells: Sequence[Cells], score: float, *, multilabel: bool) -> ScoredBoxes:
+        """Decode each head's rows. With `multilabel`, a box counts once for every class whose score passes."""
         if len(self._groups) == 1:
-            return self._groups[0].decode(cells, score)
+            return self._groups[0].decode(cells, score, multilabel)
         remaining = iter(cells)
-        found = [group.decode(list(itertools.islice(remaining, group.count)), score) for group in self._groups]
+        shares = [list(itertools.islice(remaining, group.count)) for group in self._groups]
+        found = [group.decode(share, score, multilabel) for group, share in zip(self._groups, shares, strict=True)]
         boxes, scores, class_ids = (np.concatenate(column) for column in zip(*found, strict=True))
         return boxes, scores, class_ids
