@@ -48,8 +48,9 @@ def test_a_stored_bundle_freezes_again_to_the_same_keys(tmp_path):
     manifest = yolotiny.freeze(STORED / "bundle", tmp_path / "again", onnx_only=True)
     before = json.loads((STORED / "bundle/manifest.json").read_text())
     assert manifest.keys() > before.keys()
-    for key in ("labels", "anchors", "masks", "network", "preprocessing", "thresholds", "tensors"):
+    for key in ("labels", "anchors", "masks", "network", "thresholds", "tensors"):
         assert manifest[key] == before[key]
+    assert manifest["preprocessing"].items() >= before["preprocessing"].items()
 
 
 def test_a_stored_run_resumes(cli, tmp_path, monkeypatch):

@@ -230,6 +230,7 @@ def test_a_bundle_freezes_again_with_its_own_settings(quick_freeze, tmp_path):
         "interpolation": "linear",
         "mean": [0, 0, 0],
         "std": [255, 255, 255],
+        "padding": 128,
     }
     assert (manifest["labels"][2], manifest["anchors"][5]) == ("triangle", [1.5, 2])
 

@@ -67,6 +67,7 @@ def test_a_rectangular_bgr_run_learns_and_records_its_settings(cli, tmp_path):
         "resize": "stretch",
         "normalize": "imagenet",
         "channels": "bgr",
+        "padding": 128,
     }
     rows = history(tmp_path / "run")
     assert yolotiny.evaluate(tmp_path / "b", COCO).ap50 == pytest.approx(rows[-1]["ap50"], abs=1e-3)
