@@ -38,7 +38,8 @@ def add_decoding(
 
 def _best_class_only(graph: OnnxGraph, scores: str) -> str:
     """Set all but each row's best score to zero."""
-    best = graph.node("GatherElements", scores, graph.node("ArgMax", scores, axis=2), axis=2)
+    ops = OnnxArrays(graph)
+    best = ops.largest(ops.array(scores)).name
     return graph.node("Where", graph.node("Less", scores, best), graph.constant(0), scores)
 
 

@@ -71,8 +71,8 @@ class OnnxArrays(GraphOps):
 
     def largest(self, x: OnnxArray) -> OnnxArray:
         if self.graph.opset < 18:
-            return x.apply("ReduceMax", axes=[_LAST])
-        return x.apply("ReduceMax", self.graph.integers(_LAST))
+            return x.apply("ReduceMax", axes=[-1])
+        return x.apply("ReduceMax", self.graph.integers(-1))
 
     def expectation(self, logits: OnnxArray, values: Sequence[float]) -> OnnxArray:
         chances = logits.reshaped(0, 0, 0, -1, len(values)).apply("Softmax", axis=_LAST + 1)

@@ -35,8 +35,9 @@ class PaddleArrays(GraphOps):
         return self.ops.operator(self.paddle.sqrt, "sqrt", x)
 
     def largest(self, x: PaddleTensor) -> PaddleTensor:
+        axis = len(x.shape) - 1
         return self.ops.operator(
-            lambda x: self.paddle.max(x, _LAST, keepdim=True), "reduce_max", x, dim=[_LAST], keep_dim=True
+            lambda x: self.paddle.max(x, axis, keepdim=True), "reduce_max", x, dim=[axis], keep_dim=True
         )
 
     def expectation(self, logits: PaddleTensor, values: Sequence[float]) -> PaddleTensor:

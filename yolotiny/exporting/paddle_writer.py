@@ -95,10 +95,9 @@ def clipped(ops: PaddleOperations, boxes: PaddleTensor, sizes: PaddleTensor) -> 
 
 def _best_class_only(ops: PaddleOperations, scores: PaddleTensor) -> PaddleTensor:
     """Set all but each row's best score to zero."""
-    paddle = ops.paddle
-    best = ops.operator(lambda x: paddle.max(x, 2, keepdim=True), "reduce_max", scores, dim=[2], keep_dim=True)
+    best = PaddleArrays(ops).largest(scores)
     # A score is at most 1, so this rounds up to 1 for any that is below the best, and is 0 for the best.
-    is_below = ops.operator(paddle.ceil, "ceil", best - scores)
+    is_below = ops.operator(ops.paddle.ceil, "ceil", best - scores)
     return scores - scores * is_below
 
 

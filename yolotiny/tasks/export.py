@@ -46,7 +46,7 @@ def _require_packages(target: Target) -> None:
         require_installed(package, f"Exporting to {target.name}")
 
 
-def _order(
+def _request(
     target: Target, model: Model, batch: int, opset: int | None, outputs: str | None, precision: str
 ) -> ExportRequest:
     """Parse the choices, and refuse those that the target cannot hold."""
@@ -165,7 +165,7 @@ def export_model(
     opened = open_bundle(bundle)
     model = opened.read_model()
     model = model if size is None else model.at_size(parse_size(size))
-    request = _order(target, model, batch, opset, outputs, precision)
+    request = _request(target, model, batch, opset, outputs, precision)
     _require_packages(target)
     protect_inputs(out, opened.path, images, data, Path.cwd())
     _require_replaceable(Path(out))

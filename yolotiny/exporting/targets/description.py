@@ -170,7 +170,7 @@ def read_export(folder: Path) -> Export:
 
 
 def differing_entries(folder: Path, target: Target, request: ExportRequest) -> list[str]:
-    """Name the settings in a folder's record that a new export of this order would state otherwise."""
+    """Name the settings in a folder's record that a new export of this request would state otherwise."""
     stored = json.loads((folder / EXPORT_RECORD).read_bytes())
     fresh = json.loads(json.dumps(_content(target, request, Port(INPUT_NAME, (), stored["input"]["type"]), "")))
     fresh["input"]["quantization"] = stored["input"]["quantization"]

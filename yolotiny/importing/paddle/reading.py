@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from yolotiny.errors import UnavailableError, gist, some
-from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, MisfitError
+from yolotiny.formats.checkpoint import COPY_AGAIN, MisfitError
 from yolotiny.formats.programs import Graph
 from yolotiny.importing.endings import (
     Hints,
@@ -29,7 +29,7 @@ from yolotiny.importing.paddle.ending import (
     unread_plain_convolutions,
 )
 from yolotiny.importing.paddle.running import SourceGraph
-from yolotiny.importing.paddle.tracing import Tracer, Variable, fixed_size
+from yolotiny.importing.paddle.tracing import NOT_UNDERSTOOD, Tracer, Variable, fixed_size
 from yolotiny.model.activations import tidy
 from yolotiny.model.layers import Conv, Route
 from yolotiny.model.partial_settings import PartialSettings
@@ -80,7 +80,7 @@ def _worded(graph: Graph) -> Iterator[None]:
             "post-processing, and choose the decoding with --formula; the manual's page on formats lists those.",
             400,
         ) from error
-    except (*MALFORMED, ZeroDivisionError) as error:
+    except NOT_UNDERSTOOD as error:
         raise MisfitError(
             f"{graph.path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}"
         ) from error

@@ -23,7 +23,9 @@ Results = dict[Variable, list[np.ndarray]]
 
 def _run_cut(graph: Graph, values: _Feeds, cut: Cut, runs: Sequence[_Feeds]) -> list[list[np.ndarray]]:
     let_crashes_end_the_process()
-    data, parameters = cut_graph(graph, cut, min(values.keys() & graph.parameters.keys() or graph.parameters))
+    # One parameter has to stay in the cut graph, so it should be one whose values we have.
+    known = values.keys() & graph.parameters.keys()
+    data, parameters = cut_graph(graph, cut, parameter=min(known or graph.parameters))
     if missing := [name for name in parameters if name not in values]:
         raise UnavailableError(f"The values of {some(missing)} are needed. Give the whole export, with its parameters.")
     with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:

@@ -15,7 +15,8 @@ from yolotiny.importing.paddle.operators import OPERATORS
 from yolotiny.importing.samples import FREE_SIZE, Sample, Sampler
 from yolotiny.model.layers import LayerError
 
-_NOT_UNDERSTOOD = (*MALFORMED, ZeroDivisionError)
+# What following an operator with senseless settings can raise.
+NOT_UNDERSTOOD = (*MALFORMED, ZeroDivisionError)
 
 
 @dataclass(frozen=True)
@@ -112,28 +113,26 @@ class Tracer:
         results = OPERATORS[call.op.kind](call)
         return results if isinstance(results, list) else [results]  # type: ignore[list-item]
 
-    def _results(self, call: Call) -> Sequence[Operand]:
+    def _results(self, call: Call) -> Sequence[Operand] | Unsupported:
         op = call.op
         refused = next((operand for operand in call.all_operands if isinstance(operand, Unsupported)), None)
         # A size or a shape that was computed in a way that we cannot follow may be known by other means.
         takes_hints = ("interp" in op.kind or "reshape" in op.kind) and not isinstance(call.first, Unsupported)
         if refused and not takes_hints:
-            return [refused] * len(op.outputs)
+            return refused
         if {op.attributes.get("data_format"), op.attributes.get("data_layout")} & {"NHWC", "NDHWC"}:
-            return [Unsupported(op.place, "a channels-last layout is not supported")] * len(op.outputs)
+            return Unsupported(op.place, "a channels-last layout is not supported")
         causes = []
         for follow in (self._as_layers, self._computed) if op.kind in ARRAY_OPERATORS else (self._as_layers,):
             try:
                 return follow(call)
             except LayerError as error:
                 causes.append(str(error))
-            except _NOT_UNDERSTOOD as error:
+            except NOT_UNDERSTOOD as error:
                 causes.append(f"it cannot be understood ({gist(error)})")
         if sample := next((operand for operand in call.all_operands if isinstance(operand, Sample)), None):
-            return [Unsupported(sample.place, "values are rearranged in a way that no supported layer does")] * len(
-                op.outputs
-            )
-        return [Unsupported(op.place, causes[0])] * len(op.outputs)
+            return Unsupported(sample.place, "values are rearranged in a way that no supported layer does")
+        return Unsupported(op.place, causes[0])
 
     def run(self, ops: Sequence[Op]) -> None:
         written = {name for op in ops for name in op.outputs}
@@ -150,9 +149,10 @@ class Tracer:
                 continue
             self.steps[op.number] = step
             operands = {slot: [self.operands[variable] for variable in read] for slot, read in step.reads.items()}
-            for name, result in zip(
-                op.outputs, self._results(Call(op, self.graph, operands, self._sampler)), strict=False
-            ):
+            results = self._results(Call(op, self.graph, operands, self._sampler))
+            if isinstance(results, Unsupported):
+                results = [results] * len(op.outputs)
+            for name, result in zip(op.outputs, results, strict=False):
                 self._latest[name] = variable = Variable(name, op.number)
                 self.operands[variable] = result
                 if isinstance(result, Node):
