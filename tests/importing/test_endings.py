@@ -18,7 +18,7 @@ from yolotiny.importing.loading import load_model
 from yolotiny.model.numpy_ops import forward
 from yolotiny.support.extras import installed
 from yolotiny.support.paddle_runtime import parse_program
-from yolotiny.verifying.source_checks import check_source
+from yolotiny.verifying.sources.checking import check_source
 
 pytestmark = [
     pytest.mark.skipif(not installed("paddle"), reason="paddle is not installed"),

@@ -36,7 +36,7 @@ from yolotiny.model.presets import NAMED_PRESETS, built_in
 from yolotiny.support.extras import installed
 from yolotiny.support.paddle_runtime import parse_program
 from yolotiny.tasks.freeze import freeze_checkpoint
-from yolotiny.verifying.source_checks import check_source
+from yolotiny.verifying.sources.checking import check_source
 
 PPYOLO = REAL / "paddledetection/ppyolo-tiny"
 EXPORTS = [MOBILENET, pytest.param(PPYOLO, marks=needs_real_data)]

@@ -3,7 +3,7 @@
 import re
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from yolotiny.formats.programs import Graph
 from yolotiny.support.arrays import Shape
 from yolotiny.support.files import Buffer
 from yolotiny.support.string_enum import StringEnum
+
+if TYPE_CHECKING:
+    from yolotiny.formats.onnx_graphs import OnnxGraph
 
 MAX_CHECKPOINT_BYTES = 2 << 30
 MAX_TENSORS = 50_000
@@ -121,6 +124,8 @@ class Checkpoint:
     # Whether the tensors stand in the order in which their layers were created.
     ordered: bool = False
     graph: Graph | None = None
+    # The graph of an ONNX model from another tool.
+    onnx: "OnnxGraph | None" = None
     # A Darknet file's bytes. Only a network can cut them into tensors.
     darknet: bytes | None = None
     cfg: SideFile | None = None

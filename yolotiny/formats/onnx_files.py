@@ -1,4 +1,4 @@
-"""The initializers and the metadata of an ONNX model, read without the onnx package."""
+"""An ONNX model's metadata, and the parameters of one of our own, read without the onnx package."""
 
 import json
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.errors import gist
+from yolotiny.errors import YolotinyError, gist
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, Checkpoint, Format, Tensor, array_from
 from yolotiny.formats.protobuf import CutShortError, parse
 from yolotiny.formats.tensor_files import RECORD_KEY
@@ -52,19 +52,24 @@ def _tensor(stored: Any) -> Tensor | None:
 
 
 def read_onnx(data: bytes, path: str) -> Checkpoint:
-    """Read a model's initializers: only the parameters, if it carries our manifest."""
+    """Read the parameters of a model that carries our manifest, or the tensors and the graph of any other."""
     checkpoint = Checkpoint(path, Format.ONNX)
     try:
         file = OnnxFile.of(data)
-        tensors = filter(None, map(_tensor, parse("OnnxGraph", file.graph).initializers))
         if RECORD_KEY not in file.metadata:
-            checkpoint.tensors = list(tensors)
+            # Predicting from a bundle does without the onnx package, which is slow to import.
+            from yolotiny.formats.foreign_onnx import read_foreign_onnx
+
+            read_foreign_onnx(data, checkpoint)
             return checkpoint
+        tensors = filter(None, map(_tensor, parse("OnnxGraph", file.graph).initializers))
         checkpoint.recorded = dict(json.loads(file.metadata[RECORD_KEY]))
         parameters = {entry["name"] for entry in checkpoint.recorded["tensors"]}
         checkpoint.tensors = [tensor for tensor in tensors if tensor.name in parameters]
         if not file.unchanged:
             raise ValueError("its graph no longer has the SHA-256 that was stored with it")
+    except YolotinyError as error:
+        checkpoint.problems.append(str(error))
     except MALFORMED as error:
         checkpoint.problems.append(f"{onnx_problem(path, error)} {COPY_AGAIN}")
     return checkpoint

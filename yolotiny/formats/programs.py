@@ -130,7 +130,7 @@ def dtype_and_shape(description: Any) -> tuple[str, Shape]:
     return DTYPES[description.dtype], tuple(description.dims)
 
 
-def _require_few(count: int, path: str) -> None:
+def require_few_operators(count: int, path: str) -> None:
     if count > MAX_OPERATORS:
         raise YolotinyError(f"{path} has {count:,} operators; the limit is {MAX_OPERATORS:,}. Give a smaller model.")
 
@@ -154,7 +154,7 @@ def read_program(data: bytes, path: str) -> Graph:
     blocks = parse("Program", data).blocks
     if not blocks or not blocks[0].ops:
         raise ValueError("it holds no operators")
-    _require_few(len(blocks[0].ops), path)
+    require_few_operators(len(blocks[0].ops), path)
     for variable in (variable for block in blocks for variable in block.vars):
         if variable.type.kind == _DENSE_TENSOR and variable.type.HasField("dense"):
             name = variable.name.decode()
@@ -247,7 +247,7 @@ def read_pir(data: bytes, path: str) -> Graph:
         raise
     if document["base_code"]["magic"] != "pir":
         raise ValueError("it is not a PIR program")
-    _require_few(len(pir_ops(document)), path)
+    require_few_operators(len(pir_ops(document)), path)
     reader = _PirReader(Graph(path, data, is_pir=True))
     for number, op in enumerate(pir_ops(document)):
         if op["#"] == "p":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.endings import Hints
 from yolotiny.importing.lifting import lift
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
-from yolotiny.importing.paddle.reading import Trace, trace_graph
+from yolotiny.importing.paddle.reading import trace_graph
 from yolotiny.importing.scanning import scan
+from yolotiny.importing.traces import Trace
 from yolotiny.model.cfg import Cfg, parse_cfg
 from yolotiny.model.network import Network
 from yolotiny.model.partial_settings import PartialSettings
@@ -25,6 +27,9 @@ from yolotiny.model.presets import NAMED_PRESETS, PRESETS, TINY_PRESETS, built_i
 from yolotiny.model.settings import Origin, Settings
 from yolotiny.support.files import PathLike
 from yolotiny.support.text import decode, read_text
+
+if TYPE_CHECKING:
+    from yolotiny.importing.onnx.reading import OnnxTrace
 
 _PADDLEDETECTION_DEFAULTS = PartialSettings(
     normalize=NORMALIZATIONS["imagenet"], resize=Resize.STRETCH, interpolation=Interpolation.CUBIC
@@ -50,6 +55,8 @@ class Architecture:
     recorded: Settings | None = None
     # For a cfg of our own: those of its settings that were only assumed when it was written.
     still_assumed: tuple[str, ...] = ()
+    # For an ONNX model from another tool: the family whose habits `stated` holds.
+    family: str | None = None
 
     @classmethod
     def of_cfg(cls, cfg: Cfg, origin: Origin) -> "Architecture":
@@ -85,7 +92,7 @@ def _graph_values(frozen: Checkpoint, graph: Graph, weights: Checkpoint | None) 
 def _is_built_in(name: str, trace: Trace) -> bool:
     network = built_in(name)
     try:
-        match_graph(network, trace.nodes, trace.graph.path)
+        match_graph(network, trace.nodes, trace.path)
     except MisfitError:
         return False
     pairs = zip(network.heads, trace.heads, strict=True)
@@ -105,6 +112,23 @@ def _of_graph(
     return Architecture(network, Origin.READ, defaults, assumed=True, trace=trace, frozen=frozen)
 
 
+def trace_of_onnx(checkpoint: Checkpoint, hints: Hints) -> "OnnxTrace":
+    """Read the graph of an ONNX model from another tool."""
+    # Only such a model needs the onnx package's reference implementation, which is slow to import.
+    from yolotiny.importing.onnx.reading import trace_onnx
+
+    assert checkpoint.onnx is not None
+    return trace_onnx(checkpoint.onnx, {str(tensor.name): tensor for tensor in checkpoint.tensors}, hints)
+
+
+def _of_onnx(checkpoint: Checkpoint, given: PartialSettings) -> Architecture:
+    trace = trace_of_onnx(checkpoint, _hints(given, checkpoint))
+    network = lift(trace.heads, trace.decodes, Path(trace.path).name, {})
+    return Architecture(
+        network, Origin.READ, trace.habits, assumed=True, trace=trace, frozen=checkpoint, family=trace.family.name
+    )
+
+
 def given_architecture(
     arch: PathLike, given: PartialSettings = _NOTHING_GIVEN, weights: Checkpoint | None = None
 ) -> Architecture:
@@ -122,6 +146,10 @@ def given_architecture(
     frozen = scan(path)
     if settings := recorded_settings(frozen):
         return Architecture.of_record(settings, Origin.GIVEN)
+    if frozen.onnx:
+        raise YolotinyError(
+            f"{arch} is an ONNX model, which holds its own weights. Give it as --weights, with no --arch."
+        )
     # The graph is all that is needed, so it may come without its parameters.
     graph = frozen.graph or (read_graph(path) if kind_of(path) in GRAPHS else None)
     if graph is None:
@@ -142,6 +170,8 @@ def architectures_for(
         return [Architecture.of_cfg(parse_cfg(decode(cfg.data, cfg.path), cfg.path), Origin.READ)]
     if checkpoint.graph:
         return [_of_graph(checkpoint, checkpoint.graph, given)]
+    if checkpoint.onnx:
+        return [_of_onnx(checkpoint, given)]
     # Where a cut file fits both equally, the likelier one words the refusal.
     names: tuple[str, ...] = TINY_PRESETS[::-1] if checkpoint.darknet else TINY_PRESETS
     if any("yolo_head." in name for name in checkpoint.named()):

@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.errors import YolotinyError, some
-from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Reading, Tensor
+from yolotiny.errors import some
+from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
 from yolotiny.formats.damage import shift_advice, shift_of
 from yolotiny.formats.records import record_size
-from yolotiny.importing.architectures import Architecture
+from yolotiny.importing.architectures import Architecture, trace_of_onnx
 from yolotiny.importing.checkpoints.by_alias import name_by_alias, read_by_alias
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.checkpoints.by_length import name_by_length
@@ -20,7 +20,8 @@ from yolotiny.importing.checkpoints.by_name import name_by_number, name_by_struc
 from yolotiny.importing.checkpoints.by_order import name_by_order
 from yolotiny.importing.checkpoints.sizing import Fit, fit
 from yolotiny.importing.endings import Hints
-from yolotiny.importing.paddle.reading import Trace, trace_graph
+from yolotiny.importing.paddle.reading import trace_graph
+from yolotiny.importing.traces import Trace
 from yolotiny.importing.values import value_problems
 from yolotiny.model.network import Network
 
@@ -64,13 +65,15 @@ def names_in_file(binding: Binding) -> dict[str, str]:
 
 
 def _own_trace(architecture: Architecture, checkpoint: Checkpoint) -> Trace | None:
-    if checkpoint.graph is None:
+    if checkpoint.graph is None and checkpoint.onnx is None:
         return None
     if architecture.frozen is checkpoint:
         return architecture.trace
     network = architecture.network
     # Any formula of a kind stands for that kind.
     hints = Hints(network.classes, network.masks, next(iter(network.first_head.formulas)), architecture.stated.size)
+    if checkpoint.graph is None:
+        return trace_of_onnx(checkpoint, hints)
     return trace_graph(checkpoint.graph, checkpoint.arrays(), hints)
 
 
@@ -91,12 +94,8 @@ def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tup
     if checkpoint.nameless:
         return name_by_order(template, checkpoint), []
     if trace is not None:
-        stored = {str(tensor.name): tensor for tensor in checkpoint.tensors}
-        return fit(template, read_by_alias(template, match_graph(template, trace.nodes, trace.graph.path), stored)), []
-    if checkpoint.format is Format.ONNX and checkpoint.recorded is None:
-        raise YolotinyError(
-            f"{checkpoint.path} is an ONNX model from another tool. Give the checkpoint it was made from."
-        )
+        names = match_graph(template, trace.nodes, trace.path)
+        return fit(template, read_by_alias(template, names, trace.tensors_in(checkpoint))), []
     tensors = checkpoint.named()
     # Our own files use our own names, which a graph's may resemble in another order.
     found = None if checkpoint.recorded else name_by_alias(template, checkpoint)

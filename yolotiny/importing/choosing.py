@@ -13,7 +13,7 @@ from yolotiny.errors import YolotinyError, choose, fraction, log
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
-from yolotiny.importing.paddle.reading import Trace
+from yolotiny.importing.traces import Trace
 from yolotiny.model.heads import FORMULAS
 from yolotiny.model.heads.anchors import anchors_and_masks
 from yolotiny.model.network import Network
@@ -179,7 +179,7 @@ class _Chosen:
         if trace.decodes and network.anchors:
             anchors, masks = anchors_and_masks([head.layer.priors for head in trace.heads], network.anchors)
             stated = replace(stated, anchors=anchors, masks=masks)
-        self.offer(stated, Origin.READ, trace.graph.path)
+        self.offer(stated, Origin.READ, trace.path)
 
 
 def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | None) -> _Chosen:
@@ -196,6 +196,7 @@ def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | No
     if network.built_in and not architecture.trace:
         # Recognising the network names its formula too.
         chosen.origins["formula"] = Origin.INFERRED
+    chosen.offer(PartialSettings(family=architecture.family), Origin.INFERRED)
     if known:
         chosen.offer(known.stated if network.built_in else PartialSettings(labels=known.stated.labels), Origin.INFERRED)
     configs = [source.deploy_config for source in (architecture.frozen, checkpoint) if source and source.deploy_config]
@@ -231,26 +232,11 @@ def _decoded_as_traced(network: Network, trace: Trace) -> Network:
     for ours, theirs in zip(network.heads, trace.heads, strict=True):
         if type(ours.layer) is not type(theirs.layer):
             raise YolotinyError(
-                f"{trace.graph.path} has {theirs.layer.title} heads, and {network.name} {ours.layer.title} heads. "
+                f"{trace.path} has {theirs.layer.title} heads, and {network.name} {ours.layer.title} heads. "
                 "Leave out --arch, and the network is read from the graph."
             )
         heads.append(replace(ours.layer, **theirs.layer.formula_numbers))
     return network.with_heads(heads)
-
-
-def _warn_of_other_suppression(trace: Trace, labels: Sequence[str]) -> None:
-    suppression = trace.ending.suppression
-    if suppression is None:
-        return
-    if not suppression.is_plain:
-        kind = "matrix" if suppression.op.kind == "matrix_nms" else "adaptive"
-        log.warning("%s uses %s NMS; yolotiny suppresses by plain IoU.", trace.graph.path, kind)
-    background = suppression.op.attributes.get("background_label", -1)
-    if 0 <= background < len(labels):
-        log.warning(
-            "%s drops the class %s as background in its NMS; yolotiny reports it. To leave it out, use --classes.",
-            *(trace.graph.path, labels[background]),
-        )
 
 
 def choose_settings(
@@ -301,6 +287,6 @@ def choose_settings(
         _warn_against_published(known, settings, checkpoint.path)
     if kind := binding.architecture.nms_kind:
         log.warning("%s asks for nms_kind=%s; yolotiny suppresses by plain IoU.", network.name, kind)
-    if binding.trace:
-        _warn_of_other_suppression(binding.trace, final.labels)
+    for warning in binding.trace.warnings(final.labels) if binding.trace else ():
+        log.warning("%s", warning)
     return settings

@@ -6,7 +6,7 @@ Random values reach every part of a formula, which the few objects in a real ima
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ _PROBE_SPREAD = 1.5
 _CELLS_WANTED = 128
 _MOST_RUNS = 32
 _MOST_SOURCES = 4
+_MOST_EXPLAINED = 8
 
 # From the values of the last convolutions, each [runs, C, H, W], to the outputs by name, each [runs, ...].
 RunEnding = Callable[[Mapping[Node, np.ndarray]], Mapping[str, np.ndarray]]
@@ -137,24 +138,36 @@ def _nearness(account: Account) -> tuple[int, float]:
     return -account.columns, min((difference.share for difference in account.differences), default=0)
 
 
-def recognise_ending(sources: Sequence[Node], run: RunEnding, size: tuple[int, int], hints: Hints) -> Recognised:
-    """Return the heads that give what the ending does at this input size, or raise UnknownEndingError."""
+def recognise_ending(
+    sources: Sequence[Node], run: RunEnding, frame: Frame, hints: Hints, spare: Collection[str] = ()
+) -> Recognised:
+    """Return the heads that give what the ending does, or raise UnknownEndingError.
+
+    The outputs that are `spare` may hold anything.
+    """
     levels = by_stride(sources)
-    probes = _probes(levels, size)
+    probes = _probes(levels, frame.size)
     outputs = run(probes)
-    failed = []
-    for heads in _proposals(levels, hints):
+
+    def account_of(heads: Sequence[TracedHead], quickly: bool) -> Account:
         raws = [(head.stride, head.raw(probes)) for head in heads]
-        account = account_for(outputs, [head.layer for head in heads], raws, Frame(size), may_fit=True)
+        layers = [head.layer for head in heads]
+        return account_for(outputs, layers, raws, frame, may_fit=True, spare=spare, quickly=quickly)
+
+    # For each proposal that failed, the columns that it did explain.
+    failed = {}
+    for heads in _proposals(levels, hints):
+        account = account_of(heads, quickly=True)
         if account.fault:
-            failed.append(account)
+            failed[heads] = account.columns
         elif account.has_boxes or _is_expected(heads, hints):
             fitted = tuple(replace(head, layer=layer) for head, layer in zip(heads, account.heads, strict=True))
             return Recognised(fitted, account.has_boxes, account.clipped)
     if not failed:
         widths = "; ".join(f"{[node.width for node in level]} at stride {level[0].stride}" for level in levels)
         raise UnknownEndingError(f"no usual head fits the channels of its last convolutions ({widths})")
-    nearest = min(failed, key=_nearness)
+    likeliest = sorted(failed, key=lambda heads: -failed[heads])[:_MOST_EXPLAINED]
+    nearest = min((account_of(heads, quickly=False) for heads in likeliest), key=_nearness)
     head = nearest.heads[0]
     agreed = [name for name, same in (("boxes", nearest.has_boxes), ("scores", nearest.has_scores)) if same]
     same = f"the {' and the '.join(agreed)} agree, but " if agreed else ""

@@ -5,14 +5,15 @@ known quantities: boxes, scores, or parts of the raw rows. Any other column is a
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from yolotiny.importing.layouts import Table, tables_in
-from yolotiny.model.heads.arrays import NUMPY
+from yolotiny.model.heads.arrays import NUMPY, NumpyArrays
 from yolotiny.model.heads.head import Head, Observed, RowValues
 from yolotiny.model.heads.in_graphs import cell_places
 
@@ -23,6 +24,9 @@ _PIXELS = 0.02
 _BOX_SHARE = 2e-4
 _SCORE_SHARE = 1e-3
 _TINY_SCORE = 5e-5
+# ONNX Runtime's sigmoid is good to this in absolute terms, however small its result.
+_SIGMOID_STEP = 3e-7
+_FEW_CELLS = 128
 # Larger boxes come of an exponent that overflows, which runtimes treat differently.
 _HUGE_BOX = 1e6
 
@@ -102,7 +106,8 @@ def _difference(theirs: np.ndarray, ours: np.ndarray, subject: str, unit: str = 
     return Difference(float(np.median(shares)), f"{subject} differ by up to {gaps.max():.3g}{unit}")
 
 
-def _as_corners(columns: np.ndarray) -> np.ndarray:
+def as_corners(columns: np.ndarray) -> np.ndarray:
+    """Turn a centre and a size into x1, y1, x2, y2."""
     centre, size = np.split(columns, 2, -1)
     return NUMPY.join([centre - size / 2, centre + size / 2])
 
@@ -112,26 +117,64 @@ def _same_boxes(theirs: np.ndarray, ours: np.ndarray) -> bool:
     return bool(((np.abs(theirs - ours) <= _PIXELS + _BOX_SHARE * reach) | (reach > _HUGE_BOX)).all())
 
 
-class _Level:
-    """One head, and its raw output in several runs."""
+class _Nudged(NumpyArrays):
+    """Computes with a sigmoid that is off by a step."""
 
-    def __init__(self, head: Head, stride: int, raw: np.ndarray, frame: Frame, may_fit: bool) -> None:
+    def __init__(self, step: float) -> None:
+        self.step = step
+
+    def sigmoid(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(super().sigmoid(x) + self.step, 0, 1))
+
+
+class _Level:
+    """One head, and its rows in several runs, as [runs, rows per cell, cells, row width]."""
+
+    def __init__(
+        self, head: Head, stride: int, rows: np.ndarray, cell: np.ndarray, frame: Frame, may_fit: bool
+    ) -> None:
         self.head = head
         self.stride = stride
         self.frame = frame
         self.may_fit = may_fit
-        self.rows = raw.reshape(len(raw), head.rows_per_cell, head.row_width, -1).transpose(0, 1, 3, 2)
-        self.row = RowValues(NUMPY, head, self.rows)
-        self.cell = cell_places(*raw.shape[2:])
+        self.rows = rows
+        self.row = RowValues(NUMPY, head, rows)
+        self.cell = cell
         # Paddle clips to the last pixel, and others to the edge.
         self.last_pixel = np.array(frame.size * 2) - 1
+        # Most readings are wrong in every cell, so a few cells are tried first.
+        self._step = max(len(cell) // math.ceil(_FEW_CELLS / len(rows)), 1)
+
+    @classmethod
+    def of(cls, head: Head, stride: int, raw: np.ndarray, frame: Frame, may_fit: bool) -> "_Level":
+        rows = raw.reshape(len(raw), head.rows_per_cell, head.row_width, -1).transpose(0, 1, 3, 2)
+        return cls(head, stride, rows, cell_places(*raw.shape[2:]), frame, may_fit)
 
     @cached_property
-    def plain(self) -> list[tuple[str, np.ndarray]]:
-        """Each quantity that needs no fitting: the scores, and each part before and after its sigmoid."""
+    def _few(self) -> "_Level":
+        rows = self.rows[:, :, :: self._step]
+        return _Level(self.head, self.stride, rows, self.cell[:: self._step], self.frame, self.may_fit)
+
+    def _quantities(self, ops: NumpyArrays) -> list[tuple[str, np.ndarray]]:
         raw = [(part, self.row[part]) for part in self.head.channels]
-        chances = [(part, NUMPY.sigmoid(self.row[part])) for part in self.head.logit_parts]
-        return [(_SCORES, self.head.scores(NUMPY, self.row)), *raw, *chances]
+        chances = [(part, ops.sigmoid(self.row[part])) for part in self.head.logit_parts]
+        scores = self.head.scores(ops, self.row)
+        # Exports for Rockchip's NPUs add each cell's total score, and YOLOv6 an objectness that is always 1.
+        total = scores.sum(-1, keepdims=True).clip(0, 1)
+        return [(_SCORES, scores), *raw, *chances, ("total", total), ("one", np.ones_like(total))]
+
+    @cached_property
+    def plain(self) -> list[tuple[str, np.ndarray, np.ndarray]]:
+        """Each quantity that needs no fitting, with the least and the most that a runtime may make of it.
+
+        Those are the scores, and each part before and after its sigmoid.
+        """
+        bounds = []
+        lowest, highest = (self._quantities(_Nudged(step)) for step in (-_SIGMOID_STEP, _SIGMOID_STEP))
+        for (quantity, low), (_, high) in zip(lowest, highest, strict=True):
+            room = min(_TINY_SCORE, _SCORE_SHARE * float(np.abs(high).max())) + _SCORE_SHARE * np.abs(high)
+            bounds.append((quantity, low - room, high + room))
+        return bounds
 
     def _boxes(self, head: Head) -> np.ndarray:
         return head.boxes(NUMPY, self.row, self.cell, self.stride, np.array(head.priors)[:, None])
@@ -148,7 +191,7 @@ class _Level:
         """Yield each way in which four columns may be boxes, with those columns as corners in input pixels."""
         for scale, centred in itertools.product(self.frame.scales if columns.shape[-1] >= 4 else (), (False, True)):
             pixels = columns[..., :4] / np.array(scale * 2)
-            corners = _as_corners(pixels) if centred else pixels
+            corners = as_corners(pixels) if centred else pixels
             for head in itertools.chain([self.head], self._fitted(corners)):
                 yield _Match(_BOXES, 4, head, centred=centred), corners
 
@@ -158,11 +201,12 @@ class _Level:
 
     def matches(self, columns: np.ndarray) -> Iterator[_Match]:
         """Yield each quantity that `columns` start with."""
-        for quantity, ours in self.plain:
-            width = ours.shape[-1]
-            room = min(_TINY_SCORE, _SCORE_SHARE * float(np.abs(ours).max()))
-            if width <= columns.shape[-1] and np.allclose(columns[..., :width], ours, _SCORE_SHARE, room):
-                yield _Match(quantity, width, self.head)
+        if self._step > 1 and not any(self._few.matches(columns[:, :, :: self._step])):
+            return
+        for quantity, least, most in self.plain:
+            theirs = columns[..., : least.shape[-1]]
+            if theirs.shape == least.shape and ((least <= theirs) & (theirs <= most)).all():
+                yield _Match(quantity, least.shape[-1], self.head)
         for match, corners in self._box_readings(columns):
             ours = self._boxes(match.head)
             if _same_boxes(corners, ours):
@@ -177,10 +221,14 @@ class _Level:
             _difference(corners, self._boxes(match.head), f"the boxes {place}", " pixels")
             for match, corners in self._box_readings(columns)
         ]
-        scores = dict(self.plain)[_SCORES]
+        scores = self.head.scores(NUMPY, self.row)
         if scores.shape[-1] <= columns.shape[-1]:
             found.append(_difference(columns[..., : scores.shape[-1]], scores, f"the scores {place}"))
         return min(found, default=_unknown(name))
+
+    def rough_difference(self, columns: np.ndarray) -> float:
+        """Return about the share by which `columns` differ, from a few cells."""
+        return self._few.difference(columns[:, :, :: self._step], "").share
 
 
 def _unknown(name: str) -> Difference:
@@ -216,7 +264,9 @@ def _read(table: Table, levels: Sequence[_Level]) -> _Reading:
     return reading
 
 
-def _best_reading(name: str, output: np.ndarray, levels: Sequence[_Level]) -> tuple[_Reading, Difference | None]:
+def _best_reading(
+    name: str, output: np.ndarray, levels: Sequence[_Level], quickly: bool
+) -> tuple[_Reading, Difference | None]:
     """Return the reading that accounts for a whole output, or else the one that comes nearest, with what differs."""
     partial = []
     shapes = [(level.head.rows_per_cell, len(level.cell)) for level in levels]
@@ -226,12 +276,13 @@ def _best_reading(name: str, output: np.ndarray, levels: Sequence[_Level]) -> tu
             return reading, None
         partial.append(reading)
     furthest = max((reading.columns for reading in partial), default=0)
-    nearest = [
-        (reading, reading.rest[0].difference(reading.rest[1], name))
-        for reading in partial
-        if reading.rest and reading.columns == furthest
-    ]
-    return min(nearest, key=lambda pair: pair[1], default=(_Reading(Table({}, None)), _unknown(name)))
+    nearest = [(reading, *reading.rest) for reading in partial if reading.rest and reading.columns == furthest]
+    if not nearest:
+        return _Reading(Table({}, None)), _unknown(name)
+    if quickly:
+        return nearest[0][0], _unknown(name)
+    reading, level, columns = min(nearest, key=lambda entry: entry[1].rough_difference(entry[2]))
+    return reading, level.difference(columns, name)
 
 
 def _enter(account: Account, name: str, reading: _Reading) -> None:
@@ -255,24 +306,36 @@ def account_for(
     frame: Frame,
     *,
     may_fit: bool = False,
+    spare: Collection[str] = (),
+    quickly: bool = False,
 ) -> Account:
     """Compare a graph's outputs, each [runs, ...], with what `heads` make of the same runs.
 
     Each of `raws` is a head's stride and its raw output, [runs, C, H, W]. With `may_fit`, numbers such as anchors are
-    taken from the outputs.
+    taken from the outputs. Those that are `spare` count if they hold something known, and may hold anything else.
+    With `quickly`, it stops at the first difference, and does not measure that.
     """
-    levels = [_Level(head, *raw, frame, may_fit) for head, raw in zip(heads, raws, strict=True)]
+    levels = [_Level.of(head, *raw, frame, may_fit) for head, raw in zip(heads, raws, strict=True)]
     account = Account(list(heads), [set() for _ in heads])
     tables = []
+    unused = []
     # Wrong readings divide by zero and overflow, and then simply do not match.
     with np.errstate(all="ignore"):
         for name, output in outputs.items():
-            reading, difference = _best_reading(name, output.reshape(len(output), -1), levels)
+            reading, difference = _best_reading(name, output.reshape(len(output), -1), levels, quickly)
+            if difference and name in spare:
+                unused.append(difference)
+                continue
             _enter(account, name, reading)
             if difference:
                 account.differences.append(difference)
             else:
                 tables.append(reading.table)
+            if difference and quickly:
+                return account
+    if account.fault:
+        # What the heads lack may be what one of those was meant to hold.
+        account.differences += unused
     for orders in ({table.slot_first for table in tables}, {table.coarsest_first for table in tables}):
         if orders >= {True, False}:
             account.differences.append(Difference(0, "its boxes and its scores list their rows in different orders"))

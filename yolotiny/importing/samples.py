@@ -4,13 +4,14 @@ Channel shuffle, space to depth and attention reach us as runs of reshapes, tran
 follows such a run on random values. Where the result is a grid again, each composite layer is tried against it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from yolotiny.importing.nodes import Node, apply, joined, sliced
 from yolotiny.model.composites import COMPOSITE_KINDS
+from yolotiny.model.composites.channel_shuffle import ChannelShuffle
 from yolotiny.model.layers import WHOLE, LayerError, grid_of
 from yolotiny.model.numpy_ops import NumpyOperations
 from yolotiny.support.arrays import Shape
@@ -37,28 +38,34 @@ def require_small(count: int) -> None:
         raise LayerError(f"following it takes {count:,} values; the limit is {MAX_SAMPLE_VALUES:,}")
 
 
-def _channel_ranges(inputs: np.ndarray, values: np.ndarray) -> list[tuple[int, int]] | None:
-    """Return the ranges of the input's channels that `values` consists of, if it does."""
-    places = {channel.tobytes(): place for place, channel in enumerate(inputs[0])}
-    picked = [places.get(channel.tobytes(), -1) for channel in values[0]]
-    if -1 in picked:
-        return None
-    runs = np.split(picked, np.flatnonzero(np.diff(picked) != 1) + 1)
+def _picked_channels(inputs: np.ndarray, values: np.ndarray) -> list[int] | None:
+    """Return the input's channel that each channel of `values` is a copy of, if all are copies."""
+    places = {channel.tobytes(): place for place, channel in enumerate(inputs.swapaxes(0, 1))}
+    picked = [places.get(channel.tobytes(), -1) for channel in values.swapaxes(0, 1)]
+    return None if -1 in picked else picked
+
+
+def _ranges(channels: Sequence[int]) -> list[tuple[int, int]]:
+    """Cut a list of channels into runs that count up, each as its start and its stop."""
+    runs = np.split(channels, np.flatnonzero(np.diff(channels) != 1) + 1)
     return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
 class Sampler:
-    """Holds the sample values of a graph's nodes, for one image of one size."""
+    """Holds the sample values of a graph's nodes, for one batch of one size."""
 
-    def __init__(self, size: tuple[int, int]) -> None:
+    def __init__(self, size: tuple[int, int], batch: int = 1) -> None:
         self.size = size
+        self.batch = batch
         self._random = np.random.default_rng(0)
         self._values: dict[Node, np.ndarray] = {}
+        # Both halves of a shuffle read the same one.
+        self._shuffles: dict[tuple[Node | ChannelShuffle, ...], Node] = {}
 
     def shape(self, node: Node) -> Shape:
         """Return a node's [N, C, H, W]."""
         grid = (1, 1) if node.stride == WHOLE else grid_of(max(int(node.stride), 1), self.size)
-        return 1, node.width, *grid
+        return self.batch, node.width, *grid
 
     def values(self, node: Node) -> np.ndarray:
         if node not in self._values:
@@ -66,17 +73,31 @@ class Sampler:
             self._values[node] = self._random.standard_normal(self.shape(node), np.float32)
         return self._values[node]
 
-    def _layers(self, sources: Sequence[Node], values: np.ndarray, shrink: int) -> Iterator[Node]:
+    def _reordered(self, sources: Sequence[Node], picked: Sequence[int]) -> Node | None:
+        """Return these channels of the joined sources: as a range of a shuffle, or else as a few slices."""
+        whole = joined(sources)
+        ranges = _ranges(picked)
+        numbers = np.arange(whole.width).reshape(1, -1, 1, 1)
+        for shuffle in ChannelShuffle.between(whole.width, whole.width, 1) if len(ranges) > 1 else ():
+            new_places = np.argsort(shuffle.lower(NumpyOperations({}), numbers, whole.width).ravel())
+            first, *others = _ranges(new_places[picked].tolist())
+            if not others:
+                return sliced(self._shuffles.setdefault((shuffle, *sources), apply(shuffle, whole)), *first)
+        return joined([sliced(whole, start, stop) for start, stop in ranges]) if len(ranges) <= _MOST_SLICES else None
+
+    def _layer(self, sources: Sequence[Node], values: np.ndarray, shrink: int) -> Node | None:
         inputs = np.concatenate([self.values(source) for source in sources], 1)
+        if picked := _picked_channels(inputs, values):
+            return self._reordered(sources, picked)
         width = inputs.shape[1]
-        for kind in COMPOSITE_KINDS:
-            for layer in kind.between(width, values.shape[1], shrink):
-                if np.allclose(layer.lower(NumpyOperations({}), inputs, width), values, rtol=1e-3, atol=1e-4):
-                    yield apply(layer, joined(sources))
-        ranges = _channel_ranges(inputs, values)
-        if ranges and len(ranges) <= _MOST_SLICES:
-            whole = joined(sources)
-            yield joined([sliced(whole, start, stop) for start, stop in ranges])
+        errors = {}
+        for layer in (layer for kind in COMPOSITE_KINDS for layer in kind.between(width, values.shape[1], shrink)):
+            if layer.working_values(inputs.shape) > MAX_SAMPLE_VALUES:
+                continue
+            ours = layer.lower(NumpyOperations({}), inputs, width)
+            if np.allclose(ours, values, rtol=1e-3, atol=1e-4):
+                errors[layer] = float(np.abs(ours - values).max())
+        return apply(min(errors, key=errors.__getitem__), joined(sources)) if errors else None
 
     def as_layer(self, sample: Sample) -> Node | None:
         """Return the layer that gives a sample's values, if there is one."""
@@ -85,9 +106,9 @@ class Sampler:
         if len({source.stride for source in sources}) > 1 or sources[0].stride == WHOLE:
             return None
         _, _, rows, columns = self.shape(sources[0])
-        if values.ndim != 4 or len(values) != 1 or not values.size:
+        if values.ndim != 4 or len(values) != self.batch or not values.size:
             return None
         shrink = rows // values.shape[2]
         if (values.shape[2] * shrink, values.shape[3] * shrink) != (rows, columns):
             return None
-        return next(self._layers(sources, values, shrink), None)
+        return self._layer(sources, values, shrink)

@@ -155,6 +155,8 @@ def _as_inside(checkpoint: Checkpoint, scratch: str, archive: str) -> Checkpoint
         checkpoint.deploy_config = replace(checkpoint.deploy_config, path=moved(checkpoint.deploy_config.path))
     if checkpoint.graph:
         checkpoint.graph.path = moved(checkpoint.graph.path)
+    if checkpoint.onnx:
+        checkpoint.onnx.path = moved(checkpoint.onnx.path)
     return checkpoint
 
 

@@ -35,7 +35,7 @@ from yolotiny.support.images import find_images
 from yolotiny.verifying.audit.auditing import audit_check, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
 from yolotiny.verifying.checks import Check, require_passed, run_check
-from yolotiny.verifying.source_checks import check_source
+from yolotiny.verifying.sources.checking import check_source
 
 _PADDLE_FORMATS = {"pdmodel": PADDLE, "pir": PIR}
 

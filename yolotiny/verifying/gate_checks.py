@@ -12,8 +12,8 @@ from yolotiny.errors import CheckFailedError, UnavailableError, some
 from yolotiny.exporting.model_formats import ONNX, formats_of
 from yolotiny.importing.architectures import Architecture
 from yolotiny.importing.binding import bind
-from yolotiny.importing.paddle.reading import Trace
 from yolotiny.importing.scanning import scan
+from yolotiny.importing.traces import Trace
 from yolotiny.measuring.accuracy import Accuracy, warn_of_class_order
 from yolotiny.measuring.timing import sample_images, stage_times
 from yolotiny.model.partial_settings import spell_anchors

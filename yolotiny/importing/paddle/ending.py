@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from yolotiny.formats.programs import Op
 from yolotiny.importing.endings import Recognised, TracedHead
 from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.importing.operands import Unsupported
 from yolotiny.importing.paddle.array_operators import MOVING_OPERATORS
-from yolotiny.importing.paddle.operands import Stored, Unsupported
+from yolotiny.importing.paddle.operands import Stored
 from yolotiny.importing.paddle.tracing import Step, Tracer, Variable
+from yolotiny.importing.traces import unread_convolutions
 from yolotiny.model.activations import Sigmoid, tidy
 from yolotiny.model.heads.anchors import AnchorHead
 from yolotiny.model.layers import WHOLE, Conv
@@ -97,11 +99,6 @@ def stated_heads(tracer: Tracer) -> Recognised | None:
     return Recognised(tuple(ordered), decodes=True, clips=clips)
 
 
-def _unread(convolutions: Sequence[Node]) -> list[Node]:
-    read = set(ancestors(source for node in convolutions for source in node.inputs))
-    return [node for node in convolutions if node not in read and node.stride != WHOLE]
-
-
 def _require_followed(tracer: Tracer, steps: Iterable[Step]) -> None:
     """Refuse a convolution that was not followed, unless it is the single filter that sums a side's bins."""
     for step in steps:
@@ -120,7 +117,7 @@ def last_convolutions(tracer: Tracer, ending: Ending) -> list[Node]:
     if not nodes:
         for variable in tracer.fetched:
             tracer.layer(variable)
-    return _unread([node for node in ancestors(nodes) if isinstance(node.layer, Conv)])
+    return unread_convolutions(ancestors(nodes))
 
 
 def unread_plain_convolutions(tracer: Tracer) -> list[Node]:
@@ -132,7 +129,7 @@ def unread_plain_convolutions(tracer: Tracer) -> list[Node]:
         goes_into_norm = any(node.tensors.items() < other.tensors.items() for other in convolutions)
         return isinstance(node.layer, Conv) and node.layer.bias and not node.layer.batch_norm and not goes_into_norm
 
-    return list(filter(is_plain, _unread(convolutions)))
+    return list(filter(is_plain, unread_convolutions(convolutions)))
 
 
 def _only_moves(op: Op) -> bool:

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from yolotiny.formats.programs import AttributeValue, Graph, Op
 from yolotiny.importing.nodes import Node
+from yolotiny.importing.operands import MishPart, Padded, Unsupported, expect, same_on_both_axes
 from yolotiny.importing.samples import Sample, Sampler
 from yolotiny.model.layers import LayerError
 from yolotiny.support.arrays import Shape
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,35 +33,10 @@ class Folded:
 
 
 @dataclass(frozen=True)
-class Padded:
-    """A node with zeros around it, which only a convolution or a pool may read."""
-
-    node: Node
-    before: int
-    after: int
-
-
-@dataclass(frozen=True)
 class Volume:
     """A grid with a third axis of length 1, as Paddle 2 makes in order to pad."""
 
     grid: Node | Padded
-
-
-@dataclass(frozen=True)
-class MishPart:
-    """softplus(x), or with `complete` its tanh: the steps towards mish."""
-
-    node: Node
-    complete: bool = False
-
-
-@dataclass(frozen=True)
-class Unsupported:
-    """The result of an operator that we cannot follow. That is an error only if a head depends on it."""
-
-    place: str
-    cause: str
 
 
 Operand = Node | Stored | Folded | Sample | Padded | Volume | MishPart | Unsupported
@@ -161,21 +134,3 @@ def single_number(operand: Operand) -> float | None:
         values = operand.values
         return float(np.real(values).item()) if values is not None and values.size == 1 else None
     return None
-
-
-def expect(operand: Operand, kind: type[T]) -> T:
-    """Return `operand` if it is of this kind, or refuse the operator."""
-    if isinstance(operand, kind):
-        return operand
-    if isinstance(operand, Padded):
-        raise LayerError("padding is supported only right before a convolution or a pool")
-    raise LayerError("it is not supported on this kind of input")
-
-
-def same_on_both_axes(values: AttributeValue, name: str) -> AttributeValue:
-    """Return the one value in a list for height and width."""
-    if not isinstance(values, list | tuple):
-        return values
-    if len(set(values)) != 1:
-        raise LayerError(f"its {name} {list(values)} differs between height and width, which is not supported")
-    return values[0]

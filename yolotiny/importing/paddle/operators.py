@@ -9,22 +9,14 @@ from functools import reduce
 import numpy as np
 
 from yolotiny.importing.nodes import Node, activated, clipped, enlarged, joined, product, scaled, sliced, total
+from yolotiny.importing.operands import MishPart, expect, same_on_both_axes, tanh_of
 from yolotiny.importing.paddle import window_operators
 from yolotiny.importing.paddle.array_operators import section_edges
-from yolotiny.importing.paddle.operands import (
-    Call,
-    Folded,
-    MishPart,
-    Operand,
-    Stored,
-    Volume,
-    expect,
-    same_on_both_axes,
-    single_number,
-)
+from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored, Volume, single_number
 from yolotiny.importing.samples import Sample
+from yolotiny.importing.windows import awaits_one_bias, channel_gains, with_bias
 from yolotiny.model.activations import HardSigmoid, Leaky, Mish, Relu, Sigmoid
-from yolotiny.model.layers import WHOLE, Bilinear, Conv, LayerError, Tile, Upsample
+from yolotiny.model.layers import WHOLE, Bilinear, LayerError, Tile, Upsample
 
 _CHANNEL_AXES = (1, -3)
 
@@ -44,12 +36,6 @@ def _softplus(call: Call) -> MishPart:
     if call.attribute("beta", default=1) != 1:
         raise LayerError("softplus is supported only as a part of mish")
     return MishPart(call.x)
-
-
-def _tanh(call: Call) -> MishPart:
-    if not isinstance(call.first, MishPart) or call.first.complete:
-        raise LayerError("tanh is supported only as a part of mish")
-    return MishPart(call.first.node, complete=True)
 
 
 def _dropout(call: Call) -> Node:
@@ -83,17 +69,12 @@ def _divide(call: Call) -> Node:
     return scaled(call.x, 1 / divisor)
 
 
-def _awaits_one_bias(x: Node) -> bool:
-    """Say whether `x` is a bare convolution of one filter. A single number that is added to that is its bias."""
-    return isinstance(x.layer, Conv) and x.width == 1 and not (x.layer.bias or x.layer.batch_norm)
-
-
 def _add(call: Call) -> Node:
     match _pair(call):
         case Node() as x, Node() as y:
             return total(x, y)
-        case Node() as x, Stored() as bias if single_number(bias) is None or _awaits_one_bias(x):
-            return window_operators.with_bias(x, _per_channel(call, x, bias), call.op.place)
+        case Node() as x, Stored() as bias if single_number(bias) is None or awaits_one_bias(x):
+            return with_bias(x, _per_channel(call, x, bias).name, call.op.place)
         case Node() as x, other if (value := single_number(other)) is not None:
             return scaled(x, 1, value)
     raise LayerError("it is not supported on these inputs")
@@ -116,7 +97,7 @@ def _multiply(call: Call) -> Operand:
         case Node() as x, other if (value := single_number(other)) is not None:
             return scaled(x, value)
         case Node() as x, Stored() as gains:
-            return window_operators.channel_gains(x, _per_channel(call, x, gains), call.op.place)
+            return channel_gains(x, _per_channel(call, x, gains).name, call.op.place)
     raise LayerError("it is not supported on these inputs")
 
 
@@ -248,7 +229,7 @@ _RULES: dict[str, Callable[[Call], Operand | Sequence[Operand]]] = {
     "swish silu": _swish,
     "mish": lambda call: activated(call.x, Mish()),
     "softplus": _softplus,
-    "tanh": _tanh,
+    "tanh": lambda call: tanh_of(call.first),
     "scale": lambda call: scaled(call.x, *call.gain_and_shift()),
     "dropout": _dropout,
     "elementwise_add add": _add,

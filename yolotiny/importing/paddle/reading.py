@@ -1,24 +1,21 @@
 """Read the network and its heads from a Paddle graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from yolotiny.errors import UnavailableError, gist, some
-from yolotiny.formats.checkpoint import COPY_AGAIN, MisfitError
+from yolotiny.errors import UnavailableError, some
+from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.programs import Graph
 from yolotiny.importing.endings import (
     Hints,
     Recognised,
-    TracedHead,
-    UnknownEndingError,
-    assume_heads,
     by_stride,
     recognise_ending,
 )
 from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.importing.outputs import Frame
 from yolotiny.importing.paddle.ending import (
     DECODERS,
     Ending,
@@ -29,61 +26,44 @@ from yolotiny.importing.paddle.ending import (
     unread_plain_convolutions,
 )
 from yolotiny.importing.paddle.running import SourceGraph
-from yolotiny.importing.paddle.tracing import NOT_UNDERSTOOD, Tracer, Variable, fixed_size
+from yolotiny.importing.paddle.tracing import Tracer, Variable, fixed_size
+from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, no_heads, worded
 from yolotiny.model.activations import tidy
-from yolotiny.model.layers import Conv, Route
 from yolotiny.model.partial_settings import PartialSettings
 
-# Only PaddleDetection's and PaddleX's exports take one of these beside the image.
-_SIZE_INPUTS = ("im_shape", "im_size", "scale_factor")
 _USUAL_SIZE = (416, 416)
 
 
 @dataclass(frozen=True)
-class Trace:
-    """A graph, as far as it is a network with heads."""
+class PaddleTrace(Trace):
+    """A Paddle graph's network, with what it takes to run the graph itself."""
 
     source: SourceGraph
-    # Coarsest first.
-    heads: tuple[TracedHead, ...]
-    # Whether the graph says how boxes are made. If not, the formula and any anchors are only assumed.
-    decodes: bool
     ending: Ending
     # The variable that holds each source of each head.
     variables: Mapping[Node, Variable] = field(repr=False)
-    # The input size and the thresholds, where the graph fixes them.
-    stated: PartialSettings
-    # A size at which the graph is known to run, if it may not run at all others.
-    size: tuple[int, int] | None
 
     @property
     def graph(self) -> Graph:
         return self.source.graph
 
     @property
-    def nodes(self) -> list[Node]:
-        """The raw output of each head."""
-        return [head.node for head in self.heads]
-
-    @property
     def from_paddledetection(self) -> bool:
-        return any(name in _SIZE_INPUTS for name in self.source.inputs.values())
+        return any(name in SIZE_INPUTS for name in self.source.inputs.values())
 
-
-@contextmanager
-def _worded(graph: Graph) -> Iterator[None]:
-    try:
-        yield
-    except UnknownEndingError as error:
-        raise MisfitError(
-            f"{graph.path} ends in a decoding that no kind of head reproduces: {error}. Export the model without its "
-            "post-processing, and choose the decoding with --formula; the manual's page on formats lists those.",
-            400,
-        ) from error
-    except NOT_UNDERSTOOD as error:
-        raise MisfitError(
-            f"{graph.path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}"
-        ) from error
+    def warnings(self, labels: Sequence[str]) -> Iterator[str]:
+        suppression = self.ending.suppression
+        if suppression is None:
+            return
+        if not suppression.is_plain:
+            kind = "matrix" if suppression.op.kind == "matrix_nms" else "adaptive"
+            yield f"{self.path} uses {kind} NMS; yolotiny suppresses by plain IoU."
+        background = suppression.op.attributes.get("background_label", -1)
+        if 0 <= background < len(labels):
+            yield (
+                f"{self.path} drops the class {labels[background]} as background in its NMS; yolotiny reports it. "
+                "To leave it out, use --classes."
+            )
 
 
 def _stated(graph: Graph, image: str, clips: bool) -> PartialSettings:
@@ -107,33 +87,11 @@ def _stated(graph: Graph, image: str, clips: bool) -> PartialSettings:
 def _source_graph(tracer: Tracer, values: Mapping[str, np.ndarray], heads: Sequence[Node]) -> SourceGraph:
     path = tracer.graph.path
     if not heads:
-        raise MisfitError(
-            f"{path} has no detection heads, so it is a backbone only, or a classifier. Give a detector.", 500
-        )
+        raise no_heads(path)
     images = [tracer.images[node] for node in ancestors(heads) if node.layer is None]
     if len(images) != 1:
         raise MisfitError(f"{path} reads several pictures, {some(images)}. Give a model that reads one.", 500)
     return SourceGraph(tracer.graph, values, images[0], tracer.inputs)
-
-
-def _parts(node: Node) -> Sequence[Node]:
-    """Return the convolutions that a raw output joins, or else that output itself."""
-    joins = isinstance(node.layer, Route) and all(isinstance(part.layer, Conv) for part in node.inputs)
-    return node.inputs if joins else [node]
-
-
-def _assumed(tracer: Tracer, outputs: Sequence[Node], hints: Hints) -> Recognised:
-    """Choose heads for raw outputs: one for all that share a stride, or else one for each."""
-    together = by_stride([part for node in outputs for part in _parts(node)])
-    apart = [[node] for level in by_stride(outputs) for node in level]
-    if found := assume_heads(together, hints) or assume_heads(apart, hints):
-        return found
-    listed = some(f"{tracer.holders[node].name} has {node.width}" for (node,) in apart)
-    raise MisfitError(
-        f"{tracer.graph.path}: the channels of its outputs fit no usual head ({listed}). If they are YOLO heads, "
-        "say with --masks how many anchors each has; otherwise name their kind with --formula.",
-        500,
-    )
 
 
 def _probed(
@@ -149,10 +107,10 @@ def _probed(
             ) from error
         return {variable.name: np.stack(results[variable]) for variable in ending.outputs}
 
-    return recognise_ending(sources, run, size, hints)
+    return recognise_ending(sources, run, Frame(size), hints)
 
 
-def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> Trace:
+def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> PaddleTrace:
     tracer = Tracer(graph, values)
     tracer.run(graph.ops)
     found = stated_heads(tracer)
@@ -166,27 +124,28 @@ def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> Trace
     size = fixed_size(graph, source.image)
     if found is None:
         if raw := raw_outputs(tracer, ending, sources) if tracer.fetched else sources:
-            found = _assumed(tracer, raw, hints)
+            found = assume_raw_heads(graph.path, raw, lambda node: tracer.holders[node].name, hints)
             ending = Ending()
         else:
             size = size or hints.size or _USUAL_SIZE
             found = _probed(tracer, source, ending, sources, size, hints)
     variables = {node: tracer.holders[node] for head in found.heads for node in head.sources}
-    return Trace(source, found.heads, found.decodes, ending, variables, _stated(graph, source.image, found.clips), size)
+    stated = _stated(graph, source.image, found.clips)
+    return PaddleTrace(graph.path, found.heads, found.decodes, stated, size, source, ending, variables)
 
 
-def trace_graph(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> Trace:
+def trace_graph(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> PaddleTrace:
     """Find the network and the heads in a graph, or raise MisfitError with what stands in the way.
 
     `values` holds its parameters. An ending in plain operators is run in Paddle, which needs those that it reads.
     """
-    with _worded(graph):
+    with worded(graph.path):
         return _read(graph, values, hints)
 
 
 def own_heads(graph: Graph, planes: int, *, end_to_end: bool) -> list[Node]:
     """Return the raw heads, coarsest first, of a graph that we wrote."""
-    with _worded(graph):
+    with worded(graph.path):
         tracer = Tracer(graph, {})
         if not end_to_end:
             tracer.run(graph.ops)

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.errors import gist
-from yolotiny.formats.checkpoint import MALFORMED, MisfitError
+from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.programs import Graph, Op
 from yolotiny.importing.nodes import Node, image_node
+from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, not_a_network
 from yolotiny.importing.paddle.array_operators import ARRAY_OPERATORS
-from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored, Unsupported
+from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored
 from yolotiny.importing.paddle.operators import OPERATORS
 from yolotiny.importing.samples import FREE_SIZE, Sample, Sampler
 from yolotiny.model.layers import LayerError
-
-# What following an operator with senseless settings can raise.
-NOT_UNDERSTOOD = (*MALFORMED, ZeroDivisionError)
 
 
 @dataclass(frozen=True)
@@ -177,14 +175,8 @@ class Tracer:
 
     def refusal(self, operand: Operand) -> MisfitError:
         """Word why something that must be a layer's output is not one."""
-        cause = "a head is not the output of a layer"
-        if isinstance(operand, Unsupported):
-            cause = f"at {operand.place}, {operand.cause}"
-        return MisfitError(
-            f"{self.graph.path} cannot be read as a network: {cause}. Export a model without it; "
-            "the manual's page on formats lists what is supported.",
-            400,
-        )
+        cause = operand if isinstance(operand, Unsupported) else "a head is not the output of a layer"
+        return not_a_network(self.graph.path, cause)
 
     def layer(self, variable: Variable) -> Node:
         """Return the node that a variable holds, or raise MisfitError with the operator that stands in the way."""

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 from typing_extensions import Self
 
 from yolotiny.model.activations import Scaled
 from yolotiny.model.composites.composite import Composite, T, divisors
 from yolotiny.model.layers import Count, LayerError
+from yolotiny.support.arrays import Shape
 
 if TYPE_CHECKING:
     from yolotiny.model.operations import Operations
@@ -21,6 +23,17 @@ class Attention(Composite):
     # What the literature calls heads.
     groups: Count
     key_width: Count
+    # Whether its scale, one over the root of `key_width`, was rounded to float16 with the rest of a model.
+    half_scale: bool = False
+
+    @property
+    def scale(self) -> float:
+        exact = self.key_width**-0.5
+        return float(np.float16(exact)) if self.half_scale else exact
+
+    def working_values(self, shape: Shape) -> int:
+        batch, _, rows, columns = shape
+        return batch * self.groups * (rows * columns) ** 2
 
     def output_width(self, widths: Sequence[int]) -> int:
         values = widths[0] - 2 * self.groups * self.key_width
@@ -35,7 +48,7 @@ class Attention(Composite):
         queries = ops.transpose(ops.channels(table, 0, self.key_width), (1, 2, 0))
         keys = ops.transpose(ops.channels(table, self.key_width, 2 * self.key_width), (1, 0, 2))
         values = ops.transpose(ops.channels(table, 2 * self.key_width, share), (1, 2, 0))
-        likeness = ops.activate(ops.matmul(queries, keys), Scaled(self.key_width**-0.5, 0.0))
+        likeness = ops.activate(ops.matmul(queries, keys), Scaled(self.scale, 0.0))
         mixed = ops.matmul(ops.softmax(likeness), values)
         return ops.to_grid(ops.transpose(mixed, (0, 2, 1)), self.output_width([width]), like=x)
 
@@ -45,3 +58,4 @@ class Attention(Composite):
             key_width, rest = divmod(width - output_width, 2 * groups)
             if key_width > 0 and not rest:
                 yield cls((), groups, key_width)
+                yield cls((), groups, key_width, half_scale=True)

@@ -1,5 +1,6 @@
 """What every composite layer provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from typing_extensions import Self
 
 from yolotiny.model.layers import WHOLE, BaseLayer, LayerError
+from yolotiny.support.arrays import Shape
 
 if TYPE_CHECKING:
     from yolotiny.model.operations import Operations
@@ -31,6 +33,10 @@ class Composite(BaseLayer, ABC):
 
         An import tries these on sample values, and so recognises the layer however a graph spells it.
         """
+
+    def working_values(self, shape: Shape) -> int:
+        """Count the values of the largest tensor that it makes from an input of shape [N, C, H, W]."""
+        return math.prod(shape)
 
     def output_stride(self, strides: Sequence[Fraction]) -> Fraction:
         if strides[0] == WHOLE:

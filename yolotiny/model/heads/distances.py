@@ -14,6 +14,7 @@ from yolotiny.model.layers import Count
 
 _SIDES = 4
 _MOST_BINS = 64
+_PICODET_BINS = 8
 # YOLO26; PicoDet and NanoDet; YOLOv8; PP-YOLOE.
 _USUAL_BINS = (1, 8, 16, 17)
 
@@ -81,7 +82,8 @@ class DistanceHead(Head):
 
     @property
     def is_usual(self) -> bool:
-        return self.bins in _USUAL_BINS
+        # Beside other bins, one more channel is as likely to be an angle, or a pose model's only class.
+        return self.bins == _PICODET_BINS if self.aligned else self.bins in _USUAL_BINS
 
     def fitted(self, observed: Observed) -> Iterator[Self]:
         plain = replace(self, offset=0.0, first_bin=0.0)

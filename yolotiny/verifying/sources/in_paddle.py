@@ -9,56 +9,38 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.boxes import nms
-from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.bundle.reference import Case
 from yolotiny.errors import CheckFailedError, UnavailableError
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.loading import Imported
-from yolotiny.importing.normalization import load_canvases
-from yolotiny.importing.outputs import Frame, account_for
+from yolotiny.importing.outputs import Frame
 from yolotiny.importing.paddle.ending import Suppression
-from yolotiny.importing.paddle.reading import Trace
+from yolotiny.importing.paddle.reading import PaddleTrace
 from yolotiny.importing.paddle.running import Results
 from yolotiny.model.heads.cells import ScoredBoxes
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.settings import Model
-from yolotiny.support.files import packaged
-from yolotiny.support.images import load_image
 from yolotiny.verifying.end_to_end_checks import revealing_score, unmatched_boxes
 from yolotiny.verifying.model_file_checks import check_outputs
+from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, other_decoding, require_accounted, source_case
 
-_MOST_IMAGES = 4
 # The graph is told that each image was this many times as wide and as high, so that its scaling back is checked too.
 _SCALE = (4, 2)
 
 
-def _graph_values(imported: Imported, trace: Trace) -> dict[str, np.ndarray]:
+def _graph_values(imported: Imported, trace: PaddleTrace) -> dict[str, np.ndarray]:
     """Return the graph's parameters: its own, or those of the checkpoint that was loaded into its network."""
     binding = imported.binding
     values = dict(trace.source.values)
     if imported.checkpoint.graph:
         return values
-    for ours, theirs in match_graph(binding.network, trace.nodes, trace.graph.path).items():
+    for ours, theirs in match_graph(binding.network, trace.nodes, trace.path).items():
         for name in theirs:
             shape = trace.graph.parameters[name][1]
             array = binding.arrays[ours]
             if array.size != math.prod(shape):
-                raise UnavailableError(f"{trace.graph.path} was made for other widths or another class count")
+                raise UnavailableError(f"{trace.path} was made for other widths or another class count")
             # A fully connected layer stores its kernel the other way round.
             values[name] = np.ascontiguousarray(array[:, :, 0, 0].T if len(shape) == 2 else array).reshape(shape)
     return values
-
-
-def _case(model: Model, paths: Sequence[Path]) -> Case:
-    """Run our forward pass on some of the user's images, or else on one of the demo's and a seeded one."""
-    steps = model.settings.preprocessing
-    if paths:
-        canvases = load_canvases(steps, paths, _MOST_IMAGES)
-    else:
-        demo, _ = steps.fit(load_image(packaged("demo/00.jpg")))
-        canvases = np.stack([demo, *seeded_images(1, *model.settings.size)])
-    images = steps.to_input(canvases)
-    heads = zip(*(forward(model.network, model.weights, image[None]) for image in images), strict=True)
-    return Case(images, [np.concatenate(outputs) for outputs in heads])
 
 
 def _kept_by(suppression: Suppression, boxes: np.ndarray, scores: np.ndarray, score: float) -> ScoredBoxes:
@@ -129,40 +111,30 @@ def _check_suppression(suppression: Suppression, results: Results, score: float,
     return total
 
 
-def _check_ending(trace: Trace, results: Results, raws: Sequence[np.ndarray], case: Case, score: float) -> str:
+def _check_ending(trace: PaddleTrace, results: Results, raws: Sequence[np.ndarray], case: Case, score: float) -> str:
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
-    path = trace.graph.path
+    path = trace.path
     outputs = {variable.name: np.stack(results[variable]) for variable in trace.ending.outputs}
-    heads = [head.layer for head in trace.heads]
-    strided = [(head.stride, raw) for head, raw in zip(trace.heads, raws, strict=True)]
-    account = account_for(outputs, heads, strided, Frame(case.size, ((1, 1), _SCALE)))
+    account = require_accounted(trace, outputs, raws, Frame(case.size, ((1, 1), _SCALE)))
     suppression = trace.ending.suppression
-    fault = account.fault
-    if suppression and not fault:
-        is_fed = suppression.boxes.name in account.corner_outputs and suppression.scores.name in account.score_outputs
-        fault = None if is_fed else f"{suppression.op.place} is given other values than corners and scores"
-    if fault:
-        raise CheckFailedError(
-            f"{path} does not decode as its {heads[0].title} heads do: {fault}. Export it without its post-processing."
-        )
-    if not account.has_boxes:
-        return "its outputs equal ours, but hold no boxes"
-    if not suppression:
-        return "every box and score equals ours"
+    if suppression is None:
+        return SAME_BOXES if account.has_boxes else NO_BOXES
+    if suppression.boxes.name not in account.corner_outputs or suppression.scores.name not in account.score_outputs:
+        raise other_decoding(trace, f"{suppression.op.place} is given other values than corners and scores")
     count = _check_suppression(suppression, results, score, path)
     if not suppression.is_plain:
         return f"every box and score before its NMS equals ours, and its {count} detections are among them"
-    return f"every box and score equals ours, as do its {count} detections"
+    return f"{SAME_BOXES}, as do its {count} detections"
 
 
-def check_source(imported: Imported, trace: Trace, paths: Sequence[Path] = ()) -> str:
+def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path]) -> str:
     """Run the user's own graph on images, and compare its raw heads, boxes, scores and detections with ours."""
     graph = trace.graph
     values = _graph_values(imported, trace)
     if any(dtype != "float32" for dtype, shape in graph.parameters.values() if len(shape) == 4):
         raise UnavailableError(f"{graph.path} is not in float32, so Paddle would not give the same figures")
     model = imported.model.at_size(trace.size or imported.model.settings.size)
-    case = _case(model, paths)
+    case = source_case(model, paths)
     suppression = trace.ending.suppression
     # A lower threshold only adds detections, and with none to compare the check could not fail.
     score = float(np.float32(min(trace.stated.score or 1, revealing_score(case, model.settings)))) if suppression else 0

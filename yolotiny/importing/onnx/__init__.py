@@ -1,0 +1,1 @@
+"""Read a network, its heads and its family's habits from an ONNX graph."""

@@ -1,0 +1,122 @@
+"""Find where a traced ONNX graph's network stops, and what its ending puts out."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from yolotiny.formats.onnx_graphs import OnnxGraph, Operator
+from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.importing.onnx.array_operators import MOVING
+from yolotiny.importing.onnx.operands import Constant, single_number
+from yolotiny.importing.onnx.tracing import Tracer, is_convolution, is_fully_connected
+from yolotiny.importing.operands import Unsupported, not_a_network
+from yolotiny.importing.selections import SelectionNumbers
+from yolotiny.importing.traces import no_heads, unread_convolutions
+from yolotiny.model.activations import tidy
+
+_NMS = "NonMaxSuppression"
+_COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+# With these, a selection has begun: what they make no longer holds every score of every cell.
+_SELECTING = (_NMS, "TopK", "ArgMax", "NonZero", "Compress")
+_PREPARING = ("ReduceMax", *_COMPARING)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a graph does with its raw heads."""
+
+    # The outputs that hold something for every cell.
+    dense: tuple[str, ...]
+    # The outputs that hold chosen detections, the operators that choose, and the values that they choose from.
+    selected: tuple[str, ...] = ()
+    selecting: tuple[Operator, ...] = ()
+    offered: tuple[str, ...] = ()
+
+    @property
+    def per_cell(self) -> list[str]:
+        """The values to hold our heads to."""
+        return list(dict.fromkeys((*self.dense, *self.offered)))
+
+    @property
+    def spare(self) -> set[str]:
+        """Those of them that may hold anything, since no user sees them."""
+        return set(self.offered) - set(self.dense)
+
+    @property
+    def has_top_k(self) -> bool:
+        return any(operator.kind == "TopK" for operator in self.selecting)
+
+
+def _downstream(graph: OnnxGraph, names: Iterable[str], *, through_shapes: bool) -> set[str]:
+    """Return these values, and all that depend on them."""
+    found = set(names)
+    for operator in graph.operators:
+        if not found.isdisjoint(operator.reads) and (through_shapes or operator.kind not in ("Shape", "Size")):
+            found.update(operator.outputs)
+    return found
+
+
+def find_ending(tracer: Tracer, image: str) -> Ending:
+    """Sort the outputs that depend on the image's pixels by whether they pass a selection."""
+    graph = tracer.graph
+    from_pixels = _downstream(graph, [image], through_shapes=False)
+    outputs = list(dict.fromkeys(port.name for port in graph.summary.outputs if port.name in from_pixels))
+    operators = [operator for operator in tracer.ending_of(outputs)[0] if not from_pixels.isdisjoint(operator.reads)]
+    if not any(operator.kind in _SELECTING for operator in operators):
+        return Ending(tuple(outputs))
+    starts = [name for one in operators if one.kind in (*_SELECTING, *_PREPARING) for name in one.outputs]
+    chosen = _downstream(graph, starts, through_shapes=True)
+    selected = [name for name in outputs if name in chosen]
+    selecting = [operator for operator in graph.upstream(selected) if not chosen.isdisjoint(operator.outputs)]
+    offered = [name for operator in selecting for name in operator.reads if name in from_pixels and name not in chosen]
+    dense = [name for name in outputs if name not in chosen]
+    return Ending(tuple(dense), tuple(selected), tuple(selecting), tuple(dict.fromkeys(offered)))
+
+
+def last_convolutions(tracer: Tracer, ending: Ending) -> list[Node]:
+    """Return the convolutions that the outputs depend on, and that no other convolution does."""
+    graph = tracer.graph
+    operators, nodes = tracer.ending_of([*ending.dense, *ending.selected])
+    for operator in operators:
+        result = tracer.operands[operator.outputs[0]]
+        has_weights = is_convolution(graph, operator) or is_fully_connected(graph, operator)
+        if isinstance(result, Unsupported) and has_weights:
+            raise not_a_network(graph.path, result)
+    sources = unread_convolutions(ancestors(nodes))
+    if not sources:
+        raise no_heads(graph.path)
+    return sources
+
+
+def only_moves(tracer: Tracer, ending: Ending, sources: Sequence[Node]) -> bool:
+    """Say whether the outputs are nothing but the raw heads, in whatever shape."""
+    operators, nodes = tracer.ending_of([*ending.dense, *ending.selected])
+    after = set(ancestors(nodes)) - set(ancestors(sources))
+    return all(operator.kind in MOVING for operator in operators) and not any(node.activation for node in after)
+
+
+def _numbers_in(tracer: Tracer, names: Collection[str]) -> Iterator[float]:
+    """Yield those of the values that are a single fixed number."""
+    for name in filter(None, names):
+        if (number := single_number(tracer.operands[name])) is not None:
+            yield number
+
+
+def selection_numbers(tracer: Tracer, ending: Ending) -> SelectionNumbers:
+    """Read the constants of a graph's selection."""
+    suppressions = [operator for operator in ending.selecting if operator.kind == _NMS]
+    compared = [name for operator in ending.selecting if operator.kind in _COMPARING for name in operator.inputs]
+    compared += [name for operator in suppressions for name in operator.inputs[4:]]
+    ious = {tidy(number) for operator in suppressions for number in _numbers_in(tracer, operator.inputs[3:4])}
+    if suppressions and len(ious) != 1:
+        raise not_a_network(tracer.graph.path, Unsupported(suppressions[0].place, "the IoU is not one fixed number"))
+    limits = [int(number) for operator in suppressions for number in _numbers_in(tracer, operator.inputs[2:3])]
+    read = (tracer.operands[name] for operator in ending.selecting for name in operator.reads)
+    whole = [one.values.ravel()[:8] for one in read if isinstance(one, Constant) and one.values.dtype.kind in "iu"]
+    # Up to opset 9, a top-k holds its count as an attribute.
+    counts = [operator.attributes["k"] for operator in ending.selecting if "k" in operator.attributes]
+    return SelectionNumbers(
+        iou=min(ious, default=None),
+        class_limit=min(limits, default=None),
+        thresholds=[tidy(number) for number in _numbers_in(tracer, compared)],
+        counts=[*counts, *(number for values in whole for number in values.tolist())],
+    )

@@ -1,0 +1,134 @@
+"""Tell a detector's family from its layers, and know how that family's own code feeds it and filters its boxes."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from yolotiny.formats.checkpoint import Tensor
+from yolotiny.importing.endings import TracedHead
+from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.model.activations import HardSwish, Scaled, Swish
+from yolotiny.model.blocks import Part
+from yolotiny.model.composites.attention import Attention
+from yolotiny.model.composites.channel_shuffle import ChannelShuffle
+from yolotiny.model.composites.space_to_depth import SpaceToDepth
+from yolotiny.model.heads.anchors import AnchorHead
+from yolotiny.model.heads.distances import DistanceHead
+from yolotiny.model.layers import Conv
+from yolotiny.model.partial_settings import PartialSettings
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
+
+_PADDING = 114
+# A graph that makes its input this much smaller takes pixel values, and not shares of 255.
+_SHRINKING_GAIN = 0.1
+
+_DARKNET = PartialSettings(resize=Resize.LETTERBOX, normalize=NORMALIZATIONS["unit"], channels=Channels.RGB, nms=0.45)
+_YOLOV5 = replace(_DARKNET, padding=_PADDING, multilabel=False)
+_ULTRALYTICS = replace(_YOLOV5, nms=0.7)
+_YOLOX = replace(_YOLOV5, resize=Resize.TOP_LEFT, normalize=NORMALIZATIONS["none"], channels=Channels.BGR)
+_PICODET = PartialSettings(resize=Resize.STRETCH, normalize=NORMALIZATIONS["imagenet"], channels=Channels.RGB, nms=0.6)
+_NANODET = replace(_PICODET, channels=Channels.BGR)
+_PP_YOLO = replace(_PICODET, interpolation=Interpolation.CUBIC, nms=0.45)
+_PP_YOLOE = replace(_PP_YOLO, normalize=NORMALIZATIONS["unit"], nms=0.7)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A line of detectors, and its habits: the settings that its own code uses, and that no file states."""
+
+    name: str
+    habits: PartialSettings
+    # The licence that its makers publish under, where that binds whoever ships the weights.
+    copyleft: str | None = None
+
+
+def _ultralytics(name: str, habits: PartialSettings = _ULTRALYTICS) -> Family:
+    return Family(name, habits, "AGPL-3.0")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a graph shows of its family."""
+
+    heads: Sequence[TracedHead]
+    metadata: Mapping[str, str]
+    has_top_k: bool
+    from_paddle: bool
+
+    def has(self, *kinds: type) -> bool:
+        """Say whether any layer, or any activation, is of one of these kinds."""
+        nodes = ancestors(source for head in self.heads for source in head.sources)
+        return any(isinstance(node.layer, kinds) or isinstance(node.activation, kinds) for node in nodes)
+
+    @property
+    def is_like_yolov5(self) -> bool:
+        """Whether a network of anchor heads has what came with YOLOv5."""
+        return "stride" in self.metadata or self.has(Swish, SpaceToDepth, ChannelShuffle)
+
+
+def _of_anchors(head: AnchorHead, evidence: Evidence) -> Family:
+    if not head.squared_sizes:
+        return Family("PP-YOLO" if head.scale_x_y != 1 else "YOLOv3", _PP_YOLO if evidence.from_paddle else _DARKNET)
+    if evidence.has(ChannelShuffle):
+        return Family("YOLOv5-Lite", _YOLOV5, "GPL-3.0")
+    return _ultralytics("YOLOv5", _YOLOV5) if evidence.is_like_yolov5 else Family("YOLOv7", _YOLOV5, "GPL-3.0")
+
+
+def _of_distances(head: DistanceHead, evidence: Evidence) -> Family:
+    # Ultralytics builds many networks on one head, and names each in its description.
+    if named := re.match(r"Ultralytics (YOLOv?\d+)", evidence.metadata.get("description", "")):
+        return _ultralytics(named[1])
+    if head.bins == 17:
+        return Family("PP-YOLOE", _PP_YOLOE)
+    if head.bins == 8 and (evidence.from_paddle or head.aligned or evidence.has(HardSwish)):
+        return Family("PicoDet", _PICODET)
+    if head.bins == 8:
+        return Family("NanoDet-Plus" if len(evidence.heads) == 4 else "NanoDet", _NANODET)
+    if head.bins == 1:
+        return _ultralytics("YOLO26") if evidence.has(Attention) or evidence.has_top_k else Family("YOLOv6", _YOLOV5)
+    if evidence.has_top_k and evidence.has(Attention):
+        return _ultralytics("YOLOv10")
+    return _ultralytics("YOLO11" if evidence.has(Attention) else "YOLOv8")
+
+
+def family_of(evidence: Evidence) -> Family:
+    """Return the family that a graph is nearest to."""
+    match evidence.heads[0].layer:
+        case AnchorHead() as head:
+            return _of_anchors(head, evidence)
+        case DistanceHead() as head:
+            return _of_distances(head, evidence)
+    return Family("YOLOX", _YOLOX)
+
+
+def likely_formula(evidence: Evidence) -> str | None:
+    """Name the formula of raw heads that nothing decodes, where the family's is not the first of their kind."""
+    head = evidence.heads[0].layer
+    if isinstance(head, AnchorHead) and evidence.is_like_yolov5:
+        return "yolov5"
+    return "distances-from-corner" if family_of(evidence).name == "NanoDet-Plus" else None
+
+
+def _gain(node: Node, tensors: Mapping[str, Tensor]) -> float | None:
+    """Return about how much a node scales its input, if all that it does is to scale and shift each channel."""
+    if isinstance(node.activation, Scaled):
+        return abs(node.activation.gain)
+    if isinstance(node.layer, Conv) and node.layer.size == 1 and node.layer.is_depthwise(node.inputs[0].width):
+        return float(np.abs(tensors[node.tensors[Part.KERNEL]].array).mean()) if Part.KERNEL in node.tensors else 1
+    return None
+
+
+def own_normalization(heads: Sequence[TracedHead], tensors: Mapping[str, Tensor]) -> Normalization | None:
+    """Return what is left for us to do, if a graph starts by normalising its input itself."""
+    nodes = ancestors(source for head in heads for source in head.sources)[1:]
+    gains = []
+    for node in nodes:
+        if (gain := _gain(node, tensors)) is None:
+            break
+        gains.append(gain)
+    if not gains:
+        return None
+    return NORMALIZATIONS["none" if math.prod(gains) < _SHRINKING_GAIN else "unit"]

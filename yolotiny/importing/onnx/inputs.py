@@ -1,0 +1,103 @@
+"""Find the image among an ONNX graph's inputs, and say what to feed the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from yolotiny.errors import some
+from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.onnx_graphs import OnnxGraph, Port
+from yolotiny.model.network import MAX_SIDE
+
+MAX_BATCH = 64
+_PLANES = (1, 3)
+_IMAGE_DTYPES = ("float32", "float16", "uint8")
+# PaddleDetection's exports, and others after them, are told the image's size or how it was scaled.
+_SCALE_INPUT = "scale_factor"
+
+
+def _fixed(side: int | str) -> int | None:
+    return side if isinstance(side, int) else None
+
+
+def _dtype(port: Port) -> str:
+    """Return the type that an input takes once float16 has been widened."""
+    return "float32" if port.dtype == "float16" else port.dtype
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A graph's image input, and any inputs that take a pair of numbers about the image."""
+
+    image: Port
+    pairs: tuple[Port, ...]
+    # How many copies of an image are fed.
+    batch: int
+
+    @property
+    def channels_last(self) -> bool:
+        return self.image.shape[1] not in _PLANES and self.image.shape[3] in _PLANES
+
+    @property
+    def _sides(self) -> tuple[int | str, ...]:
+        """The image's channels, height and width."""
+        _, *sides = self.image.shape
+        return (sides[2], *sides[:2]) if self.channels_last else tuple(sides)
+
+    @property
+    def planes(self) -> int:
+        return _fixed(self._sides[0]) or 3
+
+    @property
+    def fixed_size(self) -> tuple[int, int] | None:
+        """The width and the height, if the graph declares both."""
+        _, height, width = map(_fixed, self._sides)
+        return (width, height) if width and height else None
+
+    def size_near(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return `size`, with each side that the graph fixes in its place."""
+        _, height, width = map(_fixed, self._sides)
+        return width or size[0], height or size[1]
+
+    def feeds(self, image: np.ndarray) -> dict[str, np.ndarray]:
+        """Feed one image of shape [C, H, W], which is said to be a source of its own size."""
+        laid_out = image.transpose(1, 2, 0) if self.channels_last else image
+        values = {port: np.array((1, 1) if port.name == _SCALE_INPUT else image.shape[1:]) for port in self.pairs}
+        values[self.image] = laid_out
+        return {port.name: np.stack([value] * self.batch).astype(_dtype(port)) for port, value in values.items()}
+
+
+def _could_be_image(port: Port) -> bool:
+    if len(port.shape) != 4 or port.dtype not in _IMAGE_DTYPES:
+        return False
+    return port.shape[1] in _PLANES or port.shape[3] in _PLANES or isinstance(port.shape[1], str)
+
+
+def _padded_batch(graph: OnnxGraph) -> int:
+    """Return the batch to feed where any is taken. Ultralytics' NMS pads a smaller one up to that of the export."""
+    stated = graph.summary.metadata.get("batch", "")
+    pads = "NonMaxSuppression" in graph.summary.operators and stated in map(str, range(1, MAX_BATCH + 1))
+    return int(stated) if pads else 1
+
+
+def find_inputs(graph: OnnxGraph) -> Inputs:
+    """Sort a graph's inputs, or raise MisfitError."""
+    ports = graph.summary.inputs
+    images = list(filter(_could_be_image, ports))
+    if len(images) != 1:
+        raise MisfitError(
+            f"{graph.path} takes {some(ports) or 'no input'}, and not one image of shape [N, 3 or 1, H, W]. "
+            "Give a detector that takes one.",
+            500,
+        )
+    pairs = [port for port in ports if port.shape[1:] == (2,)]
+    if unknown := [port for port in ports if port not in (*images, *pairs)]:
+        raise MisfitError(f"{graph.path} takes {some(unknown)}, whose meaning is not known. Export it without.", 400)
+    inputs = Inputs(images[0], tuple(pairs), _fixed(images[0].shape[0]) or _padded_batch(graph))
+    if inputs.batch > MAX_BATCH or max(inputs.size_near((1, 1))) > MAX_SIDE:
+        raise MisfitError(
+            f"{graph.path} takes {inputs.image}; the limits are a batch of {MAX_BATCH} and {MAX_SIDE:,} pixels a side. "
+            "Export it for a smaller input.",
+            400,
+        )
+    return inputs

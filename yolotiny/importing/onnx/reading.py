@@ -1,0 +1,176 @@
+"""Read the network, its heads and its settings from an ONNX graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from yolotiny.errors import UnavailableError
+from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Tensor
+from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.importing.endings import Hints, Recognised, by_stride, recognise_ending
+from yolotiny.importing.nodes import Node
+from yolotiny.importing.onnx.ending import Ending, find_ending, last_convolutions, only_moves, selection_numbers
+from yolotiny.importing.onnx.families import Evidence, Family, family_of, likely_formula, own_normalization
+from yolotiny.importing.onnx.inputs import find_inputs
+from yolotiny.importing.onnx.metadata import stated_in
+from yolotiny.importing.onnx.refusals import by_likely_kind, require_known_operators, require_readable
+from yolotiny.importing.onnx.running import SourceModel, Values
+from yolotiny.importing.onnx.tracing import Tracer
+from yolotiny.importing.outputs import Frame
+from yolotiny.importing.selections import Selection, recognise_selection
+from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
+from yolotiny.model.partial_settings import PartialSettings
+from yolotiny.model.preprocessing import NORMALIZATIONS
+from yolotiny.model.settings import NO_NMS
+
+_USUAL_SIZE = (640, 640)
+
+
+def frame_of(size: tuple[int, int]) -> Frame:
+    """Boxes may be in the input's pixels, or in shares of its sides."""
+    return Frame(size, ((1, 1), (1 / size[0], 1 / size[1])))
+
+
+@dataclass(frozen=True)
+class OnnxTrace(Trace):
+    """An ONNX graph's network, with its family and what it takes to run the graph itself."""
+
+    source: SourceModel
+    ending: Ending
+    selection: Selection | None
+    family: Family
+    # The value that holds each source of each head.
+    names: Mapping[Node, str] = field(repr=False)
+    # The weights, by the names that the nodes use.
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    @property
+    def habits(self) -> PartialSettings:
+        """What to assume where the file is silent."""
+        takes_pixels = NORMALIZATIONS["none"] if self.source.inputs.image.dtype == "uint8" else None
+        habits = self.family.habits
+        normalize = takes_pixels or own_normalization(self.heads, self.tensors) or habits.normalize
+        return replace(habits, size=self.size, normalize=normalize)
+
+    def tensors_in(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+        return self.tensors
+
+    def warnings(self, labels: Sequence[str]) -> Iterator[str]:
+        if self.selection and self.selection.rule.agnostic:
+            yield (
+                f"{self.path} lets boxes of different classes suppress each other in its NMS; yolotiny does that "
+                "only with `predict --agnostic`."
+            )
+        if self.family.copyleft and not self.stated.license:
+            yield (
+                f"{self.path} states no licence. {self.family.name} is published under {self.family.copyleft}, "
+                "which may bind these weights too."
+            )
+
+
+class _Reader:
+    """Follows one graph at one input size."""
+
+    def __init__(self, graph: OnnxGraph, stored: Mapping[str, Tensor], hints: Hints) -> None:
+        self.graph = graph
+        self.in_metadata = stated_in(graph.summary.metadata, graph.path)
+        labels = self.in_metadata.labels
+        self.hints = replace(hints, classes=len(labels)) if labels else hints
+        inputs = find_inputs(graph)
+        # A graph of free size may still hold the grid of the size that it was exported for.
+        size = inputs.size_near(self.in_metadata.size or hints.size or _USUAL_SIZE)
+        self.source = SourceModel(graph, inputs, size)
+        self.frame = frame_of(size)
+        self.tracer = Tracer(graph, stored, inputs, size)
+        self.tracer.run()
+        self.ending = find_ending(self.tracer, inputs.image.name)
+
+    def _run(self, probes: Mapping[Node, np.ndarray], wanted: Sequence[str]) -> list[Values]:
+        given = {self.tracer.holders[node]: values for node, values in probes.items()}
+        try:
+            return self.source.run_on_probes(given, wanted)
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"{self.graph.path} goes on after its raw heads, and only running that shows what it does. {error}"
+            ) from error
+
+    def _evidence(self, found: Recognised) -> Evidence:
+        summary = self.graph.summary
+        from_paddle = "paddle" in summary.producer.lower() or any(port.name in SIZE_INPUTS for port in summary.inputs)
+        return Evidence(found.heads, summary.metadata, self.ending.has_top_k, from_paddle)
+
+    def _with_likely_formula(self, found: Recognised) -> Recognised:
+        name = likely_formula(self._evidence(found))
+        if name is None or found.decodes:
+            return found
+        heads = [replace(head, layer=replace(head.layer, **head.layer.formulas[name])) for head in found.heads]
+        return replace(found, heads=tuple(heads))
+
+    def _heads(self) -> Recognised:
+        tracer = self.tracer
+        ending = self.ending
+        sources = last_convolutions(tracer, ending)
+        is_bare = all(tracer.operands[name] in sources for name in ending.dense)
+        # Running an ending shows the order of a head's sources. It shows nothing of a lone one that is only moved.
+        if only_moves(tracer, ending, sources) and (is_bare or len(by_stride(sources)) == len(sources)):
+            return assume_raw_heads(self.graph.path, sources, tracer.holders.__getitem__, self.hints)
+
+        def run(probes: Mapping[Node, np.ndarray]) -> Values:
+            return self.source.of_each_cell(self._run(probes, ending.per_cell), ending.per_cell)
+
+        return recognise_ending(sources, run, self.frame, self.hints, ending.spare)
+
+    def _selection(self, found: Recognised) -> Selection | None:
+        ending = self.ending
+        if not ending.selected:
+            return None
+        numbers = selection_numbers(self.tracer, ending)
+        batch = self.source.inputs.batch
+        return recognise_selection(found, lambda probes: self._run(probes, ending.selected), numbers, self.frame, batch)
+
+    def _stated(self, found: Recognised, selection: Selection | None) -> PartialSettings:
+        size = self.source.inputs.fixed_size or (self.in_metadata.size and self.source.size)
+        stated = replace(self.in_metadata, size=size, clip_before_nms=found.clips or None)
+        if selection is None:
+            return stated
+        rule = selection.rule
+        without_nms = NO_NMS if self.ending.has_top_k else None
+        return replace(
+            stated,
+            score=rule.score,
+            nms=without_nms if rule.iou is None else rule.iou,
+            max_boxes=rule.limit,
+            multilabel=rule.multilabel,
+        )
+
+    def read(self) -> OnnxTrace:
+        found = self._with_likely_formula(self._heads())
+        selection = self._selection(found)
+        return OnnxTrace(
+            path=self.graph.path,
+            heads=found.heads,
+            decodes=found.decodes,
+            stated=self._stated(found, selection),
+            size=self.source.size,
+            source=self.source,
+            ending=self.ending,
+            selection=selection,
+            family=family_of(self._evidence(found)),
+            names={node: self.tracer.holders[node] for head in found.heads for node in head.sources},
+            tensors=self.tracer.weights.tensors,
+        )
+
+
+def trace_onnx(graph: OnnxGraph, stored: Mapping[str, Tensor], hints: Hints) -> OnnxTrace:
+    """Find the network and the heads in a graph, or raise MisfitError with what stands in the way.
+
+    `stored` holds its tensors as the file does. An ending that does more than move raw heads is run in ONNX Runtime.
+    """
+    require_readable(graph)
+    try:
+        with worded(graph.path):
+            require_known_operators(graph)
+            return _Reader(graph, stored, hints).read()
+    except MisfitError as misfit:
+        raise by_likely_kind(graph, misfit) from None

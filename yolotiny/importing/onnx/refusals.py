@@ -1,0 +1,114 @@
+"""Name what an ONNX model is, where it is not a float detector of upright boxes."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.importing.onnx.tracing import is_convolution, is_fully_connected
+from yolotiny.importing.operands import Unsupported, not_a_network
+
+OLDEST_OPSET = 9
+FAMILIES = "YOLOv5, v8, v10, 11 or 26, YOLOX, NanoDet or PicoDet"
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm")
+_LOOPS = ("Loop", "Scan")
+# The filters of a last convolution that give a box, in the families that Ultralytics builds on.
+_BOX_WIDTHS = (4, 64)
+# Those of SSD's, which gives four numbers for each of a cell's two to six priors.
+_PRIOR_WIDTHS = (8, 12, 16, 24)
+_FEWEST_TRANSFORMER_PRODUCTS = 6
+
+
+@dataclass(frozen=True)
+class _OtherModel:
+    """A kind of model that we do not read."""
+
+    title: str
+    advice: str = "Export a model that was trained for detection, such as yolo11n.pt."
+
+    def refusal(self, path: str, verb: str, detail: str = "") -> MisfitError:
+        lines = [f"{path} {verb} {self.title}. yolotiny reads only detectors of upright boxes. {self.advice}", detail]
+        return MisfitError("\n".join(filter(None, lines)), 500)
+
+
+_SEGMENTATION = _OtherModel("a segmentation model")
+_POSE = _OtherModel("a pose model, which finds keypoints")
+_ORIENTED = _OtherModel("a model of oriented boxes (OBB)")
+_CLASSIFIER = _OtherModel("a classification model, which has no detection heads")
+_OTHER_DETECTOR = f"It has no heads of a kind that we decode. Run it in ONNX Runtime, or train {FAMILIES}."
+_SSD = _OtherModel("an SSD", _OTHER_DETECTOR)
+_DETR = _OtherModel("a DETR, which is a transformer", _OTHER_DETECTOR)
+_TASKS = {"segment": _SEGMENTATION, "semantic": _SEGMENTATION, "pose": _POSE, "obb": _ORIENTED, "classify": _CLASSIFIER}
+
+
+def _stated_kind(graph: OnnxGraph) -> _OtherModel | None:
+    metadata = graph.summary.metadata
+    if "DETR" in metadata.get("head", "").upper():
+        return _DETR
+    task = metadata.get("task", "detect").strip().lower()
+    return _TASKS.get(task)
+
+
+def require_readable(graph: OnnxGraph) -> None:
+    """Refuse at once what the file itself says that we cannot read."""
+    path = graph.path
+    if other := _stated_kind(graph):
+        raise other.refusal(path, "is")
+    for operator in graph.operators:
+        if any(word in operator.kind for word in _QUANTIZED):
+            raise MisfitError(
+                f"{path} is quantized: see {operator.place}. Give the float model that it was made from; "
+                "`yolotiny optimize` quantizes that, and checks the result.",
+                400,
+            )
+    if graph.summary.opset < OLDEST_OPSET:
+        raise MisfitError(
+            f"{path} has opset {graph.summary.opset}. Export it again with opset {OLDEST_OPSET} or later.", 400
+        )
+
+
+def require_known_operators(graph: OnnxGraph) -> None:
+    """Refuse an operator that is not ONNX's own, or that could run without end, if an output depends on it."""
+    for operator in graph.upstream(port.name for port in graph.summary.outputs):
+        if not onnx.defs.has(operator.kind):
+            raise not_a_network(graph.path, Unsupported(operator.place, "this operator is unknown"))
+        if any(kind in _LOOPS for kind in (operator.kind, *operator.inner_kinds)):
+            raise not_a_network(graph.path, Unsupported(operator.place, "a loop is not supported"))
+
+
+def _last_filters(graph: OnnxGraph) -> list[int]:
+    """Return the filters of each convolution that no other depends on, in the file's order."""
+    convolutions = [operator for operator in graph.operators if is_convolution(graph, operator)]
+    inner = set(graph.upstream(name for operator in convolutions for name in operator.reads))
+    kernels = (graph.constants.get(one.reads[1]) for one in convolutions if one not in inner and len(one.reads) > 1)
+    return [len(kernel) for kernel in kernels if kernel is not None and kernel.ndim]
+
+
+def _likely_kind(graph: OnnxGraph) -> _OtherModel | None:
+    counts = graph.summary.operators
+    shapes = [port.shape for port in graph.summary.outputs]
+    filters = _last_filters(graph)
+    if len(shapes) == 1 and len(shapes[0]) >= 2 and set(shapes[0][2:]) <= {1} and "NonMaxSuppression" not in counts:
+        return _CLASSIFIER
+    products = sum(is_fully_connected(graph, operator) for operator in graph.operators)
+    if "GridSample" in counts or (products >= _FEWEST_TRANSFORMER_PRODUCTS and counts.get("Softmax", 0) >= 2):
+        return _DETR
+    if 2 * sum(count in _PRIOR_WIDTHS for count in filters) >= max(len(filters), 4):
+        return _SSD
+    if "Cos" in counts and "Sin" in counts:
+        return _ORIENTED
+    ranks = sorted(map(len, shapes))
+    # Beside its rows, an instance segmenter puts out a grid of prototypes. A semantic one puts out just a grid.
+    is_fine_grid = ranks == [4] and any(port.shape[2:] == shapes[0][2:] for port in graph.summary.inputs)
+    if ranks == [3, 4] or is_fine_grid:
+        return _SEGMENTATION
+    boxes = sum(count in _BOX_WIDTHS for count in filters)
+    has_third_branch = boxes and len(filters) == 3 * boxes and filters[0] in _BOX_WIDTHS and filters[-1] > 1
+    return _POSE if has_third_branch else None
+
+
+def by_likely_kind(graph: OnnxGraph, misfit: MisfitError) -> MisfitError:
+    """Return the refusal of a graph that could not be read, with what it seems to be in front of the cause."""
+    other = _likely_kind(graph)
+    return other.refusal(graph.path, "looks like", f"In detail: {misfit}") if other else misfit

@@ -1,0 +1,85 @@
+"""Run a user's own graph in ONNX Runtime. That may abort on it, so it happens in a child process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.importing.onnx.inputs import Inputs
+from yolotiny.support.children import ChildFailedError, in_child
+from yolotiny.support.extras import require, require_installed
+
+# Values by name, for one run.
+Values = dict[str, np.ndarray]
+# Later versions add only number types that we do not read, and older runtimes refuse them.
+_IR_VERSION = 9
+
+
+def _run_model(model: bytes, runs: Sequence[Values]) -> list[list[np.ndarray]]:
+    runtime = require("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+    return [session.run(None, {name: feeds[name] for name in names}) for feeds in runs]
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """A graph with all that running it needs."""
+
+    graph: OnnxGraph
+    inputs: Inputs
+    size: tuple[int, int]
+
+    def _cut(self, wanted: Sequence[str], given: Sequence[str]) -> bytes:
+        """Write the part of the model that leads to `wanted`, with the values in `given` as further inputs."""
+        whole = self.graph.model.graph
+        operators = self.graph.upstream(wanted, stop=given)
+        read = {*wanted, *(name for operator in operators for name in operator.reads)}
+        stored = [tensor for tensor in whole.initializer if tensor.name in read]
+        inputs = [value for value in whole.input if value.name in read and value.name not in self.graph.constants]
+        inputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in given]
+        outputs = list(map(helper.make_empty_tensor_value_info, wanted))
+        part = helper.make_graph([operator.proto for operator in operators], "source", inputs, outputs, stored)
+        opset = helper.make_opsetid("", self.graph.summary.opset)
+        return helper.make_model(part, opset_imports=[opset], ir_version=_IR_VERSION).SerializeToString()
+
+    def of_each_cell(self, runs: Sequence[Values], names: Sequence[str]) -> Values:
+        """Return values that hold something for each cell, as [runs, ...].
+
+        A graph with a fixed batch got that many copies of each image, and the first answer is kept.
+        """
+        batch = self.inputs.batch
+        stacked = {name: np.stack([run[name] for run in runs]) for name in names}
+        return {name: one[:, :1] if batch > 1 and one.shape[1:2] == (batch,) else one for name, one in stacked.items()}
+
+    def _run(self, wanted: Sequence[str], given: Sequence[str], runs: Sequence[Values]) -> list[Values]:
+        require_installed("onnxruntime", "Running the source's own graph")
+        wanted = list(dict.fromkeys(wanted))
+        try:
+            results = in_child(_run_model, self._cut(wanted, given), runs)
+        except ChildFailedError as error:
+            raise MisfitError(
+                f"ONNX Runtime cannot run {self.graph.path}, which has opset {self.graph.summary.opset} ({error}). "
+                "Export the model again, with an opset that this ONNX Runtime knows."
+            ) from error
+        return [dict(zip(wanted, result, strict=True)) for result in results]
+
+    def run_on_images(self, images: np.ndarray, wanted: Sequence[str]) -> list[Values]:
+        """Run the whole graph on each of [runs, C, H, W]."""
+        return self._run(wanted, (), list(map(self.inputs.feeds, images)))
+
+    def run_on_probes(self, probes: Mapping[str, np.ndarray], wanted: Sequence[str]) -> list[Values]:
+        """Run what follows some values, on others in their place that are each [runs, C, H, W]."""
+        # An ending may still ask the network for the shapes of its grids.
+        blank = self.inputs.feeds(np.zeros((self.inputs.planes, *self.size[::-1]), np.float32))
+        runs = [
+            blank | {name: np.stack([value] * self.inputs.batch) for name, value in zip(probes, values, strict=True)}
+            for values in zip(*probes.values(), strict=True)
+        ]
+        return self._run(wanted, list(probes), runs)

@@ -1,0 +1,55 @@
+"""What the check of any source does: choose images, and compare raw heads and what follows them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.errors import CheckFailedError
+from yolotiny.importing.normalization import load_canvases
+from yolotiny.importing.outputs import Account, Frame, account_for
+from yolotiny.importing.traces import Trace
+from yolotiny.model.numpy_ops import forward
+from yolotiny.model.settings import Model
+from yolotiny.support.files import packaged
+from yolotiny.support.images import load_image
+
+_MOST_IMAGES = 4
+NO_BOXES = "its outputs equal ours, but hold no boxes"
+SAME_BOXES = "every box and score equals ours"
+
+
+def source_case(model: Model, paths: Sequence[Path]) -> Case:
+    """Run our forward pass on some of the user's images, or else on one of the demo's and a seeded one."""
+    steps = model.settings.preprocessing
+    if paths:
+        canvases = load_canvases(steps, paths, _MOST_IMAGES)
+    else:
+        demo, _ = steps.fit(load_image(packaged("demo/00.jpg")))
+        canvases = np.stack([demo, *seeded_images(1, *model.settings.size)])
+    images = steps.to_input(canvases)
+    heads = zip(*(forward(model.network, model.weights, image[None]) for image in images), strict=True)
+    return Case(images, [np.concatenate(outputs) for outputs in heads])
+
+
+def other_decoding(trace: Trace, fault: str) -> CheckFailedError:
+    title = trace.heads[0].layer.title
+    return CheckFailedError(
+        f"{trace.path} does not decode as its {title} heads do: {fault}. Export it without its post-processing."
+    )
+
+
+def require_accounted(
+    trace: Trace,
+    outputs: Mapping[str, np.ndarray],
+    raws: Sequence[np.ndarray],
+    frame: Frame,
+    spare: Collection[str] = (),
+) -> Account:
+    """Hold the graph's outputs to what our heads make of its raw values."""
+    strided = [(head.stride, raw) for head, raw in zip(trace.heads, raws, strict=True)]
+    account = account_for(outputs, [head.layer for head in trace.heads], strided, frame, spare=spare)
+    if account.fault:
+        raise other_decoding(trace, account.fault)
+    return account

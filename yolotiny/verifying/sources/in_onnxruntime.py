@@ -1,0 +1,52 @@
+"""Hold an imported model to its source: run the user's own ONNX file in ONNX Runtime, down to its real outputs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.errors import CheckFailedError
+from yolotiny.importing.nodes import Node
+from yolotiny.importing.onnx.reading import OnnxTrace, frame_of
+from yolotiny.importing.onnx.running import Values
+from yolotiny.model.settings import Model
+from yolotiny.support.extras import require_installed
+from yolotiny.verifying.model_file_checks import check_outputs
+from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
+
+
+def _check_ending(trace: OnnxTrace, runs: Sequence[Values], sources: Mapping[Node, np.ndarray]) -> str:
+    """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
+    ending = trace.ending
+    size = trace.source.size
+    outputs = trace.source.of_each_cell(runs, ending.per_cell)
+    raws = [head.raw(sources) for head in trace.heads]
+    account = require_accounted(trace, outputs, raws, frame_of(size), ending.spare)
+    if trace.selection is None:
+        return SAME_BOXES if account.has_boxes else NO_BOXES
+    wrong, compared = trace.selection.faults(trace.heads, sources, runs, size)
+    if wrong:
+        raise CheckFailedError(
+            f"{trace.path}: its boxes agree with ours, but after its top-k or NMS {wrong} detections differ. "
+            "Export it without those."
+        )
+    return f"{SAME_BOXES}, as do {compared} detections on images and {trace.selection.compared} on random values"
+
+
+def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) -> str:
+    """Run the user's own file on images, and compare its raw heads, boxes, scores and detections with ours."""
+    require_installed("onnxruntime", "Running the source's own graph")
+    source = trace.source
+    model = model.at_size(source.size)
+    if source.inputs.image.dtype == "uint8":
+        # Only whole pixel values can be fed, whatever normalisation was asked for.
+        model = Model(model.settings.with_preprocessing(normalize=trace.habits.normalize), model.weights)
+    case = source_case(model, paths)
+    names = list(trace.names.values())
+    runs = source.run_on_images(case.image, [*names, *trace.ending.per_cell, *trace.ending.selected])
+    held = source.of_each_cell(runs, names)
+    sources = {node: held[name][:, 0] for node, name in trace.names.items()}
+    raws = [head.raw(sources) for head in trace.heads]
+    heads = check_outputs(lambda _: raws, [case], trace.path, lambda: "It was not read as ONNX Runtime runs it.")
+    widened = ", in float32," if source.graph.was_half else ""
+    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads}; {_check_ending(trace, runs, sources)}"
