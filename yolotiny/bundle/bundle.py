@@ -1,6 +1,7 @@
 """Open a bundle, and hand out its files only after checking them."""
 
 import json
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -131,8 +132,8 @@ def _open_onnx(path: Path) -> Bundle:
         raise DamagedBundleError(f"{onnx_problem(path, error)} {RESTORE}") from error
     if RECORD_KEY not in file.metadata:
         raise YolotinyError(
-            f"{path} carries no yolotiny manifest, so its anchors and labels are unknown. "
-            f"Give the bundle folder or its {ONNX_MODEL}, made by `yolotiny-freeze --onnx`."
+            f"{path} carries no yolotiny manifest, so it is not a bundle. Give the bundle folder or its {ONNX_MODEL}, "
+            f"or make one: yolotiny-freeze --weights {shlex.quote(str(path))} --onnx"
         )
     if not file.unchanged:
         raise DamagedBundleError(f"{path} has changed since it was frozen: its SHA-256 hash differs. {RESTORE}")

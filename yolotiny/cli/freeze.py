@@ -17,7 +17,7 @@ _KERNELS_SHOWN = 3
 _NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 _EVALUATION_SCORE = 0.05
 
-Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint or a frozen model, a run or a bundle.")]
+Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint, a Paddle or ONNX model, a run or a bundle.")]
 Out = Annotated[str, option("--out", "DIR", "The bundle to make or replace.")]
 Interpolation = Annotated[
     str | None, option("--interpolation", "NAME", "nearest, linear, cubic, area or lanczos.", flags.SETTINGS)

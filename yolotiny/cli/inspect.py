@@ -4,10 +4,19 @@ from typing import TYPE_CHECKING, Annotated
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import figure, table
-from yolotiny.errors import YolotinyError, some
+from yolotiny.errors import YolotinyError, gist, some
 
 if TYPE_CHECKING:
+    from yolotiny.formats.onnx_graphs import OnnxSummary
     from yolotiny.tasks.inspect import Comparison, Listing
+
+
+def _onnx_lines(summary: "OnnxSummary") -> list[str]:
+    lines = [f"Written by {summary.producer or 'an unnamed tool'}, in opset {summary.opset}"]
+    lines += [f"  input: {port}" for port in summary.inputs]
+    lines += [f"  output: {port}" for port in summary.outputs]
+    lines.append(f"  operators: {', '.join(f'{count} {kind}' for kind, count in summary.operators.items())}")
+    return lines + [f"  {key}: {gist(value) if value else ''}" for key, value in summary.metadata.items()]
 
 
 def _listing(report: "Listing") -> list[str]:
@@ -24,11 +33,15 @@ def _listing(report: "Listing") -> list[str]:
         f"{totals.tensors:,} tensors, {totals.values:,} values, "
         f"{totals.payload_bytes:,} payload and {totals.stored_bytes:,} stored bytes"
     )
+    if report.onnx:
+        lines += _onnx_lines(report.onnx)
     if network := report.architecture:
         width, height = network.size
         lines.append(
             f"Fits {network.name}: {network.classes} classes, {network.flops / 1e9:.2f} GFLOP at {width}x{height}"
         )
+        if network.family:
+            lines.append(f"  family: {network.family}")
         for head in network.heads:
             decoding = f"anchors {list(map(list, head.anchors))}" if head.anchors else f"a {head.kind} head"
             lines.append(f"  stride {head.stride}: {decoding}")

@@ -19,8 +19,9 @@ def text_mode_problem(data: bytes, path: str) -> str | None:
     """Recognise converted line ends in a file that has already proved unreadable."""
     feeds = data.count(b"\n")
     pairs = data.count(b"\r\n")
-    # In binary data a CR stands before an LF by chance, about once in 65,536 bytes.
-    by_chance = feeds * data.count(b"\r") / max(len(data), 1)
+    # In binary data a CR stands before an LF by chance, about once in 65,536 bytes, and as often after one.
+    # In weights that were once rounded to half precision or to 8 bits, neither happens.
+    by_chance = min(feeds * data.count(b"\r") / max(len(data), 1), 2 * data.count(b"\n\r"))
     if feeds >= 2 and pairs == feeds:
         change = f"a CR stands before every one of its {feeds:,} LF bytes"
     elif by_chance > 10 and pairs < by_chance / 20:

@@ -104,8 +104,8 @@ NOT_CHECKPOINTS = {
     Kind.NPY: "is a single NumPy array, not a checkpoint. Save all the tensors by name, as npz.",
     Kind.PICTURE: "is a picture, not a checkpoint. Check the order of the arguments.",
     Kind.CFG: "is a cfg file, not a checkpoint. Give it as --arch, and the weights as --weights.",
-    Kind.UNKNOWN: "is not a checkpoint in any known format (Paddle, Darknet, PyTorch, safetensors, npz, zip, tar). "
-    "Check the path.",
+    Kind.UNKNOWN: "is not a checkpoint in any known format "
+    "(Paddle, ONNX, Darknet, PyTorch, safetensors, npz, zip, tar). Check the path.",
 }
 
 

@@ -1,6 +1,7 @@
 """PyTorch's state dicts, in its zip format and in the one before version 1.6. Neither needs torch, or runs code."""
 
 import math
+import shlex
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ _STORAGE_DTYPES = {
     "CharStorage": "i1",
     "ByteStorage": "u1",
     "BoolStorage": "?",
+}
+# By a module that a pickled model names: who saves such files, and their command that writes ONNX.
+_EXPORT_COMMANDS = {
+    b"ultralytics.nn.": ("Ultralytics", "yolo export model={} format=onnx"),
+    b"models.yolo": ("the YOLOv5 repository", "python export.py --weights {} --include onnx"),
 }
 
 
@@ -65,6 +71,16 @@ class _TorchInterpreter(Interpreter):
         super().__init__(data, path)
         self.views: list[_View] = []
         self.dtypes: dict[str, np.dtype] = {}
+
+    def _refusal(self, what: str) -> YolotinyError:
+        quoted = shlex.quote(self.path)
+        for module, (maker, command) in _EXPORT_COMMANDS.items():
+            if module in self.data:
+                return YolotinyError(
+                    f"{self.path} is a whole model as {maker} saves it, which only its own code can load. "
+                    f"Nothing was run. Export it there, and give the .onnx file: {command.format(quoted)}"
+                )
+        return super()._refusal(what)
 
     def _step(self, code: str, argument: Any) -> None:
         if code == "BINPERSID":

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from yolotiny.importing.values import not_finite
 from yolotiny.model.heads.anchors import Anchors
 from yolotiny.support.arrays import Shape, payload
 from yolotiny.support.files import PathLike, protect_inputs
+
+if TYPE_CHECKING:
+    from yolotiny.formats.onnx_graphs import OnnxSummary
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class NetworkSummary:
     flops: int
     heads: list[HeadRow]
     unread_layers: list[str]
+    # For an ONNX model from another tool.
+    family: str | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class Listing:
     totals: Totals
     problems: list[str]
     notes: list[str]
+    # What an ONNX model from another tool says about itself, whether or not it can be frozen.
+    onnx: "OnnxSummary | None"
 
     def to_json(self) -> dict[str, Any]:
         """Return plain data, in which a tensor has `values` only if they were asked for."""
@@ -138,7 +145,9 @@ def _architecture(binding: Binding, checkpoint: Checkpoint) -> NetworkSummary:
         for head in network.heads
     ]
     unread = [block.name for block in network.unread_blocks]
-    return NetworkSummary(network.name, network.classes, size, network.flops(*size), heads, unread)
+    return NetworkSummary(
+        network.name, network.classes, size, network.flops(*size), heads, unread, binding.architecture.family
+    )
 
 
 def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:
@@ -159,7 +168,7 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
     notes = list(checkpoint.notes)
     if found.misfit and _claims_to_be_detector(found, arch):
         problems.append(str(found.misfit))
-    elif found.misfit and checkpoint.graph:
+    elif found.misfit and (checkpoint.graph or checkpoint.onnx):
         notes.append(str(found.misfit))
     elif found.misfit:
         notes.append("It fits no built-in network. If it is a YOLO, --arch with its cfg says what differs.")
@@ -182,6 +191,7 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
         ),
         problems=problems,
         notes=notes,
+        onnx=checkpoint.onnx.summary if checkpoint.onnx else None,
     )
 
 

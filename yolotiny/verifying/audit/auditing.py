@@ -10,6 +10,7 @@ from yolotiny.importing.normalization import Inference
 from yolotiny.model.settings import Model
 from yolotiny.verifying.audit.behaviour import Behaviour
 from yolotiny.verifying.audit.findings import Finding, Subject
+from yolotiny.verifying.audit.responses import odd_responses
 from yolotiny.verifying.audit.stored_values import damaged_values
 from yolotiny.verifying.audit.wiring import Wiring
 from yolotiny.verifying.checks import Check, Status
@@ -53,6 +54,9 @@ def audit_weights(
     if damaged := _result(damaged_values(subject)):
         return damaged
     wiring = Wiring(subject)
+    if not any(block.norm for block in model.network.live_blocks):
+        checked = "No run of zeros or extreme value was found, and its scores depend on the image."
+        return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:
         return Audit(Soundness.NOT_AUDITED, f"{reason}. No hole or huge value was found.")
     findings = wiring.findings()

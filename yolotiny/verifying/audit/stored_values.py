@@ -10,8 +10,10 @@ from yolotiny.verifying.audit.findings import Finding, Subject
 # A hole of 4 KB is 1,024 values. It may lie across two tensors, or end in a header.
 _LEAST_HOLE = 200
 _LEAST_HOLE_IN_VARIANCE = 12
-# Beside more scattered zeros than this, a run of them is pruning or rounding.
+# Beside more scattered zeros than this, a run of them is pruning or rounding, unless that leaves it next to no chance.
 _MOST_SCATTERED = 0.01
+_NO_CHANCE = 1e-12
+_MOST_ZEROS_BESIDE_HOLE = 0.3
 # No trained value that we have seen is both above the first and this many times its tensor's usual large value.
 _LEAST_HUGE = 50
 _HUGE_RATIO = 1000
@@ -23,6 +25,24 @@ def _zero_runs(is_zero: np.ndarray, least: int) -> list[tuple[int, int]]:
     """Return the start and the end of each run of at least `least` zeros."""
     edges = np.flatnonzero(np.diff(is_zero, prepend=False, append=False)).reshape(-1, 2)
     return [(start, stop) for start, stop in edges[edges[:, 1] - edges[:, 0] >= least].tolist()]
+
+
+def _chance_of_run(is_zero: np.ndarray, start: int, stop: int) -> float:
+    """Estimate the chance that scattered zeros, in [filters, values], fill a run's share of the filters at its ends.
+
+    Pruning and rounding zero the weak filters and the weak inputs. So a value is taken to be zero as often as the
+    rest of its filter is, or as the same input of the other filters, whichever is more.
+    """
+    in_run = np.zeros(is_zero.shape, bool)
+    in_run.flat[start:stop] = True
+    others = is_zero[~in_run.any(1) & ~is_zero.all(1)]
+    by_input = (others.sum(0) + 1) / (len(others) + 1)
+    chance = 1.0
+    for row in np.flatnonzero(in_run.any(1) & ~in_run.all(1)):
+        rest = is_zero[row, ~in_run[row]]
+        if (by_filter := (rest.sum() + 1) / (rest.size + 1)) < _MOST_ZEROS_BESIDE_HOLE:
+            chance *= float(np.maximum(by_input[in_run[row]], by_filter).prod())
+    return chance
 
 
 def _kernel_hole(kernel: np.ndarray) -> tuple[int, int] | None:
@@ -37,12 +57,11 @@ def _kernel_hole(kernel: np.ndarray) -> tuple[int, int] | None:
     for start, stop in runs:
         elsewhere[start:stop] = False
     # Pruning by input channel leaves a run in every filter.
-    if (
-        not runs
-        or len(runs) > len(kernel) / 4 + 1
-        or np.count_nonzero(is_zero & elsewhere) > _MOST_SCATTERED * elsewhere.sum()
-    ):
+    if not runs or len(runs) > len(kernel) / 4 + 1:
         return None
+    if np.count_nonzero(is_zero & elsewhere) > _MOST_SCATTERED * elsewhere.sum():
+        by_filter = is_zero.reshape(len(kernel), -1)
+        return next((run for run in runs if _chance_of_run(by_filter, *run) < _NO_CHANCE), None)
     # Rounding to half precision turns a dying filter's tiny values into zeros, and leaves tiny ones at the edges.
     usual = float(np.abs(flat).mean())
     for start, stop in runs:
