@@ -76,14 +76,15 @@ def _in_this_process(function, *arguments):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _paddle_without_children():
-    """Each child process spends seconds on importing Paddle. Tests that start a command still cover that route."""
+def _runtimes_without_children():
+    """Each child process spends up to seconds on its imports. Tests that start a command still cover that route."""
 
     def for_exports(function, runtime, *arguments):
         return (_in_this_process if runtime == "paddle" else in_child)(function, runtime, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("yolotiny.importing.paddle.running.in_child", _in_this_process)
+        patch.setattr("yolotiny.importing.onnx.running.in_child", _in_this_process)
         patch.setattr("yolotiny.verifying.export_checks.in_child", for_exports)
         yield
 

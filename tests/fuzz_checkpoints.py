@@ -23,6 +23,8 @@ with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" 
     from safetensors.numpy import save
 
     from tests.helpers import CHECKPOINTS, EVERYTHING, FLUID, darknet_bytes, random_arrays
+    from tests.importing.from_onnx.families import BLOCKS, build, ultralytics
+    from tests.importing.from_onnx.spellings import Spelling
     from yolotiny import YolotinyError
     from yolotiny.importing.choosing import Choices
     from yolotiny.importing.loading import load_model
@@ -49,6 +51,8 @@ def seeds():
         "npz": npz.getvalue(),
         "tar": tar.getvalue(),
         "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all").network)),
+        # With raw heads, no child process runs an ending.
+        "onnx": build(ultralytics, Spelling(1, 17, half=True), ending="raw", blocks=BLOCKS).SerializeToString(),
         **{name: path.read_bytes() for name, path in GRAPHS.items()},
     }
 

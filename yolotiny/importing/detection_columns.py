@@ -57,11 +57,13 @@ def possible_columns(runs: Sequence[Mapping[str, np.ndarray]], frame: Frame, bat
     table = _table(outputs, widths)
     if table is None:
         return
-    is_whole = (table == np.round(table)).all(0)
-    numbers = [*np.flatnonzero(is_whole).tolist(), None]
-    others = np.flatnonzero(~is_whole).tolist()
-    if len(others) != 5:
-        return
-    for score, box in ((others[4], others[0]), (others[0], others[1])):
-        for class_id, centred, scale in itertools.product(numbers, (False, True), frame.scales):
+    columns = set(range(table.shape[1]))
+    # Beside the box and the score, there may only be whole numbers, such as the class and the image's number.
+    whole = set(np.flatnonzero((table == np.round(table)).all(0)).tolist())
+    for box, score in itertools.product(range(table.shape[1] - 3), sorted(columns - whole)):
+        corners = set(range(box, box + 4))
+        others = columns - corners - {score}
+        if score in corners or not others <= whole or table[:, score].max() > 1:
+            continue
+        for class_id, centred, scale in itertools.product([*sorted(others), None], (False, True), frame.scales):
             yield DetectionColumns(widths, box, score, class_id, centred, scale)

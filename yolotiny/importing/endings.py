@@ -106,9 +106,12 @@ def _proposals(levels: Sequence[Sequence[Node]], hints: Hints) -> list[tuple[Tra
         if all(head.layer.channels == heads[0].layer.channels for head in heads)
     ]
 
-    def doubt(heads: tuple[TracedHead, ...]) -> tuple[bool, bool, bool]:
+    def doubt(heads: tuple[TracedHead, ...]) -> tuple[bool, ...]:
         first = heads[0].layer
-        return not _is_expected(heads, hints), hints.formula not in first.formulas, first.classes != hints.classes
+        against_hints = hints.formula not in first.formulas, first.classes != hints.classes
+        # Where a head has several convolutions, its classes have one to themselves.
+        widths = [source.width for source in heads[0].sources]
+        return not _is_expected(heads, hints), *against_hints, len(widths) > 1 and first.classes not in widths
 
     return sorted(found, key=doubt)
 

@@ -114,7 +114,8 @@ def as_corners(columns: np.ndarray) -> np.ndarray:
 
 def _same_boxes(theirs: np.ndarray, ours: np.ndarray) -> bool:
     reach = np.abs(ours).max(-1, keepdims=True)
-    return bool(((np.abs(theirs - ours) <= _PIXELS + _BOX_SHARE * reach) | (reach > _HUGE_BOX)).all())
+    is_huge = reach > _HUGE_BOX
+    return bool(((np.abs(theirs - ours) <= _PIXELS + _BOX_SHARE * reach) | is_huge).all() and not is_huge.all())
 
 
 class _Nudged(NumpyArrays):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.importing.nodes import Node, apply, joined, sliced
+from yolotiny.importing.nodes import Node, apply, enlarged, joined, sliced
 from yolotiny.model.composites import COMPOSITE_KINDS
 from yolotiny.model.composites.channel_shuffle import ChannelShuffle
-from yolotiny.model.layers import WHOLE, LayerError, grid_of
+from yolotiny.model.layers import WHOLE, LayerError, Upsample, grid_of
 from yolotiny.model.numpy_ops import NumpyOperations
 from yolotiny.support.arrays import Shape
 
@@ -99,6 +99,15 @@ class Sampler:
                 errors[layer] = float(np.abs(ours - values).max())
         return apply(min(errors, key=errors.__getitem__), joined(sources)) if errors else None
 
+    def _repeated(self, sources: Sequence[Node], values: np.ndarray) -> Node | None:
+        """Recognise nearest upsampling, which some exporters spell as a reshape and an expansion."""
+        inputs = self.values(sources[0])
+        factor = values.shape[2] // inputs.shape[2]
+        same = np.array_equal(values[:, :, ::factor, ::factor], inputs) and np.array_equal(
+            values, NumpyOperations({}).upsample(inputs, factor)
+        )
+        return enlarged(sources[0], Upsample((), factor)) if same else None
+
     def as_layer(self, sample: Sample) -> Node | None:
         """Return the layer that gives a sample's values, if there is one."""
         sources = sorted(sample.sources, key=lambda node: node.order)
@@ -108,6 +117,8 @@ class Sampler:
         _, _, rows, columns = self.shape(sources[0])
         if values.ndim != 4 or len(values) != self.batch or not values.size:
             return None
+        if values.shape[2] > rows:
+            return self._repeated(sources, values)
         shrink = rows // values.shape[2]
         if (values.shape[2] * shrink, values.shape[3] * shrink) != (rows, columns):
             return None

@@ -199,11 +199,13 @@ def _crowd_probes(heads: Sequence[TracedHead], size: tuple[int, int]) -> dict[No
 
 
 def _rules(numbers: SelectionNumbers, clips: bool) -> Iterator[Rule]:
-    either = (False, True) if numbers.iou is not None else (False,)
-    for agnostic, multilabel, adds_pixel in itertools.product(either, (True, False), either):
+    """Yield the rules to try, the likeliest first. `clips` says that the graph clips its boxes, before NMS or after."""
+    with_nms = (False, True) if numbers.iou is not None else (False,)
+    ways = itertools.product(with_nms, [clips != other for other in with_nms], (True, False), with_nms)
+    for agnostic, clips_first, multilabel, adds_pixel in ways:
         # Where classes suppress each other, a box can keep only its best.
         if not (agnostic and multilabel):
-            yield Rule(multilabel, numbers.iou, agnostic, adds_pixel, clips, numbers.class_limit)
+            yield Rule(multilabel, numbers.iou, agnostic, adds_pixel, clips_first, numbers.class_limit)
 
 
 def _with_limits(rule: Rule, numbers: SelectionNumbers, found: Sequence[ScoredBoxes]) -> Rule:

@@ -31,7 +31,7 @@ MOVING = frozenset(
     ]
 )
 # Those that a composite layer may be spelled in.
-ON_SAMPLES = MOVING | frozenset(["SpaceToDepth", "Add", "Sub", "Mul", "Div", "MatMul", "Softmax"])
+ON_SAMPLES = MOVING | frozenset(["SpaceToDepth", "Expand", "Tile", "Add", "Sub", "Mul", "Div", "MatMul", "Softmax"])
 _ELEMENTWISE = frozenset(
     ["Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Where", "Equal", "Greater", "Less", "And", "Or"]
 )

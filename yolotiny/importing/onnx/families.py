@@ -57,6 +57,8 @@ class Evidence:
     metadata: Mapping[str, str]
     has_top_k: bool
     from_paddle: bool
+    # Whether an output gives the anchors an axis of their own, as the repositories of YOLOv5 and v7 write raw heads.
+    has_anchor_axis: bool
 
     def has(self, *kinds: type) -> bool:
         """Say whether any layer, or any activation, is of one of these kinds."""
@@ -85,7 +87,7 @@ def _of_distances(head: DistanceHead, evidence: Evidence) -> Family:
         return Family("PP-YOLOE", _PP_YOLOE)
     if head.bins == 8 and (evidence.from_paddle or head.aligned or evidence.has(HardSwish)):
         return Family("PicoDet", _PICODET)
-    if head.bins == 8:
+    if head.bins in (8, 11):
         return Family("NanoDet-Plus" if len(evidence.heads) == 4 else "NanoDet", _NANODET)
     if head.bins == 1:
         return _ultralytics("YOLO26") if evidence.has(Attention) or evidence.has_top_k else Family("YOLOv6", _YOLOV5)
@@ -107,7 +109,7 @@ def family_of(evidence: Evidence) -> Family:
 def likely_formula(evidence: Evidence) -> str | None:
     """Name the formula of raw heads that nothing decodes, where the family's is not the first of their kind."""
     head = evidence.heads[0].layer
-    if isinstance(head, AnchorHead) and evidence.is_like_yolov5:
+    if isinstance(head, AnchorHead) and (evidence.is_like_yolov5 or evidence.has_anchor_axis):
         return "yolov5"
     return "distances-from-corner" if family_of(evidence).name == "NanoDet-Plus" else None
 

@@ -76,7 +76,7 @@ class _Reader:
         self.graph = graph
         self.in_metadata = stated_in(graph.summary.metadata, graph.path)
         labels = self.in_metadata.labels
-        self.hints = replace(hints, classes=len(labels)) if labels else hints
+        self.hints = replace(hints, classes=len(labels)) if labels and not hints.classes else hints
         inputs = find_inputs(graph)
         # A graph of free size may still hold the grid of the size that it was exported for.
         size = inputs.size_near(self.in_metadata.size or hints.size or _USUAL_SIZE)
@@ -98,7 +98,8 @@ class _Reader:
     def _evidence(self, found: Recognised) -> Evidence:
         summary = self.graph.summary
         from_paddle = "paddle" in summary.producer.lower() or any(port.name in SIZE_INPUTS for port in summary.inputs)
-        return Evidence(found.heads, summary.metadata, self.ending.has_top_k, from_paddle)
+        has_anchor_axis = any(len(port.shape) == 5 for port in summary.outputs)
+        return Evidence(found.heads, summary.metadata, self.ending.has_top_k, from_paddle, has_anchor_axis)
 
     def _with_likely_formula(self, found: Recognised) -> Recognised:
         name = likely_formula(self._evidence(found))
@@ -142,6 +143,7 @@ class _Reader:
             nms=without_nms if rule.iou is None else rule.iou,
             max_boxes=rule.limit,
             multilabel=rule.multilabel,
+            clip_before_nms=rule.clips_first or None,
         )
 
     def read(self) -> OnnxTrace:

@@ -17,6 +17,7 @@ _LOOPS = ("Loop", "Scan")
 _BOX_WIDTHS = (4, 64)
 # Those of SSD's, which gives four numbers for each of a cell's two to six priors.
 _PRIOR_WIDTHS = (8, 12, 16, 24)
+_FEWEST_SSD_CONVOLUTIONS = 6
 _FEWEST_TRANSFORMER_PRODUCTS = 6
 
 
@@ -94,16 +95,17 @@ def _likely_kind(graph: OnnxGraph) -> _OtherModel | None:
     products = sum(is_fully_connected(graph, operator) for operator in graph.operators)
     if "GridSample" in counts or (products >= _FEWEST_TRANSFORMER_PRODUCTS and counts.get("Softmax", 0) >= 2):
         return _DETR
-    if 2 * sum(count in _PRIOR_WIDTHS for count in filters) >= max(len(filters), 4):
+    # SSD has a convolution for boxes and one for classes at each of several levels.
+    if 2 * sum(count in _PRIOR_WIDTHS for count in filters) >= len(filters) >= _FEWEST_SSD_CONVOLUTIONS:
         return _SSD
     if "Cos" in counts and "Sin" in counts:
         return _ORIENTED
     ranks = sorted(map(len, shapes))
     # Beside its rows, an instance segmenter puts out a grid of prototypes. A semantic one puts out just a grid.
     is_fine_grid = ranks == [4] and any(port.shape[2:] == shapes[0][2:] for port in graph.summary.inputs)
-    if ranks == [3, 4] or is_fine_grid:
-        return _SEGMENTATION
     boxes = sum(count in _BOX_WIDTHS for count in filters)
+    if ranks == [3, 4] or is_fine_grid or (len(shapes) > 1 and boxes and len(filters) == 3 * boxes + 1):
+        return _SEGMENTATION
     has_third_branch = boxes and len(filters) == 3 * boxes and filters[0] in _BOX_WIDTHS and filters[-1] > 1
     return _POSE if has_third_branch else None
 

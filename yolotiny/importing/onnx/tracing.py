@@ -22,14 +22,21 @@ _BOX_NUMBERS = 4
 _REARRANGED = "values are rearranged in a way that no supported layer does"
 
 
+def _sums_bins(graph: OnnxGraph, operator: Operator) -> bool:
+    """Say whether a convolution follows a softmax, or has one filter whose weights count up."""
+    before = operator
+    while before.reads and (before is operator or before.kind in MOVING) and before.reads[0] in graph.writers:
+        before = graph.writers[before.reads[0]]
+    kernels = (graph.constants[name] for name in operator.reads[1:2] if name in graph.constants)
+    counts_up = any(kernel.size > 2 and (np.diff(kernel.ravel()) == 1).all() for kernel in kernels)
+    return before.kind == "Softmax" or counts_up
+
+
 def is_convolution(graph: OnnxGraph, operator: Operator) -> bool:
     """Say whether an operator is a convolution of the network, and not the single filter that sums a side's bins."""
     if operator.kind not in ("Conv", "ConvTranspose"):
         return False
-    before = graph.writers.get(operator.inputs[0]) if operator.inputs else None
-    while before and before.kind in MOVING and before.kind != "Concat" and before.inputs:
-        before = graph.writers.get(before.inputs[0])
-    return not (before and before.kind == "Softmax")
+    return not _sums_bins(graph, operator)
 
 
 def is_fully_connected(graph: OnnxGraph, operator: Operator) -> bool:

@@ -19,6 +19,7 @@ from yolotiny.model.layers import (
     Upsample,
 )
 
+_LARGEST_FACTOR = 32
 _FROM_CELL_MIDDLES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil")
 # The ways to place and to round with which nearest resizing repeats each cell: at any whole factor, or only at 2.
@@ -145,10 +146,13 @@ def resizing(call: Call) -> Node:
     if (mode, factor) == ("linear", 0.5) and placing in _FROM_CELL_MIDDLES and not call.attribute("antialias", 0):
         # Each new cell lies midway between four old ones. NanoDet goes down its pyramid that way.
         return pooled(call.x, AveragePool((), 2, 2, 0))
-    if factor < 1 or factor != int(factor):
-        raise LayerError(f"a factor of {factor:g} is not supported; whole factors are")
+    if not 1 <= factor <= _LARGEST_FACTOR or factor != int(factor):
+        raise LayerError(f"a factor of {factor:g} is not supported; whole ones up to {_LARGEST_FACTOR} are")
     if mode == "linear" and placing in (*_FROM_CELL_MIDDLES, "align_corners"):
         return enlarged(call.x, Bilinear((), int(factor), align_corners=placing == "align_corners"))
+    if (mode, placing) == ("linear", "asymmetric"):
+        # Each new cell mixes its old one with the next, as a window that looks ahead over repeated cells does.
+        return pooled(enlarged(call.x, Upsample((), int(factor))), AveragePool((), int(factor), 1, 0))
     if mode == "nearest" and (placing, rounding) in (_REPEATING | _DOUBLING if factor == 2 else _REPEATING):
         return enlarged(call.x, Upsample((), int(factor)))
     way = f"{placing} and {rounding}" if mode == "nearest" else placing

@@ -15,8 +15,8 @@ from yolotiny.model.layers import Count
 _SIDES = 4
 _MOST_BINS = 64
 _PICODET_BINS = 8
-# YOLO26; PicoDet and NanoDet; YOLOv8; PP-YOLOE.
-_USUAL_BINS = (1, 8, 16, 17)
+# YOLO26; PicoDet and NanoDet; the larger NanoDets; YOLOv8; PP-YOLOE.
+_USUAL_BINS = (1, 8, 11, 16, 17)
 
 
 @dataclass(frozen=True)
