@@ -30,6 +30,7 @@ _SCORE_SHARE = 2e-3
 _PIXELS = 0.05
 _BOX_SHARE = 2e-4
 _IOU_STEP = 0.01
+_FAR_APART = 1e9
 
 Outputs = Mapping[str, np.ndarray]
 # From the values of the heads' sources, each [runs, C, H, W], to the outputs of each run.
@@ -94,20 +95,20 @@ class _Comparison:
     def _equal(self, found: ScoredBoxes, box: np.ndarray, score: float) -> np.ndarray:
         """Return the places in `found` that have this box, once both are clipped, and this score. Nearest first."""
         (places,) = np.isclose(found[1], score, rtol=_SCORE_SHARE, atol=0).nonzero()
-        gaps = np.abs(self._clipped(found[0][places]) - self._clipped(box)).max(1)
-        places = places[gaps <= _PIXELS + _BOX_SHARE * np.abs(box).max()]
-        return places[np.argsort(np.abs(found[1][places] - score))]
+        room = _PIXELS + _BOX_SHARE * np.abs(box).max()
+        places = places[np.abs(self._clipped(found[0][places]) - self._clipped(box)).max(1) <= room]
+        only_clipped = np.abs(found[0][places] - box).max(1) > room
+        return places[np.lexsort((np.abs(found[1][places] - score), only_clipped))]
 
-    def _overlaps(self, first: ScoredBoxes, second: ScoredBoxes) -> np.ndarray:
-        """Return the IoU that NMS sees between each two boxes, or 0 where it does not compare them."""
+    def _as_nms_sees(self, found: ScoredBoxes, class_gap: float) -> np.ndarray:
+        """Return boxes as the rule's NMS takes them, with each class moved `class_gap` further than the one before."""
+        boxes = self._clipped(found[0]) if self.rule.clips_first else found[0]
+        ordered = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
+        moved = ordered + (0 if self.rule.agnostic else class_gap * found[2][:, None])
+        return np.asarray(moved + np.array([0, 0, 1, 1]) * self.rule.adds_pixel)
 
-        def as_seen(boxes: np.ndarray) -> np.ndarray:
-            boxes = self._clipped(boxes) if self.rule.clips_first else boxes
-            ordered = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
-            return ordered + np.array([0, 0, 1, 1]) * self.rule.adds_pixel
-
-        are_rivals = (first[2][:, None] == second[2]) | self.rule.agnostic
-        return np.asarray(iou(as_seen(first[0])[:, None], as_seen(second[0])) * are_rivals)
+    def _overlaps(self, first: ScoredBoxes, second: ScoredBoxes, class_gap: float) -> np.ndarray:
+        return iou(self._as_nms_sees(first, class_gap)[:, None], self._as_nms_sees(second, class_gap))
 
     def _is_kept(self, kept: ScoredBoxes, box: np.ndarray, score: float, class_id: int) -> bool:
         classes = kept[2][self._equal(kept, box, score)]
@@ -134,12 +135,12 @@ class _Comparison:
         if self.rule.iou is None:
             return len(lacking[1]), len(places)
         kept = _part(self.decoded, np.array(places, int))
-        crowded = np.triu(self._overlaps(kept, kept) > self.rule.iou + _IOU_STEP, 1).any(0)
+        crowded = np.triu(self._overlaps(kept, kept, _FAR_APART) > self.rule.iou + _IOU_STEP, 1).any(0)
         is_better = kept[1] >= lacking[1][:, None] * (1 - _SCORE_SHARE)
-        suppressed = ((self._overlaps(lacking, kept) > self.rule.iou - _IOU_STEP) & is_better).any(1)
-        # Moving each class's boxes by the input's size does not keep those apart that are larger than it.
-        oversized = (lacking[0][:, 2:] - lacking[0][:, :2] > self.size).any(1)
-        return int(crowded.sum() + (~suppressed & ~oversized).sum()), len(places)
+        # Some graphs keep classes apart by only the input's size, so that very large boxes still meet.
+        overlaps = self._overlaps(lacking, kept, float(self.size.max()))
+        suppressed = ((overlaps > self.rule.iou - _IOU_STEP) & is_better).any(1)
+        return int(crowded.sum() + (~suppressed).sum()), len(places)
 
 
 @dataclass(frozen=True)

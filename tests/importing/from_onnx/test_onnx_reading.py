@@ -136,6 +136,10 @@ def test_a_selection_states_its_settings_and_gives_the_predictors_detections(tmp
     assert predictor(pixels[0], score=0.2).scores[:15] == pytest.approx(theirs, abs=1e-4)
 
 
+def test_one_class_for_each_box_is_seen_even_where_every_box_is_larger_than_the_image(tmp_path):
+    assert not read(tmp_path, build(ultralytics, ending="nms", best_only=True))[0].settings.multilabel
+
+
 def test_an_nms_across_classes_is_named(tmp_path, caplog):
     read(tmp_path, build(ultralytics, bins=1, ending="nms", agnostic=True))
     assert "--agnostic" in caplog.text

@@ -54,7 +54,9 @@ def audit_weights(
     if damaged := _result(damaged_values(subject)):
         return damaged
     wiring = Wiring(subject)
-    if not any(block.norm for block in model.network.live_blocks):
+    # A checkpoint with blank batch norms may be an untrained start. An export has no such excuse.
+    is_export = model.settings.family or not any(block.norm for block in model.network.live_blocks)
+    if wiring.no_evidence and is_export:
         checked = "No run of zeros or extreme value was found, and its scores depend on the image."
         return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:

@@ -1,4 +1,4 @@
-"""For a model without batch norms: run it on two images, and see that its outputs are sane and follow the image."""
+"""Where batch norms give no evidence: run a model on two images, and see that its outputs are sane and follow the image."""
 
 from collections.abc import Iterator
 
@@ -15,9 +15,9 @@ _LONGEST_SIDE = 128
 # The raw outputs of the trained models that we have seen stay below 50.
 _ODD_OUTPUT = 1e3
 _ABSURD_OUTPUT = 1e5
-# Scores count as equal within this share, and as zero well below this floor.
-_SAME_SCORE = 1e-3
-_SCORE_FLOOR = 1e-6
+# Two scores count as equal within this share of one, or within this step.
+_SAME_SHARE = 1e-5
+_SAME_STEP = 1e-8
 
 
 def _absurd_outputs(subject: Subject, peak: float) -> Iterator[Finding]:
@@ -48,7 +48,7 @@ def _constant_scores(subject: Subject, case: Case) -> Iterator[Finding]:
 
     first = scores(0)
     second = scores(1)
-    if (np.abs(first - second) <= _SAME_SCORE * (first + _SCORE_FLOOR)).all():
+    if np.allclose(first, second, _SAME_SHARE, _SAME_STEP):
         yield Finding(
             network.head_blocks[0],
             strong=True,
