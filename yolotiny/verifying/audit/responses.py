@@ -1,4 +1,4 @@
-"""Where batch norms give no evidence: run a model on two images, and see that its outputs are sane and follow the image."""
+"""Where batch norms give no evidence: see that a model's outputs are sane, and that they follow the image."""
 
 from collections.abc import Iterator
 
