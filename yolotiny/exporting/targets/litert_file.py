@@ -176,7 +176,10 @@ class _LiteGraph(Operations[Value]):
             return self._pool("MAX_POOL_2D", x, pool, None)
         # Mirrored cells repeat some that are in the window anyway, so they change no maximum.
         if 2 * max(pool.pads) > pool.size and not pool.zero_padded:
-            raise YolotinyError(f"LiteRT cannot pad a max pool of {pool.size} by {pool.pads}. Use another target.")
+            raise YolotinyError(
+                f"LiteRT cannot pad the max pool at {pool.place}, of size {pool.size}, by {pool.pads}. "
+                "Export --to onnx, openvino or ncnn, which can."
+            )
         return self._pool("MAX_POOL_2D", x, pool, self._padded(x, pool, mirrored=not pool.zero_padded))
 
     def average_pool(self, x: Value, pool: AveragePool) -> Value:
