@@ -51,7 +51,7 @@ def seeds():
         "npz": npz.getvalue(),
         "tar": tar.getvalue(),
         "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all").network)),
-        # With raw heads, no child process runs an ending.
+        # It ends at raw heads, so no child process is needed to read it.
         "onnx": build(ultralytics, Spelling(1, 17, half=True), ending="raw", blocks=BLOCKS).SerializeToString(),
         **{name: path.read_bytes() for name, path in GRAPHS.items()},
     }

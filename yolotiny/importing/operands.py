@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from yolotiny.errors import gist
 from yolotiny.formats.checkpoint import MALFORMED, MisfitError
 from yolotiny.importing.nodes import Node
 from yolotiny.model.layers import LayerError
@@ -39,6 +40,11 @@ class Unsupported:
 
     def __str__(self) -> str:
         return f"at {self.place}, {self.cause}"
+
+
+def cause_of(error: Exception) -> str:
+    """Word why an operator could not be followed."""
+    return str(error) if isinstance(error, LayerError) else f"it cannot be understood ({gist(error)})"
 
 
 def not_a_network(path: str, cause: Unsupported | str) -> MisfitError:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from yolotiny.errors import gist
 from yolotiny.formats.checkpoint import Tensor
 from yolotiny.formats.onnx_graphs import OnnxGraph, Operator
 from yolotiny.importing.nodes import Node, image_node
@@ -12,7 +11,7 @@ from yolotiny.importing.onnx.array_operators import MOVING, ON_CONSTANTS, ON_SAM
 from yolotiny.importing.onnx.inputs import Inputs
 from yolotiny.importing.onnx.operands import Call, Constant, Operand, Weights
 from yolotiny.importing.onnx.operators import OPERATORS
-from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported
+from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of
 from yolotiny.importing.samples import Sample, Sampler, require_small
 from yolotiny.model.layers import LayerError
 
@@ -123,10 +122,8 @@ class Tracer:
         for follow in ways:
             try:
                 return follow(call)
-            except LayerError as error:
-                causes.append(str(error))
             except NOT_UNDERSTOOD as error:
-                causes.append(f"it cannot be understood ({gist(error)})")
+                causes.append(cause_of(error))
         sample = next((operand for operand in call.given if isinstance(operand, Sample)), None)
         if sample and kind in OPERATORS and len(ways) == 1:
             return Unsupported(sample.place, _REARRANGED)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.errors import gist
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.programs import Graph, Op
 from yolotiny.importing.nodes import Node, image_node
-from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, not_a_network
+from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of, not_a_network
 from yolotiny.importing.paddle.array_operators import ARRAY_OPERATORS
 from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored
 from yolotiny.importing.paddle.operators import OPERATORS
@@ -124,10 +123,8 @@ class Tracer:
         for follow in (self._as_layers, self._computed) if op.kind in ARRAY_OPERATORS else (self._as_layers,):
             try:
                 return follow(call)
-            except LayerError as error:
-                causes.append(str(error))
             except NOT_UNDERSTOOD as error:
-                causes.append(f"it cannot be understood ({gist(error)})")
+                causes.append(cause_of(error))
         if sample := next((operand for operand in call.all_operands if isinstance(operand, Sample)), None):
             return Unsupported(sample.place, "values are rearranged in a way that no supported layer does")
         return Unsupported(op.place, causes[0])
