@@ -54,9 +54,8 @@ def audit_weights(
     if damaged := _result(damaged_values(subject)):
         return damaged
     wiring = Wiring(subject)
-    # A checkpoint with blank batch norms may be an untrained start. An export has no such excuse.
-    is_export = model.settings.family or not any(block.norm for block in model.network.live_blocks)
-    if wiring.no_evidence and is_export:
+    # Only an import from ONNX has a family. A checkpoint may be an untrained start, or a network set by hand.
+    if wiring.no_evidence and model.settings.family:
         checked = "No run of zeros or extreme value was found, and its scores depend on the image."
         return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:

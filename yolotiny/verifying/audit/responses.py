@@ -1,4 +1,4 @@
-"""Where batch norms give no evidence: see that a model's outputs are sane, and that they follow the image."""
+"""For an ONNX import whose batch norms were folded: see that its outputs are sane, and follow the image."""
 
 from collections.abc import Iterator
 
