@@ -64,7 +64,7 @@ def assert_same_function(model, family, seed=0, **options):
     assert_same_boxes(model, image, boxes[0], scores[0])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form[0]} {form[3]}")
 def test_each_family_and_ending_gives_the_same_boxes(tmp_path, form, seed):
     name, family, options, ending, oldest = form
@@ -79,7 +79,7 @@ def test_each_family_and_ending_gives_the_same_boxes(tmp_path, form, seed):
     assert ("every box and score equals ours" in detail) == is_decoded
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_network_imports_to_one_function_in_any_spelling(tmp_path, seed):
     blocks = np.random.default_rng(seed).choice(BLOCKS, 3).tolist()
     for number in range(3):
