@@ -84,7 +84,8 @@ if __name__ == "__main__":
         for number, content in enumerate(known.values()):
             (corpus / str(number)).write_bytes(bytes([number]) + content)
             (corpus / f"{number}-start").write_bytes(bytes([number]) + content[:1500])
-        arguments = [*sys.argv, "-timeout=10", "-rss_limit_mb=1000", str(corpus)]
+        # Under atheris the process grows by about 50 KB a run, which would reach the memory limit near 19,000 runs.
+        arguments = [*sys.argv, "-runs=12000", "-timeout=10", "-rss_limit_mb=1000", str(corpus)]
         atheris.Setup(
             arguments, lambda data: data and exercise(Path(scratch), list(known)[data[0] % len(known)], data[1:])
         )
