@@ -16,10 +16,12 @@ def test_a_stored_bundle_gives_its_own_reference_and_freezes_again(name, tmp_pat
     assert_heads(yolotiny.Predictor(STORED / name, "onnxruntime").raw, STORED / name / "reference.npz")
     before = json.loads((STORED / name / "manifest.json").read_text())
     again = yolotiny.freeze(STORED / name, tmp_path / "again", onnx_only=True)
-    for key in ("formula", "clip_before_nms", "tensors"):
+    # The samples were stored before attention had this field.
+    for layer in before["layers"]:
+        if layer["kind"] == "attention":
+            layer["half_scale"] = False
+    for key in ("layers", "formula", "clip_before_nms", "tensors"):
         assert again[key] == before[key]
-    # A layer may have gained a field, with a default.
-    assert all(old.items() <= new.items() for old, new in zip(before["layers"], again["layers"], strict=True))
 
 
 def test_a_stored_export_is_still_its_bundles():

@@ -17,6 +17,8 @@ from yolotiny.model.heads.arrays import NUMPY, NumpyArrays
 from yolotiny.model.heads.head import Head, Observed, RowValues
 from yolotiny.model.heads.in_graphs import cell_places
 
+# ONNX Runtime's sigmoid is good to this in absolute terms.
+ONNXRUNTIME_SIGMOID_STEP = 3e-7
 _BOXES = "boxes"
 _SCORES = "scores"
 # Float32's rounding, and that of fitted anchors, stay well within these.
@@ -24,8 +26,6 @@ _PIXELS = 0.02
 _BOX_SHARE = 2e-4
 _SCORE_SHARE = 1e-3
 _TINY_SCORE = 5e-5
-# ONNX Runtime's sigmoid is good to this in absolute terms, however small its result.
-_SIGMOID_STEP = 3e-7
 _FEW_CELLS = 128
 # Larger boxes come of an exponent that overflows, which runtimes treat differently.
 _HUGE_BOX = 1e6
@@ -37,6 +37,8 @@ class Frame:
 
     size: tuple[int, int]
     scales: Sequence[tuple[float, float]] = ((1, 1),)
+    # How far the runtime's sigmoid may be off in absolute terms, however small its result.
+    sigmoid_step: float = 0
 
 
 @dataclass(frozen=True, order=True)
@@ -171,7 +173,9 @@ class _Level:
         Those are the scores, and each part before and after its sigmoid.
         """
         bounds = []
-        lowest, highest = (self._quantities(_Nudged(step)) for step in (-_SIGMOID_STEP, _SIGMOID_STEP))
+        step = self.frame.sigmoid_step
+        lowest = self._quantities(_Nudged(-step))
+        highest = self._quantities(_Nudged(step)) if step else lowest
         for (quantity, low), (_, high) in zip(lowest, highest, strict=True):
             room = min(_TINY_SCORE, _SCORE_SHARE * float(np.abs(high).max())) + _SCORE_SHARE * np.abs(high)
             bounds.append((quantity, low - room, high + room))

@@ -12,6 +12,7 @@ from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.reference import Case, Reference
 from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError
+from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP
 from yolotiny.model.heads.cells import ScoredBoxes
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.decoding import decode_heads
@@ -62,11 +63,10 @@ def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[Sco
 
 
 def unmatched_boxes(
-    found: ScoredBoxes, expected: ScoredBoxes, sides: list[int] | None, score_step: float = 3e-7
+    found: ScoredBoxes, expected: ScoredBoxes, sides: list[int] | None, score_step: float = ONNXRUNTIME_SIGMOID_STEP
 ) -> int:
     """Count the boxes on either side that the other lacks, after clipping both to any `sides`."""
     ours, theirs = (np.clip(boxes, 0, sides) if sides else boxes for boxes in (expected[0], found[0]))
-    # By default `score_step` allows for ONNX Runtime's sigmoid, which is good to about 1e-7 in absolute terms.
     close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=score_step) & (expected[2][:, None] == found[2])
     close &= ((np.abs(ours[:, None] - theirs) < 0.5) | (ours[:, None] == theirs)).all(2)
     return int((~close.any(0)).sum() + (~close.any(1)).sum())

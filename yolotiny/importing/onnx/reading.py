@@ -17,7 +17,7 @@ from yolotiny.importing.onnx.metadata import stated_in
 from yolotiny.importing.onnx.refusals import by_likely_kind, require_known_operators, require_readable
 from yolotiny.importing.onnx.running import SourceModel, Values
 from yolotiny.importing.onnx.tracing import Tracer
-from yolotiny.importing.outputs import Frame
+from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP, Frame
 from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
 from yolotiny.model.partial_settings import PartialSettings
@@ -29,7 +29,7 @@ _USUAL_SIZE = (640, 640)
 
 def frame_of(size: tuple[int, int]) -> Frame:
     """Boxes may be in the input's pixels, or in shares of its sides."""
-    return Frame(size, ((1, 1), (1 / size[0], 1 / size[1])))
+    return Frame(size, ((1, 1), (1 / size[0], 1 / size[1])), ONNXRUNTIME_SIGMOID_STEP)
 
 
 @dataclass(frozen=True)
