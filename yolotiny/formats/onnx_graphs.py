@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from yolotiny.errors import YolotinyError, some
-from yolotiny.formats.programs import require_few_operators
+from yolotiny.formats.programs import operator_place, require_few_operators
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -93,9 +93,7 @@ class Operator:
 
     @property
     def place(self) -> str:
-        """Where a user finds it in a viewer such as Netron."""
-        writes = f", which writes {self.outputs[0]}" if self.outputs else ""
-        return f"operator {self.number} ({self.kind}{writes})"
+        return operator_place(self.number, self.kind, self.outputs)
 
 
 @dataclass(frozen=True)

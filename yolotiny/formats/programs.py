@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,9 +102,7 @@ class Op:
 
     @property
     def place(self) -> str:
-        """Where a user finds it in a viewer such as Netron."""
-        writes = f", which writes {self.outputs[0]}" if self.outputs else ""
-        return f"operator {self.number} ({self.kind}{writes})"
+        return operator_place(self.number, self.kind, self.outputs)
 
 
 @dataclass
@@ -128,6 +127,12 @@ def dtype_and_shape(description: Any) -> tuple[str, Shape]:
     if not description.HasField("dtype") or description.dtype not in DTYPES:
         raise ValueError("its element type is unknown")
     return DTYPES[description.dtype], tuple(description.dims)
+
+
+def operator_place(number: int, kind: str, outputs: Sequence[str]) -> str:
+    """Say where a user finds an operator in a viewer such as Netron."""
+    writes = f", which writes {outputs[0]}" if outputs else ""
+    return f"operator {number} ({kind}{writes})"
 
 
 def require_few_operators(count: int, path: str) -> None:

@@ -4,7 +4,7 @@ Channel shuffle, space to depth and attention reach us as runs of reshapes, tran
 follows such a run on random values. Where the result is a grid again, each composite layer is tried against it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,12 +103,12 @@ class Sampler:
         """Recognise nearest upsampling, which some exporters spell as a reshape and an expansion."""
         inputs = self.values(sources[0])
         factor = values.shape[2] // inputs.shape[2]
-        same = np.array_equal(values[:, :, ::factor, ::factor], inputs) and np.array_equal(
-            values, NumpyOperations({}).upsample(inputs, factor)
-        )
-        return enlarged(sources[0], Upsample((), factor)) if same else None
+        if values.size != inputs.size * factor**2:
+            return None
+        is_repeated = np.array_equal(values, NumpyOperations({}).upsample(inputs, factor))
+        return enlarged(sources[0], Upsample((), factor)) if is_repeated else None
 
-    def as_layer(self, sample: Sample) -> Node | None:
+    def _as_layer(self, sample: Sample) -> Node | None:
         """Return the layer that gives a sample's values, if there is one."""
         sources = sorted(sample.sources, key=lambda node: node.order)
         values = sample.values
@@ -123,3 +123,12 @@ class Sampler:
         if (values.shape[2] * shrink, values.shape[3] * shrink) != (rows, columns):
             return None
         return self._layer(sources, values, shrink)
+
+    def results(self, operands: Sequence[object], arrays: Iterable[np.ndarray], place: str) -> list[Node | Sample]:
+        """Return what an operator made of some layers and samples: a layer where it is one, and else a sample."""
+        samples = [operand for operand in operands if isinstance(operand, Sample)]
+        nodes = [operand for operand in operands if isinstance(operand, Node)]
+        sources = frozenset(nodes).union(*(sample.sources for sample in samples))
+        start = samples[0].place if samples else place
+        found = [Sample(sources, array.astype(np.float32, copy=False), start) for array in arrays]
+        return [self._as_layer(sample) or sample for sample in found]

@@ -155,13 +155,12 @@ class Selection:
     def faults(
         self,
         heads: Sequence[TracedHead],
-        sources: Mapping[Node, np.ndarray],
+        raws: Sequence[np.ndarray],
         runs: Sequence[Outputs],
         size: tuple[int, int],
     ) -> tuple[int, int]:
         """Count the detections that break the rule in these runs, and those that were compared."""
         counts = []
-        raws = [head.raw(sources) for head in heads]
         for number, outputs in enumerate(runs):
             theirs = self.columns.read(outputs)
             comparison = _Comparison(heads, [raw[number] for raw in raws], self.rule, size)
@@ -224,12 +223,13 @@ def recognise_selection(
     heads = recognised.heads
     probes = _crowd_probes(heads, frame.size)
     runs = run(probes)
+    raws = [head.raw(probes) for head in heads]
     failures = []
     for columns in possible_columns(runs, frame, batch):
         found = [detections for outputs in runs if (detections := columns.read(outputs))]
         for rule in _rules(numbers, recognised.clips) if len(found) == len(runs) else ():
             selection = Selection(columns, _with_limits(rule, numbers, found))
-            wrong, compared = selection.faults(heads, probes, runs[:_CROWDS], frame.size)
+            wrong, compared = selection.faults(heads, raws, runs[:_CROWDS], frame.size)
             if compared and not wrong:
                 return replace(selection, compared=compared)
             failures.append(wrong or np.inf)

@@ -225,11 +225,7 @@ def test_paddle2onnxs_picodet_gives_paddledetections_own_detections(tmp_path):
     predictor = yolotiny.Predictor(tmp_path / "b")
 
     def detect(path):
-        found = predictor(path, score=0.3)
-        return [
-            {"label": label, "score": score, "box": box}
-            for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True)
-        ]
+        return predictor(path, score=0.3).to_json()["detections"]
 
     assert matched_share(detect, PICODET / "expected-detections.json") == 1
 

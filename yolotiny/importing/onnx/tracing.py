@@ -94,12 +94,7 @@ class Tracer:
         return [Constant(name, values, from_shape) for name, values in zip(names, self._compute(call), strict=True)]
 
     def _sampled(self, call: Call) -> list[Operand]:
-        samples = [operand for operand in call.given if isinstance(operand, Sample)]
-        nodes = [operand for operand in call.given if isinstance(operand, Node)]
-        sources = frozenset(nodes).union(*(sample.sources for sample in samples))
-        place = samples[0].place if samples else call.place
-        found = [Sample(sources, values.astype(np.float32, copy=False), place) for values in self._compute(call)]
-        return [self._sampler.as_layer(sample) or sample for sample in found]
+        return [*self._sampler.results(call.given, self._compute(call), call.place)]
 
     def _as_layers(self, call: Call) -> list[Operand]:
         if call.operator.kind not in OPERATORS:

@@ -94,15 +94,10 @@ class Tracer:
         with np.errstate(all="ignore"):
             results = ARRAY_OPERATORS[call.op.kind](call)
         arrays = [np.asarray(result) for result in (results if isinstance(results, list) else [results])]
-        samples = [operand for operand in call.all_operands if isinstance(operand, Sample)]
-        nodes = {operand for operand in call.all_operands if isinstance(operand, Node)}
-        sources = frozenset(nodes).union(*(sample.sources for sample in samples))
-        if not sources:
-            from_shape = any(isinstance(operand, Folded) and operand.from_shape for operand in call.all_operands)
-            return [Folded(array, from_shape) for array in arrays]
-        place = samples[0].place if samples else call.op.place
-        found = [Sample(sources, array.astype(np.float32), place) for array in arrays]
-        return [self._sampler.as_layer(sample) or sample for sample in found]
+        if any(isinstance(operand, Node | Sample) for operand in call.all_operands):
+            return [*self._sampler.results(call.all_operands, arrays, call.op.place)]
+        from_shape = any(isinstance(operand, Folded) and operand.from_shape for operand in call.all_operands)
+        return [Folded(array, from_shape) for array in arrays]
 
     def _as_layers(self, call: Call) -> list[Operand]:
         if call.op.kind not in OPERATORS:

@@ -1,12 +1,11 @@
 """Hold an imported model to its source: run the user's own ONNX file in ONNX Runtime, down to its real outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from yolotiny.errors import CheckFailedError
-from yolotiny.importing.nodes import Node
 from yolotiny.importing.onnx.reading import OnnxTrace, frame_of
 from yolotiny.importing.onnx.running import Values
 from yolotiny.model.settings import Model
@@ -15,16 +14,15 @@ from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
 
 
-def _check_ending(trace: OnnxTrace, runs: Sequence[Values], sources: Mapping[Node, np.ndarray]) -> str:
+def _check_ending(trace: OnnxTrace, runs: Sequence[Values], raws: Sequence[np.ndarray]) -> str:
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
     ending = trace.ending
     size = trace.source.size
     outputs = trace.source.of_each_cell(runs, ending.per_cell)
-    raws = [head.raw(sources) for head in trace.heads]
     account = require_accounted(trace, outputs, raws, frame_of(size), ending.spare)
     if trace.selection is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
-    wrong, compared = trace.selection.faults(trace.heads, sources, runs, size)
+    wrong, compared = trace.selection.faults(trace.heads, raws, runs, size)
     if wrong:
         raise CheckFailedError(
             f"{trace.path}: its boxes agree with ours, but after its top-k or NMS {wrong} detections differ. "
@@ -49,4 +47,4 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     raws = [head.raw(sources) for head in trace.heads]
     heads = check_outputs(lambda _: raws, [case], trace.path, lambda: "It was not read as ONNX Runtime runs it.")
     widened = ", in float32," if source.graph.was_half else ""
-    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads}; {_check_ending(trace, runs, sources)}"
+    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads}; {_check_ending(trace, runs, raws)}"
