@@ -18,3 +18,5 @@ ALL_FILES = (*PADDLE_GRAPHS, PADDLE_PARAMETERS, ONNX_MODEL, INT8_MODEL, *END_TO_
 INPUT_NAME = "image"
 # A training run's record, which names the file that holds its weights.
 RUN_RECORD = "run.json"
+# In a graph that ends in boxes, the constant with a confidence threshold for each class.
+CLASS_SCORES_CONSTANT = "class_thresholds"

@@ -76,6 +76,7 @@ class _Thresholds:
     score: float
     nms: float
     max_boxes: int
+    class_scores: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def settings_to_plain(settings: Settings) -> Json:
             steps.channels,
             steps.padding,
         ),
-        thresholds=_Thresholds(settings.score, settings.nms, settings.max_boxes),
+        thresholds=_Thresholds(settings.score, settings.nms, settings.max_boxes, settings.class_scores),
         clip_before_nms=settings.clip_before_nms,
         origins=settings.origins,
         read_from=settings.read_from,
@@ -166,6 +167,7 @@ def _settings(record: _SettingsRecord) -> Settings:
         record.multilabel,
         record.family,
         record.license,
+        record.thresholds.class_scores,
     )
 
 

@@ -35,6 +35,9 @@ Channels = Annotated[str | None, option("--channels", "ORDER", "rgb or bgr.", SE
 Resize = Annotated[str | None, option("--resize", "MODE", "letterbox (centred), top-left or stretch.", SETTINGS)]
 
 Score = Annotated[float | None, option("--score", "X", "Report boxes that score above this.")]
+ClassScore = Annotated[
+    list[str] | None, option("--class-score", "NAME=X", "A confidence threshold of its own for a class. Repeat it.")
+]
 Nms = Annotated[float | None, option("--nms", "X", "Suppress boxes of one class whose IoU is above this.")]
 MaxBoxes = Annotated[int | None, option("--max-boxes", "N", "The most boxes to report for an image.")]
 

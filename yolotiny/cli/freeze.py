@@ -107,6 +107,7 @@ def command(
     interpolation: Interpolation = None,
     images: Images = None,
     score: flags.Score = None,
+    class_score: flags.ClassScore = None,
     nms: flags.Nms = None,
     multilabel: Multilabel = None,
     accept_suspect: AcceptSuspect = False,
@@ -139,6 +140,7 @@ def command(
         formula,
         padding,
         multilabel,
+        class_score,
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     frozen = freeze_checkpoint(weights, out, choices, formats, images, accept_suspect)

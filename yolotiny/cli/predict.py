@@ -59,9 +59,7 @@ def command(
     nms: flags.Nms = None,
     max_boxes: flags.MaxBoxes = None,
     classes: Annotated[list[str] | None, option("--classes", "A,B", "Report only these classes.")] = None,
-    class_score: Annotated[
-        list[str] | None, option("--class-score", "NAME=X", "A score of its own for a class.")
-    ] = None,
+    class_score: flags.ClassScore = None,
     agnostic: Annotated[
         bool, option("--agnostic", None, "Let boxes of different classes suppress each other.")
     ] = False,

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
 from yolotiny.exporting.onnx_arrays import OnnxArrays
 from yolotiny.exporting.onnx_writer import OnnxGraph, declare
 from yolotiny.model.heads.in_graphs import decode_in_graph
@@ -46,7 +46,8 @@ def _best_class_only(graph: OnnxGraph, scores: str) -> str:
 def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
     most = settings.max_boxes
-    limits = graph.integers(most), graph.constant([settings.nms]), graph.constant([settings.score], name=SCORE_CONSTANT)
+    lowest = graph.constant([settings.lowest_score], name=SCORE_CONSTANT)
+    limits = graph.integers(most), graph.constant([settings.nms]), lowest
     kept = graph.node("NonMaxSuppression", boxes, scores, *limits)
     # NMS gives one list for the whole batch. Writing it into a table of zeros separates the images again.
     zeros = graph.node("ConstantOfShape", graph.node("Shape", scores))
@@ -62,6 +63,9 @@ def add_suppression(
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
     clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)
     by_row = decoded[1] if settings.multilabel else _best_class_only(graph, decoded[1])
+    if settings.class_scores:
+        passing = graph.node("Greater", by_row, graph.constant(settings.floors, name=CLASS_SCORES_CONSTANT))
+        by_row = graph.node("Where", passing, by_row, graph.constant(0))
     scores = graph.node("Transpose", by_row, perm=[0, 2, 1])
     best, places = _suppress(graph, clipped if settings.clip_before_nms else decoded[0], scores, settings)
     found = graph.node("Greater", best, graph.constant(0))

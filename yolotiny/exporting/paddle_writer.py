@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.exporting.paddle_arrays import PaddleArrays
 from yolotiny.formats.programs import pir_ops
@@ -101,6 +101,14 @@ def _best_class_only(ops: PaddleOperations, scores: PaddleTensor) -> PaddleTenso
     return scores - scores * is_below
 
 
+def _above_class_scores(ops: PaddleOperations, scores: PaddleTensor, settings: Settings) -> PaddleTensor:
+    """Set each score to zero that does not exceed its class's threshold."""
+    block = ops.paddle.static.default_main_program().global_block()
+    floors = ops.paddle.assign(settings.floors, block.create_var(name=CLASS_SCORES_CONSTANT, dtype="float32"))
+    # Both are from 0 to 1, so this rounds up to 1 for a score above its threshold, and is 0 for any other.
+    return scores * ops.operator(ops.paddle.ceil, "ceil", ops.functional.relu(scores - floors))
+
+
 def add_suppression(
     ops: PaddleOperations, settings: Settings, boxes: PaddleTensor, scores: PaddleTensor
 ) -> list[PaddleTensor]:
@@ -108,13 +116,15 @@ def add_suppression(
     paddle = ops.paddle
     if not settings.multilabel:
         scores = _best_class_only(ops, scores)
+    if settings.class_scores:
+        scores = _above_class_scores(ops, scores, settings)
     inputs = {"BBoxes": boxes, "Scores": paddle.transpose(scores, [0, 2, 1])}
     block = paddle.static.default_main_program().global_block()
     outputs = {
         slot: block.create_var(name=f"nms_{slot}", dtype=dtype)
         for slot, dtype in (("Out", "float32"), ("Index", "int32"), ("NmsRoisNum", "int32"))
     }
-    limits = {"score_threshold": settings.score, "nms_threshold": settings.nms, "keep_top_k": settings.max_boxes}
+    limits = {"score_threshold": settings.lowest_score, "nms_threshold": settings.nms, "keep_top_k": settings.max_boxes}
     # `normalized` only stops the operator from adding a pixel to each side.
     fixed = {"background_label": -1, "nms_top_k": -1, "nms_eta": 1.0, "normalized": True}
     block.append_op(type="multiclass_nms3", inputs=inputs, outputs=outputs, attrs={**limits, **fixed})

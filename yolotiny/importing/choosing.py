@@ -14,6 +14,7 @@ from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
 from yolotiny.importing.traces import Trace
+from yolotiny.model.class_names import ClassScoresLike
 from yolotiny.model.heads import FORMULAS
 from yolotiny.model.heads.anchors import anchors_and_masks
 from yolotiny.model.network import Network
@@ -74,6 +75,7 @@ class Choices:
     formula: str | None = None
     padding: int | None = None
     multilabel: bool | None = None
+    class_score: ClassScoresLike | None = None
 
     def _normalization(self) -> Normalization | None:
         if self.mean is None and self.std is None:
@@ -160,6 +162,10 @@ class _Chosen:
                 self.stated = replace(self.stated, **{name: value})
                 self.origins[name] = origin
                 self.files[name] = file
+
+    def withdraw(self, name: str) -> None:
+        self.stated = replace(self.stated, **{name: None})
+        self.origins.pop(name, None)
 
     def keep_assumed(self, names: Iterable[str], offered: PartialSettings) -> None:
         """What was only assumed when a file of ours was written is still only assumed."""
@@ -249,6 +255,11 @@ def choose_settings(
     labels_file = str(choices.labels) if isinstance(choices.labels, str | os.PathLike) else ""
     given = choices.stated()
     chosen.offer(given, Origin.GIVEN, labels_file)
+    if given.score is not None:
+        # One score that is given is for every class, also for those that had their own.
+        chosen.withdraw("class_score")
+    if choices.class_score:
+        chosen.origins["class_score"] = Origin.GIVEN
     if (count := len(chosen.stated.labels or ())) != network.classes:
         if labels_matter:
             raise _wrong_label_count(
@@ -282,7 +293,8 @@ def choose_settings(
         multilabel=final.multilabel is not False,
         family=final.family,
         license=final.license,
-    )
+        class_scores=final.class_score or (),
+    ).with_class_scores(choices.class_score)
     if known:
         _warn_against_published(known, settings, checkpoint.path)
     if kind := binding.architecture.nms_kind:

@@ -37,6 +37,7 @@ class PartialSettings:
     multilabel: bool | None = None
     family: str | None = None
     license: str | None = None
+    class_score: tuple[float, ...] | None = None
 
 
 def parse_size(size: SizeLike) -> tuple[int, int]:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from yolotiny.errors import at_least, fraction
+import numpy as np
+
+from yolotiny.errors import YolotinyError, at_least, fraction
 from yolotiny.model.blocks import Part, Weights
+from yolotiny.model.class_names import ClassScoresLike, parse_class_scores, spell_class_scores
 from yolotiny.model.layers import NORM_EPSILON, Conv
 from yolotiny.model.network import Network
 from yolotiny.model.partial_settings import PartialSettings, spell_anchors, spell_masks, spell_numbers
@@ -48,16 +51,30 @@ class Settings:
     # What the model is, such as YOLOv8, and the licence that its file stated.
     family: str | None = field(default=None, compare=False)
     license: str | None = field(default=None, compare=False)
+    # A confidence threshold for each class, in place of `score`. Empty where all have that.
+    class_scores: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         self.network.check_size(*self.size)
         fraction("score", self.score)
         fraction("nms", self.nms)
         at_least("max_boxes", self.max_boxes, 1)
+        if len(self.class_scores) not in (0, len(self.labels)):
+            raise YolotinyError(f"{len(self.labels)} classes cannot have {len(self.class_scores)} thresholds.")
 
     @property
     def size(self) -> tuple[int, int]:
         return self.preprocessing.width, self.preprocessing.height
+
+    @property
+    def floors(self) -> np.ndarray:
+        """The confidence threshold of each class."""
+        return np.array(self.class_scores or [self.score] * len(self.labels), np.float32)
+
+    @property
+    def lowest_score(self) -> float:
+        """The score below which no class is reported."""
+        return min(self.class_scores, default=self.score)
 
     @property
     def same_object_iou(self) -> float:
@@ -74,7 +91,7 @@ class Settings:
         return replace(self, preprocessing=replace(self.preprocessing, **changes))
 
     def with_thresholds(self, score: float | None, nms: float | None, max_boxes: int | None) -> "Settings":
-        """Return these settings with each threshold that is not None changed."""
+        """Return these settings with each threshold that is not None changed. A `score` is for every class."""
         if score is None and nms is None and max_boxes is None:
             return self
         return replace(
@@ -82,7 +99,16 @@ class Settings:
             score=self.score if score is None else score,
             nms=self.nms if nms is None else nms,
             max_boxes=self.max_boxes if max_boxes is None else max_boxes,
+            class_scores=self.class_scores if score is None else (),
         )
+
+    def with_class_scores(self, given: ClassScoresLike | None) -> "Settings":
+        """Return these settings with a confidence threshold of their own for some classes."""
+        if not given:
+            return self
+        chosen = parse_class_scores(given, self.labels)
+        before = self.class_scores or [self.score] * len(self.labels)
+        return replace(self, class_scores=tuple(chosen.get(place, score) for place, score in enumerate(before)))
 
     def stated(self) -> PartialSettings:
         """Return every setting, as a source of settings for another freeze."""
@@ -105,6 +131,7 @@ class Settings:
             multilabel=self.multilabel if self._is_notable("multilabel") else None,
             family=self.family,
             license=self.license,
+            class_score=self.class_scores or None,
         )
 
     @property
@@ -120,6 +147,8 @@ class Settings:
             normalization = {"mean": spell_numbers(steps.normalize.mean), "std": spell_numbers(steps.normalize.std)}
         network = self.network
         anchors = {"anchors": spell_anchors(network.anchors), "masks": spell_masks(network.masks)}
+        own_scores = {place: score for place, score in enumerate(self.class_scores) if score != self.score}
+        class_scores = {"class_score": ",".join(spell_class_scores(own_scores, self.labels))} if own_scores else {}
         rare = {"padding": str(steps.padding), "multilabel": "yes" if self.multilabel else "no"}
         return {
             "size": f"{steps.width}x{steps.height}",
@@ -130,6 +159,7 @@ class Settings:
             "resize": steps.resize.value,
             "interpolation": steps.interpolation.value,
             "score": f"{self.score:g}",
+            **class_scores,
             "nms": f"{self.nms:g}",
             **{name: value for name, value in rare.items() if every or self._is_notable(name)},
         }

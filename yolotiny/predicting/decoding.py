@@ -17,8 +17,8 @@ def suppress_overlaps(
 ) -> ScoredBoxes:
     """Apply the rules for each class, then NMS, then the limit on boxes. `placement` is where the image lies."""
     boxes, scores, class_ids = found
-    if rules.floors is not None:
-        wanted = scores > rules.floors[class_ids]
+    if (floors := rules.floors_under(settings)) is not None:
+        wanted = scores > floors[class_ids]
         boxes, scores, class_ids = boxes[wanted], scores[wanted], class_ids[wanted]
     if settings.clip_before_nms:
         boxes = placement.clipped(boxes)
@@ -36,7 +36,8 @@ def decode_cells(
 
 def decode_heads(outputs: Sequence[np.ndarray], settings: Settings, size: tuple[int, int]) -> ScoredBoxes:
     """Turn the raw heads of an image that fills a canvas of this size into final boxes."""
-    return decode_cells(settings.network.decoder.cells(outputs, settings.score), settings, Placement(0, 0, *size))
+    cells = settings.network.decoder.cells(outputs, settings.lowest_score)
+    return decode_cells(cells, settings, Placement(0, 0, *size))
 
 
 def labelled(found: ScoredBoxes, settings: Settings, width: int, height: int) -> Detections:

@@ -52,7 +52,7 @@ class RawResult:
         return cls([head[0] for head in run(steps.to_input(canvas[None]))], framing)
 
     def detections(self, settings: Settings) -> Detections:
-        return self.framing.detections(settings.network.decoder.cells(self.heads, settings.score), settings)
+        return self.framing.detections(settings.network.decoder.cells(self.heads, settings.lowest_score), settings)
 
 
 def detect_with(run: RunNetwork, image: ImageLike, settings: Settings) -> Detections:

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.errors import YolotinyError, at_least
-from yolotiny.predicting.class_rules import ClassesLike, ClassScoresLike
+from yolotiny.model.class_names import ClassesLike, ClassScoresLike
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.query import Query

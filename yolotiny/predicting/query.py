@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from yolotiny.model.class_names import ClassesLike, ClassScoresLike
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.class_rules import ANY_CLASS, ClassesLike, ClassRules, ClassScoresLike, class_rules
+from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules, class_rules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.tiles import check_tile, detect_tiled

@@ -27,6 +27,7 @@ from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.normalization import Inference, infer_normalization
+from yolotiny.model.class_names import ClassScoresLike
 from yolotiny.model.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
 from yolotiny.model.settings import Model, Origin
 from yolotiny.support.extras import require_installed
@@ -165,6 +166,7 @@ def freeze(
     formula: str | None = None,
     padding: int | None = None,
     multilabel: bool | None = None,
+    class_score: ClassScoresLike | None = None,
 ) -> dict[str, Any]:
     """Make a proven bundle at `out` and return its manifest, or raise YolotinyError and leave `out` as it was.
 
@@ -187,6 +189,7 @@ def freeze(
         formula,
         padding,
         multilabel,
+        class_score,
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     return manifest_to_plain(freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest)

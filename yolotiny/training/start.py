@@ -89,5 +89,5 @@ def start_detector(
     origins = origins_after_training(settings, from_scratch=not loaded)
     if names:
         origins["labels"] = Origin.GIVEN
-    settings = replace(settings, network=network, labels=labels, origins=origins, read_from={})
+    settings = replace(settings, network=network, labels=labels, origins=origins, read_from={}, class_scores=())
     return settings, arrays | loaded, len(loaded) == len(arrays)

@@ -3,12 +3,12 @@
 import math
 import shutil
 import tempfile
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
 from yolotiny.bundle.reference import Case, Reference
 from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError
@@ -33,27 +33,45 @@ def revealing_score(case: Case, settings: Settings) -> float:
     return float(best[cut] + best[cut + 1]) / 2
 
 
-def _run_onnx(path: Path, score: float | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+def revealing(case: Case, settings: Settings) -> Settings:
+    """Return settings under which a case shows some boxes, and no rounding can change which."""
+    return settings.with_thresholds(max(revealing_score(case, settings), 1e-5), None, None)
+
+
+def _run_onnx(path: Path, lowered: Settings | None, pixels: np.ndarray) -> list[ScoredBoxes]:
     import onnx
 
     from yolotiny.backends.onnxruntime_backend import open_session
     from yolotiny.exporting.end_to_end import SCORE_CONSTANT
 
     model = onnx.load(path)
+    changed = {SCORE_CONSTANT: lowered.floors[:1], CLASS_SCORES_CONSTANT: lowered.floors} if lowered else {}
     for constant in model.graph.initializer:
-        if constant.name == SCORE_CONSTANT and score is not None:
-            constant.CopyFrom(onnx.numpy_helper.from_array(np.array([score], np.float32), SCORE_CONSTANT))
+        if constant.name in changed:
+            constant.CopyFrom(onnx.numpy_helper.from_array(changed[constant.name], constant.name))
     outputs = open_session(model.SerializeToString(), 1).run(None, {INPUT_NAME: pixels})
     return [(boxes[:count], scores[:count], ids[:count]) for boxes, scores, ids, count in zip(*outputs, strict=True)]
 
 
-def _run_paddle(path: Path, score: float | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+def _lower_thresholds(program: Any, lowered: Settings) -> None:
+    for op in program.blocks[0].ops:
+        holds_class_scores = any(CLASS_SCORES_CONSTANT in slot.arguments for slot in op.outputs)
+        for attribute in op.attrs:
+            if attribute.name in ("conf_thresh", "score_threshold"):
+                attribute.f = lowered.score
+            elif holds_class_scores:
+                # Paddle 2 lists a constant's values as floats, and Paddle 3 as scalars.
+                attribute.floats[:] = [lowered.score] * len(attribute.floats)
+                for scalar in attribute.scalars:
+                    scalar.r = lowered.score
+
+
+def _run_paddle(path: Path, lowered: Settings | None, pixels: np.ndarray) -> list[ScoredBoxes]:
     from yolotiny.support.paddle_runtime import open_predictor, parse_program, run_predictor
 
     program = parse_program(path.read_bytes())
-    for attribute in (attribute for op in program.blocks[0].ops for attribute in op.attrs):
-        if attribute.name in ("conf_thresh", "score_threshold") and score is not None:
-            attribute.f = score
+    if lowered:
+        _lower_thresholds(program, lowered)
     with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
         (copy := Path(scratch, path.name)).write_bytes(program.SerializeToString())
         shutil.copyfile(path.with_suffix(".pdiparams"), copy.with_suffix(".pdiparams"))
@@ -76,12 +94,11 @@ def check_end_to_end(path: Path, backend: BackendName, settings: Settings, refer
     """Prove that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
     run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
     compared = 0
-    lowered = [(case, max(revealing_score(case, settings), 1e-5)) for case in (reference.main, reference.second)]
-    for case, score in [(reference.second, None), *lowered]:
+    revealed = [(case, revealing(case, settings)) for case in (reference.main, reference.second)]
+    for case, lowered in [(reference.second, None), *revealed]:
         pixels = np.stack([settings.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
-        chosen = settings if score is None else replace(settings, score=score)
-        for row, found in enumerate(run(path, score, pixels)):
-            expected = decode_heads([head[row] for head in case.heads], chosen, case.size)
+        for row, found in enumerate(run(path, lowered, pixels)):
+            expected = decode_heads([head[row] for head in case.heads], lowered or settings, case.size)
             if wrong := unmatched_boxes(found, expected, [*case.size] * 2):
                 raise CheckFailedError(
                     f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."

@@ -22,7 +22,7 @@ from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
 from yolotiny.model.heads.cells import ScoredBoxes, passing_classes
 from yolotiny.model.preprocessing import Placement
-from yolotiny.model.settings import Model, Settings
+from yolotiny.model.settings import Settings
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
 from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.children import ChildFailedError, in_child
@@ -30,7 +30,7 @@ from yolotiny.support.extras import require_installed
 from yolotiny.support.images import save_image
 from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
 from yolotiny.verifying.checks import CheckRunner, require_that
-from yolotiny.verifying.end_to_end_checks import revealing_score, unmatched_boxes
+from yolotiny.verifying.end_to_end_checks import revealing, unmatched_boxes
 
 T = TypeVar("T")
 _SCRIPT_SECONDS = 600
@@ -57,7 +57,7 @@ def _final_boxes(outputs: Named, kind: Outputs, settings: Settings) -> ScoredBox
     if kind is Outputs.BOXES:
         count = int(outputs["counts"][-1])
         return outputs["boxes"][-1, :count], outputs["scores"][-1, :count], outputs["class_ids"][-1, :count]
-    cells, class_ids = passing_classes(outputs["scores"][-1], settings.score, settings.multilabel)
+    cells, class_ids = passing_classes(outputs["scores"][-1], settings.lowest_score, settings.multilabel)
     return suppress_overlaps(
         (outputs["boxes"][-1, cells], outputs["scores"][-1, cells, class_ids], class_ids),
         settings,
@@ -71,11 +71,6 @@ def _require_same_boxes(found: ScoredBoxes, expected: ScoredBoxes, settings: Set
     return len(expected[1])
 
 
-def revealing(model: Model, case: Case) -> Settings:
-    """Return settings under which a case shows some boxes, and no rounding can change which."""
-    return replace(model.settings, score=max(revealing_score(case, model.settings), 1e-5))
-
-
 def check_decoding(
     runtime: Runtime, path: Path, target: Target, request: ExportRequest
 ) -> tuple[int, np.ndarray, Named]:
@@ -84,7 +79,7 @@ def check_decoding(
     case = seeded_case(model, model.settings.size)
     tensor = input_steps(target, request).to_input(seeded_images(1, *model.settings.size)).repeat(request.batch, 0)
     outputs = in_runtime(runtime, path, run_file, tensor)
-    settings = model.settings if request.outputs is Outputs.BOXES else revealing(model, case)
+    settings = model.settings if request.outputs is Outputs.BOXES else revealing(case, model.settings)
     expected = decode_heads([head[0] for head in case.heads], settings, case.size)
     return (
         _require_same_boxes(_final_boxes(outputs, request.outputs, settings), expected, settings, path),
@@ -135,9 +130,8 @@ class ExportChecks(CheckRunner):
             self.compared = replace(self.compared, sample=tensor, outputs=outputs)
         if request.outputs is Outputs.BOXES:
             # The threshold is in the graph, and lets nothing of the seeded picture through.
-            lowered = replace(
-                request, model=replace(model, settings=revealing(model, seeded_case(model, model.settings.size)))
-            )
+            settings = revealing(seeded_case(model, model.settings.size), model.settings)
+            lowered = replace(request, model=replace(model, settings=settings))
             with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
                 count += check_decoding(runtime, self._twin(lowered, scratch), self.target, lowered)[0]
         return f"{count} boxes equal the reference's"
@@ -177,9 +171,9 @@ class ExportChecks(CheckRunner):
             outputs = in_runtime(self.target.runtimes[0], self.folder / self.target.file, run_file, tensor)
             heads = [outputs[name][:1] for name in model.network.head_names]
             case = Case(case.image, [head.transpose(0, 3, 1, 2) if is_nhwc else head for head in heads])
-        settings = model.settings if request.outputs is Outputs.BOXES else revealing(model, case)
+        settings = model.settings if request.outputs is Outputs.BOXES else revealing(case, model.settings)
         expected = detect_with(lambda _: case.heads, pixels, settings)
-        found = self._printed(pixels, settings.score)
+        found = self._printed(pixels, settings.lowest_score)
         if request.number_format is NumberFormat.FP32:
             count = _require_same_boxes(
                 found, (expected.boxes, expected.scores, expected.class_ids), settings, RUN_SCRIPT

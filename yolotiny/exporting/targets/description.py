@@ -105,7 +105,12 @@ def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: 
         "output_kind": request.outputs,
         "outputs": heads,
         "labels": settings.labels,
-        "thresholds": {"score": settings.score, "nms": settings.nms, "max_boxes": settings.max_boxes},
+        "thresholds": {
+            "score": settings.score,
+            "nms": settings.nms,
+            "max_boxes": settings.max_boxes,
+            "class_scores": settings.class_scores,
+        },
         "clip_before_nms": settings.clip_before_nms,
         "multilabel": settings.multilabel,
         "family": settings.family,
@@ -180,4 +185,5 @@ def differing_entries(folder: Path, target: Target, request: ExportRequest) -> l
         fresh["outputs"] = [{key: head.get(key) for key in _FORMAT_1_HEAD} for head in fresh["outputs"]]
     # Folders from before this setting reported every class of a box.
     stored.setdefault("multilabel", True)
+    stored["thresholds"].setdefault("class_scores", [])
     return [key for key in _SETTING_KEYS if stored[key] != fresh[key]]

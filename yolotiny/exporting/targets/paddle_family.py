@@ -106,7 +106,7 @@ def _infer_cfg(settings: Settings) -> str:
     }
     content = {
         "mode": "paddle",
-        "draw_threshold": settings.score,
+        "draw_threshold": settings.lowest_score,
         "metric": "COCO",
         "use_dynamic_shape": False,
         "arch": "YOLO",
