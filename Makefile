@@ -71,5 +71,5 @@ fuzz: .venv/.dev
 
 .venv-gpu/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --editable ".[cuda,dali,eval]" pytest hypothesis httpx psutil
+	.venv-gpu/bin/pip install --quiet --editable ".[cuda,dali]" pytest hypothesis httpx psutil
 	touch $@

@@ -63,7 +63,7 @@ def ap50(model, samples, pixels):
         return [np.nan_to_num(head) for head in session.run(None, {"image": image})]
 
     found = [detect_with(run, image, settings) for image in pixels]
-    return scoring.score(samples, found, len(settings.labels)).ap50
+    return scoring.score(samples, found, settings.labels).ap50
 
 
 def refused(model, paths=()):

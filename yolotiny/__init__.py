@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from yolotiny.importing.survey import read_checkpoint
     from yolotiny.predicting.detections import Detections
     from yolotiny.predicting.predictor import Predictor
+    from yolotiny.tasks.compare import compare
     from yolotiny.tasks.diagnose import diagnose
     from yolotiny.tasks.evaluate import evaluate
     from yolotiny.tasks.export import export_model
@@ -23,6 +24,7 @@ __all__ = [
     "Detections",
     "Predictor",
     "YolotinyError",
+    "compare",
     "diagnose",
     "evaluate",
     "export_model",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Detections": "predicting.detections",
     "Predictor": "predicting.predictor",
+    "compare": "tasks.compare",
     "diagnose": "tasks.diagnose",
     "evaluate": "tasks.evaluate",
     "export_model": "tasks.export",

@@ -2,8 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import cv2
@@ -14,6 +15,7 @@ from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Runtime
+from yolotiny.model.heads.anchors import Anchors
 from yolotiny.support.extras import require
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.paddle_runtime import let_crashes_end_the_process, open_predictor, run_named
@@ -28,6 +30,10 @@ class ModelFile(ABC):
     input: Port
     # The lowest precision in which it stores its weights.
     number_format = NumberFormat.FP32
+    # The real values that a quantizer on its input covers, if it has one.
+    quantized_range: tuple[float, float] | None = None
+    # For each raw head that a last layer of the file decodes: that layer's anchors, and its input pixels for a cell.
+    decoded_with: Mapping[str, tuple[Anchors, float]] = MappingProxyType({})
 
     @abstractmethod
     def run(self, tensor: np.ndarray) -> Named:
@@ -44,6 +50,22 @@ def _only(inputs: Sequence[Any]) -> Any:
     return inputs[0]
 
 
+def _range_of(dtype: Any, scale: float, zero_point: int) -> tuple[float, float]:
+    levels = np.iinfo(dtype)
+    return (levels.min - zero_point) * scale, (levels.max - zero_point) * scale
+
+
+def _first_onnx_quantizer(graph: Any, name: str) -> tuple[float, float] | None:
+    from onnx import TensorProto, numpy_helper
+
+    stored = {one.name: one for one in graph.initializer if one.data_location != TensorProto.EXTERNAL}
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] == name and len(stored.keys() & node.input[1:]) == 2:
+            scale, zero_point = (numpy_helper.to_array(stored[one]).ravel()[0] for one in node.input[1:])
+            return _range_of(zero_point.dtype, float(scale), int(zero_point)) if zero_point.dtype.kind in "iu" else None
+    return None
+
+
 class _OnnxRuntimeFile(ModelFile):
     def __init__(self, path: Path) -> None:
         import onnx
@@ -57,6 +79,7 @@ class _OnnxRuntimeFile(ModelFile):
         self.number_format = _lowest(
             is_quantised, any(one.data_type == onnx.TensorProto.FLOAT16 for one in graph.initializer)
         )
+        self.quantized_range = _first_onnx_quantizer(graph, port.name)
 
     def run(self, tensor: np.ndarray) -> Named:
         names = [output.name for output in self._session.get_outputs()]
@@ -94,11 +117,33 @@ class _OpenVinoFile(ModelFile):
             if node.get_type_name() == "Constant"
         }
         self.number_format = _lowest(is_quantised, "f16" in types)
+        for reader in (one.get_node() for one in port.get_target_inputs()):
+            limits = [one.get_node() for one in reader.input_values()[1:3]]
+            if reader.get_type_name() == "FakeQuantize" and all(one.get_type_name() == "Constant" for one in limits):
+                self.quantized_range = float(limits[0].data.min()), float(limits[1].data.max())
         self._model = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def run(self, tensor: np.ndarray) -> Named:
         results = self._model(tensor).items()
         return {_output_name(port, place): value for place, (port, value) in enumerate(results)}
+
+
+def _ncnn_detection_layer(text: str) -> dict[str, tuple[Anchors, float]]:
+    """Read the layer in which ncnn's Darknet converter ends a model: the blobs that it decodes, and by what."""
+    line = re.search(r"^Yolov3DetectionOutput\s.*", text, re.MULTILINE)
+    if line is None:
+        return {}
+    _, _, inputs, outputs, *rest = line[0].split()
+    blobs = rest[: int(inputs)]
+    lists = {}
+    for key, _, listed in (entry.partition("=") for entry in rest[int(inputs) + int(outputs) :]):
+        values = [float(value) for value in listed.split(",") if value]
+        # In the older spelling, a list has a key of -23300 less its number, and starts with its length.
+        lists[-23300 - int(key) if int(key) < 0 else int(key)] = values[1:] if int(key) < 0 else values
+    sides, mask, scales = lists[4], lists[5], lists[6]
+    anchors = [(sides[2 * int(slot)], sides[2 * int(slot) + 1]) for slot in mask]
+    count = len(anchors) // len(blobs)
+    return {blob: (tuple(anchors[place * count :][:count]), scales[place]) for place, blob in enumerate(blobs)}
 
 
 class _NcnnFile(ModelFile):
@@ -116,11 +161,14 @@ class _NcnnFile(ModelFile):
         self.input = Port(_only(net.input_names()), shape, "float32")
         is_quantised = re.search(r"^Convolution.* 8=[1-9]", text, re.MULTILINE) is not None
         self.number_format = _lowest(is_quantised, weights.read_bytes().startswith(_NCNN_HALF_TAG))
+        self.decoded_with = _ncnn_detection_layer(text)
+        # That layer gives nothing where nothing is found, so the heads before it are read.
+        self._outputs = list(self.decoded_with or net.output_names())
 
     def run(self, tensor: np.ndarray) -> Named:
         with self._net.create_extractor() as extractor:
             extractor.input(self.input.name, self._ncnn.Mat(tensor[0]).clone())
-            return {name: np.array(extractor.extract(name)[1])[None] for name in self._net.output_names()}
+            return {name: np.array(extractor.extract(name)[1])[None] for name in self._outputs}
 
 
 class _LiteRtFile(ModelFile):
@@ -136,6 +184,8 @@ class _LiteRtFile(ModelFile):
         self.number_format = _lowest(
             bool(types & {"int8", "uint8"} - {self.input.dtype}) or bool(self.input.scale), "float16" in types
         )
+        if self.input.scale:
+            self.quantized_range = _range_of(port["dtype"], self.input.scale, self.input.zero_point)
 
     def run(self, tensor: np.ndarray) -> Named:
         self._model.set_tensor(self._port["index"], tensor)

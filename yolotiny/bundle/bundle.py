@@ -17,7 +17,7 @@ from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of,
 from yolotiny.formats.onnx_files import OnnxFile, onnx_problem, read_onnx
 from yolotiny.formats.tensor_files import RECORD_KEY
 from yolotiny.model.settings import Model, Settings
-from yolotiny.support.files import PathLike, read_bytes
+from yolotiny.support.files import PathLike, read_bytes, sha256
 
 RESTORE = "Copy the bundle again, or freeze it again."
 MAX_MANIFEST_BYTES = 16 << 20
@@ -41,6 +41,11 @@ class Bundle:
     @property
     def settings(self) -> Settings:
         return self.manifest.settings
+
+    @property
+    def weights_sha256(self) -> str:
+        """A hash of the parameters alone, which stays when only settings or files change."""
+        return sha256("".join(entry.sha256 for entry in self.manifest.tensors).encode())
 
     def locate(self, name: str) -> Path:
         """Return the path of one of its files."""

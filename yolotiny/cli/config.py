@@ -5,12 +5,15 @@ import glob
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from yolotiny.cli.flags import option
 from yolotiny.errors import YolotinyError, gist
+
+if TYPE_CHECKING:
+    from yolotiny.tasks.deploy import Project
 
 _COMMANDS = ("freeze", "verify")
 # These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
@@ -66,34 +69,67 @@ def _require_known(path: str, key: str, known: Mapping[str, Any], where: str) ->
         raise YolotinyError(f"{path} has the unknown key {key!r}{where}. The nearest flag is {nearest!r}.")
 
 
-def _defaults(path: str, command: str) -> dict[str, object]:
-    """Read the values for one command. A key outside any table goes to each command that has that flag."""
+def _values(path: str) -> dict[str, dict[str, object]]:
+    """Read each command's values, by their flags. A key outside any table goes to each command that has that flag."""
     content = _read(path)
     flags = {name: _flags(name) for name in _COMMANDS}
-    values = {}
+    values: dict[str, dict[str, object]] = {name: {} for name in _COMMANDS}
     for key, value in content.items():
         if not (key in _COMMANDS and isinstance(value, dict)):
             key = key.replace("_", "-")
             _require_known(path, key, flags["freeze"] | flags["verify"], "")
-            values[key] = value
+            for table in (name for name in _COMMANDS if key in flags[name]):
+                values[table][key] = value
     for table in _COMMANDS:
         for key, value in content.get(table, {}).items():
             key = key.replace("_", "-")
             _require_known(path, key, flags[table], f" in [{table}]")
-            if table == command:
-                values[key] = value
-    own = flags[command]
-    return {own[key].name: _spelled(key, value, own[key], path) for key, value in values.items() if key in own}
+            values[table][key] = value
+    if not any(values.values()):
+        raise YolotinyError(f"{path} sets nothing. Write a [freeze] or a [verify] table, or leave out --config.")
+    return values
 
 
-def _option(command: str) -> Any:
-    def load(context: typer.Context, path: str | None) -> None:
+def _defaults(path: str, command: str) -> dict[str, object]:
+    """Return the values for one command, by its parameters' names."""
+    values = _values(path)
+    if command == "verify" and "bundle" not in values["verify"] and "out" in values["freeze"]:
+        values["verify"]["bundle"] = values["freeze"]["out"]
+    own = _flags(command)
+    defaults = {own[key].name: _spelled(key, value, own[key], path) for key, value in values[command].items()}
+    if command == "verify" and "weights" in values["freeze"]:
+        defaults.setdefault("bundle", _flags("freeze")["out"].default)
+    return defaults
+
+
+def read_project(path: str) -> "Project":
+    """Read what a workflow needs to know of a config file."""
+    from yolotiny.tasks.deploy import Project
+
+    verify = {key: str(value) for key, value in _defaults(path, "verify").items()}
+    freeze = _defaults(path, "freeze")
+    return Project(
+        Path(path),
+        freezes="weights" in freeze,
+        writes_onnx=any(freeze.get(flag) for flag in ("onnx", "onnx_only", "end_to_end")),
+        names_backends="require" in verify,
+        has_candidate="candidate" in verify,
+        junit=verify.get("junit"),
+        markdown=verify.get("markdown"),
+    )
+
+
+def _option(command: str, text: str = "A TOML file with this project's flags. Those typed here win.") -> Any:
+    def load(context: typer.Context, path: str | None) -> str | None:
         if path is not None:
             context.default_map = _defaults(path, command)
+        return path
 
-    text = "A TOML file with this project's flags. Those typed here win."
     return option("--config", "FILE", text, callback=load, is_eager=True)
 
 
 FreezeConfig = Annotated[str | None, _option("freeze")]
 VerifyConfig = Annotated[str | None, _option("verify")]
+DeployConfig = Annotated[
+    str | None, _option("verify", "For github-actions: the TOML file that the workflow runs. By default yolotiny.toml.")
+]

@@ -1,20 +1,27 @@
+import os
 from typing import Annotated
 
 from yolotiny.cli import flags
+from yolotiny.cli.config import DeployConfig, read_project
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json
+
+_USUAL_CONFIG = "yolotiny.toml"
 
 
 def command(
     bundle: flags.Bundle,
     target: Annotated[str, option("--target", "NAME", "github-actions, docker, triton or ray-serve.")],
     out: Annotated[str, option("--out", "DIR", "A new or empty folder to write to.")],
+    config: DeployConfig = None,
     as_json: flags.Json = False,
 ) -> None:
     """Verify a bundle, and write what a deployment target needs."""
     from yolotiny.tasks.deploy import deploy
 
-    written, next_step = deploy(bundle, target, out)
+    if config is None and target.strip().lower() == "github-actions" and os.path.isfile(_USUAL_CONFIG):
+        config = _USUAL_CONFIG
+    written, next_step = deploy(bundle, target, out, read_project(config) if config else None)
     if as_json:
         print_json({"written": written, "next": next_step})
     else:

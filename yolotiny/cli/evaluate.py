@@ -1,4 +1,6 @@
+import shlex
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from yolotiny.cli import flags
@@ -7,17 +9,18 @@ from yolotiny.cli.output import figure, print_json, table
 from yolotiny.errors import some
 
 if TYPE_CHECKING:
-    from yolotiny.tasks.evaluate import ClassFigures, Confusion, Point
+    from yolotiny.tasks.evaluate import ClassFigures, Confusion, Evaluation, Point
 
 
 def _row(label: str, figures: "ClassFigures") -> list[object]:
     shipped = figures["at_threshold"]
     best = figures["best_threshold"]
-    values: list[float | None] = [None] * 7
+    values: list[float | None] = [None] * 8
     if shipped and best:
         values = [
             figures["ap"],
             figures["ap50"],
+            shipped["score"],
             shipped["precision"],
             shipped["recall"],
             shipped["f1"],
@@ -27,9 +30,12 @@ def _row(label: str, figures: "ClassFigures") -> list[object]:
     return [label, figures["boxes"], *map(figure, values)]
 
 
+def _shares(point: "Point") -> str:
+    return f"precision {point['precision']:.3f}, recall {point['recall']:.3f}, F1 {point['f1']:.3f}"
+
+
 def _point(words: str, point: "Point") -> str:
-    figures = f"precision {point['precision']:.3f}, recall {point['recall']:.3f}, F1 {point['f1']:.3f}"
-    return f"{words} {point['score']:.3g}: {figures}"
+    return f"{words} {point['score']:.3g}: {_shares(point)}"
 
 
 def _confusions(confusion: "Confusion") -> list[str]:
@@ -44,21 +50,39 @@ def _confusions(confusion: "Confusion") -> list[str]:
     return [text for _, text in sorted(pairs, reverse=True)]
 
 
+def _shipped_line(result: "Evaluation", is_asked: bool) -> str:
+    point = result.at_threshold
+    scores = {figures["at_threshold"]["score"] for figures in result.per_class.values() if figures["at_threshold"]}
+    if scores - {point["score"]}:
+        return f"At each class's threshold: {_shares(point)}"
+    is_bundles = not is_asked and result.backend != "stored"
+    return _point("At the bundle's score of" if is_bundles else "At a confidence threshold of", point)
+
+
 def command(
-    bundle: flags.Bundle,
+    bundle: flags.Detector,
     data: flags.RequiredData,
     images: flags.DataImages = None,
     split: flags.Split = None,
-    score: Annotated[float, option("--score", "X", "Count boxes that score above this.")] = 0.005,
+    score: Annotated[float, option("--score", "X", "For AP, count boxes that score above this.")] = 0.005,
     nms: flags.Nms = None,
     max_boxes: Annotated[int, option("--max-boxes", "N", "The most boxes to count for an image.")] = 100,
-    report: Annotated[str | None, option("--report", "HTML", "Write a page with curves and the worst images.")] = None,
+    threshold: Annotated[
+        float | None, option("--threshold", "X", "Give each class's figures at this confidence threshold.")
+    ] = None,
+    for_recall: Annotated[
+        float | None, option("--for-recall", "X", "Find each class's confidence threshold for this recall.")
+    ] = None,
+    report: Annotated[str | None, option("--report", "HTML", "Write a report to sign, as one page.")] = None,
+    outcomes: Annotated[
+        str | None, option("--outcomes", "CSV", "Write a row for each true box and each detection.")
+    ] = None,
     backend: flags.Backend = "auto",
     device: flags.Device = "auto",
     precision: flags.Precision = "auto",
     as_json: flags.Json = False,
 ) -> None:
-    """Measure AP, precision and recall on labelled pictures, and find the best score."""
+    """Measure AP, precision and recall on labelled images, choose thresholds, and find suspect labels."""
     from yolotiny.support.text import printable
     from yolotiny.tasks.evaluate import evaluate
 
@@ -74,16 +98,26 @@ def command(
         nms=nms,
         max_boxes=max_boxes,
         report=report,
+        outcomes=outcomes,
+        threshold=threshold,
+        for_recall=for_recall,
     )
     if as_json:
         print_json(asdict(result))
         return
-    header = ("class", "boxes", "AP", "AP50", "precision", "recall", "F1", "best score", "F1 there")
+    header = ("class", "boxes", "AP", "AP50", "threshold", "precision", "recall", "F1", "best score", "F1 there")
     print(table(header, (_row(*entry) for entry in result.per_class.items()), right=range(1, len(header))))
     if confused := _confusions(result.confusion):
         print(printable(f"Most often confused: {some(confused, 3)}"))
-    print(_point("At the bundle's score of", result.at_threshold))
+    if suspects := [f"{Path(one['image']).name} ({one['kind']})" for one in result.suspect_labels]:
+        print(printable(f"Suspect labels, which --report shows: {some(suspects, 3)}"))
+    print(_shipped_line(result, is_asked=threshold is not None))
     print(_point("The best F1 is at a score of", result.best_threshold))
     print(
         f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({result.backend}, {result.precision})"
     )
+    low, high = result.ap50_interval
+    print(f"The 95% interval of AP50 is {low:.3f} to {high:.3f}.")
+    if result.class_scores:
+        words = [word for entry in result.class_scores for word in ("--class-score", entry)]
+        print(printable(f"To ship these thresholds, freeze with: {shlex.join(words)}"))

@@ -14,7 +14,7 @@ Batch = Annotated[int, option("--batch", "N", "The fixed batch size.")]
 Opset = Annotated[int | None, option("--opset", "N", "For onnx: 11 to 21; by default 13.")]
 Outputs = Annotated[str | None, option("--outputs", "KIND", "heads, decoded or boxes: how much is in the graph.")]
 Precision = Annotated[str, option("--precision", "NAME", "fp32, fp16, or int8, which needs pictures.", _LOWER)]
-MaxDrop = Annotated[float, option("--max-drop", "X", "The AP50 that a lower precision may lose.", _LOWER)]
+MaxDrop = Annotated[float, option("--max-drop", "X", "The AP50 that it may lose against the bundle.", _LOWER)]
 
 
 def command(
@@ -30,6 +30,7 @@ def command(
     data: flags.Data = None,
     split: flags.Split = None,
     max_drop: MaxDrop = 0.01,
+    max_ap_drop: flags.MaxApDrop = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write the model for a device, and prove that very file in the device's runtime."""
@@ -48,6 +49,7 @@ def command(
         data=data,
         split=split,
         max_drop=max_drop,
+        max_ap_drop=max_ap_drop,
     )
     if as_json:
         print_json(asdict(exported))

@@ -15,6 +15,9 @@ RUNNING = "Where it runs"
 
 Json = Annotated[bool, option("--json", None, "Print JSON alone on standard output.")]
 Bundle = Annotated[str, Argument(metavar="BUNDLE", help="A bundle folder, or its model.onnx.")]
+Runnable = Annotated[str, Argument(metavar="MODEL", help="A bundle, its model.onnx, or an export folder.")]
+ANY_DETECTOR = "A bundle, an export folder, or stored detections: JSON lines, COCO results or YOLO text files."
+Detector = Annotated[str, Argument(metavar="DETECTOR", help=ANY_DETECTOR)]
 Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint in any supported format, or a bundle.")]
 
 _ARCH = (
@@ -59,4 +62,7 @@ Images = Annotated[
     str | None, option("--images", "DIR", "The pictures: those of --data, or unlabelled ones without it.")
 ]
 DataImages = Annotated[str | None, option("--images", "DIR", "Where the pictures of --data are, if not beside it.")]
+MaxApDrop = Annotated[
+    float | None, option("--max-ap-drop", "X", "The AP that it may lose; by default 0.05, or twice --max-drop if more.")
+]
 Split = Annotated[str | None, option("--split", "NAME", "A split of --data, such as test.")]

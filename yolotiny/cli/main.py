@@ -12,6 +12,7 @@ import typer
 from yolotiny import __version__
 from yolotiny.cli import (
     bench,
+    compare,
     convert,
     deploy,
     diagnose,
@@ -78,6 +79,7 @@ def build_app() -> typer.Typer:
     app.command("convert", rich_help_panel=_FREEZE)(convert.command)
     app.command("verify", rich_help_panel=_CHECK)(verify.command)
     app.command("eval", rich_help_panel=_CHECK)(evaluate.command)
+    app.command("compare", rich_help_panel=_CHECK)(compare.command)
     app.command("diagnose", rich_help_panel=_CHECK)(diagnose.command)
     app.command("predict", rich_help_panel=_RUN, cls=predict.Command)(predict.command)
     app.command("optimize", rich_help_panel=_RUN)(optimize.command)

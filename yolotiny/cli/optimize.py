@@ -12,6 +12,7 @@ def command(
     images: flags.Images = None,
     split: flags.Split = None,
     max_drop: Annotated[float, option("--max-drop", "X", "The AP50 that a faster choice may lose.")] = 0.01,
+    max_ap_drop: flags.MaxApDrop = None,
     backend: flags.Backend = "auto",
     device: flags.Device = "cpu",
     as_json: flags.Json = False,
@@ -19,7 +20,16 @@ def command(
     """Try lower precisions, trimmed padding and reduced decoding, and keep in the bundle those that stay accurate."""
     from yolotiny.tasks.optimize import optimize
 
-    trials = optimize(bundle, data=data, images=images, split=split, max_drop=max_drop, backend=backend, device=device)
+    trials = optimize(
+        bundle,
+        data=data,
+        images=images,
+        split=split,
+        max_drop=max_drop,
+        max_ap_drop=max_ap_drop,
+        backend=backend,
+        device=device,
+    )
     if as_json:
         print_json([asdict(trial) for trial in trials])
         return

@@ -51,7 +51,7 @@ def _show(row: "Row", as_json: bool, listed: bool) -> None:
 
 
 def command(
-    bundle: flags.Bundle,
+    bundle: flags.Runnable,
     sources: Annotated[
         list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N, stream URLs or demo.")
     ],
@@ -93,13 +93,13 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Detect objects in images, videos or a camera."""
-    from yolotiny.bundle.bundle import open_bundle
     from yolotiny.predicting.engine import EngineChoices
+    from yolotiny.predicting.opening import open_runnable
     from yolotiny.predicting.query import Query
     from yolotiny.tasks.predict import Job, local_rows
 
     prepare_to_predict()
-    opened = open_bundle(bundle).require_sealed()
+    opened = open_runnable(bundle)
     query = Query.of(opened.settings, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
     if ray and out and not formats:

@@ -21,6 +21,7 @@ def command(
     split: flags.Split = None,
     val_split: ValSplit = None,
     max_drop: MaxDrop = 0.01,
+    max_ap_drop: flags.MaxApDrop = None,
     minutes: Minutes = 12.0,
     as_json: flags.Json = False,
 ) -> None:
@@ -28,7 +29,15 @@ def command(
     from yolotiny.tasks.slim import slim
 
     result = slim(
-        bundle, out, data=data, images=images, split=split, val_split=val_split, max_drop=max_drop, minutes=minutes
+        bundle,
+        out,
+        data=data,
+        images=images,
+        split=split,
+        val_split=val_split,
+        max_drop=max_drop,
+        max_ap_drop=max_ap_drop,
+        minutes=minutes,
     )
     if as_json:
         print_json(asdict(result))

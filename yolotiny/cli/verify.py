@@ -18,10 +18,16 @@ def command(
         str | None, option("--weights", "PATH", "The checkpoint that it must equal bit for bit.", _GATES)
     ] = None,
     data: flags.Data = None,
-    images: flags.DataImages = None,
+    images: flags.Images = None,
     split: flags.Split = None,
     min_ap50: Annotated[
         float | None, option("--min-ap50", "X", "The least AP50 on --data, from 0 to 1.", _GATES)
+    ] = None,
+    min_ap: Annotated[
+        float | None, option("--min-ap", "X", "The least AP, which also asks for tight boxes.", _GATES)
+    ] = None,
+    min_class_recall: Annotated[
+        float | None, option("--min-class-recall", "X", "The least recall of every class.", _GATES)
     ] = None,
     min_recall: Annotated[
         float | None, option("--min-recall", "X", "The least recall at the bundle's own score.", _GATES)
@@ -34,13 +40,14 @@ def command(
         option("--candidate", "PATH", "An export folder or a converted file that must be this model.", _GATES),
     ] = None,
     baseline: Annotated[
-        str | None, option("--baseline", "BUNDLE", "A bundle that it must not fall behind.", _GATES)
+        str | None, option("--baseline", "PATH", "A bundle or another detector that it must not fall behind.", _GATES)
     ] = None,
     max_drop: Annotated[
-        float, option("--max-drop", "X", "The AP50 and the F1 that it may lose against --baseline.", _GATES)
+        float, option("--max-drop", "X", "The AP50 that it may lose to --baseline, or --candidate to it.", _GATES)
     ] = 0.01,
+    max_ap_drop: flags.MaxApDrop = None,
     max_class_drop: Annotated[
-        float | None, option("--max-class-drop", "X", "The same for any one class; by default 0.1.", _GATES)
+        float | None, option("--max-class-drop", "X", "The AP50 that any one class may lose; by default 0.1.", _GATES)
     ] = None,
     max_size_mb: Annotated[
         float | None, option("--max-size-mb", "MB", "The most that one model may weigh.", _GATES)
@@ -84,6 +91,9 @@ def command(
         min_precision=min_precision,
         max_class_drop=max_class_drop,
         candidate=candidate,
+        min_ap=min_ap,
+        min_class_recall=min_class_recall,
+        max_ap_drop=max_ap_drop,
     )
     if junit:
         write_file(junit, report.to_junit())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.bundle.bundle import Bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
 from yolotiny.predicting.engine import Engine, EngineChoices
@@ -53,6 +54,8 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
 
     The rows come back to this process, which alone writes them: Ray hands over each once, even after a retry.
     """
+    if not isinstance(job.model, Bundle):
+        raise YolotinyError(f"{job.model.path} is an export folder, and --ray takes a bundle. Leave out --ray for it.")
     if video := next((source for source in job.sources if not source.is_image), None):
         raise YolotinyError(
             f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it."
@@ -83,7 +86,7 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         log.info("Using %d Ray actors on %s.", size, device)
         # Pickled, the reference pins the bundle in Ray's store, where a restarted actor finds it again.
-        files = ray.cloudpickle.dumps(ray.put(pack(job.bundle)))
+        files = ray.cloudpickle.dumps(ray.put(pack(job.model)))
         results = data.from_items(items, override_num_blocks=tasks).map_batches(
             Detector,
             fn_constructor_args=(
@@ -99,7 +102,7 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         try:
             for entry in results.iter_rows():
                 if "refusal" in (row := json.loads(entry["row"])):
-                    raise YolotinyError(f"A Ray actor cannot run {job.bundle.path}: {row['refusal']}")
+                    raise YolotinyError(f"A Ray actor cannot run {job.model.path}: {row['refusal']}")
                 yield row
         except ray.exceptions.RayError as error:
             raise YolotinyError(

@@ -13,7 +13,7 @@ MAX_ANNOTATION_BYTES = 1 << 30
 MAX_CLASS_ID = 65535
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Mark:
     """One box: x1, y1, x2, y2, and its class by name or by number."""
 
@@ -37,6 +37,7 @@ class Entry:
     relative: bool = False
     # The file to blame for it.
     file: Path | None = None
+    coco_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Annotations:
     classes: ClassList | None = None
     # What the reader left out, in words.
     notes: list[str] = field(default_factory=list)
+    # For a COCO file, each class's category id.
+    coco_ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -112,9 +115,14 @@ def local_path(text: str) -> Path:
     return Path(text.strip().strip('"').replace("\\", "/"))
 
 
+def children(folder: Path) -> dict[str, str]:
+    """Return the names in a folder, by their lower case."""
+    return {name.lower(): name for name in sorted(os.listdir(folder), reverse=True)} if folder.is_dir() else {}
+
+
 def child(folder: Path, *names: str) -> Path | None:
     """Return the first of `names` that is in `folder`, in any letter case."""
-    present = {name.lower(): name for name in sorted(os.listdir(folder), reverse=True)} if folder.is_dir() else {}
+    present = children(folder)
     return next((folder / present[name.lower()] for name in names if name.lower() in present), None)
 
 

@@ -1,5 +1,6 @@
 """COCO JSON, as COCO itself, Roboflow, CVAT and Label Studio write it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,17 @@ from yolotiny.errors import YolotinyError, gist, some
 from yolotiny.support.labels import coco_classes
 from yolotiny.support.text import clean_name
 
+# COCO's own 80 classes have ids up to 90.
+_OWN_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
-def _identity(value: Any) -> str:
+
+def usual_category_ids(labels: Sequence[str]) -> list[int]:
+    """Return the ids that classes have in COCO results, where no annotation file says: COCO's own, or 1 and up."""
+    is_coco = len(labels) == len(_OWN_IDS) and (labels[0], labels[-1]) == ("person", "toothbrush")
+    return _OWN_IDS if is_coco else list(range(1, len(labels) + 1))
+
+
+def spell_id(value: Any) -> str:
     """Spell an id so that 1, 1.0 and "1" are the same."""
     return str(value).removesuffix(".0")
 
@@ -20,17 +30,17 @@ def _mark(annotation: Any, label: int) -> Mark:
 
 
 def _read(content: Any, path: Path) -> Annotations:
-    names = {_identity(category["id"]): category["name"] for category in content["categories"]}
+    names = {spell_id(category["id"]): category["name"] for category in content["categories"]}
     if any(name is None or not clean_name(str(name)) for name in names.values()):
         raise ValueError("a category has no name")
     categories = coco_classes(content, path)
-    classes = {_identity(category["id"]): place for place, category in enumerate(categories)}
-    marks: dict[str, list[Mark]] = {_identity(image["id"]): [] for image in content["images"]}
+    classes = {spell_id(category["id"]): place for place, category in enumerate(categories)}
+    marks: dict[str, list[Mark]] = {spell_id(image["id"]): [] for image in content["images"]}
     if len(marks) < len(content["images"]) or len(names) < len(content["categories"]):
         raise ValueError("two images or two categories share an id")
     for annotation in content["annotations"]:
-        image = _identity(annotation["image_id"])
-        category = _identity(annotation["category_id"])
+        image = spell_id(annotation["image_id"])
+        category = spell_id(annotation["category_id"])
         if image not in marks or category not in classes:
             raise ValueError(
                 f"an annotation names image {image} and category {category}, and one of them is not listed"
@@ -45,8 +55,9 @@ def _read(content: Any, path: Path) -> Annotations:
         Entry(
             image["file_name"],
             bases,
-            marks[_identity(image["id"])],
+            marks[spell_id(image["id"])],
             stated_size(image.get("width"), image.get("height")),
+            coco_id=spell_id(image["id"]),
         )
         for image in content["images"]
     ]
@@ -56,6 +67,7 @@ def _read(content: Any, path: Path) -> Annotations:
         entries,
         ClassList(tuple(clean_name(str(category["name"])) for category in categories), path),
         [f"left out the category {some(parents)}, which is only a parent"] if parents else [],
+        tuple(classes),
     )
 
 

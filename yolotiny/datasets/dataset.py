@@ -21,6 +21,9 @@ class Sample:
     boxes: np.ndarray
     class_ids: np.ndarray
     ignored: np.ndarray
+    # Its upright width and height where reading it showed them, and its id in a COCO file.
+    size: tuple[float, float] | None = None
+    coco_id: str | None = None
 
     @classmethod
     def of(cls, path: Path, rows: Sequence[BoxRow]) -> "Sample":
@@ -28,7 +31,7 @@ class Sample:
         return cls(path, table[:, :4], table[:, 4].astype(int), table[:, 5] > 0)
 
     def only(self, keep: np.ndarray) -> "Sample":
-        return Sample(self.path, self.boxes[keep], self.class_ids[keep], self.ignored[keep])
+        return replace(self, boxes=self.boxes[keep], class_ids=self.class_ids[keep], ignored=self.ignored[keep])
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Dataset:
     names: tuple[str, ...] | None
     samples: tuple[Sample, ...]
     skipped_boxes: int = 0
+    # For a COCO file, each class's category id.
+    coco_ids: tuple[str, ...] = ()
+    # Once it is `matched`: for each class as the files number it, its number now, or -1.
+    places: tuple[int, ...] = ()
 
     @property
     def class_count(self) -> int:
@@ -57,11 +64,18 @@ class Dataset:
             log.warning(
                 "%s has no list of class names, so the model's order is assumed: %s.", self.source, some(labels)
             )
-            return replace(self, names=tuple(labels))
+            return replace(self, names=tuple(labels), places=tuple(range(self.class_count)))
         used = set(np.concatenate([[], *(sample.class_ids for sample in self.samples)]).tolist())
-        table = np.array(_match(self.names, labels, self.source, used), int)
-        renumbered = (replace(sample, class_ids=table[sample.class_ids]) for sample in self.samples)
-        return replace(self, names=tuple(labels), samples=tuple(one.only(one.class_ids >= 0) for one in renumbered))
+        return self.renumbered(_match(self.names, labels, self.source, used), labels)
+
+    def renumbered(self, places: Sequence[int], labels: Sequence[str]) -> "Dataset":
+        """Move each class to its place among `labels`, and leave out those whose place is -1."""
+        samples = self.samples
+        if list(places) != list(range(len(places))):
+            table = np.array(places, int)
+            moved = (replace(sample, class_ids=table[sample.class_ids]) for sample in samples)
+            samples = tuple(sample.only(sample.class_ids >= 0) for sample in moved)
+        return replace(self, names=tuple(labels), samples=samples, places=tuple(places))
 
 
 def name_key(name: str) -> str:

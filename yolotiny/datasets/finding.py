@@ -4,10 +4,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from yolotiny.datasets.annotations import Entry, Request, child, local_path
+from yolotiny.datasets.annotations import Entry, Request, children, local_path
 from yolotiny.errors import YolotinyError, some
 from yolotiny.support.images import IMAGE_SUFFIXES
 from yolotiny.support.text import clean_name
@@ -110,7 +110,11 @@ class Finder:
         ]
         # Where a folder was found as written, a namesake in another, such as another split's, is not the picture.
         homes = {path.parent: picture.parent for path, picture in zip(written, found, strict=True) if picture}
+        listed = cache(children)
         for place, path in enumerate(written):
-            if found[place] is None:
-                found[place] = child(homes[path.parent], path.name) if path.parent in homes else self._by_its_end(path)
+            if found[place] is None and path.parent in homes:
+                name = listed(homes[path.parent]).get(path.name.lower())
+                found[place] = homes[path.parent] / name if name else None
+            elif found[place] is None:
+                found[place] = self._by_its_end(path)
         return found

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.datasets.annotations import Entry
-from yolotiny.support.images import Header, read_image_header
+from yolotiny.support.images import Header
 
 # Two aspect ratios within this share of each other count as the same.
 _ASPECT_TOLERANCE = 0.02
@@ -59,14 +59,18 @@ def _is_stored_frame(size: tuple[float, float] | None, boxes: np.ndarray, header
     return fits_stored if fits_stored != fits_upright else None
 
 
-def boxes_on(picture: Path, entry: Entry, repairs: Repairs) -> np.ndarray:
-    """Return an entry's boxes [N, 4] in the upright picture's pixels, and note what that took."""
+def boxes_on(picture: Path, header: Header | None, entry: Entry, repairs: Repairs) -> np.ndarray:
+    """Return an entry's boxes [N, 4] in the upright picture's pixels, and note what that took.
+
+    Without the picture's header, they stay as they are written.
+    """
     written = np.array([mark.corners for mark in entry.marks], float).reshape(-1, 2, 2)
     if not len(written):
         return written.reshape(0, 4)
     repairs.swapped += [entry.file or picture] * int((written[:, 0] > written[:, 1]).any(1).sum())
     boxes = np.sort(written, 1).reshape(-1, 4)
-    header = read_image_header(picture)
+    if header is None:
+        return boxes
     upright = header.upright_size
     if entry.relative:
         return boxes * np.tile(upright, 2)

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.datasets.annotations import Annotations, Entry, NoSuchSplitError, Request, child, no_split, split_names
+from yolotiny.datasets.annotations import (
+    Annotations,
+    Entry,
+    NoSuchSplitError,
+    Request,
+    child,
+    local_path,
+    no_split,
+    split_names,
+)
 from yolotiny.datasets.class_lists import YAML_FILES
 from yolotiny.datasets.dataset import Dataset, Sample, name_key
 from yolotiny.datasets.descriptions import read_data_yaml, read_obj_data
@@ -15,10 +24,12 @@ from yolotiny.datasets.finding import Finder
 from yolotiny.datasets.frames import Repairs, boxes_on
 from yolotiny.datasets.json_files import read_json_file, read_json_folder
 from yolotiny.datasets.lists import read_list
+from yolotiny.datasets.prediction_folders import undrawn
 from yolotiny.datasets.voc import read_voc
 from yolotiny.datasets.yolo import read_yolo_folder
 from yolotiny.errors import YolotinyError, log, some
 from yolotiny.support.files import PathLike
+from yolotiny.support.images import read_image_header
 
 # Returns None for what is not in its format.
 _Reader = Callable[[Request], Annotations | None]
@@ -107,14 +118,16 @@ def _class_names(annotations: Annotations, source: PathLike) -> tuple[str, ...] 
     return (*listed, *sorted(name for name in named if name_key(name) not in keys)) or None
 
 
-def _pictures(request: Request, entries: Sequence[Entry]) -> list[Path]:
-    found = Finder(request).pictures_of(entries)
-    if missing := [entry.picture for entry, path in zip(entries, found, strict=True) if path is None]:
+def _pictures(request: Request, entries: Sequence[Entry], *, needed: bool) -> list[Path | None]:
+    """Find each entry's image. One that is not `needed` may be missing, unless its boxes are shares of it."""
+    found = undrawn(Finder(request).pictures_of(entries), entries, request.images)
+    absent = (entry for entry, path in zip(entries, found, strict=True) if path is None)
+    if missing := [entry.picture for entry in absent if needed or entry.relative]:
         raise YolotinyError(
             f"{request.path} names {len(missing)} images that are missing: {some(missing, 20)}. "
             "Restore them, or give their folder with --images."
         )
-    return [path for path in found if path]
+    return found
 
 
 def _say_what_was_read(dataset: Dataset, annotations: Annotations, repairs: Repairs) -> None:
@@ -148,7 +161,9 @@ def _say_what_was_read(dataset: Dataset, annotations: Annotations, repairs: Repa
         )
 
 
-def read_dataset(source: PathLike, images: PathLike | None = None, split: str | None = None) -> Dataset:
+def read_dataset(
+    source: PathLike, images: PathLike | None = None, split: str | None = None, *, needs_images: bool = True
+) -> Dataset:
     """Read a data set in any supported format, with every box in its upright picture's pixels."""
     request = Request(Path(source), None if images is None else Path(images), split)
     annotations = _read_annotations(request)
@@ -158,20 +173,23 @@ def read_dataset(source: PathLike, images: PathLike | None = None, split: str | 
     repairs = Repairs()
     samples = []
     skipped = 0
-    for entry, picture in zip(annotations.entries, _pictures(request, annotations.entries), strict=True):
-        boxes = boxes_on(picture, entry, repairs)
+    pictures = _pictures(request, annotations.entries, needed=needs_images)
+    for entry, found in zip(annotations.entries, pictures, strict=True):
+        picture = found or local_path(entry.picture)
+        header = read_image_header(found) if found and entry.marks else None
+        boxes = boxes_on(picture, header, entry, repairs)
         labels = (mark.label for mark in entry.marks)
         class_ids = [
             label if isinstance(label, int) else exact.get(label, numbers[name_key(label)]) for label in labels
         ]
-        sample = Sample(
-            picture, boxes, np.array(class_ids, int), np.array([mark.ignored for mark in entry.marks], bool)
-        )
+        ignored = np.array([mark.ignored for mark in entry.marks], bool)
+        size = header.upright_size if header else None if found else entry.size
+        sample = Sample(picture, boxes, np.array(class_ids, int), ignored, size, entry.coco_id)
         has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         skipped += int((~has_area).sum())
         samples.append(sample.only(has_area))
     if not any(len(sample.boxes) for sample in samples):
         raise YolotinyError(f"{source} holds no labelled boxes. Check the path and the split.")
-    dataset = Dataset(str(source), names, tuple(samples), skipped)
+    dataset = Dataset(str(source), names, tuple(samples), skipped, annotations.coco_ids)
     _say_what_was_read(dataset, annotations, repairs)
     return dataset

@@ -22,13 +22,13 @@ from yolotiny.errors import YolotinyError
 from yolotiny.support.images import list_images
 
 # A value in a label file is a share of a side. Some tools leave boxes a little outside the picture.
-_LARGEST_SHARE = 2
+LARGEST_SHARE = 2
 
 
 def _mark(line: str) -> Mark:
     label, *rest = re.split(r"[\s,;]+", line)
     values = [number(value) for value in rest]
-    if max(values, default=0) > _LARGEST_SHARE:
+    if max(values, default=0) > LARGEST_SHARE:
         raise ValueError("its numbers are not shares")
     # A fifth number is a detection's score. Six or more are a polygon's points.
     if len(values) > 5:
@@ -80,8 +80,9 @@ def yolo_entry(picture: Path, labels: Path | None) -> Entry:
     return Entry(os.path.abspath(picture), (), yolo_marks(labels) if labels else [], relative=True)
 
 
-def _holds_boxes(path: Path) -> bool:
-    return re.match(r"\d+\s+[\d.]+\s", next(content_lines(path), (0, ""))[1]) is not None
+def holds_boxes(path: Path) -> bool:
+    """Say whether a text file starts like a label file."""
+    return re.match(r"\d+(\.0*)?[\s,;]+[\d.e-]+[\s,;]", next(content_lines(path), (0, ""))[1]) is not None
 
 
 def _folders(request: Request) -> tuple[Path, Path] | None:
@@ -115,7 +116,7 @@ def read_yolo_folder(request: Request) -> Annotations | None:
     ]
     used = {path for _, path in pairs if path}
     orphans = [
-        stem for stem, path in files.items() if path not in used and path.absolute() not in used and _holds_boxes(path)
+        stem for stem, path in files.items() if path not in used and path.absolute() not in used and holds_boxes(path)
     ]
     if not used and not orphans:
         return None

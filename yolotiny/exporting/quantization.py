@@ -26,17 +26,33 @@ def _make_activations_unsigned(model: onnx.ModelProto) -> None:
     del model.graph.value_info[:]
 
 
+def quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
+    """Say whether a convolution's own result has a range for each channel, which ONNX Runtime cannot run."""
+    results = {node.output[0] for node in model.graph.node if node.op_type == "Conv"}
+    lists = {tensor.name for tensor in model.graph.initializer if np.prod(tensor.dims) > 1}
+    quantizers = (node for node in model.graph.node if node.op_type == "QuantizeLinear")
+    return any(node.input[0] in results and node.input[1] in lists for node in quantizers)
+
+
 def quantize(
-    model: Model, calibration: Sequence[Path], *, full_range: bool, opset: int = OPSET, in_float: Sequence[str] = ()
+    model: Model,
+    calibration: Sequence[Path],
+    *,
+    full_range: bool,
+    opset: int = OPSET,
+    in_float: Sequence[str] = (),
+    per_tensor: bool = False,
 ) -> onnx.ModelProto:
     """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
 
     Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
-    The blocks named `in_float` are left as they are.
+    The blocks named `in_float` are left as they are. With `per_tensor`, each activation has one range, even before a
+    depthwise convolution, which costs some accuracy.
     """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
     estimators = require("nncf.quantization.range_estimator", "Making an int8 model")
+    parameters = require("nncf.quantization.advanced_parameters", "Making an int8 model")
     steps = model.settings.preprocessing
 
     def as_input(image: Path) -> dict[str, np.ndarray]:
@@ -48,6 +64,7 @@ def quantize(
         activations_range_estimator_params=estimators.RangeEstimatorParametersSet.MINMAX,
         # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
         disable_bias_correction=True,
+        activations_quantization_params=parameters.QuantizationParameters(per_channel=False) if per_tensor else None,
     )
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):

@@ -10,6 +10,9 @@ import numpy as np
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
+from yolotiny.measuring.data_fit import likely_classes
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.tables import FoundBoxes
 from yolotiny.model.partial_settings import parse_anchors
 from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
 from yolotiny.model.settings import Settings
@@ -128,9 +131,14 @@ class GuessEvaluator:
         found = (run.detections(settings) for run in self._runs[steps])
         return [replace(one, class_ids=meaning[one.class_ids]) for one in found]
 
+    def likely_classes(self, guess: Guess) -> list[int]:
+        """Pair each class that a guess detects with the true class that its boxes most often lie on."""
+        found = FoundBoxes.of(self.detections(guess))
+        return likely_classes(Outcomes.of(self.samples, guess.settings.labels, found))
+
     def merit(self, found: list[Detections], part: slice = slice(None)) -> float:
         """Return the mean of AP, which rewards tight boxes, and AP50, which rewards finding them at all."""
-        scores = scoring.score(self.samples[part], found[part], len(self.engine.settings.labels))
+        scores = scoring.score(self.samples[part], found[part], self.engine.settings.labels)
         return (scores.ap + scores.ap50) / 2
 
     def beyond_noise(self, before: list[Detections], after: list[Detections]) -> bool:

@@ -1,7 +1,7 @@
 """The pictures on which a smaller or faster model is made, and the others on which it is judged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from yolotiny.datasets.dataset import Sample
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError
-from yolotiny.measuring.accuracy import agreement_score, as_truth, detect_all, for_scoring
+from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.predicting.engine import Engine
-from yolotiny.support.extras import require_installed
+from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike
 from yolotiny.support.images import find_images
+from yolotiny.support.progress import track
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100
@@ -37,24 +38,36 @@ class ImageSet:
 
     @classmethod
     def read(
-        cls, labels: Sequence[str], data: PathLike | None, images: PathLike | None, split: str | None, purpose: str
+        cls,
+        labels: Sequence[str],
+        data: PathLike | None,
+        images: PathLike | None,
+        split: str | None,
+        purpose: str,
+        fewest: int = FEWEST_IMAGES,
     ) -> "ImageSet":
         if data is None and images is None:
             raise YolotinyError(f"{purpose} needs pictures to judge by. Give --data, or unlabelled ones with --images.")
-        require_installed("faster_coco_eval", "Measuring accuracy")
         if data is None:
             samples: Sequence[Sample] = [Sample.of(path, []) for path in find_images(images or "")]
         else:
             samples = read_dataset(data, images, split).matched(labels).samples
-        if len(samples) < FEWEST_IMAGES:
+        if len(samples) < fewest:
             raise YolotinyError(
-                f"{data or images} has {len(samples)} images. Give at least {FEWEST_IMAGES}; a few hundred are better."
+                f"{data or images} has {len(samples)} images. Give at least {fewest}; a few hundred are better."
             )
         return cls(str(data or images), samples, labelled=data is not None)
 
     @property
     def paths(self) -> list[Path]:
         return [sample.path for sample in self.samples]
+
+    def absolute(self) -> "ImageSet":
+        """Return the same images under paths that a child process finds too."""
+        return replace(self, samples=[replace(sample, path=sample.path.absolute()) for sample in self.samples])
+
+    def at_most(self, count: int = _MOST_JUDGED) -> "ImageSet":
+        return replace(self, samples=evenly_spaced(self.samples, count))
 
     def part(self, places: Sequence[int]) -> "ImageSet":
         return ImageSet(self.source, [self.samples[place] for place in places], self.labelled)
@@ -63,7 +76,7 @@ class ImageSet:
         """Return the labelled samples, or else what `engine` detects, standing in for labels."""
         if self.labelled:
             return self.samples
-        found = detect_all(engine, self.paths, for_scoring(engine.settings), "Running the original")
+        found = track(engine.stream(self.paths, for_scoring(engine.settings)), "Running the original", len(self.paths))
         return as_truth(self.paths, found, agreement_score(engine.settings))
 
     def judged_by(self, standard: str) -> str:

@@ -1,19 +1,16 @@
-"""How a model does at one threshold: its precision, recall and F1, and what it confuses with what.
+"""How a detector does at a confidence threshold: its precision, recall and F1, and what it confuses with what."""
 
-A detection is right if it overlaps a true box of its class by an IoU of 0.5 or more, and no better one took that box.
-"""
-
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.boxes import iou
-from yolotiny.datasets.dataset import Sample
-from yolotiny.predicting.detections import Detections
+from yolotiny.measuring.matching import NO_BOX, match
+from yolotiny.measuring.outcomes import Outcomes
 
-_LEAST_IOU = 0.5
-_NO_BOX = -1
+# Runtimes agree on a score to about this, so a threshold keeps that far from the detection that it is chosen for.
+_SCORE_ROOM = 1e-4
+_THRESHOLD_DECIMALS = 3
 
 
 @dataclass(frozen=True)
@@ -25,90 +22,73 @@ class OperatingPoint:
     recall: float
     f1: float
 
-
-def pair_up(sample: Sample, found: Detections, *, any_class: bool = False) -> np.ndarray:
-    """Give each detection, best first, the true box that it takes, or -1. Ignored regions take any number."""
-    overlaps = iou(found.boxes[:, None], sample.boxes)
-    if sample.ignored.any():
-        # As in COCO, a detection inside a crowd counts as lying on it.
-        corners = np.maximum(found.boxes[:, None, :2], sample.boxes[:, :2])
-        shared = (np.minimum(found.boxes[:, None, 2:], sample.boxes[:, 2:]) - corners).clip(0).prod(2)
-        areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
-        overlaps = np.where(sample.ignored, shared / np.maximum(areas[:, None], 1e-9), overlaps)
-    same_class = found.class_ids[:, None] == sample.class_ids
-    usable = (overlaps >= _LEAST_IOU) & (same_class | any_class)
-    # A counted box comes before an ignored one.
-    merit = np.where(usable, overlaps + 2 * ~sample.ignored, 0)
-    pairs = np.full(len(found), _NO_BOX)
-    # Boxes of the right class are paired first, so that the confusion matrix's diagonal holds all that are right.
-    for choices in (merit * same_class, merit) if any_class else (merit,):
-        for place in np.flatnonzero(choices.any(1) & (pairs == _NO_BOX)):
-            free = choices[place] * (sample.ignored | ~np.isin(np.arange(len(sample.boxes)), pairs))
-            if free.any():
-                pairs[place] = free.argmax()
-    return pairs
-
-
-def mistakes(sample: Sample, found: Detections) -> tuple[int, int]:
-    """Count the true boxes that were missed, and the detections that are false."""
-    pairs = pair_up(sample, found)
-    missed = np.setdiff1d(np.flatnonzero(~sample.ignored), pairs)
-    return len(missed), int((pairs == _NO_BOX).sum())
+    @classmethod
+    def of(cls, score: float, hits: int, detections: int, true_boxes: int) -> "OperatingPoint":
+        """A figure with nothing to count is 0."""
+        return cls(
+            score, hits / max(detections, 1), hits / max(true_boxes, 1), 2 * hits / max(detections + true_boxes, 1)
+        )
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """Every detection in a data set, best first, with whether it is right; and the classes of the true boxes."""
+class Ranking:
+    """The detections that count, best first, with whether each is right."""
 
     scores: np.ndarray
-    class_ids: np.ndarray
     right: np.ndarray
-    true_class_ids: np.ndarray
+    true_boxes: int
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], found: Sequence[Detections]) -> "Outcomes":
-        rows = []
-        for sample, one in zip(samples, found, strict=True):
-            pairs = pair_up(sample, one)
-            counted = ~np.append(sample.ignored, False)[pairs]
-            rows.append((one.scores[counted], one.class_ids[counted], pairs[counted] != _NO_BOX))
-        scores, class_ids, right = (np.concatenate(column) for column in zip(*rows, strict=True))
-        order = np.argsort(-scores, kind="stable")
-        truth = np.concatenate([sample.class_ids[~sample.ignored] for sample in samples])
-        return cls(scores[order], class_ids[order], right[order], truth)
-
-    def of_class(self, class_id: int) -> "Outcomes":
-        own = self.class_ids == class_id
-        truth = self.true_class_ids[self.true_class_ids == class_id]
-        return Outcomes(self.scores[own], self.class_ids[own], self.right[own], truth)
+    def of(cls, outcomes: Outcomes, class_id: int | None = None) -> "Ranking":
+        """Rank one class, or all together."""
+        if class_id is None:
+            rows = np.argsort(-outcomes.found.scores, kind="stable")
+            true_boxes = outcomes.box_counts.sum()
+        else:
+            rows = outcomes.ranked_by_class[class_id]
+            true_boxes = outcomes.box_counts[class_id]
+        rows = rows[outcomes.is_hit[rows] | outcomes.is_false[rows]]
+        return cls(outcomes.found.scores[rows], outcomes.is_hit[rows], int(true_boxes))
 
     def at(self, score: float) -> OperatingPoint:
-        """Return the figures for the detections above `score`. One with nothing to count is 0."""
+        """Return the figures for the detections above `score`."""
         right = self.right[self.scores > score]
-        hits = int(right.sum())
-        truths = len(self.true_class_ids)
-        return OperatingPoint(
-            score, hits / max(len(right), 1), hits / max(truths, 1), 2 * hits / max(len(right) + truths, 1)
-        )
+        return OperatingPoint.of(score, int(right.sum()), len(right), self.true_boxes)
 
     def best(self, lowest: float) -> OperatingPoint:
         """Return the point with the best F1. Its score lies midway between two detections, and above `lowest`."""
-        if not self.right.any():
+        # F1 only rises at a hit. No threshold can part two detections with the same score, so ties come along.
+        hit_scores = self.scores[self.right]
+        if not len(hit_scores):
             return self.at(lowest)
-        following = np.append(self.scores[1:], lowest).astype(float)
-        f1 = 2 * np.cumsum(self.right) / (np.arange(1, len(self.scores) + 1) + len(self.true_class_ids))
-        # No threshold can part two detections with the same score.
-        last = int(np.argmax(np.where(self.scores > following, f1, 0)))
-        return self.at((float(self.scores[last]) + float(following[last])) / 2)
+        counts = np.searchsorted(-self.scores, -hit_scores, "right")
+        hits = np.searchsorted(-hit_scores, -hit_scores, "right")
+        count = int(counts[np.argmax(hits / (counts + self.true_boxes))])
+        following = self.scores[count] if count < len(self.scores) else lowest
+        return self.at((float(self.scores[count - 1]) + float(following)) / 2)
+
+    def for_recall(self, recall: float) -> OperatingPoint | None:
+        """Return the point with the highest round threshold that reaches a recall, or None if none does."""
+        hit_scores = self.scores[self.right]
+        needed = max(1, math.ceil(recall * self.true_boxes - 1e-9))
+        if needed > len(hit_scores):
+            return None
+        scale = 10**_THRESHOLD_DECIMALS
+        return self.at(max(0, math.floor((float(hit_scores[needed - 1]) - _SCORE_ROOM) * scale)) / scale)
 
 
-def confusion_matrix(samples: Sequence[Sample], found: Sequence[Detections], classes: int) -> np.ndarray:
+def confusion_matrix(outcomes: Outcomes) -> np.ndarray:
     """Count boxes by true class (rows) and detected class (columns). The last of each stands for none."""
-    counts = np.zeros((classes + 1, classes + 1), int)
-    for sample, one in zip(samples, found, strict=True):
-        pairs = pair_up(sample, one, any_class=True)
-        counted = ~np.append(sample.ignored, False)[pairs]
-        np.add.at(counts, (np.append(sample.class_ids, classes)[pairs][counted], one.class_ids[counted]), 1)
-        missed = np.setdiff1d(np.flatnonzero(~sample.ignored), pairs)
-        np.add.at(counts[:, classes], sample.class_ids[missed], 1)
+    none = len(outcomes.labels)
+    counts = np.zeros((none + 1, none + 1), int)
+    hit_classes = outcomes.found.class_ids[outcomes.is_hit]
+    np.add.at(counts, (hit_classes, hit_classes), 1)
+    # What found no partner in its own class may find one in another.
+    found = outcomes.found[outcomes.is_false]
+    truth = outcomes.truth[outcomes.finders == NO_BOX]
+    partners = match(found, truth, any_class=True).partners
+    counted = ~np.append(truth.ignored, False)[partners]
+    np.add.at(counts, (np.append(truth.class_ids, none)[partners][counted], found.class_ids[counted]), 1)
+    missed = np.setdiff1d(np.flatnonzero(~truth.ignored), partners)
+    np.add.at(counts[:, none], truth.class_ids[missed], 1)
     return counts

@@ -1,75 +1,103 @@
-"""COCO average precision, by faster-coco-eval."""
+"""COCO's average precision, read from a table of outcomes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from yolotiny.datasets.dataset import Sample
+from yolotiny.measuring.matching import IOU_LEVELS
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.tables import FoundBoxes
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.extras import require
 
 EVAL_SCORE = 0.005
 EVAL_MAX_BOXES = 100
-# One box, as COCO's JSON has it.
-_Entry = dict[str, object]
+# COCO averages the precision at these recalls.
+RECALLS = np.linspace(0, 1, 101)
+_VALUES_AT_ONCE = 1_000_000
+
+
+class _RankedClass:
+    """One class's detections, best first. Its methods take `weights`, [draws, images]: how often each image counts."""
+
+    def __init__(self, outcomes: Outcomes, class_id: int) -> None:
+        rows = outcomes.ranked_by_class[class_id]
+        truth = outcomes.truth
+        self.images = outcomes.found.images[rows]
+        self._true_images = truth.images[(truth.class_ids == class_id) & ~truth.ignored]
+        # Most detections are false at every level, and only their number matters.
+        self._matched = np.flatnonzero(outcomes.matches.hits[rows] | outcomes.matches.excused[rows])
+        self._hits = outcomes.matches.hits[rows[self._matched]]
+        self._excused = outcomes.matches.excused[rows[self._matched]]
+
+    def curves(self, weights: np.ndarray, levels: int) -> np.ndarray:
+        """Return the best precision at or beyond each of RECALLS, as [draws, levels, recalls]. NaN without a box."""
+        true_counts = weights.take(self._true_images, 1).sum(1)
+        all_weights = weights.take(self.images, 1)
+        so_far = all_weights.cumsum(1, dtype=np.int32).take(self._matched, 1)
+        matched_weights = all_weights.take(self._matched, 1)
+        result = np.full((len(weights), levels, len(RECALLS)), np.nan)
+        for level in range(levels):
+            hits, excused = ((matched_weights * (bits >> level & 1)).cumsum(1) for bits in (self._hits, self._excused))
+            precision = hits / np.maximum(so_far - excused.astype(int), 1)
+            # A recall that is never reached has the precision 0, which the added column gives.
+            best_from_here = np.maximum.accumulate(np.pad(precision, [(0, 0), (0, 1)])[:, ::-1], 1)[:, ::-1]
+            for draw in np.flatnonzero(true_counts):
+                result[draw, level] = best_from_here[draw, (hits[draw] / true_counts[draw]).searchsorted(RECALLS)]
+        return result
+
+
+def average_precisions(outcomes: Outcomes, weights: np.ndarray, levels: int = len(IOU_LEVELS)) -> np.ndarray:
+    """Return AP as [draws, classes, IoU levels], where each draw counts each image as often as `weights` say.
+
+    It is NaN for a class that has no true box in a draw.
+    """
+    result = np.full((len(weights), len(outcomes.labels), levels), np.nan)
+    for class_id in np.flatnonzero(outcomes.box_counts).tolist():
+        ranked = _RankedClass(outcomes, class_id)
+        step = max(1, _VALUES_AT_ONCE // (len(ranked.images) + int(outcomes.box_counts[class_id])))
+        for start in range(0, len(weights), step):
+            result[start : start + step, class_id] = ranked.curves(weights[start : start + step], levels).mean(2)
+    return result
+
+
+def _each_image_once(outcomes: Outcomes) -> np.ndarray:
+    return np.ones((1, len(outcomes.samples)), np.uint8)
+
+
+def precision_curve(outcomes: Outcomes, class_id: int) -> np.ndarray:
+    """Return a class's precision at each of RECALLS. AP50 is the mean of this."""
+    return _RankedClass(outcomes, class_id).curves(_each_image_once(outcomes), 1)[0, 0]
+
+
+def mean_of_classes(values: np.ndarray) -> np.ndarray:
+    """Average along the last axis, over the classes that have a true box. NaN where none has."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, -1) / np.isfinite(values).sum(-1)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Precision as COCO samples it, from which AP and AP50 are means."""
+    """Each class's AP and AP50. They are NaN for a class with no true box."""
 
-    # Precision by IoU threshold (0.5 to 0.95), recall (0 to 1) and class; -1 for a class with no true box.
-    precision: np.ndarray
+    class_ap: np.ndarray
+    class_ap50: np.ndarray
 
-    def _mean(self, values: np.ndarray) -> float:
-        return float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
+    @classmethod
+    def of(cls, outcomes: Outcomes) -> "Scores":
+        by_level = average_precisions(outcomes, _each_image_once(outcomes))[0]
+        return cls(by_level.mean(1), by_level[:, 0])
 
     @property
     def ap(self) -> float:
-        return self._mean(self.precision)
+        return float(np.nan_to_num(mean_of_classes(self.class_ap)))
 
     @property
     def ap50(self) -> float:
-        return self._mean(self.precision[0])
-
-    def of_class(self, class_id: int) -> "Scores":
-        return Scores(self.precision[..., class_id : class_id + 1])
+        return float(np.nan_to_num(mean_of_classes(self.class_ap50)))
 
 
-def _entries(image: int, boxes: np.ndarray, class_ids: np.ndarray) -> list[_Entry]:
-    return [
-        {
-            "image_id": image,
-            "category_id": class_id + 1,
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "area": (x2 - x1) * (y2 - y1),
-        }
-        for (x1, y1, x2, y2), class_id in zip(boxes.tolist(), class_ids.tolist(), strict=True)
-    ]
-
-
-def score(samples: Sequence[Sample], found: Sequence[Detections], classes: int) -> Scores:
-    """Score each picture's detections against its true boxes."""
-    library = require("faster_coco_eval", "Measuring accuracy")
-    truths = []
-    guesses = []
-    for image, (sample, detections) in enumerate(zip(samples, found, strict=True), 1):
-        pairs = zip(_entries(image, sample.boxes, sample.class_ids), sample.ignored.tolist(), strict=True)
-        truths += [{**entry, "iscrowd": int(ignored)} for entry, ignored in pairs]
-        pairs = zip(_entries(image, detections.boxes, detections.class_ids), detections.scores.tolist(), strict=True)
-        guesses += [{**entry, "iscrowd": 0, "score": value} for entry, value in pairs]
-
-    def as_coco(entries: list[_Entry]) -> Any:
-        images, categories = ([{"id": number} for number in range(1, count + 1)] for count in (len(samples), classes))
-        annotations = [{**entry, "id": number} for number, entry in enumerate(entries, 1)]
-        return library.COCO({"images": images, "categories": categories, "annotations": annotations})
-
-    evaluator = library.COCOeval_faster(as_coco(truths), as_coco(guesses), "bbox", print_function=lambda *_: None)
-    evaluator.params.areaRng = [[0, 1e10]]
-    evaluator.params.areaRngLbl = ["all"]
-    evaluator.params.maxDets = [max([EVAL_MAX_BOXES, *map(len, found)])]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    return Scores(np.asarray(evaluator.eval["precision"])[..., 0, 0])
+def score(samples: Sequence[Sample], found: Sequence[Detections], labels: Sequence[str]) -> Scores:
+    """Score each image's detections against its true boxes."""
+    return Scores.of(Outcomes.of(samples, labels, FoundBoxes.of(found)))

@@ -17,6 +17,7 @@ from yolotiny.errors import YolotinyError, at_least
 from yolotiny.exporting.model_formats import formats_of
 from yolotiny.model.heads.cells import Cells
 from yolotiny.model.settings import Settings
+from yolotiny.predicting.box_engine import BoxEngine, RunsOn
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.gpu_decoding import gpu_decoder
@@ -57,7 +58,7 @@ def _runs(images: Iterable[ImageLike], workers: int) -> Iterator[Sequence[ImageL
         start += length
 
 
-class Engine:
+class Engine(BoxEngine):
     """A bundle, opened on its backends."""
 
     def __init__(self, bundle: Bundle, choices: EngineChoices, *, expects_many: bool = False) -> None:
@@ -78,6 +79,10 @@ class Engine:
         self._trim_to = self.settings.network.size_step if self.plan.precision.trim else 0
         is_reduced = choices.reduced_decode or self.plan.precision.reduced
         self._needed = self.settings.preprocessing.scaled_size if is_reduced else None
+
+    @property
+    def runs_on(self) -> RunsOn:
+        return RunsOn(self.plan.backend.value, self.plan.device, self.plan.precision)
 
     @property
     def workers(self) -> int:
@@ -125,7 +130,6 @@ class Engine:
     def detect(
         self, image: LoadedImage, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
-        """Detect in one image. With `streaming`, other threads are doing the same, and this one keeps to a core."""
         canvas, framing = self.fit(image)
         cells = self.cells(canvas, rules.lowest_score(settings), streaming=streaming)
         return framing.detections(cells, settings, rules)
@@ -133,9 +137,16 @@ class Engine:
     def stream(
         self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
     ) -> Generator[Detections, None, None]:
-        """Yield the detections of each image in order, with every core busy. A bad image raises in its turn."""
         decode = partial(Framing.detections, settings=settings, rules=rules)
         return self.stream_decoded(images, rules.lowest_score(settings), decode)
+
+    def stream_under(
+        self, images: Iterable[ImageLike], choices: Sequence[Settings]
+    ) -> Generator[list[Detections], None, None]:
+        def decode(framing: Framing, cells: Sequence[Cells]) -> list[Detections]:
+            return [framing.detections(cells, settings) for settings in choices]
+
+        return self.stream_decoded(images, min(settings.lowest_score for settings in choices), decode)
 
     def stream_decoded(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
         """Stream as `stream` does, but yield what `decode` makes of the rows that may reach `score`."""

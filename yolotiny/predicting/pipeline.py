@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.model.heads.cells import Cells
+from yolotiny.model.heads.cells import Cells, ScoredBoxes
 from yolotiny.model.preprocessing import Placement, Preprocessing
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
@@ -27,7 +27,11 @@ class Framing:
 
     def detections(self, cells: Sequence[Cells], settings: Settings, rules: ClassRules = ANY_CLASS) -> Detections:
         """Turn the network's answer for that canvas into boxes on the image."""
-        boxes, scores, class_ids = decode_cells(cells, settings, self.placement, rules)
+        return self.on_image(decode_cells(cells, settings, self.placement, rules), settings)
+
+    def on_image(self, found: ScoredBoxes, settings: Settings) -> Detections:
+        """Move final boxes from the canvas onto the image."""
+        boxes, scores, class_ids = found
         moved = self.placement.to_source(boxes, self.width, self.height)
         return labelled((moved, scores, class_ids), settings, self.width, self.height)
 

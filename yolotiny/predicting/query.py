@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from yolotiny.model.class_names import ClassesLike, ClassScoresLike
 from yolotiny.model.settings import Settings
+from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules, class_rules
 from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.tiles import check_tile, detect_tiled
 from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 
@@ -39,15 +39,15 @@ class Query:
         chosen = settings.with_thresholds(score, nms, max_boxes)
         return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
 
-    def load(self, engine: Engine, image: ImageLike) -> LoadedImage:
+    def load(self, engine: BoxEngine, image: ImageLike) -> LoadedImage:
         """Load a picture: in full if it is to be tiled."""
         return load_with_size(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
 
-    def detect(self, engine: Engine, picture: LoadedImage, *, streaming: bool = False) -> Detections:
+    def detect(self, engine: BoxEngine, picture: LoadedImage, *, streaming: bool = False) -> Detections:
         if self.tile:
             return detect_tiled(engine, picture, self.tile, self.settings, self.rules, self.max_boxes)
         return engine.detect(picture, self.settings, self.rules, streaming=streaming)
 
-    def workers(self, engine: Engine) -> int:
+    def workers(self, engine: BoxEngine) -> int:
         """Count the pictures to work on at once. One picture's tiles already keep every core busy."""
         return 1 if self.tile else engine.workers

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.records import settings_from_plain
 from yolotiny.bundle.versions import migrated, settings_record
+from yolotiny.datasets.prediction_folders import FRAMES, MARKER
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.opening import Runnable, weight_hashes
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results import (
     ResultFormat,
@@ -32,8 +33,6 @@ from yolotiny.support.images import ImageLike, load_image, save_image
 from yolotiny.support.labels import labels_text
 
 Rows = Generator[Row, None, None]
-# Marks a folder as ours, and says which model and thresholds filled it.
-_MARKER = ".yolotiny-predictions"
 
 
 @dataclass
@@ -58,7 +57,7 @@ class ResultFolder:
     formats: frozenset[ResultFormat]
     # The name of the files that hold a whole run, without a suffix.
     stem: str
-    bundle: Bundle
+    model: Runnable
     query: Query
 
     @property
@@ -68,14 +67,14 @@ class ResultFolder:
     def _marks(self) -> list[object]:
         """Return what, beside the settings, decides the results."""
         rules = self.query.rules
-        tensors = [entry.sha256[:8] for entry in self.bundle.manifest.tensors]
+        tensors = [one[:8] for one in weight_hashes(self.model)]
         if rules.floors is None and not rules.agnostic and not self.query.tile:
             return [tensors]
         return [tensors, None if rules.floors is None else str(rules.floors.tolist()), rules.agnostic, self.query.tile]
 
     def _was_filled_alike(self) -> bool:
         try:
-            record, *marks = json.loads((self.path / _MARKER).read_bytes())
+            record, *marks = json.loads((self.path / MARKER).read_bytes())
             # The first release recorded neither a version nor the origins.
             settings = settings_from_plain(migrated({"format_version": 1, **record, "origins": {}}, self.path))
         except MALFORMED:
@@ -85,7 +84,7 @@ class ResultFolder:
     def require_ours(self) -> None:
         """Refuse a folder that holds anything which `predict` did not put there."""
         path = self.path
-        if (path / _MARKER).is_file() or not path.exists():
+        if (path / MARKER).is_file() or not path.exists():
             return
         if not path.is_dir() or any(not name.startswith(".") for name in os.listdir(path)):
             raise YolotinyError(
@@ -125,7 +124,7 @@ class ResultFolder:
                 save_image(self.path / "crops" / portable_name(label) / f"{name}-{number}.jpg", crop)
 
     def _voc_frame(self, name: str) -> Path:
-        return self.path / "JPEGImages" / f"{name}.jpg"
+        return self.path / FRAMES / f"{name}.jpg"
 
     def _save_labels(self, source: InputSource, row: Row) -> None:
         name = _frame_name(source.name, row.get("frame"))
@@ -155,12 +154,12 @@ class ResultFolder:
     def record(self, rows: Rows, sources: Sequence[InputSource], *, resume: bool) -> Rows:
         """Pass the rows on, writing each as it comes. The whole-run formats follow at the end, or at Ctrl-C."""
         by_label = {source.label: source for source in sources}
-        if not (self.path / _MARKER).exists():
-            write_file(self.path / _MARKER, "")
+        if not (self.path / MARKER).exists():
+            write_file(self.path / MARKER, "")
         with closing(rows):
             # Earlier results stay until this run has proved that it can start.
             first = list(itertools.islice(rows, 1))
-            write_file(self.path / _MARKER, json.dumps([settings_record(self.query.settings), *self._marks()]))
+            write_file(self.path / MARKER, json.dumps([settings_record(self.query.settings), *self._marks()]))
             if self.formats & {ResultFormat.YOLO, ResultFormat.VOC}:
                 write_file(self.path / "classes.txt", labels_text(self.query.settings.labels))
             try:

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
 from yolotiny.support.files import replacing
@@ -35,8 +36,6 @@ class ResultFormat(StringEnum):
 
 # One row of `detections.csv` for each box.
 CSV_COLUMNS = ("source", "frame", "time", "width", "height", "label", "class_id", "score", "x1", "y1", "x2", "y2")
-# COCO's 80 classes have ids up to 90.
-_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _PARQUET_ROWS = 10_000
 
 
@@ -68,7 +67,7 @@ def yolo_text(row: Row) -> str:
 
 def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
     """Write COCO's result format, which pycocotools scores."""
-    is_coco = len(labels) == len(_COCO_IDS) and (labels[0], labels[-1]) == ("person", "toothbrush")
+    category_ids = usual_category_ids(labels)
     with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
         file.write("[")
         separator = "\n"
@@ -78,7 +77,7 @@ def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
                 x1, y1, x2, y2 = found["box"]
                 entry = {
                     "image_id": int(stem) if stem.isdecimal() else stem,
-                    "category_id": _COCO_IDS[found["class_id"]] if is_coco else found["class_id"] + 1,
+                    "category_id": category_ids[found["class_id"]],
                     "bbox": [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)],
                     "score": found["score"],
                 }

@@ -9,10 +9,10 @@ import numpy as np
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.model.heads.cells import ScoredBoxes
 from yolotiny.model.settings import Settings
+from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.class_rules import ClassRules
 from yolotiny.predicting.decoding import labelled
 from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.engine import Engine
 from yolotiny.support.images import LoadedImage
 
 # A tile shares at least this much of its side with the next. Any object up to that size lies whole in some tile.
@@ -106,7 +106,7 @@ def _merged(
 
 
 def _tile_detections(
-    engine: Engine, picture: LoadedImage, areas: Sequence[Area], settings: Settings, rules: ClassRules
+    engine: BoxEngine, picture: LoadedImage, areas: Sequence[Area], settings: Settings, rules: ClassRules
 ) -> Iterator[Detections]:
     # These are views, so only the tiles in flight are ever copied.
     tiles = (picture.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
@@ -114,7 +114,7 @@ def _tile_detections(
 
 
 def detect_tiled(
-    engine: Engine, picture: LoadedImage, tile: int, settings: Settings, rules: ClassRules, most: int | None
+    engine: BoxEngine, picture: LoadedImage, tile: int, settings: Settings, rules: ClassRules, most: int | None
 ) -> Detections:
     """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
     areas = tile_areas(picture.width, picture.height, tile)

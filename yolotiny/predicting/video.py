@@ -13,8 +13,8 @@ import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError, log
+from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.support.containers import container_of, is_cut_short
 from yolotiny.support.files import PathLike
@@ -183,7 +183,7 @@ def open_video(source: PathLike | int) -> VideoFile | LiveVideo:
 
 
 def detect_frames(
-    engine: Engine, query: Query, video: VideoFile | LiveVideo, frames: Iterable[Frame]
+    engine: BoxEngine, query: Query, video: VideoFile | LiveVideo, frames: Iterable[Frame]
 ) -> Generator[Detections, None, None]:
     """Detect in a video's frames. Those of a live one go one at a time, since reading ahead would mean lagging."""
     is_live = isinstance(video, LiveVideo)

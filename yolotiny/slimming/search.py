@@ -78,7 +78,7 @@ class Search:
         log.info(
             "%dx%d, %.1f times fewer FLOPs, %s: AP50 %.4f (%+.4f)%s",
             *(*model.settings.size, self._validator.original.flops / trial.flops, how, trial.ap50, -trial.drop),
-            f", but {some(trial.collapsed)} collapsed" if trial.collapsed else "",
+            f", but {some(trial.loss.excesses)}" if trial.drop <= self._validator.max_drop and not trial.passed else "",
         )
         return trial
 

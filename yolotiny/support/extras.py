@@ -18,7 +18,6 @@ _EXTRAS = {
     "ai_edge_quantizer": "edge",
     "av": "video",
     "fastapi": "serve",
-    "faster_coco_eval": "eval",
     "flatbuffers": "edge",
     "ncnn": "edge",
     "nvidia": "dali",

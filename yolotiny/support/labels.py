@@ -134,6 +134,11 @@ def spell_labels(labels: Sequence[str]) -> str:
     return ",".join('"' + name.replace('"', '""') + '"' if set(name) & set(',"') else name for name in labels)
 
 
+def distinct_labels(labels: Sequence[str]) -> list[str]:
+    """Return labels that can be keys: one that repeats an earlier one gets its number."""
+    return [label if labels.index(label) == place else f"{label} ({place})" for place, label in enumerate(labels)]
+
+
 def labels_text(labels: Sequence[str]) -> str:
     """Return a text with one label on each line, even if a label holds a line break."""
     return "".join(" ".join(label.splitlines()) + "\n" for label in labels)

@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
@@ -17,6 +17,19 @@ from yolotiny.support.templates import render
 from yolotiny.tasks.verify import require_verified
 
 _TRITON_NAME = "yolotiny"
+
+
+@dataclass(frozen=True)
+class Project:
+    """What a config file asks for, as far as that shapes a workflow."""
+
+    config: Path
+    freezes: bool
+    writes_onnx: bool
+    names_backends: bool
+    has_candidate: bool
+    junit: str | None
+    markdown: str | None
 
 
 def _needs(bundle: Bundle, name: str, flag: str) -> None:
@@ -36,17 +49,40 @@ def _copy_onnx_bundle(bundle: Bundle, folder: Path) -> str:
     return folder.name
 
 
-def _github_actions(bundle: Bundle, draft: Path, out: str) -> str:
-    where = Path(os.path.relpath(bundle.path)).as_posix()
+def _in_repository(path: PathLike) -> str:
+    """Spell a path from the current folder, which is taken to be the repository's root."""
+    where = Path(os.path.relpath(path)).as_posix()
     if where.startswith("../"):
-        where = bundle.path.resolve().name
+        where = Path(path).resolve().name
     if "${{" in where:
-        raise YolotinyError(f"{bundle.path} has a name that GitHub would run as an expression. Rename it.")
-    wheel = write_own_wheel(draft / ".github/yolotiny")
-    extra, backend = ("runtime", "onnxruntime") if bundle.has(ONNX_MODEL) else ("cpu", "paddle")
-    values = {"bundle": f"./{where}", "wheel": wheel.name, "extra": extra, "backend": backend}
-    render("github-actions.yml", draft / ".github/workflows/yolotiny-verify.yml", **values)
-    return f"copy {out}/.github into your repository, and commit it with the bundle at {where}"
+        raise YolotinyError(f"{path} has a name that GitHub would run as an expression. Rename it.")
+    return where
+
+
+def _github_actions(bundle: PathLike, project: Project | None, draft: Path, out: str) -> str:
+    freezes = bool(project and project.freezes)
+    has_onnx = project.writes_onnx if project and freezes else open_bundle(bundle).has(ONNX_MODEL)
+    extras = ["runtime" if has_onnx and not freezes else "cpu"]
+    if project and project.has_candidate:
+        # It may be for any runtime.
+        extras = ["cpu", "edge"]
+    where = _in_repository(bundle)
+    config = project and _in_repository(project.config)
+    render(
+        "github-actions.yml",
+        draft / ".github/workflows/yolotiny-verify.yml",
+        bundle=f"./{where}",
+        config=config and f"./{config}",
+        freezes=freezes,
+        wheel=write_own_wheel(draft / ".github/yolotiny").name,
+        extras=",".join(extras),
+        backend=None if project and project.names_backends else "onnxruntime" if has_onnx else "paddle",
+        junit=_in_repository((project and project.junit) or "yolotiny-junit.xml"),
+        markdown=_in_repository((project and project.markdown) or "yolotiny-summary.md"),
+    )
+    needed = [f"{config} and the files that it names"] if config else []
+    needed += [] if freezes else [f"the bundle at {where}"]
+    return f"copy {out}/.github into your repository, and commit it with {', and '.join(needed)}"
 
 
 def _docker(bundle: Bundle, draft: Path, out: str) -> str:
@@ -72,15 +108,23 @@ def _ray_serve(bundle: Bundle, draft: Path, out: str) -> str:
     return f"install the wheel with [ray] on every node, then: cd {shlex.quote(out)} && serve run serve.yaml"
 
 
-_TARGETS = {"github-actions": _github_actions, "docker": _docker, "triton": _triton, "ray-serve": _ray_serve}
+_WORKFLOW = "github-actions"
+_SERVERS = {"docker": _docker, "triton": _triton, "ray-serve": _ray_serve}
 
 
-def deploy(bundle: PathLike, target: str, out: PathLike) -> tuple[list[str], str]:
+def deploy(bundle: PathLike, target: str, out: PathLike, project: Project | None = None) -> tuple[list[str], str]:
     """Return the files written, and the step that comes next."""
-    write = _TARGETS[choose("--target", target, _TARGETS)]
+    target = choose("--target", target, [_WORKFLOW, *_SERVERS])
+    if project and target != _WORKFLOW:
+        raise YolotinyError(f"--config is for --target {_WORKFLOW}, and means nothing to {target}. Leave it out.")
     require_empty(out)
-    require_verified(bundle, "deployed")
+    # A workflow that freezes makes its own bundle.
+    if not (project and project.freezes) or os.path.exists(bundle):
+        require_verified(bundle, "deployed")
     with replacing(out, folder=True) as draft:
-        next_step = write(open_bundle(bundle), draft, str(out))
+        if target == _WORKFLOW:
+            next_step = _github_actions(bundle, project, draft, str(out))
+        else:
+            next_step = _SERVERS[target](open_bundle(bundle), draft, str(out))
         written = [str(out / path.relative_to(draft)) for path in sorted(draft.rglob("*")) if path.is_file()]
     return written, next_step

@@ -17,7 +17,7 @@ from yolotiny.errors import YolotinyError
 from yolotiny.exporting.model_formats import ONNX, ONNX_END_TO_END, PIR, formats_of
 from yolotiny.grids import image_grid
 from yolotiny.importing.normalization import Inference, infer_normalization
-from yolotiny.measuring.accuracy import agreement_score, likely_classes
+from yolotiny.measuring.accuracy import agreement_score
 from yolotiny.measuring.guesses import (
     Guess,
     GuessEvaluator,
@@ -75,7 +75,7 @@ def _rivals(evaluator: GuessEvaluator, guess: Guess, inferred: Inference) -> lis
         *common_anchors(settings),
         *scaled_anchors(settings),
     ]
-    moved = likely_classes(evaluator.samples, evaluator.detections(guess), len(guess.meaning))
+    moved = evaluator.likely_classes(guess)
     reordered = replace(guess, meaning=tuple(moved[current] for current in guess.meaning))
     return [rival for rival in (*(replace(guess, settings=other) for other in others), reordered) if rival != guess]
 

@@ -1,18 +1,26 @@
-"""Measure a bundle's accuracy on labelled pictures."""
+"""Measure a detector's accuracy on labelled images."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
-from yolotiny.bundle.bundle import open_bundle
-from yolotiny.datasets.reading import read_dataset
-from yolotiny.errors import YolotinyError
-from yolotiny.measuring.accuracy import Accuracy, for_scoring, warn_of_class_order
-from yolotiny.measuring.operating_points import OperatingPoint
+import numpy as np
+
+from yolotiny.errors import YolotinyError, fraction, log, some
+from yolotiny.measuring.accuracy import Accuracy, Thresholds
+from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.detectors import Scoring, open_detector, read_validation_set
+from yolotiny.measuring.matching import NO_BOX
+from yolotiny.measuring.operating_points import OperatingPoint, confusion_matrix
+from yolotiny.measuring.outcome_table import OutcomeTable
+from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.measuring.suspects import Suspect, find_suspects
+from yolotiny.model.class_names import spell_class_scores
+from yolotiny.predicting.engine import EngineChoices
+from yolotiny.reporting.pages import require_page_name, write_evaluation
 from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.support.labels import distinct_labels
 
 
 class Point(TypedDict):
@@ -32,6 +40,7 @@ class ClassFigures(TypedDict):
     boxes: int
     at_threshold: Point | None
     best_threshold: Point | None
+    ap50_interval: list[float] | None
 
 
 class Confusion(TypedDict):
@@ -41,9 +50,19 @@ class Confusion(TypedDict):
     matrix: list[list[int]]
 
 
+class SuspectLabel(TypedDict):
+    """A label to look at. `box` is the true box in doubt, or the detection that has none. `score` is from 0 to 1."""
+
+    image: str
+    kind: str
+    box: list[float]
+    score: float
+    label: str
+
+
 @dataclass(frozen=True)
-class Evaluation:
-    """What `evaluate` found. `at_threshold` and `confusion` are at the bundle's own score."""
+class Figures:
+    """What `eval --json` prints. `at_threshold` and `confusion` are at the confidence threshold in use."""
 
     ap: float
     ap50: float
@@ -55,24 +74,83 @@ class Evaluation:
     at_threshold: Point
     best_threshold: Point
     confusion: Confusion
+    ap50_interval: list[float]
+    suspect_labels: list[SuspectLabel]
+    # The thresholds that were asked for, each as `freeze --class-score` takes it.
+    class_scores: list[str]
+
+
+class Evaluation(Figures):
+    """What `evaluate` found. The table is no field, so that `dataclasses.asdict` gives plain data."""
+
+    outcomes: OutcomeTable
 
 
 def _plain(point: OperatingPoint) -> Point:
     return Point(score=point.score, precision=point.precision, recall=point.recall, f1=point.f1)
 
 
-def _per_class(accuracy: Accuracy, labels: Sequence[str]) -> dict[str, ClassFigures]:
-    table: dict[str, ClassFigures] = {}
-    for class_id, (label, count) in enumerate(zip(labels, accuracy.box_counts, strict=True)):
-        scores = accuracy.scores.of_class(class_id)
-        table[f"{label} ({class_id})" if label in table else label] = ClassFigures(
-            ap=scores.ap if count else None,
-            ap50=scores.ap50 if count else None,
-            boxes=count,
-            at_threshold=_plain(accuracy.at_threshold(class_id)) if count else None,
-            best_threshold=_plain(accuracy.best_threshold(class_id)) if count else None,
+def _class_figures(accuracy: Accuracy, class_id: int) -> ClassFigures:
+    count = int(accuracy.outcomes.box_counts[class_id])
+    return ClassFigures(
+        ap=float(accuracy.scores.class_ap[class_id]) if count else None,
+        ap50=float(accuracy.scores.class_ap50[class_id]) if count else None,
+        boxes=count,
+        at_threshold=_plain(accuracy.at_threshold(class_id)) if count else None,
+        best_threshold=_plain(accuracy.best_threshold(class_id)) if count else None,
+        ap50_interval=list(accuracy.ap50_interval(class_id)) if count else None,
+    )
+
+
+def _suspect_label(outcomes: Outcomes, suspect: Suspect) -> SuspectLabel:
+    table, row = (outcomes.found, suspect.row) if suspect.true_row == NO_BOX else (outcomes.truth, suspect.true_row)
+    return SuspectLabel(
+        image=str(outcomes.samples[suspect.image].path),
+        kind=suspect.kind.value,
+        box=table.boxes[row].astype(float).round(2).tolist(),
+        score=round(suspect.score, 4),
+        label=outcomes.labels[table.class_ids[row]],
+    )
+
+
+def _scores_for_recall(accuracy: Accuracy, recall: float) -> dict[int, float]:
+    """Find the highest threshold at which each class reaches a recall. One that never does is left out, aloud."""
+    scores = {}
+    short = []
+    for class_id in np.flatnonzero(accuracy.outcomes.box_counts).tolist():
+        ranking = accuracy.ranking(class_id)
+        if point := ranking.for_recall(recall):
+            scores[class_id] = max(point.score, accuracy.lowest_score)
+        else:
+            short.append(f"{accuracy.labels[class_id]} (at most {ranking.at(0).recall:.3f})")
+    if short:
+        log.warning(
+            "These classes cannot reach a recall of %g, and keep their thresholds: %s.", recall, some(short, 10)
         )
-    return table
+    return scores
+
+
+def _check_question(threshold: float | None, for_recall: float | None, score: float) -> None:
+    if threshold is not None and for_recall is not None:
+        raise YolotinyError("--threshold and --for-recall each choose the confidence thresholds. Give only one.")
+    fraction("--for-recall", for_recall or 0)
+    if threshold is not None and fraction("--threshold", threshold) < score:
+        raise YolotinyError(f"--threshold {threshold:g} is below --score {score:g}, so lower that too.")
+
+
+def _with_asked_thresholds(
+    accuracy: Accuracy, threshold: float | None, for_recall: float | None
+) -> tuple[Accuracy, dict[int, float]]:
+    """Put the thresholds in use that were asked for, and return those by class."""
+    own = accuracy.thresholds
+    if threshold is not None:
+        classes = len(accuracy.labels)
+        return accuracy.with_thresholds(Thresholds.same(threshold, classes)), dict.fromkeys(range(classes), threshold)
+    if for_recall is None:
+        return accuracy, {}
+    chosen = _scores_for_recall(accuracy, for_recall)
+    of_class = tuple(chosen.get(class_id, score) for class_id, score in enumerate(own.of_class))
+    return accuracy.with_thresholds(replace(own, of_class=of_class)), chosen
 
 
 def evaluate(
@@ -88,34 +166,47 @@ def evaluate(
     nms: float | None = None,
     max_boxes: int = EVAL_MAX_BOXES,
     report: PathLike | None = None,
+    outcomes: PathLike | None = None,
+    threshold: float | None = None,
+    for_recall: float | None = None,
 ) -> Evaluation:
-    """Measure AP, and precision and recall at the bundle's own score. Each figure is from 0 to 1.
+    """Measure AP, and precision and recall at the confidence threshold. Each figure is from 0 to 1.
 
-    With `report`, also write one self-contained HTML page there.
+    `bundle` may also be an export folder or stored detections. The arguments are the flags of `yolotiny eval`.
     """
-    opened = open_bundle(bundle)
-    settings = for_scoring(opened.manifest.settings).with_thresholds(score, nms, max_boxes)
+    scoring = Scoring(score, nms, max_boxes)
+    _check_question(threshold, for_recall, score)
+    detector = open_detector(bundle, EngineChoices(backend, device, precision))
+    for target in filter(None, (report, outcomes)):
+        protect_inputs(target, data, *detector.inputs)
     if report is not None:
-        protect_inputs(report, data, *opened.paths)
-        if Path(report).suffix.lower() not in (".html", ".htm"):
-            raise YolotinyError(f"{report} is not the name of a web page. End it in .html.")
-    dataset = read_dataset(data, images, split).matched(settings.labels)
-    engine = Engine(opened, EngineChoices(backend, device, precision))
-    accuracy = Accuracy.measure(engine, dataset.samples, settings)
-    warn_of_class_order(accuracy, dataset.source)
-    if report is not None:
-        from yolotiny.measuring.html_report import write_report
-
-        write_report(report, opened.path.resolve().name, accuracy, dataset.skipped_boxes)
-    return Evaluation(
+        require_page_name(report)
+    if outcomes is not None and Path(outcomes).suffix.lower() != ".csv":
+        raise YolotinyError(f"{outcomes} is not the name of a CSV file. End it in .csv.")
+    measured = detector.measure(read_validation_set(data, images, split, detector), scoring)
+    accuracy, chosen = _with_asked_thresholds(measured.accuracy, threshold, for_recall)
+    if cause := misfit(accuracy.outcomes, accuracy.scores.ap50, measured.dataset.source):
+        log.warning("%s", cause)
+    suspects = find_suspects(accuracy.for_suspects)
+    labels = accuracy.labels
+    result = Evaluation(
         ap=accuracy.scores.ap,
         ap50=accuracy.scores.ap50,
-        per_class=_per_class(accuracy, settings.labels),
-        images=len(dataset.samples),
-        skipped_boxes=dataset.skipped_boxes,
-        backend=engine.plan.backend.value,
-        precision=str(engine.plan.precision),
+        per_class={label: _class_figures(accuracy, place) for place, label in enumerate(distinct_labels(labels))},
+        images=len(measured.dataset.samples),
+        skipped_boxes=measured.dataset.skipped_boxes,
+        backend=measured.backend,
+        precision=measured.precision,
         at_threshold=_plain(accuracy.at_threshold()),
         best_threshold=_plain(accuracy.best_threshold()),
-        confusion=Confusion(labels=[*settings.labels, None], matrix=accuracy.confusion.tolist()),
+        confusion=Confusion(labels=[*labels, None], matrix=confusion_matrix(accuracy.shipped).tolist()),
+        ap50_interval=list(accuracy.ap50_interval()),
+        suspect_labels=[_suspect_label(accuracy.for_suspects, suspect) for suspect in suspects],
+        class_scores=spell_class_scores(chosen, labels),
     )
+    result.outcomes = OutcomeTable(accuracy.outcomes, accuracy.thresholds.floors)
+    if outcomes is not None:
+        result.outcomes.to_csv(outcomes)
+    if report is not None:
+        write_evaluation(report, replace(measured, accuracy=accuracy), split, suspects, cause)
+    return result

@@ -1,25 +1,27 @@
 """Export a bundle for a device: write it beside the target, prove it in its own runtime, then move it into place."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.variants import FP32, NumberFormat
-from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import UnavailableError, YolotinyError, choose, fraction, some
-from yolotiny.exporting.targets.description import EXPORT_RECORD, describe_export, is_export, read_export
+from yolotiny.errors import UnavailableError, YolotinyError, choose, some
+from yolotiny.exporting.targets.description import EXPORT_RECORD, describe_export
+from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.image_sets import ImageSet, divide
+from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet, divide
+from yolotiny.measuring.scoring import Scores
 from yolotiny.model.partial_settings import SizeLike, parse_size
 from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.extras import installed, require_installed
 from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty
-from yolotiny.verifying.checks import Check, Status, require_passed, require_that
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.verifying.checks import Check, Measurement, Status, require_passed
 from yolotiny.verifying.export_checks import ExportChecks
 
 _OPSETS = range(11, 22)
@@ -75,35 +77,10 @@ def _request(
     return ExportRequest(model.folded(), kind, number_format, batch, opset or _USUAL_OPSET)
 
 
-@dataclass(frozen=True)
-class _Gate:
-    """The accuracy that a lower precision is held to."""
-
-    samples: Sequence[Sample]
-    ap50: float
-    max_drop: float
-    judged_by: str
-
-    def test(self, ap50: float | None, request: ExportRequest) -> str:
-        assert ap50 is not None
-        kept = f"; in float: {', '.join(request.in_float)}" if request.in_float else ""
-        detail = (
-            f"AP50 {ap50:.4f} against {self.ap50:.4f} in fp32, by {self.judged_by}: "
-            f"it loses {self.ap50 - ap50:.4f}, and may lose {self.max_drop:g}{kept}"
-        )
-        return require_that(self.ap50 - ap50 <= self.max_drop, detail)
-
-
-def _gate(bundle: Bundle, model: Model, judged: ImageSet, max_drop: float) -> _Gate:
+def _gate(bundle: Bundle, judged: ImageSet, limits: Limits) -> AccuracyGate:
+    """The baseline is the bundle as it stands, at its own size, whatever the export changes."""
     engine = Engine(bundle, EngineChoices(device="cpu", precision=str(FP32)))
-    engine.settings = model.settings
-    samples = [replace(sample, path=sample.path.absolute()) for sample in judged.truth(engine)]
-    ap50 = Accuracy.measure(engine, samples).scores.ap50
-    if ap50 == 0:
-        raise YolotinyError(
-            f"{bundle.path} finds nothing right in {judged.source} to judge by. Run `yolotiny diagnose`."
-        )
-    return _Gate(samples, ap50, max_drop, judged.judged_by("fp32"))
+    return AccuracyGate(Accuracy.measure(engine, judged.truth(engine)).outcomes, limits, bundle.path, judged.source)
 
 
 def _attempts(request: ExportRequest) -> list[ExportRequest]:
@@ -113,21 +90,36 @@ def _attempts(request: ExportRequest) -> list[ExportRequest]:
     return [request, replace(request, in_float=sensitive)] if request.number_format is NumberFormat.INT8 else [request]
 
 
+def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, judged: ImageSet) -> Measurement:
+    found = gate.loss(scores).measurement("the bundle's", judged.judged_by("fp32"))
+    kept = f"; in float: {', '.join(request.in_float)}" if request.in_float else ""
+    return replace(found, detail=found.detail + kept)
+
+
 def _write_and_check(
-    draft: Path, target: Target, request: ExportRequest, gate: _Gate | None, bundle: Bundle
+    draft: Path, target: Target, request: ExportRequest, gated: tuple[AccuracyGate, ImageSet] | None, bundle: Bundle
 ) -> list[Check]:
     for leftover in draft.iterdir():
         leftover.unlink()
     target.write(request, draft)
     runner = ExportChecks(draft, target, request)
-    runner.check_model(gate.samples if gate else ())
+    runner.check_model(gated[0].reference.samples if gated else ())
     compared = runner.compared
+    if gated and compared and compared.scores:
+        gate, judged = gated
+        runner.run("accuracy", partial(_accuracy, gate, compared.scores, request, judged), vouches_for=[target.file])
     if compared and not runner.damaged:
-        if gate:
-            runner.run("accuracy", lambda: gate.test(compared.ap50, request), vouches_for=[target.file])
-        describe_export(draft, target, request, compared.port, bundle.sha256, compared.sample, compared.outputs)
+        describe_export(draft, target, request, compared.port, bundle, compared.sample, compared.outputs)
         runner.check_script()
     return runner.checks
+
+
+def _advice(request: ExportRequest, bundle: Bundle, is_gated: bool) -> str:
+    if not is_gated:
+        return "Try another target, and please report this."
+    cures = ["another --size"] if request.model.settings.size != bundle.settings.size else []
+    cures += ["a higher --precision"] if request.number_format is not NumberFormat.FP32 else []
+    return f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
 
 
 def _require_replaceable(out: Path) -> None:
@@ -135,7 +127,7 @@ def _require_replaceable(out: Path) -> None:
     if not is_export(out):
         require_empty(out)
         return
-    own = read_export(out).files
+    own = open_export(out).files
     present = (path for path in out.iterdir() if path.name not in (EXPORT_RECORD, "__pycache__"))
     if theirs := [path.name for path in present if not path.is_file() or own.get(path.name) != FileEntry.of(path)]:
         raise YolotinyError(f"{out} holds {some(theirs)}, added or changed since its export. Choose another --out.")
@@ -155,13 +147,14 @@ def export_model(
     data: PathLike | None = None,
     split: str | None = None,
     max_drop: float = 0.01,
+    max_ap_drop: float | None = None,
 ) -> Exported:
     """Write a proven export folder at `out`, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny export`.
     """
     target = TARGETS[choose("--to", to, TARGETS)]
-    fraction("--max-drop", max_drop)
+    limits = Limits.of(max_drop, max_ap_drop)
     opened = open_bundle(bundle)
     model = opened.read_model()
     model = model if size is None else model.at_size(parse_size(size))
@@ -169,19 +162,22 @@ def export_model(
     _require_packages(target)
     protect_inputs(out, opened.path, images, data, Path.cwd())
     _require_replaceable(Path(out))
-    gate = None
-    if request.number_format is NumberFormat.INT8 or (request.outputs is Outputs.HEADS and (images or data)):
-        pictures = ImageSet.read(model.settings.labels, data, images, split, f"An export in {request.number_format}")
-        calibration, judged = map(pictures.part, divide(len(pictures.samples)))
-        request = replace(request, calibration=calibration.paths)
-        gate = _gate(opened, model, judged, max_drop)
+    gated = None
+    is_calibrated = request.number_format is NumberFormat.INT8
+    if is_calibrated or images or data:
+        fewest = FEWEST_IMAGES if is_calibrated else 1
+        judged = ImageSet.read(model.settings.labels, data, images, split, f"An export in {precision}", fewest)
+        if is_calibrated:
+            calibration, judged = map(judged.part, divide(len(judged.samples)))
+            request = replace(request, calibration=calibration.paths)
+        gated = _gate(opened, judged.at_most().absolute(), limits), judged.at_most()
     with replacing(out, folder=True) as draft:
         for attempt in _attempts(request):
-            checks = _write_and_check(draft, target, attempt, gate, opened)
+            checks = _write_and_check(draft, target, attempt, gated, opened)
             if all(check.status is not Status.FAIL for check in checks):
                 break
         checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
-        advice = "Use a higher --precision or --max-drop." if gate else "Try another target, and please report this."
+        advice = _advice(request, opened, is_gated=gated is not None)
         require_passed(checks, f"The export failed its proof, so {out} was left as it was.", advice)
         files = sorted(path.name for path in draft.iterdir())
     return Exported(target.name, files, checks)

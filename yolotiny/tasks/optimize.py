@@ -13,8 +13,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.names import INT8_MODEL
 from yolotiny.bundle.variants import FP32, NumberFormat, Precision, Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
-from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import YolotinyError, fraction, log
+from yolotiny.errors import YolotinyError, log, some
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second
@@ -23,6 +22,7 @@ from yolotiny.support import machine
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike
 from yolotiny.support.images import load_with_size
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 
 _MOST_TIMED = 48
 _FEWEST_RUNS = 12
@@ -49,27 +49,26 @@ class PrecisionResult:
 class _PrecisionRuns:
     """Opens each precision on a draft of the bundle, and measures its accuracy."""
 
-    def __init__(self, base: Engine, samples: Sequence[Sample], max_drop: float) -> None:
+    def __init__(self, base: Engine, images: ImageSet, limits: Limits, name: object) -> None:
         self.bundle = base.bundle
         self.plan = base.plan
-        self.samples = samples
-        self.max_drop = max_drop
-        self.engines: dict[Precision, Engine] = {}
-        self.ap50: dict[Precision, float] = {}
+        self.samples = images.truth(base)
+        self.gate = AccuracyGate(Accuracy.measure(base, self.samples).outcomes, limits, name, images.source)
+        self.engines = {FP32: base}
+        self.losses = {FP32: self.gate.loss(self.gate.scores)}
         self.refusals: dict[NumberFormat, str] = {}
 
-    def drop(self, precision: Precision) -> float:
-        return self.ap50[FP32] - self.ap50[precision]
-
     def is_kept(self, precision: Precision) -> bool:
-        return self.drop(precision) <= self.max_drop
+        return self.losses[precision].passed
 
     def _open(self, precision: Precision) -> Engine:
         return Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
 
     def _measure_one(self, precision: Precision) -> None:
+        if precision in self.engines:
+            return
         engine = self._open(precision)
-        self.ap50[precision] = Accuracy.measure(engine, self.samples).scores.ap50
+        self.losses[precision] = self.gate.loss(Accuracy.measure(engine, self.samples).scores)
         # Only now, since a backend that compiles at first use may yet refuse it.
         self.engines[precision] = engine
 
@@ -148,8 +147,8 @@ class _PrecisionRuns:
                 self.plan.backend,
                 self.plan.device_kind,
                 images_per_second=speeds[precision],
-                ap50=self.ap50[precision],
-                drop=self.drop(precision),
+                ap50=self.losses[precision].after.ap50,
+                drop=self.losses[precision].ap50,
                 reference_error=reference_error(engine.bundle, engine.backends[0]),
                 judged_by=judged_by,
                 cpu_features=machine.features(),
@@ -166,7 +165,8 @@ def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Preci
     verdicts = {variant.precision: "; `auto` uses this" if variant.chosen else "" for variant in kept}
     rows = []
     for variant in measured:
-        verdict = verdicts.get(variant.precision, "; loses too much")
+        excesses = trials.losses[variant.precision].excesses
+        verdict = verdicts.get(variant.precision, f"; loses too much: {some(excesses)}")
         figures = variant.ap50, variant.drop, variant.images_per_second
         detail = f"by {variant.judged_by}{verdict}"
         rows.append(
@@ -192,12 +192,13 @@ def optimize(
     max_drop: float = 0.01,
     backend: str = "auto",
     device: str | int = "cpu",
+    max_ap_drop: float | None = None,
 ) -> list[PrecisionResult]:
-    """Try each precision, also with trimmed padding and reduced decoding. Keep those that lose at most `max_drop` AP50.
+    """Try each precision, also with trimmed padding and reduced decoding. Keep those that pass the accuracy gate.
 
     With `images` and no `data`, accuracy is agreement with fp32.
     """
-    fraction("--max-drop", max_drop)
+    limits = Limits.of(max_drop, max_ap_drop)
     original = open_bundle(bundle).require_sealed()
     if original.lone:
         raise YolotinyError(f"{bundle} is a lone ONNX file, with no place for the results. Give its bundle folder.")
@@ -208,16 +209,12 @@ def optimize(
             shutil.copyfile(original.checked(name), draft / name)
         copy = finish_bundle(draft, replace(original.manifest, variants=()))
         base = Engine(copy, EngineChoices(backend, device, str(FP32)))
-        trials = _PrecisionRuns(base, judged.truth(base), max_drop)
+        trials = _PrecisionRuns(base, judged, limits, bundle)
         trials.measure(NumberFormat.FP32)
-        if trials.ap50[FP32] == 0:
-            raise YolotinyError(
-                f"{bundle} finds nothing right in {pictures.source} to judge by. Run `yolotiny diagnose`."
-            )
         trials.try_lower_precisions(calibration.paths)
         measured = trials.timed(judged.judged_by("fp32"))
         earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device_kind]
-        kept = with_choice([variant for variant in measured if variant.drop <= max_drop], earlier)
+        kept = with_choice([variant for variant in measured if trials.is_kept(variant.precision)], earlier)
         # What was judged on the other kind of device still holds.
         others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device_kind]
         if _has_int8(others):

@@ -7,9 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from yolotiny.bundle.bundle import Bundle
 from yolotiny.errors import YolotinyError, log
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.box_engine import BoxEngine
+from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import Runnable, built_in_score, load_engine
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.result_folder import Earlier, ResultFolder, Rows
 from yolotiny.predicting.results import ResultFormat, Row, error_row
@@ -20,12 +21,15 @@ from yolotiny.support.extras import require
 from yolotiny.support.overlap import ordered_map
 from yolotiny.support.progress import track
 
+# Thresholds for each class are float32.
+_ROUNDING = 1e-6
+
 
 @dataclass
 class Job:
     """What to detect in, and where the results go."""
 
-    bundle: Bundle
+    model: Runnable
     query: Query
     sources: list[InputSource]
     folder: ResultFolder | None = None
@@ -36,7 +40,7 @@ class Job:
     @classmethod
     def plan(
         cls,
-        bundle: Bundle,
+        model: Runnable,
         query: Query,
         given: Sequence[str],
         out: str | None,
@@ -50,14 +54,16 @@ class Job:
         chosen = frozenset(ResultFormat.parse("--format", name) for entry in formats for name in entry.split(","))
         if ResultFormat.PARQUET in chosen:
             require("pyarrow", "Parquet")
-        job = cls(bundle, query, find_sources(given, out), resume=resume)
+        if query.rules.lowest_score(query.settings) < (built_in := built_in_score(model)) - _ROUNDING:
+            log.warning("%s drops boxes at or below %g in its graph, so none that low is shown.", model.path, built_in)
+        job = cls(model, query, find_sources(given, out), resume=resume)
         stem = "detections"
         if shard is not None:
             index, count = parse_shard(shard)
             job.sources = [source for source in job.sources if shard_of(source, count) == index]
             stem = f"detections-{index}-of-{count}"
         if out:
-            job.folder = ResultFolder(Path(out), chosen or frozenset([ResultFormat.PICTURES]), stem, bundle, query)
+            job.folder = ResultFolder(Path(out), chosen or frozenset([ResultFormat.PICTURES]), stem, model, query)
             job.folder.require_ours()
         if job.folder and resume:
             job.earlier = job.folder.earlier()
@@ -81,7 +87,13 @@ class Job:
 
 
 def image_row(
-    engine: Engine, query: Query, source: InputSource, path: str, folder: ResultFolder | None = None, *, streaming: bool
+    engine: BoxEngine,
+    query: Query,
+    source: InputSource,
+    path: str,
+    folder: ResultFolder | None = None,
+    *,
+    streaming: bool,
 ) -> Row:
     """Detect in the picture at `path`. One that cannot be read gives a row with the error."""
     try:
@@ -91,11 +103,11 @@ def image_row(
     found = query.detect(engine, picture, streaming=streaming)
     if folder:
         # `auto` may have chosen to decode at a fraction, but what is saved keeps its size unless the user asked.
-        folder.save_pixels(source, found, path if engine.plan.precision.reduced else picture.pixels)
+        folder.save_pixels(source, found, path if engine.runs_on.precision.reduced else picture.pixels)
     return {"source": source.label, **found.to_json()}
 
 
-def _video_rows(job: Job, engine: Engine, source: InputSource, most: int | None, every: int) -> Rows:
+def _video_rows(job: Job, engine: BoxEngine, source: InputSource, most: int | None, every: int) -> Rows:
     start = job.earlier.frames.get(os.path.abspath(source.label), 0)
     drawn = ResultFormat.PICTURES in job.formats
     try:
@@ -135,8 +147,8 @@ def _video_rows(job: Job, engine: Engine, source: InputSource, most: int | None,
 
 def local_rows(job: Job, choices: EngineChoices, most_frames: int | None, every: int) -> Rows:
     """Yield a row for each picture and frame, computed on this machine."""
-    engine = Engine(job.bundle, choices)
-    log.info("Using %s on %s in %s.", engine.plan.backend, engine.plan.device, engine.plan.precision)
+    engine = load_engine(job.model, choices)
+    log.info("Using %s on %s in %s.", engine.runs_on.backend, engine.runs_on.device, engine.runs_on.precision)
 
     def work(source: InputSource) -> Row:
         return image_row(engine, job.query, source, source.label, job.folder, streaming=len(job.sources) > 1)

@@ -9,7 +9,7 @@ import numpy as np
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.manifest import Manifest, Slimmed
 from yolotiny.bundle.writing import require_bundle_place
-from yolotiny.errors import CheckFailedError, YolotinyError, fraction, log, some
+from yolotiny.errors import CheckFailedError, YolotinyError, log, some
 from yolotiny.exporting.model_formats import formats_of
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.model.settings import Model
@@ -20,6 +20,7 @@ from yolotiny.slimming.validation import PrunedModel, Validator
 from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike, protect_inputs
 from yolotiny.tasks.freeze import write_bundle
+from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.checks import Check
 
 _MOST_MINUTES = 24 * 60
@@ -76,11 +77,12 @@ def _fastest(original: PrunedModel, trials: list[PrunedModel]) -> tuple[PrunedMo
 
 def _advice(trials: list[PrunedModel], max_drop: float) -> str:
     """Say what to do when no candidate has passed."""
-    good_on_average = [trial.collapsed for trial in trials if trial.drop <= max_drop and trial.collapsed]
+    good_on_average = [trial.loss for trial in trials if trial.drop <= max_drop and not trial.passed]
     if not good_on_average:
-        return "Allow a larger drop, or give more --minutes or more pictures."
-    fewest = min(good_on_average, key=len)
-    return f"A candidate kept the mean, but {some(fewest)} collapsed. Give more pictures of that, or more --minutes."
+        return "Allow a larger drop, or give more --minutes or more images."
+    nearest = min(good_on_average, key=lambda loss: len(loss.excesses))
+    cure = "Give more images of that" if nearest.classes else "Allow a larger --max-ap-drop"
+    return f"A candidate kept AP50, but {some(nearest.excesses)}. {cure}, or more --minutes."
 
 
 def slim(
@@ -93,12 +95,13 @@ def slim(
     val_split: str | None = None,
     max_drop: float = 0.01,
     minutes: float = 12.0,
+    max_ap_drop: float | None = None,
 ) -> SlimResult:
     """Write a faster model as a new bundle at `out`, or raise YolotinyError and write nothing.
 
     The arguments are the flags of `yolotiny slim`.
     """
-    fraction("--max-drop", max_drop)
+    limits = Limits.of(max_drop, max_ap_drop)
     if not 0 <= minutes <= _MOST_MINUTES:
         raise YolotinyError(f"--minutes cannot be {minutes:g}. Give 0 to {_MOST_MINUTES}; 0 only refits.")
     for package in ("paddle", "onnxruntime"):
@@ -111,12 +114,12 @@ def slim(
     # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
     model = replace(model, settings=replace(model.settings, network=replace(model.network, aliases={})))
     fitted, judged = _fitted_and_judged(model, data, images, split, val_split)
-    validator = Validator(model, judged, max_drop)
+    validator = Validator(model, judged, limits, bundle)
     original = validator.original
     judged_by = judged.judged_by("the original")
     log.info("Fitting on %d images. The original has AP50 %.4f by %s.", len(fitted.samples), original.ap50, judged_by)
-    if validator.unjudged:
-        log.warning("The judged pictures show no %s, so nothing protects that class.", some(validator.unjudged))
+    if unwatched := validator.gate.unwatched:
+        log.warning("The validation set has too few boxes of %s, so nothing protects that class.", some(unwatched))
     search = Search(validator, fitted)
     search.run(60 * minutes)
     found = _fastest(original, search.trials)
@@ -135,7 +138,7 @@ def slim(
     if best.drop + uncertainty > max_drop:
         log.warning(
             "On %d images the drop is so uncertain that it may be %.3f, above --max-drop %g. "
-            "Compare both bundles with `yolotiny eval` on other pictures before you rely on it.",
+            "Compare both bundles with `yolotiny compare` on other pictures before you rely on it.",
             *(len(judged.samples), best.drop + uncertainty, max_drop),
         )
     return SlimResult(

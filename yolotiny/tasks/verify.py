@@ -1,29 +1,32 @@
 """The deployment gate."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
 from yolotiny.bundle.variants import BackendName, NumberFormat
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, fraction
+from yolotiny.exporting.targets.export_folder import is_export
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
+from yolotiny.measuring.detectors import Detector, ModelDetector, holds_detections, open_detector, read_validation_set
+from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.extras import require_installed
 from yolotiny.support.files import PathLike
+from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.bundle_checks import BundleChecks, check_stored_bundle
-from yolotiny.verifying.checks import Check, Status, Test, require_passed, require_that, run_check
+from yolotiny.verifying.checks import Check, CheckRunner, Status, Test, require_passed, require_that, run_check
+from yolotiny.verifying.detector_checks import AccuracyChecks, check_detector, same_as_baseline
 from yolotiny.verifying.gate_checks import Gates
 from yolotiny.verifying.reports import Verdict
 
-# How much one class may lose against a baseline, unless the user says. A class has fewer boxes, and so more noise.
-_USUAL_CLASS_DROP = 0.1
+_MOST_UNLABELLED = 500
 
 
 def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tuple[int, ...]) -> list[Check]:
@@ -49,12 +52,53 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tup
     return checks
 
 
-def _candidate_checks(bundle: Bundle, candidate: PathLike, gates: Gates, max_drop: float) -> list[Check]:
+@dataclass(frozen=True)
+class _Floors:
+    """The least that a detector must reach on --data. None asks for nothing."""
 
-    from yolotiny.verifying.candidates.candidate_checks import check_candidate
+    ap50: float | None
+    ap: float | None
+    recall: float | None
+    class_recall: float | None
+    precision: float | None
 
-    samples = gates.dataset.matched(bundle.settings.labels).samples if gates.dataset else ()
-    return check_candidate(bundle, Path(candidate), samples, max_drop)
+    def check_flags(self, has_data: bool) -> None:
+        for name, floor in vars(self).items():
+            flag = f"--min-{name.replace('_', '-')}"
+            if floor is not None and not has_data:
+                raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
+            fraction(flag, floor or 0)
+
+    def tests(self, checks: AccuracyChecks) -> dict[str, Test]:
+        asked = {
+            "accuracy": (checks.ap50, self.ap50),
+            "ap": (checks.ap, self.ap),
+            "recall": (checks.recall, self.recall),
+            "class recall": (checks.class_recall, self.class_recall),
+            "precision": (checks.precision, self.precision),
+        }
+        return {name: partial(test, floor) for name, (test, floor) in asked.items() if floor is not None}
+
+
+def _accuracy_tests(
+    checks: AccuracyChecks, floors: _Floors, baseline: Detector | None, limits: Limits
+) -> dict[str, Test]:
+    return floors.tests(checks) | ({"baseline": partial(checks.baseline, baseline, limits)} if baseline else {})
+
+
+def _run_asked(tests: Mapping[str, Test]) -> list[Check]:
+    runner = CheckRunner()
+    for name, test in tests.items():
+        runner.run_or_fail(name, test)
+    return runner.checks
+
+
+def _candidate_images(bundle: Bundle, dataset: Dataset | None, images: PathLike | None) -> ImageSet | None:
+    if dataset:
+        return ImageSet(dataset.source, dataset.matched(bundle.settings.labels).samples, labelled=True)
+    if images is None:
+        return None
+    return ImageSet.read(bundle.settings.labels, None, images, None, "--candidate", fewest=1).at_most(_MOST_UNLABELLED)
 
 
 def verify(
@@ -75,70 +119,77 @@ def verify(
     min_precision: float | None = None,
     max_class_drop: float | None = None,
     candidate: PathLike | None = None,
+    min_ap: float | None = None,
+    min_class_recall: float | None = None,
+    max_ap_drop: float | None = None,
 ) -> Verdict:
     """Check a bundle, and return the verdict. Damage is a failed check; only unusable arguments raise.
 
-    The arguments are the flags of `yolotiny verify`.
+    With `data`, an export folder or stored detections can be held to the limits on accuracy too. The arguments are the
+    flags of `yolotiny verify`.
     """
     entries = [require] if isinstance(require, str) else require
     required = [BackendName.parse("--require", name) for entry in entries for name in entry.split(",")]
     gpus = parse_device(device) or ()
-    limits = {
-        "--min-ap50": min_ap50,
-        "--min-recall": min_recall,
-        "--min-precision": min_precision,
-        "--max-class-drop": max_class_drop,
-    }
-    for flag, limit in limits.items():
-        if limit is not None and data is None:
-            raise YolotinyError(f"{flag} needs labelled pictures to measure on. Add --data.")
-        fraction(flag, limit or 0)
-    fraction("--max-drop", max_drop)
-    if max_class_drop is not None and baseline is None:
-        raise YolotinyError("--max-class-drop needs a bundle to compare with. Add --baseline.")
+    floors = _Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
+    floors.check_flags(has_data=data is not None)
+    limits = Limits.of(max_drop, max_ap_drop, max_class_drop)
+    for flag, limit in {"--max-ap-drop": max_ap_drop, "--max-class-drop": max_class_drop}.items():
+        if limit is not None and data is None and (images is None or candidate is None):
+            raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
+        if limit is not None and baseline is None and candidate is None:
+            raise YolotinyError(f"{flag} needs something to compare with. Add --baseline or --candidate.")
+    choices = EngineChoices(device=device)
+    old = None if baseline is None else open_detector(baseline, choices, only_for_bundles=True)
+    asks_for_bundle = any(value is not None for value in (weights, max_size_mb, max_latency_ms, candidate))
+    if data is not None and (is_export(bundle) or holds_detections(bundle)):
+        if asks_for_bundle or required:
+            raise YolotinyError(
+                f"{bundle} is no bundle, so only its accuracy can be checked. Leave out the other gates."
+            )
+        other = open_detector(bundle, choices)
+        on_data = AccuracyChecks(other, read_validation_set(data, images, split, other, old or other))
+        if not (tests := _accuracy_tests(on_data, floors, old, limits)):
+            raise YolotinyError(f"Nothing was asked of {bundle}. Add a floor, such as --min-ap50, or a --baseline.")
+        return Verdict(str(bundle), check_detector(other) + _run_asked(tests))
     try:
         require_manifest(bundle)
         opened = open_bundle(bundle)
     except DamagedBundleError as error:
         return Verdict(str(bundle), [Check("manifest", Status.FAIL, str(error))])
     except NotABundleError:
-        needs_bundle = (weights, data, baseline, max_size_mb, max_latency_ms, candidate)
-        if not holds_graph(locate(bundle)) or any(value is not None for value in needs_bundle):
+        if not holds_graph(locate(bundle)) or asks_for_bundle or data is not None or old:
             raise
         return Verdict(str(bundle), _foreign_checks(bundle, required, gpus))
 
-    gates = Gates(opened, None if data is None else read_dataset(data, images, split), device)
-    if gates.dataset is not None:
-        require_installed("faster_coco_eval", "Measuring accuracy")
+    detector = ModelDetector(opened, choices)
+    dataset = None if data is None else read_validation_set(data, images, split, detector)
+    gates = Gates(opened, dataset, device)
+    accuracy = AccuracyChecks(detector, dataset) if dataset else None
     asked: dict[str, Test] = {}
     if weights is not None:
         locate(weights)
         asked["source"] = partial(gates.source, weights)
-    if min_ap50 is not None:
-        asked["accuracy"] = partial(gates.accuracy, min_ap50)
-    if min_recall is not None:
-        asked["recall"] = partial(gates.recall, min_recall)
-    if min_precision is not None:
-        asked["precision"] = partial(gates.precision, min_precision)
-    if baseline is not None:
-        class_drop = max(_USUAL_CLASS_DROP, max_drop) if max_class_drop is None else max_class_drop
-        asked["baseline"] = partial(gates.baseline, open_bundle(baseline).require_sealed(), max_drop, class_drop)
+    if accuracy:
+        asked |= _accuracy_tests(accuracy, floors, old, limits)
+    elif old:
+        asked["baseline"] = partial(same_as_baseline, opened, old)
     if max_size_mb is not None:
         asked["size"] = partial(gates.size, max_size_mb)
     if max_latency_ms is not None:
         asked["latency"] = partial(gates.latency, max_latency_ms)
+    candidate_images = None if candidate is None else _candidate_images(opened, dataset, images)
 
     checks = check_stored_bundle(opened, gpus, required)
     if opened.manifest.audit:
         checks.append(audit_check(opened.manifest.audit))
-    for name, test in asked.items():
-        # A gate that was asked for and could not be run must not let the bundle through.
-        check = run_check(name, test)
-        checks.append(replace(check, status=Status.FAIL) if check.status is Status.SKIP else check)
-    if data is not None and min_ap50 is None:
-        checks.append(run_check("accuracy", gates.ungated_accuracy))
+    checks += _run_asked(asked)
+    if accuracy and min_ap50 is None:
+        checks.append(accuracy.without_a_floor())
     if candidate is not None:
-        checks += _candidate_checks(opened, candidate, gates, max_drop)
+        from yolotiny.verifying.candidates.candidate_checks import check_candidate
+
+        checks += check_candidate(opened, Path(candidate), candidate_images, limits)
     return Verdict(str(bundle), checks)
 
 

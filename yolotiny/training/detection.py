@@ -15,7 +15,6 @@ from yolotiny.model.settings import Settings
 from yolotiny.model.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.predicting.pipeline import detect_with
-from yolotiny.support.extras import require
 from yolotiny.support.images import load_image
 from yolotiny.support.labels import read_labels
 from yolotiny.training import augment
@@ -71,7 +70,6 @@ class Detection(Task):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        require("faster_coco_eval", "Training")
         training, validation = _read(options)
         settings, self.arrays, complete = start_detector(options, training.names, training.class_count)
         # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
@@ -120,7 +118,7 @@ class Detection(Task):
             return [head.numpy() for head in walk(settings.network, ops, ops.paddle.to_tensor(image))]
 
         found = [detect_with(run, sample.path, settings) for sample in self.validation]
-        scores = score(self.validation, found, len(settings.labels))
+        scores = score(self.validation, found, settings.labels)
         return {"ap": scores.ap, "ap50": scores.ap50}
 
     def preview(self, example: Example) -> np.ndarray:

@@ -18,7 +18,7 @@ from yolotiny.errors import UnavailableError
 from yolotiny.exporting.model_formats import MODEL_FORMATS, ModelFormat, formats_of
 from yolotiny.support.extras import installed, require_installed
 from yolotiny.support.machine import features, usable_cores
-from yolotiny.verifying.checks import Check, CheckRunner, Status, require_that
+from yolotiny.verifying.checks import Check, CheckRunner, Measurement, Status, require_that
 from yolotiny.verifying.end_to_end_checks import check_end_to_end
 from yolotiny.verifying.model_file_checks import check_outputs, check_stored_parameters, check_values, first_divergence
 
@@ -72,13 +72,15 @@ class BundleChecks(CheckRunner):
         if is_wrong and can_compare and (where := self._first_divergence(model_format)):
             self.checks.append(Check(f"layers {name}", Status.FAIL, f"{self.bundle.locate(name)}: {where}"))
 
-    def _outputs(self, model_format: ModelFormat, run: Callable[[np.ndarray], Heads], cases: Sequence[Case]) -> str:
+    def _outputs(
+        self, model_format: ModelFormat, run: Callable[[np.ndarray], Heads], cases: Sequence[Case]
+    ) -> Measurement:
         def cause() -> str:
             return self._first_divergence(model_format) or "No single layer is at fault; the backend may be."
 
         return check_outputs(run, cases, self.bundle.locate(model_format.file), cause)
 
-    def _quick_outputs(self, model_format: ModelFormat, backend: BackendName) -> str:
+    def _quick_outputs(self, model_format: ModelFormat, backend: BackendName) -> Measurement:
         if backend is BackendName.PADDLE:
             # Trying oneDNN would take longer than the check itself.
             path = self.bundle.locate(model_format.file)
@@ -86,7 +88,8 @@ class BundleChecks(CheckRunner):
         else:
             (opened,) = open_backends(self.bundle, Plan(backend), usable_cores())
         cases = self.reference.main, self.reference.second
-        return f"{model_format.file}: {self._outputs(model_format, opened.raw, cases)}"
+        found = self._outputs(model_format, opened.raw, cases)
+        return replace(found, detail=f"{model_format.file}: {found.detail}")
 
     def check_on_own_backend(self, model_format: ModelFormat) -> None:
         """Run a raw-heads model at two sizes, on the first of its backends that is installed."""
@@ -103,7 +106,7 @@ class BundleChecks(CheckRunner):
         run = partial(self._from_pixels, backend, True)
         self.run(f"outputs {plan.backend}", lambda: check_outputs(run, [self.reference.main], self.bundle.path))
 
-    def _thorough_outputs(self, plan: Plan) -> str:
+    def _thorough_outputs(self, plan: Plan) -> Measurement:
         if reason := obstacle(self.bundle, plan):
             raise UnavailableError(reason)
         name = model_files(self.bundle, plan)[0]
@@ -112,11 +115,11 @@ class BundleChecks(CheckRunner):
 
         main = self.reference.main
         second = self.reference.second
-        detail = self._outputs(model_format, backend.raw, (main, main.tiled(3), second.first(), second))
+        found = self._outputs(model_format, backend.raw, (main, main.tiled(3), second.first(), second))
         # The Predictor's own routes, which a backend may compile differently.
         for streaming in (False, True):
             self._outputs(model_format, partial(self._from_pixels, backend, streaming), (main,))
-        return f"{name}: {detail}"
+        return replace(found, detail=f"{name}: {found.detail}")
 
     def check_backend(self, plan: Plan, *, required: bool) -> Check:
         """Run the model on one backend, at two sizes and two batch sizes, and by the Predictor's own routes."""

@@ -1,13 +1,23 @@
 """The outcome of one check, and the driver that runs a series of them."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, gist
 from yolotiny.support.string_enum import StringEnum
 
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a test found, in words and in numbers, and whether that is within its limits."""
+
+    detail: str
+    values: dict[str, float]
+    holds: bool = True
+
+
 # Returns what it found, or raises.
-Test = Callable[[], str]
+Test = Callable[[], str | Measurement]
 
 
 class Status(StringEnum):
@@ -18,23 +28,27 @@ class Status(StringEnum):
 
 @dataclass(frozen=True)
 class Check:
-    """What was checked, how it came out, and the evidence or the reason in words."""
+    """What was checked, how it came out, and the evidence or the reason in words. `values` has its numbers."""
 
     name: str
     status: Status
     detail: str
+    values: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 def run_check(name: str, test: Test) -> Check:
     """Run a test. It is skipped if something that it needs is not there, and any other error fails it."""
     try:
-        return Check(name, Status.PASS, test())
+        found = test()
     except UnavailableError as error:
         return Check(name, Status.SKIP, str(error))
     except YolotinyError as error:
         return Check(name, Status.FAIL, str(error))
     except Exception as error:  # A framework that chokes on a file fails the check too.
         return Check(name, Status.FAIL, f"{name} could not be run: {gist(error)}")
+    if isinstance(found, str):
+        return Check(name, Status.PASS, found)
+    return Check(name, Status.PASS if found.holds else Status.FAIL, found.detail, found.values)
 
 
 def require_that(holds: bool, detail: str) -> str:
@@ -65,6 +79,11 @@ class CheckRunner:
         if damaged := [file for file in needs if file in self.damaged]:
             return Check(name, Status.SKIP, f"not run, since {damaged[0]} is damaged")
         return run_check(name, test)
+
+    def run_or_fail(self, name: str, test: Test) -> None:
+        """Run a test that was asked for, and record it. One that could not be run must not let the model through."""
+        check = self.attempt(name, test)
+        self.checks.append(replace(check, status=Status.FAIL) if check.status is Status.SKIP else check)
 
     def run(self, name: str, test: Test, *, needs: Collection[str] = (), vouches_for: Collection[str] = ()) -> Check:
         """Run a test and record it. If it fails, the files that it `judges` count as damaged."""

@@ -20,16 +20,19 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
-from yolotiny.model.heads.cells import ScoredBoxes, passing_classes
+from yolotiny.model.heads.cells import ScoredBoxes
 from yolotiny.model.preprocessing import Placement
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
+from yolotiny.predicting.file_engine import boxes_of_rows, final_boxes
 from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.children import ChildFailedError, in_child
 from yolotiny.support.extras import require_installed
 from yolotiny.support.images import save_image
 from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
-from yolotiny.verifying.checks import CheckRunner, require_that
+from yolotiny.verifying.candidates.judgement import Ruling
+from yolotiny.verifying.candidates.side_by_side import Question
+from yolotiny.verifying.checks import CheckRunner, Measurement, require_that
 from yolotiny.verifying.end_to_end_checks import revealing, unmatched_boxes
 
 T = TypeVar("T")
@@ -51,18 +54,10 @@ def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *argume
 
 def _final_boxes(outputs: Named, kind: Outputs, settings: Settings) -> ScoredBoxes:
     """Read the last image's boxes from outputs that go beyond the raw heads."""
-    if "bbox" in outputs:
-        rows = outputs["bbox"].reshape(-1)[: 6 * int(outputs["bbox_num"][0])].reshape(-1, 6)
-        return rows[:, 2:], rows[:, 1], rows[:, 0]
     if kind is Outputs.BOXES:
-        count = int(outputs["counts"][-1])
-        return outputs["boxes"][-1, :count], outputs["scores"][-1, :count], outputs["class_ids"][-1, :count]
-    cells, class_ids = passing_classes(outputs["scores"][-1], settings.lowest_score, settings.multilabel)
-    return suppress_overlaps(
-        (outputs["boxes"][-1, cells], outputs["scores"][-1, cells, class_ids], class_ids),
-        settings,
-        Placement(0, 0, *settings.size),
-    )
+        return final_boxes(outputs)
+    found = boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], settings, settings.lowest_score)
+    return suppress_overlaps(found, settings, Placement(0, 0, *settings.size))
 
 
 def _require_same_boxes(found: ScoredBoxes, expected: ScoredBoxes, settings: Settings, subject: object) -> int:
@@ -104,11 +99,11 @@ class ExportChecks(CheckRunner):
         self.target.write(request, Path(scratch))
         return Path(scratch, self.target.file)
 
-    def _heads(self, runtime: Runtime, samples: Sequence[Sample]) -> str:
+    def _heads(self, runtime: Runtime, samples: Sequence[Sample]) -> Measurement:
         request = self.request
         if runtime is Runtime.OPENCV and request.number_format is not NumberFormat.FP32:
             raise UnavailableError(f"OpenCV is not held to a model in {request.number_format}")
-        picture = request.calibration[0].absolute() if request.calibration else None
+        images = [path.absolute() for path in (*request.calibration, *(sample.path for sample in samples))]
         with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
             has_heads = request.outputs is Outputs.HEADS
             path = (
@@ -116,9 +111,12 @@ class ExportChecks(CheckRunner):
                 if has_heads
                 else self._twin(replace(request, outputs=Outputs.HEADS), scratch)
             )
-            compared = in_runtime(runtime, path, compare_file, request.model, samples, request.batch, picture)
+            compared = in_runtime(runtime, path, compare_file, Question(request.model, images, samples, request.batch))
         self.compared = self.compared or compared
-        return compared.detail if has_heads else f"cut before the decoding, {compared.detail}"
+        judgement = compared.judgement
+        if judgement.ruling is not Ruling.SAME:
+            return judgement.measurement(self.folder / self.target.file)
+        return Measurement(("" if has_heads else "cut before the decoding, ") + judgement.detail, judgement.values)
 
     def _decoding(self, runtime: Runtime) -> str:
         request = self.request

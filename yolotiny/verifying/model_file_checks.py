@@ -18,6 +18,7 @@ from yolotiny.importing.values import value_problems
 from yolotiny.model.blocks import Part
 from yolotiny.model.network import Network
 from yolotiny.support.extras import installed
+from yolotiny.verifying.checks import Measurement
 
 
 def graph_names(stored: Checkpoint, network: Network, model_format: ModelFormat) -> dict[str, str]:
@@ -116,7 +117,7 @@ def first_divergence(path: Path, model_format: ModelFormat, network: Network, re
 
 def check_outputs(
     run: Callable[[np.ndarray], Heads], cases: Sequence[Case], subject: object, cause: Callable[[], str] = str
-) -> str:
+) -> Measurement:
     """Prove that `run` gives each case's heads. If it does not, `cause` may say why."""
     worst = 0.0
     for case in cases:
@@ -131,4 +132,4 @@ def check_outputs(
                     f"{allowed:.3g} is allowed. {cause()}".rstrip()
                 )
             worst = max(worst, gap)
-    return f"within {worst:.1e} of NumPy at {', '.join(map(str, cases))}"
+    return Measurement(f"within {worst:.1e} of NumPy at {', '.join(map(str, cases))}", {"difference": worst})

@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
+from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.variants import NumberFormat
-from yolotiny.errors import YolotinyError, gist
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
-from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.model.activations import tidy
 from yolotiny.model.heads.in_scripts import decoding_source
 from yolotiny.model.preprocessing import Channels, Preprocessing
 from yolotiny.support.arrays import Shape
-from yolotiny.support.files import read_bytes
 from yolotiny.support.labels import labels_text
 from yolotiny.support.templates import render
 
@@ -27,7 +23,8 @@ EXPORT_RECORD = "export.json"
 RUN_SCRIPT = "run.py"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
-_FORMAT = "yolotiny-export"
+EXPORT_FORMAT = "yolotiny-export"
+EXPORT_FORMAT_VERSION = 2
 _SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel")
 _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
 
@@ -52,19 +49,6 @@ class Port:
         return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
 
 
-@dataclass(frozen=True)
-class Export:
-    """What `export.json` says about how a folder was made."""
-
-    target: str
-    outputs: Outputs
-    number_format: NumberFormat
-    size: tuple[int, int]
-    batch: int
-    files: Mapping[str, FileEntry]
-    bundle_sha256: str
-
-
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     """Return the preprocessing that a target's file expects. PaddleDetection's takes RGB whatever the model does."""
     steps = request.model.settings.preprocessing
@@ -72,7 +56,7 @@ def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     return replace(steps, channels=Channels.RGB) if is_rgb else steps
 
 
-def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: str) -> dict[str, Any]:
+def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, Any]:
     settings = request.model.settings
     steps = input_steps(target, request)
     mean, divisor = steps.mean_and_divisor
@@ -81,8 +65,8 @@ def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: 
         for name, head in zip(settings.network.head_names, settings.network.heads, strict=True)
     ]
     return {
-        "format": _FORMAT,
-        "format_version": 2,
+        "format": EXPORT_FORMAT,
+        "format_version": EXPORT_FORMAT_VERSION,
         "target": target.name,
         "model": target.file,
         "precision": request.number_format,
@@ -115,7 +99,6 @@ def _content(target: Target, request: ExportRequest, port: Port, bundle_sha256: 
         "multilabel": settings.multilabel,
         "family": settings.family,
         "license": settings.license,
-        "bundle_sha256": bundle_sha256,
     }
 
 
@@ -124,12 +107,13 @@ def describe_export(
     target: Target,
     request: ExportRequest,
     port: Port,
-    bundle_sha256: str,
+    bundle: Bundle,
     sample: np.ndarray,
     expected: Mapping[str, np.ndarray],
 ) -> None:
     """Write everything but the model. No user's text goes into the script or the README."""
-    content = _content(target, request, port, bundle_sha256)
+    content = _content(target, request, port)
+    content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256}
     (folder / "labels.txt").write_bytes(labels_text(request.model.settings.labels).encode(errors="backslashreplace"))
     np.save(folder / SAMPLE, sample)
     np.savez(folder / EXPECTED, **expected)  # type: ignore[arg-type]
@@ -149,35 +133,10 @@ def describe_export(
     (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")
 
 
-def is_export(folder: Path) -> bool:
-    """Say whether a folder was made by `export`."""
-    record = folder / EXPORT_RECORD
-    return record.is_file() and f'"{_FORMAT}"'.encode() in read_bytes(record, MAX_MANIFEST_BYTES)
-
-
-def read_export(folder: Path) -> Export:
-    """Read an export folder's record."""
-    path = folder / EXPORT_RECORD
-    try:
-        record = json.loads(read_bytes(path, MAX_MANIFEST_BYTES))
-        given = record["input"]
-        return Export(
-            target=str(record["target"]),
-            outputs=Outputs(record["output_kind"]),
-            number_format=NumberFormat(record["precision"]),
-            size=(int(given["width"]), int(given["height"])),
-            batch=int(given["batch"]),
-            files={Path(name).name: FileEntry(**entry) for name, entry in record["files"].items()},
-            bundle_sha256=str(record["bundle_sha256"]),
-        )
-    except MALFORMED as error:
-        raise YolotinyError(f"{path} is damaged ({gist(error)}). Export again.") from error
-
-
 def differing_entries(folder: Path, target: Target, request: ExportRequest) -> list[str]:
     """Name the settings in a folder's record that a new export of this request would state otherwise."""
     stored = json.loads((folder / EXPORT_RECORD).read_bytes())
-    fresh = json.loads(json.dumps(_content(target, request, Port(INPUT_NAME, (), stored["input"]["type"]), "")))
+    fresh = json.loads(json.dumps(_content(target, request, Port(INPUT_NAME, (), stored["input"]["type"]))))
     fresh["input"]["quantization"] = stored["input"]["quantization"]
     if stored["format_version"] == 1:
         # It had only anchor heads, and clipped boxes after NMS.

@@ -1,5 +1,6 @@
 """ONNX of a fixed size and batch in plain operators, for vendors' converters; and OpenVINO's format from it."""
 
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,7 @@ from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding, add_suppression
 from yolotiny.exporting.onnx_writer import OnnxGraph, build_onnx, declare, save_onnx
-from yolotiny.exporting.quantization import quantize
+from yolotiny.exporting.quantization import quantize, quantizes_a_convolution_by_channel
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.model.layers import grid_of
 from yolotiny.model.walk import walk
@@ -36,12 +37,18 @@ def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
     return graph.model([declare(INPUT_NAME, request.input_shape)], outputs)
 
 
+def _quantized(request: ExportRequest) -> onnx.ModelProto:
+    make = partial(
+        quantize, request.model, request.calibration, full_range=False, opset=request.opset, in_float=request.in_float
+    )
+    model = make()
+    return make(per_tensor=True) if quantizes_a_convolution_by_channel(model) else model
+
+
 def _with_heads(request: ExportRequest) -> onnx.ModelProto:
     network = request.model.network
     if request.number_format is NumberFormat.INT8:
-        built = quantize(
-            request.model, request.calibration, full_range=False, opset=request.opset, in_float=request.in_float
-        )
+        built = _quantized(request)
     else:
         built = build_onnx(request.model, opset=request.opset, size=request.model.settings.size)
     batch, _, height, width = request.input_shape

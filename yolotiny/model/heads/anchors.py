@@ -74,6 +74,10 @@ class AnchorHead(ObjectnessHead, TrainableHead):
     def runner_facts(self) -> dict[str, Any]:
         return {**super().runner_facts(), "anchors": self.priors}
 
+    @classmethod
+    def fields_from(cls, runner_facts: Mapping[str, Any]) -> dict[str, Any]:
+        return {**runner_facts, "mask": list(range(len(runner_facts["anchors"])))}
+
     def output_width(self, widths: Sequence[int]) -> int:
         if sum(widths) != self.width:
             raise LayerError(

@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import Self
 
 from yolotiny.model.heads.arrays import NUMPY, Array, ArrayOps
-from yolotiny.model.heads.head import Head, Observed, Row
+from yolotiny.model.heads.head import CLASSES, Head, Observed, Row
 from yolotiny.model.layers import Count
 
 _SIDES = 4
@@ -68,6 +68,10 @@ class DistanceHead(Head):
 
     def runner_facts(self) -> dict[str, Any]:
         return {**super().runner_facts(), "bins": self.bins, "aligned": self.aligned}
+
+    @classmethod
+    def fields_from(cls, runner_facts: Mapping[str, Any]) -> dict[str, Any]:
+        return {**runner_facts, "classes_first": runner_facts["channels"][CLASSES][0] == 0}
 
     @classmethod
     def of_width(cls, width: int, classes: int) -> Iterator[Self]:

@@ -149,6 +149,11 @@ class Head(BaseLayer, ABC):
         """Return what `export.json` must hold, beside its stride, for a runner to decode this head."""
         return {"kind": self.kind(), "classes": self.classes, "channels": self.channels, **self.formula_numbers}
 
+    @classmethod
+    def fields_from(cls, runner_facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Undo `runner_facts`: return the head's fields, perhaps among other entries."""
+        return dict(runner_facts)
+
     @cached_property
     def channels(self) -> dict[str, tuple[int, int]]:
         """Where each part starts and stops within a row."""

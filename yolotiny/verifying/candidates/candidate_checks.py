@@ -2,24 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.variants import FP32
 from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import CheckFailedError, UnavailableError, choose, some
-from yolotiny.exporting.targets.description import differing_entries, is_export, read_export
-from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
+from yolotiny.errors import CheckFailedError, UnavailableError, some
+from yolotiny.exporting.targets.description import differing_entries, input_steps
+from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
+from yolotiny.exporting.targets.target import ExportRequest, Runtime
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.model.preprocessing import Preprocessing
 from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.verifying.candidates.comparing import compare_file
-from yolotiny.verifying.checks import Check, CheckRunner, Status, require_that
-from yolotiny.verifying.export_checks import check_decoding, in_runtime
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.verifying.candidates.comparing import Compared, compare_file
+from yolotiny.verifying.candidates.judgement import Judgement, Ruling
+from yolotiny.verifying.candidates.side_by_side import Question
+from yolotiny.verifying.checks import Check, CheckRunner, Measurement, require_that
+from yolotiny.verifying.detector_checks import export_files
+from yolotiny.verifying.export_checks import in_runtime
 
 _BY_KIND = {
     Kind.ONNX: Runtime.ONNXRUNTIME,
@@ -51,85 +56,96 @@ def _model_file(path: Path) -> tuple[Runtime, Path]:
 
 
 class _CandidateChecks(CheckRunner):
-    def __init__(self, bundle: Bundle, samples: Sequence[Sample]) -> None:
+    def __init__(self, bundle: Bundle, path: Path, images: ImageSet | None, limits: Limits) -> None:
         super().__init__()
         self.bundle = bundle
-        self.samples = [replace(sample, path=sample.path.absolute()) for sample in samples]
-        self.ap50: float | None = None
+        self.path = path
+        self.images = images and images.absolute()
+        self.limits = limits
+        self.compared: Compared | None = None
 
-    def _heads(self, runtime: Runtime, path: Path, model: Model, batch: int | None = None) -> str:
-        picture = self.samples[0].path if self.samples else None
-        compared = in_runtime(runtime, path, compare_file, model, self.samples, batch, picture)
-        self.ap50 = compared.ap50
-        return f"{path} is this model: {compared.detail}"
+    @cached_property
+    def export(self) -> ExportFolder:
+        return open_export(self.path)
 
-    def converted_file(self, path: Path) -> str:
-        return self._heads(*_model_file(path), self.bundle.read_model())
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self.bundle, EngineChoices(precision=str(FP32), device="cpu"))
 
-    def export_files(self, folder: Path) -> str:
-        files = read_export(folder).files
-        changed = [
-            name
-            for name, entry in files.items()
-            if not (folder / name).is_file() or FileEntry.of(folder / name) != entry
-        ]
-        require_that(
-            not changed, f"In {folder}, {some(changed)} changed since the export, or is missing. Export again."
-        )
-        return f"{len(files)} files are as they were exported"
+    @cached_property
+    def _samples(self) -> Sequence[Sample]:
+        return self.images.truth(self._engine) if self.images else ()
 
-    def export_settings(self, folder: Path) -> str:
+    def _compare(
+        self, runtime: Runtime, path: Path, model: Model, batch: int | None = None, fed: Preprocessing | None = None
+    ) -> Judgement:
+        paths = self.images.paths if self.images else ()
+        self.compared = in_runtime(runtime, path, compare_file, Question(model, paths, self._samples, batch, fed))
+        return self.compared.judgement
+
+    def _stated(self, path: Path, judgement: Judgement) -> Measurement:
+        if judgement.ruling is not Ruling.NEEDS_IMAGES:
+            return judgement.measurement(path)
+        if self.images:
+            return Measurement(f"{path} is judged by its detections: {judgement.detail}", judgement.values)
+        return replace(judgement, detail=f"{judgement.detail}. Add --images or --data.").measurement(path)
+
+    def converted_file(self) -> Measurement:
+        runtime, path = _model_file(self.path)
+        return self._stated(path, self._compare(runtime, path, self.bundle.read_model()))
+
+    def _request(self) -> ExportRequest:
+        export = self.export
+        model = self.bundle.read_model().at_size(export.settings.size)
+        return ExportRequest(model, export.outputs, export.number_format, export.batch)
+
+    def export_settings(self) -> str:
         """What `run.py` reads from `export.json` decides the boxes as much as the model does."""
-        target, request = self._ordered(folder)
-        differing = differing_entries(folder, target, request)
+        differing = differing_entries(self.path, self.export.target, self._request())
         require_that(
-            not differing, f"{folder} was exported with other {', '.join(differing)} than the bundle has. Export again."
+            not differing,
+            f"{self.path} was exported with other {', '.join(differing)} than the bundle has. Export again.",
         )
         return "its preprocessing, anchors, labels and thresholds are the bundle's"
 
-    def _ordered(self, folder: Path) -> tuple[Target, ExportRequest]:
-        export = read_export(folder)
-        target = TARGETS[choose(f"The target in {folder}", export.target, TARGETS)]
-        return target, ExportRequest(
-            self.bundle.read_model().at_size(export.size), export.outputs, export.number_format, export.batch
+    def export_model(self) -> Measurement:
+        export = self.export
+        request = self._request()
+        path = self.path / export.target.file
+        fed = input_steps(export.target, request)
+        judgement = self._compare(export.target.runtimes[0], path, request.model, request.batch, fed)
+        # Its export held the file to those weights under a lowered threshold, which a graph with NMS no longer allows.
+        has_same_weights = (
+            self.bundle.sha256 == export.bundle_sha256 or self.bundle.weights_sha256 == export.weights_sha256
         )
+        if judgement.ruling is Ruling.NEEDS_IMAGES and has_same_weights:
+            export.require_unchanged(export.model_files)
+            judgement = replace(
+                judgement, ruling=Ruling.SAME, detail=f"it was made from these weights; {judgement.detail}"
+            )
+        return self._stated(path, judgement)
 
-    def export_model(self, folder: Path) -> str:
-        target, request = self._ordered(folder)
-        path = folder / target.file
-        if request.outputs is Outputs.HEADS:
-            return self._heads(target.runtimes[0], path, request.model, request.batch)
-        count = check_decoding(target.runtimes[0], path, target, request)[0]
-        same_bundle = read_export(folder).bundle_sha256 == self.bundle.sha256
-        require_that(
-            bool(count) or same_bundle,
-            f"{folder} was made from another bundle, and shows no box to compare. Export again.",
-        )
-        return f"{path} gives the reference's {count} boxes" + (
-            ", and was made from this very bundle" if same_bundle else ""
-        )
-
-    def accuracy(self, max_drop: float) -> str:
-        if self.ap50 is None:
-            raise UnavailableError("only a candidate that puts out this model's raw heads is measured")
-        own = Accuracy.measure(
-            Engine(self.bundle, EngineChoices(precision=str(FP32), device="cpu")), self.samples
-        ).scores.ap50
-        detail = f"AP50 {self.ap50:.4f} against the bundle's {own:.4f}; it may drop by {max_drop:g}"
-        return require_that(own - self.ap50 <= max_drop, detail)
+    def accuracy(self) -> Measurement:
+        assert self.images is not None
+        compared = self.compared
+        if compared is None or compared.scores is None:
+            raise UnavailableError("its boxes could not be read, so they were not scored")
+        own = Accuracy.measure(self._engine, self._samples)
+        reference = own.shipped if compared.as_shipped else own.outcomes
+        limits = self.limits if self.images.labelled else self.limits.for_agreement()
+        gate = AccuracyGate(reference, limits, self.bundle.path, self.images.source)
+        return gate.loss(compared.scores).measurement("the bundle's", self.images.judged_by("the bundle"))
 
 
-def check_candidate(bundle: Bundle, path: Path, samples: Sequence[Sample], max_drop: float) -> list[Check]:
-    """Hold a candidate to the bundle. With `samples`, also compare their AP50. No script in it is ever run."""
-    runner = _CandidateChecks(bundle, samples)
+def check_candidate(bundle: Bundle, path: Path, images: ImageSet | None, limits: Limits) -> list[Check]:
+    """Hold a candidate to the bundle. With `images`, also compare their detections. No script in it is ever run."""
+    runner = _CandidateChecks(bundle, path, images, limits)
     if is_export(path):
-        runner.run("candidate files", partial(runner.export_files, path))
-        runner.run("candidate settings", partial(runner.export_settings, path))
-        check = runner.attempt("candidate", partial(runner.export_model, path))
+        runner.run("candidate files", lambda: export_files(runner.export))
+        runner.run("candidate settings", runner.export_settings)
+        runner.run_or_fail("candidate", runner.export_model)
     else:
-        check = runner.attempt("candidate", partial(runner.converted_file, path))
-    # Without its runtime, nothing shows that it is the model.
-    runner.checks.append(replace(check, status=Status.FAIL) if check.status is Status.SKIP else check)
-    if samples:
-        runner.run("candidate accuracy", partial(runner.accuracy, max_drop))
+        runner.run_or_fail("candidate", runner.converted_file)
+    if images:
+        runner.run("candidate accuracy", runner.accuracy)
     return runner.checks

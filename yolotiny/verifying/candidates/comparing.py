@@ -1,117 +1,88 @@
 """Compare a model file with the reference, in its own runtime. All of this runs in a child process."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from yolotiny.backends.model_files import Named, open_model_file
-from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.bundle.reference import Case, difference, sample, sampled_forward, seeded_images
 from yolotiny.bundle.variants import NumberFormat
-from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import CheckFailedError
+from yolotiny.errors import some
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Layout, Runtime
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.preprocessing import NORMALIZATIONS
-from yolotiny.model.settings import Model
-from yolotiny.support.images import load_image
-from yolotiny.verifying.candidates.feeding import FedModel, other_feedings
-
-# How far from the reference, relatively, the heads of a file with weights of a lower precision may be.
-_RELATIVE_LIMITS = {NumberFormat.FP16: 0.01, NumberFormat.INT8: 0.15}
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.scoring import Scores
+from yolotiny.predicting.file_engine import FileEngine, ReadBoxes
+from yolotiny.verifying.candidates.by_boxes import exact_fault, judge_final_boxes, judge_rows, reference_rows
+from yolotiny.verifying.candidates.by_heads import HeadComparison
+from yolotiny.verifying.candidates.judgement import Judgement, Ruling
+from yolotiny.verifying.candidates.readers import DecodedRows, FinalBoxes, RawHeads, require_same_class_count
+from yolotiny.verifying.candidates.side_by_side import Question, SideBySide
 
 
 @dataclass(frozen=True)
 class Compared:
-    """A file that is the model: the evidence, its input, an example with its own outputs, and its AP50 if asked."""
+    """What a file turned out to be, with its input and an example of its outputs."""
 
-    detail: str
+    judgement: Judgement
     port: Port
     sample: np.ndarray
     outputs: Named
-    ap50: float | None
+    # Its AP on the samples, if there were any and its boxes could be read.
+    scores: Scores | None
+    # Whether those scores count only the boxes that it ships, since its graph drops the others.
+    as_shipped: bool
 
 
-def _distance(fed: FedModel, canvas: np.ndarray, case: Case) -> tuple[bool, str]:
-    """Say whether the file's heads are near enough to the reference, and how near in words."""
-    heads = fed.heads(canvas, case)
-    number_format = fed.file.number_format
-    if limit := _RELATIVE_LIMITS.get(number_format):
-        error = case.relative_error(heads)
-        return (
-            error <= limit,
-            f"its heads are {error:.2%} off the reference, and {limit:.0%} is allowed in {number_format}",
-        )
-    gaps = [difference(*pair) for pair in zip(heads, case.heads, strict=True)]
-    gap, allowed = max(gaps, key=lambda pair: pair[0] / pair[1])
-    return gap <= allowed, f"its heads are at most {gap:.2g} off the reference, and {allowed:.2g} is allowed"
+def _judge(pair: SideBySide) -> tuple[Judgement, ReadBoxes | None]:
+    """Find out what a file puts out, and hold that to the reference. Also return what reads its boxes."""
+    outputs = pair.theirs(pair.first_canvas)
+    network = pair.model.network
+    if raw := RawHeads.find(outputs, network.heads, pair.first.heads):
+        return HeadComparison(pair, raw).judge(), raw
+    if final := FinalBoxes.find(outputs, network.classes):
+        return judge_final_boxes(pair, final), final
+    rows = DecodedRows.find(outputs, reference_rows(pair, [pair.first.heads]), pair.model.settings.size)
+    fault = None
+    if pair.feed.file.number_format is NumberFormat.FP32 and not (fault := exact_fault(pair)):
+        return Judgement(Ruling.SAME, f"all its outputs equal the reference's on {len(pair.canvases)} images"), rows
+    if rows:
+        return judge_rows(pair, rows, fault), rows
+    require_same_class_count(outputs, network.heads, pair.first.heads)
+    listed = some(f"{name} {list(output.shape)}" for name, output in outputs.items())
+    detail = (
+        f"none of its outputs ({listed}) is a raw head of shape {list(pair.first.heads[0].shape[1:])}, or reads as "
+        "this model's boxes and scores. It may be another network. Convert it again with the raw heads as its outputs, "
+        "or store its detections and use `compare`."
+    )
+    return Judgement(Ruling.UNKNOWN, detail), None
 
 
-def _first_diverging_block(path: Path, fed: FedModel, canvas: np.ndarray, case: Case) -> str | None:
-    """Put out every tensor of an ONNX model, and name the first of our blocks whose output is none of them."""
-    import onnx
-
-    graph = (model := onnx.load(path)).graph
-    del graph.output[:]
-    graph.output.extend(onnx.helper.make_empty_tensor_value_info(node.output[0]) for node in graph.node)
-    tensors = open_session(model.SerializeToString(), 1).run(None, {fed.file.input.name: fed.tensor(canvas)})
-    grids = [tensor for tensor in tensors if np.ndim(tensor) == 4 and tensor.size]
-    samples = [sample(view) for grid in grids for view in (grid, grid.transpose(0, 3, 1, 2))]
-    for name, expected in sampled_forward(fed.model.network, fed.model.weights, case.image)[1].items():
-        if not any(gap <= allowed for gap, allowed in (difference(found, expected) for found in samples)):
-            return name
-    return None
+def _example(pair: SideBySide, reader: ReadBoxes | None) -> tuple[np.ndarray, Named]:
+    """Return an input, and the outputs that a device must give for it: in fp32, the reference's own heads."""
+    feed = pair.feed
+    tensor = feed.tensor(pair.fed.to_input(pair.first_canvas[None]))
+    if feed.file.number_format is not NumberFormat.FP32 or not isinstance(reader, RawHeads):
+        return tensor, feed.file.run(tensor)
+    heads = (head.transpose(0, 2, 3, 1) if feed.layout is Layout.NHWC else head for head in pair.first.heads)
+    names = pair.model.network.head_names
+    return tensor, {name: head.repeat(feed.batch, 0) for name, head in zip(names, heads, strict=True)}
 
 
-def _cause(runtime: Runtime, path: Path, fed: FedModel, right: FedModel | None, canvas: np.ndarray, case: Case) -> str:
-    own = fed.steps
-    if right:
-        causes = []
-        if right.steps.channels != own.channels:
-            causes.append(f"exchanged channels ({right.steps.channels}, not {own.channels})")
-        if right.steps.normalize not in (own.normalize, NORMALIZATIONS["none"]):
-            causes.append(f"another normalisation ({right.steps.normalize.name}, not {own.normalize.name})")
-        return f"It is the model only with {' and '.join(causes)}: convert it again, or feed it so."
-    is_traceable = runtime is Runtime.ONNXRUNTIME and fed.file.number_format is NumberFormat.FP32
-    if is_traceable and (block := _first_diverging_block(path, fed, canvas, case)):
-        return f"The first layer that diverges is {block}: its weights differ, or what comes just before it does."
-    return "No other normalisation or channel order explains it: it holds other weights or other layers."
-
-
-def compare_file(
-    runtime: Runtime,
-    path: Path,
-    model: Model,
-    samples: Sequence[Sample],
-    batch: int | None = None,
-    picture: Path | None = None,
-) -> Compared:
-    """Find out how to feed a file, and hold its raw heads to the model's. Raises CheckFailedError with the cause."""
-    fed = FedModel.of(open_model_file(runtime, path), model, batch)
-    model = fed.model
-    # A quantised model was calibrated for real pictures, and may clip on a seeded one.
-    canvas = fed.steps.fit(load_image(picture))[0] if picture else seeded_images(1, *model.settings.size)[0]
-    image = fed.steps.to_input(canvas[None])
-    case = Case(image, forward(model.network, model.weights, image))
-    is_near, distance = _distance(fed, canvas, case)
-    if not is_near:
-        near = [other for other in other_feedings(fed) if _distance(other, canvas, case)[0]]
-        right = min(near, key=lambda other: case.relative_error(other.heads(canvas)), default=None)
-        # A converter may put the normalisation into the graph, which then takes plain pixel values.
-        if not right or right.steps != replace(fed.steps, normalize=NORMALIZATIONS["none"]):
-            accuracy = f" Its AP50 is {fed.ap50(samples):.4f}." if samples else ""
-            raise CheckFailedError(f"{distance}.{accuracy} {_cause(runtime, path, fed, right, canvas, case)}")
-        fed = right
-        distance = _distance(fed, canvas, case)[1]
-    tensor = fed.tensor(canvas)
-    outputs = fed.file.run(tensor)
-    if fed.file.number_format is NumberFormat.FP32:
-        heads = (head.transpose(0, 2, 3, 1) if fed.layout is Layout.NHWC else head for head in case.heads)
-        outputs = {name: head.repeat(fed.batch, 0) for name, head in zip(model.network.head_names, heads, strict=True)}
-    return Compared(f"{distance}; {fed}", fed.file.input, tensor, outputs, fed.ap50(samples) if samples else None)
+def compare_file(runtime: Runtime, path: Path, question: Question) -> Compared:
+    """Find out how to feed and to read a file, and hold it to the model."""
+    pair = SideBySide(runtime, path, question)
+    # Wrong files overflow, and then simply differ.
+    with np.errstate(all="ignore"):
+        judgement, reader = _judge(pair)
+    if judgement.ruling in (Ruling.SAME, Ruling.NEEDS_IMAGES):
+        judgement = replace(judgement, detail="; ".join(map(str, filter(None, (judgement.detail, pair, reader)))))
+    as_shipped = isinstance(reader, FinalBoxes)
+    scores = None
+    if question.samples and reader:
+        accuracy = Accuracy.measure(FileEngine(pair.feed, pair.fed_settings, reader), question.samples)
+        scores = Scores.of(accuracy.shipped) if as_shipped else accuracy.scores
+    return Compared(judgement, pair.feed.file.input, *_example(pair, reader), scores, as_shipped)
 
 
 def run_file(runtime: Runtime, path: Path, tensor: np.ndarray) -> Named:

@@ -1,144 +1,113 @@
-"""Work out how a model file is to be fed, and which of its outputs is which head."""
+"""Work out how a model file is to be fed, and name the cause if it matches the model only under another input."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cache
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
-from yolotiny.backends.model_files import ModelFile, Named
-from yolotiny.bundle.reference import Case
-from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import CheckFailedError, some
+from yolotiny.backends.model_files import ModelFile
+from yolotiny.errors import CheckFailedError
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Layout
-from yolotiny.measuring import scoring
-from yolotiny.measuring.accuracy import for_scoring
-from yolotiny.model.heads.head import PlacedHead
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Preprocessing
-from yolotiny.model.settings import Model, Settings
-from yolotiny.predicting.pipeline import detect_with
-from yolotiny.support.arrays import Shape
+from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing
+from yolotiny.model.settings import Settings
 
-# From an output without its batch axis, to [C, H, W].
-_Arrange = Callable[[np.ndarray], np.ndarray]
+PIXELS = NORMALIZATIONS["none"]
+# Another input explains a file when it leaves at most this share of the error.
+_CLEARLY_BETTER = 0.8
+# It must also leave no more than this relative error, or it is only the least bad of many.
+_EXPLAINED = 0.25
+# A first quantizer is miscalibrated when it spans this many times the model's input, or that share of it.
+_WIDE = 4
+_NARROW = 0.55
+# From some preprocessing to a model's outputs for the same few images, in one flat array.
+Respond = Callable[[Preprocessing], np.ndarray]
 
 
-def _input_geometry(port: Port, settings: Settings) -> tuple[Layout, int, tuple[int, int]]:
+def input_geometry(port: Port, settings: Settings) -> tuple[Layout, int, tuple[int, int]]:
     """Return a file's layout, batch and size. Whatever it leaves free is taken from the bundle."""
     planes = settings.network.planes
     if not port.shape:
         return Layout.NCHW, 1, settings.size
     if len(port.shape) != 4 or (planes not in port.shape[1::2] and port.shape[1] != -1):
-        raise CheckFailedError(f"its input has the shape {list(port.shape)}, which is no picture of {planes} channels.")
+        raise CheckFailedError(f"its input has the shape {list(port.shape)}, which is no image of {planes} channels.")
     layout = Layout.NHWC if port.shape[3] == planes else Layout.NCHW
     height, width = port.shape[1:3] if layout is Layout.NHWC else port.shape[2:]
     size = (width if width > 0 else settings.size[0], height if height > 0 else settings.size[1])
     return layout, max(port.shape[0], 1), size
 
 
-def _arrangements(shape: Shape, per_cell: int) -> Iterator[tuple[Shape, _Arrange]]:
-    """Yield each shape in which converters put out a head [C, H, W], with the way back."""
-    channels, rows, columns = shape
-    yield shape, lambda x: x
-    yield (rows, columns, channels), lambda x: x.transpose(2, 0, 1)
-    yield (per_cell, rows, columns, channels // per_cell), lambda x: x.transpose(0, 3, 1, 2).reshape(shape)
-    yield (rows, columns, per_cell, channels // per_cell), lambda x: x.transpose(2, 3, 0, 1).reshape(shape)
+def _formula(normalize: Normalization) -> str:
+    if len(set(normalize.mean)) > 1 or len(set(normalize.std)) > 1:
+        return normalize.name
+    mean, std = normalize.mean[0], normalize.std[0]
+    return f"(x - {mean:g}) / {std:g}" if mean else f"x / {std:g}" if std != 1 else "x"
 
 
-def _no_such_head(outputs: Named, head: PlacedHead, shape: Shape) -> CheckFailedError:
-    for output in outputs.values():
-        if output.ndim == 4 and shape[1:] in (output.shape[2:], output.shape[1:3]):
-            channels = output.shape[1] if output.shape[2:] == shape[1:] else output.shape[3]
-            classes = head.layer.classes + (channels - head.layer.width) / head.layer.rows_per_cell
-            if classes < 1:
-                continue
-            return CheckFailedError(
-                f"it has another class count: its head of stride {head.stride} has {channels} channels, which means "
-                f"{classes:g} classes, where the bundle has {head.layer.classes}."
+@dataclass(frozen=True)
+class _Explanation:
+    """The file, given images normalised as `fed`, responds as the model does to images prepared as `seen`."""
+
+    fed: Normalization
+    seen: Preprocessing
+
+    def describe(self, own: Preprocessing) -> str:
+        inner = self.seen.normalize
+        if inner != own.normalize:
+            how = (
+                "a built-in normalisation of" if self.fed == PIXELS else "another normalisation inside it, which makes"
             )
-    listed = some(f"{name} {list(output.shape)}" for name, output in outputs.items())
-    return CheckFailedError(
-        f"none of its outputs ({listed}) is a raw head of shape {list(shape)}. It is another network, or it decodes "
-        "in the graph: convert it again with the raw heads as its outputs."
+            swapped = ", and exchanged channels" if self.seen.channels != own.channels else ""
+            return (
+                f"It has the right weights, but {how} {_formula(inner)}, where this model needs "
+                f"{_formula(own.normalize)}{swapped}. Convert it again with that mean and scale."
+            )
+        causes = []
+        if self.seen.channels != own.channels:
+            causes.append(f"exchanged channels ({self.seen.channels}, not {own.channels})")
+        if self.fed not in (own.normalize, PIXELS):
+            causes.append(f"another normalisation ({self.fed.name}, not {own.normalize.name})")
+        return f"It is the model only with {' and '.join(causes)}: convert it again, or feed it so."
+
+
+def other_input(own: Preprocessing, theirs: Respond, ours: Respond, *, share: float = _CLEARLY_BETTER) -> str | None:
+    """Describe another normalisation or channel order, if one leaves at most that `share` of a file's error."""
+    theirs = cache(theirs)
+    ours = cache(ours)
+    usual = list(dict.fromkeys([own.normalize, *NORMALIZATIONS.values()]))
+    right = [_Explanation(fed, own) for fed in (own.normalize, PIXELS)]
+    # A converter may put the normalisation into the graph, which then takes plain pixel values.
+    pairs = [(fed, own.normalize) for fed in usual]
+    pairs += [(fed, seen) for fed in (own.normalize, PIXELS) for seen in usual if seen not in (fed, own.normalize)]
+    orders = list(Channels) if own.planes == 3 else [own.channels]
+    others = [
+        _Explanation(fed, replace(own, normalize=seen, channels=order))
+        for (fed, seen), order in itertools.product(pairs, orders)
+    ]
+
+    def error(explanation: _Explanation) -> float:
+        expected = ours(explanation.seen)
+        gap = np.linalg.norm(theirs(replace(own, normalize=explanation.fed)) - expected)
+        return float(np.nan_to_num(gap / np.linalg.norm(expected), nan=np.inf))
+
+    best = min((one for one in others if one not in right), key=error)
+    is_clear = error(best) < min(share * min(map(error, right)), _EXPLAINED)
+    return best.describe(own) if is_clear else None
+
+
+def miscalibration(file: ModelFile, steps: Preprocessing) -> str | None:
+    """Say so if a file's first quantizer covers another range than the model's input has."""
+    if file.quantized_range is None:
+        return None
+    mean, divisor = steps.mean_and_divisor
+    low, high = float((-mean / divisor).min()), float(((255 - mean) / divisor).max())
+    start, stop = file.quantized_range
+    covered = (min(stop, high) - max(start, low)) / (high - low)
+    if stop - start < _WIDE * (high - low) and covered > _NARROW:
+        return None
+    return (
+        f"Its calibration is wrong: its first quantizer covers {start:.3g} to {stop:.3g}, and the model's input is "
+        f"{low:.3g} to {high:.3g}. Calibrate it again, on images that are normalised as the model takes them."
     )
-
-
-@dataclass
-class FedModel:
-    """A model file, fed as `steps` say."""
-
-    file: ModelFile
-    # At the file's own size.
-    model: Model
-    layout: Layout
-    batch: int
-    steps: Preprocessing
-    # For each head, the output that holds it. They are found at the first run.
-    picks: Sequence[tuple[str, _Arrange]] = ()
-
-    @classmethod
-    def of(cls, file: ModelFile, model: Model, batch: int | None = None) -> "FedModel":
-        layout, own_batch, size = _input_geometry(file.input, model.settings)
-        sized = model.at_size(size)
-        return cls(file, sized, layout, batch or own_batch, sized.settings.preprocessing)
-
-    def tensor(self, canvas: np.ndarray) -> np.ndarray:
-        """Turn one BGR canvas into the file's input."""
-        return self._encoded(self.steps.to_input(canvas[None]))
-
-    def _encoded(self, image: np.ndarray) -> np.ndarray:
-        values = image.repeat(self.batch, 0)
-        return self.file.input.encoded(values.transpose(0, 2, 3, 1) if self.layout is Layout.NHWC else values)
-
-    def _pick(self, outputs: Named, head: PlacedHead, expected: np.ndarray) -> tuple[str, _Arrange]:
-        """Of the outputs that have a fitting shape, take the nearest."""
-        options = [
-            (name, arrange)
-            for name, output in outputs.items()
-            for shape, arrange in _arrangements(expected.shape, head.layer.rows_per_cell)
-            if output.shape[1:] == shape
-        ]
-        if not options:
-            raise _no_such_head(outputs, head, expected.shape)
-        return min(options, key=lambda option: np.abs(option[1](outputs[option[0]][-1]) - expected).mean())
-
-    def heads(self, canvas: np.ndarray, expected: Case | None = None) -> Heads:
-        """Return the raw heads for one canvas. With the `expected` ones, first find out which output is which."""
-        outputs = self.file.run(self.tensor(canvas))
-        if expected:
-            pairs = zip(self.model.network.heads, expected.heads, strict=True)
-            self.picks = [self._pick(outputs, head, wanted[0]) for head, wanted in pairs]
-        return self._picked(outputs)
-
-    def _picked(self, outputs: Named) -> Heads:
-        return [arrange(outputs[name][-1])[None].astype(np.float32) for name, arrange in self.picks]
-
-    def _run(self, image: np.ndarray) -> Heads:
-        return self._picked(self.file.run(self._encoded(image)))
-
-    def ap50(self, samples: Sequence[Sample]) -> float:
-        """Measure AP50 through the file."""
-        settings = for_scoring(self.model.settings)
-        fed = replace(settings, preprocessing=self.steps)
-        found = [detect_with(self._run, sample.path, fed) for sample in samples]
-        return scoring.score(samples, found, len(settings.labels)).ap50
-
-    def __str__(self) -> str:
-        port = self.file.input
-        scale = (
-            "pixel values" if self.steps.normalize.name == "none" else f"the {self.steps.normalize.name} normalisation"
-        )
-        outputs = ", ".join(name for name, _ in self.picks)
-        size = f"{self.steps.width}x{self.steps.height}"
-        takes = f"{port.dtype} {self.layout} at {size}, in {self.steps.channels} with {scale}"
-        return f"it takes {takes}; its heads are {outputs}"
-
-
-def other_feedings(fed: FedModel) -> Iterator[FedModel]:
-    """Yield the file as it would be fed under each other normalisation and channel order."""
-    own = fed.model.settings.preprocessing
-    for normalize, order in product(dict.fromkeys([own.normalize, *NORMALIZATIONS.values()]), Channels):
-        if (steps := replace(own, normalize=normalize, channels=order)) != own:
-            yield replace(fed, steps=steps)

@@ -1,0 +1,63 @@
+"""A folder that `predict --out` filled, read as a data set. The images in it have boxes drawn on them."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from yolotiny.datasets.annotations import Entry, content_lines
+from yolotiny.datasets.path_index import PathIndex
+from yolotiny.errors import YolotinyError
+
+# Marks a folder as filled by `predict`, and says with which model and thresholds.
+MARKER = ".yolotiny-predictions"
+# The frames of a video are saved here as they are.
+FRAMES = "JPEGImages"
+
+
+def result_files(folder: Path) -> list[Path]:
+    """List the JSON lines that `predict` wrote into a folder: one file, or one for each shard."""
+    return sorted(folder.glob("detections*.jsonl"))
+
+
+class _Originals:
+    """The images that a folder's results are about."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sources: list[str] = []
+        for _, line in (numbered for file in result_files(folder) for numbered in content_lines(file)):
+            with suppress(ValueError, KeyError, TypeError):
+                self._sources.append(str(json.loads(line)["source"]))
+        self._index = PathIndex(self._sources)
+
+    def of(self, copy: Path, entry: Entry) -> Path:
+        places = self._index.nearest(copy.relative_to(self._folder))
+        for path in (entry.picture, *([self._sources[places[0]]] if len(places) == 1 else [])):
+            if os.path.isfile(path) and not Path(path).resolve().is_relative_to(self._folder):
+                return Path(path)
+        raise YolotinyError(
+            f"{copy} is a copy that `predict` drew boxes on, and its original was not found. "
+            "Give the folder of the original images with --images."
+        )
+
+
+def undrawn(found: Sequence[Path | None], entries: Sequence[Entry], given: Path | None) -> list[Path | None]:
+    """Replace each drawn copy with its original. An image in the folder that the user has `given` is taken as it is."""
+    originals = cache(_Originals)
+
+    @cache
+    def filled_folder(parent: Path) -> Path | None:
+        home = parent.resolve()
+        folder = next((one for one in (home, *home.parents) if (one / MARKER).is_file()), None)
+        if folder is None or (given and home.is_relative_to(given.resolve())):
+            return None
+        return None if home.is_relative_to(folder / FRAMES) else folder
+
+    def original(path: Path | None, entry: Entry) -> Path | None:
+        folder = path and filled_folder(path.parent)
+        return originals(folder).of(path.parent.resolve() / path.name, entry) if path and folder else path
+
+    return [original(path, entry) for path, entry in zip(found, entries, strict=True)]

@@ -1,0 +1,157 @@
+"""Open a folder that `export` made, by its `export.json` alone."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
+from yolotiny.bundle.manifest import FileEntry
+from yolotiny.bundle.names import MANIFEST
+from yolotiny.bundle.records import from_plain
+from yolotiny.bundle.variants import NumberFormat
+from yolotiny.errors import YolotinyError, choose, gist, some
+from yolotiny.exporting.targets.description import (
+    EXPECTED,
+    EXPORT_FORMAT,
+    EXPORT_FORMAT_VERSION,
+    EXPORT_RECORD,
+    RUN_SCRIPT,
+    SAMPLE,
+)
+from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.exporting.targets.target import Outputs, Target
+from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.model.heads import HEAD_KINDS
+from yolotiny.model.heads.anchors import AnchorHead
+from yolotiny.model.kinds import Layer
+from yolotiny.model.layers import IMAGE, Conv
+from yolotiny.model.network import Network
+from yolotiny.model.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.model.settings import Settings
+from yolotiny.support.files import PathLike, read_bytes, sha256
+
+
+@dataclass(frozen=True)
+class ExportFolder:
+    """How an export was made, and all that is needed to run it."""
+
+    path: Path
+    target: Target
+    outputs: Outputs
+    number_format: NumberFormat
+    batch: int
+    # Their network has the export's heads, and stands in for all that comes before them.
+    settings: Settings
+    files: Mapping[str, FileEntry]
+    bundle_sha256: str
+    weights_sha256: str | None
+    # Of `export.json`, which holds the hash of every other file.
+    sha256: str
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path / name for name in (EXPORT_RECORD, *self.files)]
+
+    @property
+    def model_files(self) -> list[str]:
+        return [name for name in self.files if name.startswith("model.")]
+
+    def require_unchanged(self, names: Sequence[str]) -> None:
+        """Refuse the folder if one of these files is not as it was exported."""
+        paths = {name: self.path / name for name in names}
+        changed = [name for name, path in paths.items() if not path.is_file() or FileEntry.of(path) != self.files[name]]
+        if changed:
+            raise YolotinyError(
+                f"In {self.path}, {some(changed)} changed since the export, or is missing. Export again."
+            )
+
+
+def _network(heads: Sequence[Mapping[str, Any]], classes: int, planes: int) -> Network:
+    """Give each head one convolution that makes its grid."""
+    kinds = {kind.kind(): kind for kind in HEAD_KINDS}
+    layers: list[Layer] = []
+    for facts in heads:
+        # Format 1 had only anchor heads, and did not say so.
+        kind = kinds[facts.get("kind", AnchorHead.kind())]
+        head = from_plain({**kind.fields_from(facts), "classes": classes, "sources": [len(layers)]}, kind)
+        layers += [Conv((IMAGE,), size=1, stride=int(facts["stride"]), padding=0, filters=head.width), head]
+    return Network(tuple(layers), planes, EXPORT_RECORD)
+
+
+def _preprocessing(given: Mapping[str, Any]) -> Preprocessing:
+    is_grey = given["channels"] == "grey"
+    channels = Channels.RGB if is_grey else Channels(given["channels"])
+    step = 1 if channels is Channels.RGB else -1
+    return Preprocessing(
+        int(given["width"]),
+        int(given["height"]),
+        Resize(given["resize"]),
+        Normalization.of(given["mean"][::step], [1 / scale for scale in given["scale"][::step]]),
+        channels,
+        planes=1 if is_grey else 3,
+        interpolation=Interpolation(given["interpolation"]),
+        padding=given.get("padding", GREY),
+    )
+
+
+def _settings(record: Mapping[str, Any]) -> Settings:
+    labels = from_plain(record["labels"], tuple[str, ...])
+    steps = _preprocessing(record["input"])
+    thresholds = record["thresholds"]
+    return Settings(
+        _network(record["outputs"], len(labels), steps.planes),
+        labels,
+        steps,
+        thresholds["score"],
+        thresholds["nms"],
+        thresholds["max_boxes"],
+        record.get("clip_before_nms", False),
+        multilabel=record.get("multilabel", True),
+        family=record.get("family"),
+        license=record.get("license"),
+        class_scores=tuple(thresholds.get("class_scores", ())),
+    )
+
+
+def is_export(path: PathLike) -> bool:
+    """Say whether a folder was made by `export`, even if its record has since been damaged or lost."""
+    folder = Path(path)
+    if (folder / MANIFEST).is_file():
+        return False
+    if all((folder / name).is_file() for name in (RUN_SCRIPT, SAMPLE, EXPECTED)):
+        return True
+    record = folder / EXPORT_RECORD
+    if not record.is_file():
+        return False
+    # Other tools use that name too, but not beside a model.
+    return any(folder.glob("model.*")) or f'"{EXPORT_FORMAT}"'.encode() in read_bytes(record, MAX_MANIFEST_BYTES)
+
+
+def open_export(path: PathLike) -> ExportFolder:
+    """Read an export folder's record."""
+    folder = Path(path)
+    file = folder / EXPORT_RECORD
+    text = read_bytes(file, MAX_MANIFEST_BYTES) if file.exists() else b""
+    if not text.strip():
+        raise YolotinyError(f"{file} is {'empty' if file.exists() else 'missing'}. Copy it again, or export again.")
+    try:
+        record = json.loads(text)
+        if record["format_version"] <= EXPORT_FORMAT_VERSION:
+            return ExportFolder(
+                path=folder,
+                target=TARGETS[choose("Its target", record["target"], TARGETS)],
+                outputs=Outputs(record["output_kind"]),
+                number_format=NumberFormat(record["precision"]),
+                batch=int(record["input"]["batch"]),
+                settings=_settings(record),
+                files={Path(name).name: FileEntry(**entry) for name, entry in record["files"].items()},
+                bundle_sha256=str(record["bundle_sha256"]),
+                weights_sha256=record.get("weights_sha256"),
+                sha256=sha256(text),
+            )
+    except (*MALFORMED, ZeroDivisionError, YolotinyError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else gist(error)
+        raise YolotinyError(f"{file} is damaged ({cause}). Export again.") from error
+    raise YolotinyError(f"{file} has format version {record['format_version']}, which is newer. Upgrade yolotiny.")

@@ -1,0 +1,112 @@
+"""Does a data set fit a detector? On one that does not, every score is near zero, and a relative gate cannot fail."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from yolotiny.datasets.yolo import LARGEST_SHARE
+from yolotiny.errors import some
+from yolotiny.measuring.matching import IOU_LEVELS, overlaps
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import Scores
+from yolotiny.support.arrays import evenly_spaced
+
+NEAR_NOTHING = 0.05
+_CLEAR_GAIN = 0.15
+# Among many classes, a few boxes of a rare one may all be taken for another by chance.
+_ENOUGH_BOXES = 10
+_MOST_IMAGES = 2000
+
+
+def likely_classes(outcomes: Outcomes) -> list[int]:
+    """Pair each detected class with the true class that its boxes most often lie on."""
+    found = outcomes.found
+    truth = outcomes.truth[~outcomes.truth.ignored]
+    pairs = overlaps(found, truth, IOU_LEVELS[0], any_class=True)
+    votes: dict[tuple[int, int], float] = defaultdict(float)
+    columns = (found.class_ids[pairs.rows], truth.class_ids[pairs.true_rows], found.scores[pairs.rows])
+    for detected, true, score in zip(*(column.tolist() for column in columns), strict=True):
+        votes[detected, true] += score
+    classes = range(len(outcomes.labels))
+    meaning: dict[int, int] = {}
+    free = set(classes)
+    # A class without evidence keeps its place if it can, and else takes any that is left.
+    for detected, true in [*sorted(votes, key=votes.__getitem__, reverse=True), *zip(classes, classes, strict=True)]:
+        if detected not in meaning and true in free:
+            meaning[detected] = true
+            free.remove(true)
+    left = iter(sorted(free))
+    return [meaning[detected] if detected in meaning else next(left) for detected in classes]
+
+
+def _rings(meaning: Sequence[int]) -> Iterator[list[int]]:
+    """Yield each group of classes that take one another's places."""
+    seen: set[int] = set()
+    for start in range(len(meaning)):
+        ring = []
+        place = start
+        while place not in seen:
+            seen.add(place)
+            ring.append(place)
+            place = meaning[place]
+        if len(ring) > 1:
+            yield ring
+
+
+def _is_far_better(after: float, before: float) -> bool:
+    return after > max(2 * before, before + _CLEAR_GAIN)
+
+
+def _on_fewer_images(outcomes: Outcomes) -> Outcomes:
+    if len(outcomes.samples) <= _MOST_IMAGES:
+        return outcomes
+    chosen = np.array(evenly_spaced(range(len(outcomes.samples)), _MOST_IMAGES))
+    found = outcomes.found[np.isin(outcomes.found.images, chosen)]
+    found = replace(found, images=np.searchsorted(chosen, found.images).astype(np.int32))
+    return Outcomes.of([outcomes.samples[place] for place in chosen], outcomes.labels, found)
+
+
+def other_class_order(outcomes: Outcomes, source: str) -> str | None:
+    """Describe an order of the classes under which all of them, or some with enough boxes, score far better."""
+    outcomes = _on_fewer_images(outcomes)
+    meaning = likely_classes(outcomes)
+    rings = list(_rings(meaning))
+    if not rings:
+        return None
+    before = Scores.of(outcomes)
+    after = Scores.of(outcomes.with_found(outcomes.found.renumbered(meaning)))
+
+    def gains_alone(ring: list[int]) -> bool:
+        shown = [place for place in ring if outcomes.box_counts[place] >= _ENOUGH_BOXES]
+        return bool(shown) and _is_far_better(after.class_ap50[shown].mean(), before.class_ap50[shown].mean())
+
+    if not _is_far_better(after.ap50, before.ap50):
+        rings = list(filter(gains_alone, rings))
+    labels = outcomes.labels
+    moves = [f"{labels[place]} on {labels[meaning[place]]}" for ring in rings for place in ring]
+    if not moves:
+        return None
+    return (
+        f"AP50 is {before.ap50:.3f}, and would be {after.ap50:.3f} with the classes in another order: the model says "
+        f"{some(moves)}. Check the order of the names in {source}, and of the --labels that the model was frozen with."
+    )
+
+
+def misfit(outcomes: Outcomes, ap50: float, source: str) -> str | None:
+    """Name the likely cause if the labels do not fit what a detector finds. `ap50` is its score on them."""
+    if reordered := other_class_order(outcomes, source):
+        return reordered
+    if ap50 >= NEAR_NOTHING:
+        return None
+    if len(outcomes.truth) and outcomes.truth.boxes.max() <= LARGEST_SHARE:
+        cause = "its boxes are shares of the image, from 0 to 1, where this format has pixels. Convert them."
+    elif not len(outcomes.truth) or not len(outcomes.found):
+        cause = "the model finds nothing there. Check that the images suit it, and run `yolotiny diagnose`."
+    else:
+        cause = (
+            "the model's boxes lie elsewhere. Its boxes may be in another convention or belong to other images, "
+            "which `eval --report` shows, or the model has wrong settings, which `diagnose` finds."
+        )
+    return f"AP50 is {ap50:.3f} on {source}: {cause}"

@@ -1,0 +1,182 @@
+"""A detector is anything that gives boxes for an image: a bundle, an export folder, or stored detections."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from yolotiny.bundle.bundle import Bundle, NotABundleError
+from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
+from yolotiny.datasets.dataset import Dataset
+from yolotiny.datasets.reading import read_dataset
+from yolotiny.errors import YolotinyError, at_least, fraction, log
+from yolotiny.exporting.targets.export_folder import is_export
+from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, Thresholds, for_scoring
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
+from yolotiny.measuring.stored.classes import on_classes
+from yolotiny.measuring.stored.files import Form, read_stored, stored_files, stored_form
+from yolotiny.measuring.stored.images import on_images
+from yolotiny.predicting.box_engine import BoxEngine
+from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import Runnable, built_in_score, load_engine, open_runnable
+from yolotiny.support.files import PathLike
+
+# Stored detections that all score above this were cut at a threshold that costs AP.
+_NOTABLE_CUT = 0.1
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which detections AP counts. Without `nms`, a model keeps its own."""
+
+    score: float = EVAL_SCORE
+    nms: float | None = None
+    max_boxes: int = EVAL_MAX_BOXES
+
+    def __post_init__(self) -> None:
+        fraction("score", self.score)
+        at_least("max_boxes", self.max_boxes, 1)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A detector's result on a data set, whose classes are numbered as the result's are."""
+
+    detector: "Detector"
+    dataset: Dataset
+    accuracy: Accuracy
+    backend: str
+    precision: str
+
+
+class Detector(ABC):
+    """Something that can be scored."""
+
+    path: Path
+    _last: tuple[Dataset, Scoring, Measured] | None = None
+
+    @property
+    @abstractmethod
+    def inputs(self) -> list[Path]:
+        """The files that it reads."""
+
+    @property
+    def built_in_score(self) -> float:
+        """The score at which it is known to drop boxes, whatever it is asked."""
+        return 0
+
+    @abstractmethod
+    def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured: ...
+
+    def measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
+        """Score it on a data set. Asking the same again costs nothing."""
+        if self._last is None or self._last[0] is not dataset or self._last[1] != scoring:
+            self._last = dataset, scoring, self._measure(dataset, scoring)
+        return self._last[2]
+
+
+class ModelDetector(Detector):
+    """A bundle, or an export folder in its own runtime."""
+
+    def __init__(self, model: Runnable, choices: EngineChoices) -> None:
+        self.path = model.path
+        self.model = model
+        self._choices = choices
+
+    @property
+    def inputs(self) -> list[Path]:
+        return self.model.paths
+
+    @property
+    def built_in_score(self) -> float:
+        return built_in_score(self.model)
+
+    @cached_property
+    def engine(self) -> BoxEngine:
+        return load_engine(self.model, self._choices)
+
+    def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
+        settings = for_scoring(self.model.settings).with_thresholds(scoring.score, scoring.nms, scoring.max_boxes)
+        matched = dataset.matched(settings.labels)
+        if self.built_in_score > scoring.score:
+            log.warning(
+                "%s drops boxes at or below %g in its graph, so its AP is lower than that of its raw heads.",
+                *(self.path, self.built_in_score),
+            )
+        accuracy = Accuracy.measure(self.engine, matched.samples, settings)
+        runs_on = self.engine.runs_on
+        return Measured(self, matched, accuracy, runs_on.backend, str(runs_on.precision))
+
+
+class StoredDetector(Detector):
+    """Detections in files."""
+
+    def __init__(self, path: Path, form: Form) -> None:
+        self.path = path
+        self.form = form
+
+    @property
+    def inputs(self) -> list[Path]:
+        return stored_files(self.path, self.form)
+
+    def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
+        if scoring.nms is not None:
+            raise YolotinyError(f"{self.path} holds final boxes, to which --nms does not apply. Leave it out.")
+        stored = read_stored(self.path, self.form)
+        found = on_images(stored, dataset)
+        labels, places = on_classes(stored, dataset)
+        del stored
+        log.info("%s: %s; %d detections.", self.path, self.form, len(found))
+        if len(found) and (lowest := found.scores.min()) > max(_NOTABLE_CUT, scoring.score):
+            log.warning(
+                "%s has no score below %.2f. AP also counts weaker boxes: store them down to %g for all of it.",
+                *(self.path, lowest, EVAL_SCORE),
+            )
+        lowest_score = min(scoring.score, USUAL_THRESHOLD)
+        count = len(found)
+        found = found.renumbered(places).above(lowest_score)
+        scored = found.above(scoring.score).best(scoring.max_boxes)
+        if len(scored) < count:
+            log.info("AP leaves out %d of them, by --score and --max-boxes.", count - len(scored))
+        matched = dataset.renumbered(range(dataset.class_count), labels)
+        outcomes = Outcomes.of(matched.samples, labels, scored)
+        accuracy = Accuracy(outcomes, found, Thresholds.same(USUAL_THRESHOLD, len(labels)), lowest_score)
+        return Measured(self, matched, accuracy, "stored", self.form.value)
+
+
+def _form_of_detections(path: PathLike) -> Form | None:
+    """A bundle's folder is a bundle, whatever else the user keeps in it."""
+    is_model = is_export(path) or any((Path(path) / name).is_file() for name in (MANIFEST, ONNX_MODEL))
+    return None if is_model else stored_form(Path(path))
+
+
+def holds_detections(path: PathLike) -> bool:
+    return _form_of_detections(path) is not None
+
+
+def open_detector(path: PathLike, choices: EngineChoices, *, only_for_bundles: bool = False) -> Detector:
+    """Open whatever detector a path holds. It refuses choices that it cannot follow, unless `only_for_bundles`."""
+    if form := _form_of_detections(path):
+        if not only_for_bundles and replace(choices, device="auto") != EngineChoices():
+            raise YolotinyError(
+                f"{path} holds stored detections, so nothing is run. Leave out --backend and --precision."
+            )
+        return StoredDetector(Path(path), form)
+    try:
+        model = open_runnable(path)
+    except NotABundleError as error:
+        raise NotABundleError(
+            f"{error} Stored detections would do too, as `predict`'s JSON lines, COCO results or YOLO text files."
+        ) from error
+    return ModelDetector(model, EngineChoices() if only_for_bundles and not isinstance(model, Bundle) else choices)
+
+
+def read_validation_set(data: PathLike, images: PathLike | None, split: str | None, *detectors: Detector) -> Dataset:
+    """Read the data to score some detectors on. Stored detections need no image files."""
+    needs_images = not all(isinstance(detector, StoredDetector) for detector in detectors)
+    dataset = read_dataset(data, images, split, needs_images=needs_images)
+    if not all(sample.coco_id and sample.coco_id.isdecimal() for sample in dataset.samples):
+        return dataset
+    # Among equal scores, pycocotools ranks the image with the lower id first.
+    return replace(dataset, samples=tuple(sorted(dataset.samples, key=lambda sample: int(sample.coco_id or 0))))

@@ -1,0 +1,80 @@
+"""How much a figure would differ on other images of the same kind: 95% intervals, by the bootstrap over images."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from yolotiny.measuring.matching import IOU_LEVELS
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import average_precisions, mean_of_classes
+
+DRAWS = 200
+_NORMAL_REACH = NormalDist().inv_cdf(0.975)
+Interval = tuple[float, float]
+
+
+def _weights(images: int) -> np.ndarray:
+    """Draw as many images as there are, with replacement, and count each. The seed makes two detectors' draws pair."""
+    random = np.random.default_rng(0)
+    draws = (random.integers(images, size=images) for _ in range(DRAWS))
+    return np.array([np.bincount(drawn, minlength=images).astype(np.uint8) for drawn in draws])
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """Each class's AP on each draw of the images, as [draws, classes, IoU levels]."""
+
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, *, only_ap50: bool = False) -> "Resampled":
+        return cls(average_precisions(outcomes, _weights(len(outcomes.samples)), 1 if only_ap50 else len(IOU_LEVELS)))
+
+    @property
+    def class_ap50(self) -> np.ndarray:
+        return self.values[..., 0]
+
+    @property
+    def ap50(self) -> np.ndarray:
+        return mean_of_classes(self.class_ap50)
+
+    @property
+    def ap(self) -> np.ndarray:
+        return mean_of_classes(self.values.mean(2))
+
+
+def images_with_boxes(outcomes: Outcomes, class_id: int | None = None) -> int:
+    """Count the images that show a class, or any class."""
+    truth = outcomes.truth
+    chosen = ~truth.ignored if class_id is None else ~truth.ignored & (truth.class_ids == class_id)
+    return len(np.unique(truth.images[chosen]))
+
+
+def standard_error(draws: np.ndarray) -> float:
+    """Return the spread of a figure over the draws in which it exists."""
+    return float(np.nanstd(draws, ddof=1))
+
+
+def interval(value: float, draws: np.ndarray, images: int, limits: Interval) -> Interval:
+    """Return a figure's 95% interval within `limits`, from its draws and the number of images that bear on it.
+
+    It is centred on the figure. The draws' own percentiles are not, since AP comes out higher on repeated images.
+    """
+    if images < 2:
+        return limits
+    # Few images understate the spread and leave it unsure. This is Student's t, to the second order.
+    freedom = images - 1
+    z = _NORMAL_REACH
+    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    reach = student * standard_error(draws) * (images / freedom) ** 0.5
+    return max(value - reach, limits[0]), min(value + reach, limits[1])
+
+
+def ap_interval(value: float, draws: np.ndarray, images: int) -> Interval:
+    """Return the 95% interval of an AP. One that is 0 or 1 is so in every draw, which proves little on few images."""
+    if images and value in (0, 1):
+        # The share of images that could go the other way, with none of them among these.
+        unseen = 1 - 0.05 ** (1 / images)
+        return max(value - unseen, 0), min(value + unseen, 1)
+    return interval(value, draws, images, (0, 1))

@@ -1,0 +1,122 @@
+"""Compare two detectors on the same labelled images."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+from yolotiny.errors import YolotinyError, log
+from yolotiny.measuring.comparison import Change, Changes, measure_both
+from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
+from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.predicting.engine import EngineChoices
+from yolotiny.reporting.pages import require_page_name, write_comparison
+from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.support.labels import distinct_labels
+
+
+class ChangedFigure(TypedDict):
+    """A figure of both detectors, the new less the old, and the 95% interval of that change."""
+
+    old: float
+    new: float
+    change: float
+    interval: list[float]
+
+
+class Counts(TypedDict):
+    """One detector's outcomes on an image, at its confidence threshold."""
+
+    hits: int
+    misses: int
+    false: int
+
+
+class ChangedImage(TypedDict):
+    """`change` is how many mistakes fewer the new detector makes, where a loose box counts in part."""
+
+    image: str
+    old: Counts
+    new: Counts
+    change: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. `per_class` has each class's AP50, and `images` those that changed most."""
+
+    verdict: str
+    ap50: ChangedFigure
+    ap: ChangedFigure
+    per_class: dict[str, ChangedFigure]
+    images: list[ChangedImage]
+    image_count: int
+
+
+def _plain(change: Change) -> ChangedFigure:
+    return ChangedFigure(old=change.old, new=change.new, change=change.change, interval=list(change.interval))
+
+
+def _counts(outcomes: Outcomes, image: int) -> Counts:
+    found = outcomes.found.rows_of(image)
+    misses = outcomes.is_missed[outcomes.truth.rows_of(image)]
+    return Counts(
+        hits=int(outcomes.is_hit[found].sum()), misses=int(misses.sum()), false=int(outcomes.is_false[found].sum())
+    )
+
+
+def _misfit(old: Measured, new: Measured) -> str | None:
+    """Name the cause if the data does not fit one of them. If it fits neither, there is nothing to compare."""
+    source = old.dataset.source
+    causes = {one.detector.path: misfit(one.accuracy.outcomes, one.accuracy.scores.ap50, source) for one in (old, new)}
+    if max(old.accuracy.scores.ap50, new.accuracy.scores.ap50) < NEAR_NOTHING:
+        raise YolotinyError(
+            f"The data fits neither detector, so they cannot be compared on it. {causes[old.detector.path]}"
+        )
+    return " ".join(f"{path}: {cause}" for path, cause in causes.items() if cause) or None
+
+
+def compare(
+    old: PathLike,
+    new: PathLike,
+    data: PathLike,
+    *,
+    images: PathLike | None = None,
+    split: str | None = None,
+    backend: str = "auto",
+    device: str | int = "auto",
+    precision: str = "auto",
+    report: PathLike | None = None,
+) -> Comparison:
+    """Say whether `new` is better than `old`, worse, or too close to tell on this data.
+
+    Each is a bundle, an export folder or stored detections. The arguments are the flags of `yolotiny compare`.
+    """
+    choices = EngineChoices(backend, device, precision)
+    first, second = (open_detector(path, choices, only_for_bundles=True) for path in (old, new))
+    if report is not None:
+        protect_inputs(report, data, *first.inputs, *second.inputs)
+        require_page_name(report)
+    before, after = measure_both(first, second, read_validation_set(data, images, split, first, second))
+    if cause := _misfit(before, after):
+        log.warning("%s", cause)
+    changes = Changes(before.accuracy, after.accuracy)
+    if report is not None:
+        write_comparison(report, before, after, changes, split, cause)
+    labels = distinct_labels(before.accuracy.labels)
+    samples = before.dataset.samples
+    return Comparison(
+        verdict=changes.verdict.value,
+        ap50=_plain(changes.ap50),
+        ap=_plain(changes.ap),
+        per_class={labels[class_id]: _plain(change) for class_id, change in changes.classes.items()},
+        images=[
+            ChangedImage(
+                image=str(samples[image].path),
+                old=_counts(before.accuracy.shipped, image),
+                new=_counts(after.accuracy.shipped, image),
+                change=gain,
+            )
+            for image, gain in changes.most_changed.items()
+        ],
+        image_count=len(samples),
+    )

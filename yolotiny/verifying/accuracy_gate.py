@@ -1,0 +1,137 @@
+"""The accuracy gate of `verify`, `optimize`, `export` and `slim`: has a model lost too much against a reference?"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from yolotiny.errors import YolotinyError, fraction, some
+from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import Scores
+from yolotiny.verifying.checks import Measurement
+
+_USUAL_AP_DROP = 0.05
+# A class has fewer boxes than the whole, and so more noise.
+_USUAL_CLASS_DROP = 0.1
+# Unless the user sets a limit, a class may also lose what this many of its boxes are worth.
+_BOXES_BY_CHANCE = 2
+# What honest int8 files lose against fp32's own detections stays within these.
+_AGREEMENT_DROP = 0.08
+_AGREEMENT_AP_DROP = 0.35
+# Equal models differ by this much in their sums.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a model may lose: in AP50, in AP, and in any one class's AP50."""
+
+    ap50: float
+    # None where the user left it to the default.
+    given_ap_drop: float | None = None
+    given_class_drop: float | None = None
+    usual_ap_drop: float = _USUAL_AP_DROP
+
+    @classmethod
+    def of(cls, max_drop: float, max_ap_drop: float | None = None, max_class_drop: float | None = None) -> "Limits":
+        """Check the user's flags."""
+        fraction("--max-ap-drop", max_ap_drop or 0)
+        fraction("--max-class-drop", max_class_drop or 0)
+        return cls(fraction("--max-drop", max_drop), max_ap_drop, max_class_drop)
+
+    @property
+    def ap(self) -> float:
+        return max(self.usual_ap_drop, 2 * self.ap50) if self.given_ap_drop is None else self.given_ap_drop
+
+    def for_agreement(self) -> "Limits":
+        """Return the limits where a model's own detections stand in for labels."""
+        return replace(self, ap50=max(self.ap50, _AGREEMENT_DROP), usual_ap_drop=_AGREEMENT_AP_DROP)
+
+    def of_classes(self, box_counts: np.ndarray) -> np.ndarray:
+        """Return what each class may lose. One with too few boxes to tell gets a limit that it cannot exceed."""
+        if self.given_class_drop is not None:
+            return np.where(box_counts, self.given_class_drop, np.inf)
+        return np.maximum(max(_USUAL_CLASS_DROP, self.ap50), _BOXES_BY_CHANCE / np.maximum(box_counts, 1))
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a model lost against the reference."""
+
+    before: Scores
+    after: Scores
+    limits: Limits
+    # Each class that lost too much, with its AP50 before and after.
+    classes: dict[str, tuple[float, float]]
+
+    @property
+    def ap50(self) -> float:
+        return self.before.ap50 - self.after.ap50
+
+    @property
+    def ap(self) -> float:
+        return self.before.ap - self.after.ap
+
+    @property
+    def excesses(self) -> list[str]:
+        """Describe each figure that lost too much."""
+        overall = {"AP50": (self.ap50, self.limits.ap50), "AP": (self.ap, self.limits.ap)}
+        beyond = [f"{name} fell by {drop:.3f}" for name, (drop, most) in overall.items() if drop > most + _ROUNDING]
+        return beyond + [f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()]
+
+    @property
+    def passed(self) -> bool:
+        return not self.excesses
+
+    def measurement(self, reference: str, judged_by: str) -> Measurement:
+        """State the result as a check's. `reference` is a possessive, such as "the bundle's"."""
+
+        def moved(drop: float, allowed: float) -> str:
+            return f"it {'gains' if drop < -_ROUNDING else 'loses'} {abs(drop):.4f}, and may lose {allowed:g}"
+
+        before = self.before
+        after = self.after
+        lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
+        detail = (
+            f"AP50 {after.ap50:.4f} against {reference} {before.ap50:.4f}, by {judged_by}: "
+            f"{moved(self.ap50, self.limits.ap50)}. AP {after.ap:.4f} against {before.ap:.4f}: "
+            f"{moved(self.ap, self.limits.ap)}. "
+            + (f"These classes lost too much: {lost}" if lost else "No class lost too much")
+        )
+        values = {
+            "ap50": after.ap50,
+            "baseline_ap50": before.ap50,
+            "ap50_drop": self.ap50,
+            "max_drop": self.limits.ap50,
+            "ap": after.ap,
+            "baseline_ap": before.ap,
+            "ap_drop": self.ap,
+            "max_ap_drop": self.limits.ap,
+            "classes_lost": len(self.classes),
+        }
+        return Measurement(detail, values, holds=self.passed)
+
+
+class AccuracyGate:
+    """Holds models to a reference's outcomes. It refuses data that the reference does not fit."""
+
+    def __init__(self, reference: Outcomes, limits: Limits, name: object, source: str) -> None:
+        self.reference = reference
+        self.limits = limits
+        self.scores = Scores.of(reference)
+        if cause := misfit(reference, self.scores.ap50, source):
+            raise YolotinyError(f"The data does not fit {name}, so no loss could be seen on it. {cause}")
+        self.class_limits = limits.of_classes(reference.box_counts)
+
+    @property
+    def unwatched(self) -> list[str]:
+        """The classes that have too few boxes for any loss to show."""
+        return [self.reference.labels[class_id] for class_id in np.flatnonzero(self.class_limits >= 1)]
+
+    def loss(self, scores: Scores) -> Loss:
+        """Judge a model by its scores on the reference's images."""
+        before = self.scores.class_ap50
+        lost = np.flatnonzero(before - scores.class_ap50 > self.class_limits + _ROUNDING)
+        labels = self.reference.labels
+        classes = {labels[place]: (float(before[place]), float(scores.class_ap50[place])) for place in lost}
+        return Loss(self.scores, scores, self.limits, classes)

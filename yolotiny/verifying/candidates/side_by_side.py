@@ -1,0 +1,108 @@
+"""A model file and the reference, side by side on the same images."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.backends.backend import Heads
+from yolotiny.backends.model_files import Named, open_model_file
+from yolotiny.backends.onnxruntime_backend import open_session
+from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.datasets.dataset import Sample
+from yolotiny.exporting.onnx_writer import build_onnx
+from yolotiny.exporting.targets.target import Runtime
+from yolotiny.model.numpy_ops import forward
+from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.model.settings import Model, Settings
+from yolotiny.predicting.file_engine import Feed
+from yolotiny.support.arrays import evenly_spaced
+from yolotiny.support.extras import installed
+from yolotiny.support.files import packaged
+from yolotiny.support.images import list_images, load_image
+from yolotiny.support.machine import usable_cores
+from yolotiny.verifying.candidates.feeding import input_geometry
+from yolotiny.verifying.candidates.probes import drawn_scenes
+
+# So many images are enough to compare channels on.
+ENOUGH_IMAGES = 6
+_MOST_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class Question:
+    """The model that a file should be, and what to compare the two on."""
+
+    model: Model
+    # Without images, drawn scenes are used.
+    images: Sequence[Path] = ()
+    # The file is also scored on these.
+    samples: Sequence[Sample] = ()
+    # What an export is known to take. Another file's batch is read from it, and its input is taken to be the model's.
+    batch: int | None = None
+    fed: Preprocessing | None = None
+
+
+class SideBySide:
+    """A loaded file, the model at that file's size, and the canvases to compare them on."""
+
+    def __init__(self, runtime: Runtime, path: Path, question: Question) -> None:
+        self.path = path
+        file = open_model_file(runtime, path)
+        layout, own_batch, size = input_geometry(file.input, question.model.settings)
+        self.feed = Feed(runtime, file, layout, question.batch or own_batch)
+        self.model = question.model.at_size(size)
+        self.own = self.model.settings.preprocessing
+        # How the file is fed, which may turn out to be with plain pixel values.
+        self.fed = question.fed or self.own
+        self._images = evenly_spaced(question.images, _MOST_IMAGES)
+
+    def _fitted(self, paths: Sequence[Path]) -> list[np.ndarray]:
+        return [self.own.fit(load_image(path))[0] for path in paths]
+
+    @cached_property
+    def first_canvas(self) -> np.ndarray:
+        return self._fitted(self._images[:1])[0] if self._images else seeded_images(1, *self.model.settings.size)[0]
+
+    @cached_property
+    def first(self) -> Case:
+        """The NumPy forward pass on the first canvas."""
+        image = self.own.to_input(self.first_canvas[None])
+        return Case(image, forward(self.model.network, self.model.weights, image))
+
+    @cached_property
+    def canvases(self) -> list[np.ndarray]:
+        """The user's images. Where those are too few, also drawn scenes and the demo's."""
+        canvases = [self.first_canvas, *self._fitted(self._images[1:])]
+        if len(canvases) < ENOUGH_IMAGES:
+            canvases += [*drawn_scenes(*self.model.settings.size), *self._fitted(list_images(packaged("demo")))]
+        return canvases
+
+    @cached_property
+    def _run_reference(self) -> Callable[[np.ndarray], Heads]:
+        """ONNX Runtime is many times faster than NumPy, and as good a reference for a lower precision."""
+        model = self.model
+        if not installed("onnxruntime"):
+            return lambda image: forward(model.network, model.weights, image)
+        session = open_session(build_onnx(model.folded()).SerializeToString(), usable_cores())
+        return lambda image: session.run(None, {INPUT_NAME: image})
+
+    def ours(self, canvas: np.ndarray, steps: Preprocessing | None = None) -> Heads:
+        return self._run_reference((steps or self.own).to_input(canvas[None]))
+
+    def theirs(self, canvas: np.ndarray, steps: Preprocessing | None = None) -> Named:
+        return self.feed.run((steps or self.fed).to_input(canvas[None]))
+
+    @property
+    def fed_settings(self) -> Settings:
+        return replace(self.model.settings, preprocessing=self.fed)
+
+    def __str__(self) -> str:
+        steps = self.fed
+        name = steps.normalize.name
+        scale = "pixel values" if name == "none" else f"the {name} normalisation"
+        kind = f"{self.feed.file.input.dtype} {self.feed.layout}"
+        return f"it takes {kind} at {steps.width}x{steps.height}, in {steps.channels} with {scale}"

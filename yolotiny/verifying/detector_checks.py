@@ -1,0 +1,153 @@
+"""The checks of any detector: that its files are sound, and that it is accurate enough on labelled images."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from yolotiny.bundle.bundle import Bundle
+from yolotiny.datasets.dataset import Dataset
+from yolotiny.errors import CheckFailedError, UnavailableError, log, some
+from yolotiny.exporting.targets.export_folder import ExportFolder
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.comparison import measure_both
+from yolotiny.measuring.data_fit import misfit, other_class_order
+from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.verifying.audit.auditing import audit_check
+from yolotiny.verifying.bundle_checks import check_stored_bundle
+from yolotiny.verifying.checks import Check, Measurement, Status, run_check
+from yolotiny.verifying.gate_checks import differing_settings
+
+
+def export_files(export: ExportFolder) -> str:
+    """Test that no file of an export has changed."""
+    export.require_unchanged(list(export.files))
+    return f"{len(export.files)} files are as they were exported"
+
+
+def check_detector(detector: Detector) -> list[Check]:
+    """Run the checks that need nothing but the detector's own files."""
+    if not isinstance(detector, ModelDetector):
+        return [Check("model", Status.SKIP, "stored detections hold no model to check")]
+    model = detector.model
+    if not isinstance(model, Bundle):
+        return [run_check("files", lambda: export_files(model))]
+    return check_stored_bundle(model, (), ()) + ([audit_check(model.manifest.audit)] if model.manifest.audit else [])
+
+
+def _changed_settings(new: Detector, old: Detector) -> list[str]:
+    models = [one.model for one in (new, old) if isinstance(one, ModelDetector) and isinstance(one.model, Bundle)]
+    return differing_settings(models[0].settings, models[1].settings) if len(models) == 2 else []
+
+
+def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
+    """Test, without data, that a bundle has its baseline's weights and settings."""
+    other = baseline.model if isinstance(baseline, ModelDetector) else None
+    if not isinstance(other, Bundle):
+        raise CheckFailedError(f"{baseline.path} is no bundle, so only its accuracy can be compared. Add --data.")
+    changes = differing_settings(bundle.settings, other.settings)
+    if changes or bundle.manifest.tensors != other.manifest.tensors:
+        differences = f" Settings that differ: {'; '.join(changes)}." if changes else ""
+        raise CheckFailedError(
+            f"its weights or settings differ from {other.path}'s.{differences} Give --data to compare their accuracy."
+        )
+    return f"the same weights and settings as {other.path}"
+
+
+def _classes_that_lost_f1(before: Accuracy, after: Accuracy, limits: np.ndarray) -> list[str]:
+    points = {place: (before.at_threshold(place), after.at_threshold(place)) for place in range(len(limits))}
+    return [
+        f"{before.labels[place]} (F1 {now.f1:.3f} against {was.f1:.3f})"
+        for place, (was, now) in points.items()
+        if before.outcomes.box_counts[place] and was.f1 - now.f1 > limits[place]
+    ]
+
+
+@dataclass
+class AccuracyChecks:
+    """Each method is a test of one detector on one data set."""
+
+    detector: Detector
+    dataset: Dataset
+
+    @cached_property
+    def measured(self) -> Measured:
+        return self.detector.measure(self.dataset, Scoring())
+
+    @cached_property
+    def _advice(self) -> str:
+        """The likely cause of a low figure, as a sentence to append."""
+        accuracy = self.measured.accuracy
+        cause = misfit(accuracy.outcomes, accuracy.scores.ap50, self.dataset.source)
+        if cause:
+            log.warning("%s", cause)
+        return f". {cause}" if cause else ""
+
+    def _at_least(self, floor: float, name: str, value: float, words: str) -> Measurement:
+        advice = self._advice
+        detail = f"{words}; the floor is {floor:g}{advice if value < floor else ''}"
+        return Measurement(detail, {name: value, f"min_{name}": floor}, holds=value >= floor)
+
+    def ap50(self, floor: float) -> Measurement:
+        ap50 = self.measured.accuracy.scores.ap50
+        return self._at_least(floor, "ap50", ap50, f"AP50 {ap50:.4f} in {self.measured.precision}")
+
+    def ap(self, floor: float) -> Measurement:
+        ap = self.measured.accuracy.scores.ap
+        return self._at_least(floor, "ap", ap, f"AP {ap:.4f} in {self.measured.precision}")
+
+    def recall(self, floor: float) -> Measurement:
+        accuracy = self.measured.accuracy
+        recall = accuracy.at_threshold().recall
+        return self._at_least(floor, "recall", recall, f"recall {recall:.4f} at {accuracy.thresholds}")
+
+    def precision(self, floor: float) -> Measurement:
+        accuracy = self.measured.accuracy
+        precision = accuracy.at_threshold().precision
+        return self._at_least(floor, "precision", precision, f"precision {precision:.4f} at {accuracy.thresholds}")
+
+    def class_recall(self, floor: float) -> Measurement:
+        accuracy = self.measured.accuracy
+        shown = np.flatnonzero(accuracy.outcomes.box_counts).tolist()
+        recalls = sorted((accuracy.at_threshold(class_id).recall, accuracy.labels[class_id]) for class_id in shown)
+        if not recalls:
+            raise UnavailableError(f"{self.dataset.source} has no box of the detector's classes")
+        named = [entry for entry in recalls if entry[0] < floor] or recalls[:1]
+        listed = some(f"{label} {recall:.4f}" for recall, label in named)
+        return self._at_least(floor, "class_recall", recalls[0][0], f"lowest recall at {accuracy.thresholds}: {listed}")
+
+    def without_a_floor(self) -> Check:
+        """Report AP50. With no floor only labels in the wrong order can fail, so the check is otherwise skipped."""
+
+        def test() -> Measurement:
+            accuracy = self.measured.accuracy
+            values = {"ap50": accuracy.scores.ap50, "ap": accuracy.scores.ap}
+            if reordered := other_class_order(accuracy.outcomes, self.dataset.source):
+                return Measurement(reordered, values, holds=False)
+            detail = f"AP50 is {accuracy.scores.ap50:.4f}, but no --min-ap50 was given to hold it to{self._advice}"
+            return Measurement(detail, values)
+
+        check = run_check("accuracy", test)
+        return replace(check, status=Status.SKIP) if check.status is Status.PASS else check
+
+    def baseline(self, other: Detector, limits: Limits) -> Measurement:
+        """Hold the detector to the accuracy gate, and its F1 as shipped to the same limits."""
+        before, after = (one.accuracy for one in measure_both(other, self.detector, self.dataset))
+        gate = AccuracyGate(before.outcomes, limits, other.path, self.dataset.source)
+        found = gate.loss(after.scores).measurement(f"{other.path}'s", f"labels on {len(self.dataset.samples)} images")
+        was = before.at_threshold()
+        now = after.at_threshold()
+        lost = _classes_that_lost_f1(before, after, gate.class_limits)
+        changes = _changed_settings(self.detector, other)
+        sentences = [
+            f"{found.detail}.",
+            f"As shipped, F1 is {now.f1:.4f} against {was.f1:.4f} (recall {now.recall:.3f} against {was.recall:.3f}), "
+            f"and may lose {limits.ap50:g}.",
+            f"These classes lost too much as shipped: {some(lost)}." if lost else "",
+            f"Settings that differ: {'; '.join(changes)}." if changes else "",
+        ]
+        holds = found.holds and was.f1 - now.f1 <= limits.ap50 and not lost
+        return Measurement(
+            " ".join(filter(None, sentences)), {**found.values, "f1": now.f1, "baseline_f1": was.f1}, holds
+        )
