@@ -14,7 +14,7 @@ def _channels(layer, part, places):
 
 
 def _with_heads(model, change, only=None):
-    """Let `change(layer, kernels, biases)` edit each head's last convolutions, as lists with an entry for each channel."""
+    """Let `change(layer, kernels, biases)` edit each head's last convolutions, with an entry for each channel."""
     weights = dict(model.weights)
     for number, head in enumerate(model.network.heads):
         if only not in (None, number):
@@ -90,7 +90,7 @@ def anchors_scaled(model, factor, head=None):
 def _with_first_layer(model, kernel, shift=0):
     block = model.network.live_blocks[0]
     bias = block.names[Part.BIAS]
-    changed = {block.kernel: np.float32(kernel, order="C"), bias: np.float32(model.weights[bias] + shift)}
+    changed = {block.kernel: np.ascontiguousarray(kernel, np.float32), bias: np.float32(model.weights[bias] + shift)}
     return replace(model, weights={**model.weights, **changed})
 
 

@@ -1,22 +1,29 @@
 """Labels that are likely to be wrong, judged by where a detector disagrees with them."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from yolotiny.boxes import iou
 from yolotiny.measuring.matching import IOU_LEVELS, NO_BOX, Overlaps, overlaps
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.support.string_enum import StringEnum
 
 MOST_SUSPECTS = 100
-LEAST_TELLING_SCORE = 0.1
+LEAST_TELLING_SCORE = 0.05
 _LEAST_SUSPICION = 0.1
 # A detection that overlaps a true box by less than this is about another object.
 _LEAST_IOU = 0.1
 _DUPLICATE_IOU = 0.7
+_FITTING_IOU = 0.6
 # The detections on either side of one, by score, from which its class's reliability there is taken.
 _NEIGHBOURS = 10
+# Where a fault repeats within a class, it is a habit of the data set. After this many, the next counts half.
+_HABIT = 5
+# A box within this share of an image's side from its edge may be cut by it.
+_EDGE = 0.01
 
 
 class Fault(StringEnum):
@@ -40,14 +47,27 @@ class Suspect:
     row: int
 
 
+def _is_at_edge(outcomes: Outcomes) -> np.ndarray:
+    found = outcomes.found
+    sizes = np.array([sample.size or (np.nan, np.nan) for sample in outcomes.samples], np.float32)[found.images]
+    return ((found.boxes[:, :2] < _EDGE * sizes) | (found.boxes[:, 2:] > (1 - _EDGE) * sizes)).any(1)
+
+
 def _trust(outcomes: Outcomes) -> np.ndarray:
-    """Say how far each detection can be believed: its score, and how often its class is right at about that score."""
+    """Say how far each detection can be believed: by its score, and by how often detections like it are right.
+
+    Those are of its class and about its score. Objects at an image's edge count apart, since many sets leave them out.
+    """
     trust = np.zeros(len(outcomes.found))
     window = np.ones(2 * _NEIGHBOURS + 1)
-    for rows in filter(len, outcomes.ranked_by_class):
+    is_at_edge = _is_at_edge(outcomes)
+    groups = (rows[is_at_edge[rows] == edge] for rows in outcomes.ranked_by_class for edge in (False, True))
+    for rows in filter(len, groups):
         middle = slice(_NEIGHBOURS, _NEIGHBOURS + len(rows))
         hits, neighbours = (np.convolve(one, window)[middle] for one in (outcomes.is_hit[rows], np.ones(len(rows))))
-        trust[rows] = np.sqrt(outcomes.found.scores[rows] * hits / neighbours)
+        scores = outcomes.found.scores[rows]
+        # The score itself counts as one more neighbour, for a class that has few.
+        trust[rows] = np.sqrt(scores * (hits + scores) / (neighbours + 1))
     return trust
 
 
@@ -86,8 +106,8 @@ class _Evidence:
         is_same_class = self.outcomes.found.class_ids[near.rows] == truth.class_ids[near.true_rows]
         lies_on_it = near.ious >= IOU_LEVELS[0]
         doubt = (self.trust[near.rows] - self.support[near.true_rows]) * ~truth.ignored[near.true_rows]
-        # A miss and a false box in one place are two signs, where a missing box has one.
-        doubt = np.sqrt(doubt.clip(0))
+        # A miss and a false box in one place are two signs, where a missing box has one. The root weighs them up.
+        doubt = np.cbrt(doubt.clip(0))
         for kind, chosen in (
             (Fault.WRONG_CLASS, ~is_same_class & lies_on_it),
             (Fault.BADLY_PLACED, is_same_class & ~lies_on_it & self.outcomes.is_missed[near.true_rows]),
@@ -95,13 +115,31 @@ class _Evidence:
             best = np.flatnonzero(chosen)[_strongest(near.true_rows[chosen], doubt[chosen])]
             yield from self._ranked(kind, doubt[best], near.true_rows[best], near.rows[best])
 
+    def loose(self) -> Iterator[Suspect]:
+        """A true box that a sure detection only just overlaps enough."""
+        outcomes = self.outcomes
+        rows = np.flatnonzero(outcomes.is_hit)
+        true_rows = outcomes.matches.partners[rows]
+        ious = iou(outcomes.found.boxes[rows], outcomes.truth.boxes[true_rows])
+        looseness = ((_FITTING_IOU - ious) / (_FITTING_IOU - IOU_LEVELS[0])).clip(0)
+        yield from self._ranked(Fault.BADLY_PLACED, self.trust[rows] * looseness, true_rows, rows)
+
+    def _share_labelled(self, rows: np.ndarray) -> np.ndarray:
+        """For some false detections, say how much else in their images has a label. There, one without stands out."""
+        outcomes = self.outcomes
+        images = outcomes.found.images
+        seen = np.bincount(images, self.trust, len(outcomes.samples))
+        labelled = np.bincount(images, self.trust * outcomes.is_hit, len(outcomes.samples))
+        return (labelled[images[rows]] + self.trust[rows] + 1) / (seen[images[rows]] + 1)
+
     def unlabelled(self) -> Iterator[Suspect]:
         """A false detection that lies on no true box. In an image without any, they all count as one."""
         outcomes = self.outcomes
         rows = np.setdiff1d(self.false_rows, self.near.rows[self.near.ious >= IOU_LEVELS[0]])
         images = outcomes.found.images[rows]
         is_empty = ~np.isin(images, outcomes.truth.images)
-        yield from self._ranked(Fault.MISSING_BOX, self.trust[rows[~is_empty]], None, rows[~is_empty])
+        doubt = self.trust[rows] * np.sqrt(self._share_labelled(rows))
+        yield from self._ranked(Fault.MISSING_BOX, doubt[~is_empty], None, rows[~is_empty])
         rows = rows[is_empty]
         images = images[is_empty]
         all_wrong = np.ones(len(outcomes.samples))
@@ -123,12 +161,16 @@ class _Evidence:
 def find_suspects(outcomes: Outcomes) -> list[Suspect]:
     """Rank the labels to look at, the most suspect first. No true box and no detection appears twice."""
     evidence = _Evidence(outcomes)
-    everything = [*evidence.contradicted(), *evidence.unlabelled(), *evidence.doubled()]
+    everything = [*evidence.contradicted(), *evidence.loose(), *evidence.unlabelled(), *evidence.doubled()]
     suspects = []
+    repeats: Counter[tuple[Fault, int]] = Counter()
     seen: set[tuple[str, int]] = set()
     for suspect in sorted(everything, key=lambda one: -one.score):
         boxes = {entry for entry in (("truth", suspect.true_row), ("found", suspect.row)) if entry[1] != NO_BOX}
-        if suspect.score >= _LEAST_SUSPICION and not boxes & seen:
-            suspects.append(suspect)
-            seen |= boxes
-    return suspects[:MOST_SUSPECTS]
+        if suspect.score < _LEAST_SUSPICION or boxes & seen:
+            continue
+        seen |= boxes
+        habit = suspect.kind, int(suspect.row == NO_BOX or outcomes.found.class_ids[suspect.row])
+        suspects.append(replace(suspect, score=suspect.score / (1 + repeats[habit] / _HABIT)))
+        repeats[habit] += 1
+    return sorted(suspects, key=lambda one: -one.score)[:MOST_SUSPECTS]

@@ -86,6 +86,12 @@ class _HeadPair:
         is_dead = self.is_alive & (theirs.std(1) < _DEAD_SHARE * ours.std(1))
         return [self.names[place] for place in np.flatnonzero(is_dead)]
 
+    def _may_be_exchanged(self) -> np.ndarray:
+        """Pair the box channels of a row, its score channels, and the same box channel of two anchors."""
+        slots, places = np.divmod(np.arange(len(self.names)), len(GEOMETRY) + len(self.ours.names))
+        within_row = (slots[:, None] == slots) & (self.is_box[:, None] == self.is_box)
+        return within_row | ((places[:, None] == places) & self.is_box)
+
     def reversed_pairs(self) -> Iterator[tuple[str, str, float]]:
         """Yield pairs of channels whose difference runs against the reference's, with that correlation."""
         ours, theirs = self.channels
@@ -93,7 +99,7 @@ class _HeadPair:
         their_spread = _of_differences(theirs, theirs).clip(0) ** 0.5
         correlations = _of_differences(theirs, ours) / (our_spread * their_spread + 1e-12)
         is_clear = (np.minimum(our_spread, their_spread) > _LEAST_DIFFERENCE) & (correlations < _REVERSED)
-        firsts, seconds = np.triu(is_clear).nonzero()
+        firsts, seconds = np.triu(is_clear & self._may_be_exchanged()).nonzero()
         taken: set[int] = set()
         for place in np.argsort(correlations[firsts, seconds]):
             first, second = firsts[place], seconds[place]
@@ -212,7 +218,7 @@ class Differences:
     @cached_property
     def finding(self) -> str | None:
         """The most telling difference, in words. Those after it in this order would only follow from it."""
-        for test in (self._dead, self._exchanged, self._merged_classes, self._moved_boxes, self._shifted_scores):
+        for test in (self._dead, self._merged_classes, self._exchanged, self._moved_boxes, self._shifted_scores):
             for text in test():
                 return text
         return None
