@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import yolotiny
 from yolotiny.bundle.manifest import seal
 from yolotiny.importing.architectures import given_architecture
 from yolotiny.model.cfg import parse_cfg
@@ -174,6 +175,53 @@ def save_darknet(folder, cfg, name="net", seed=0):
     (folder / f"{name}.cfg").write_text(cfg)
     (folder / f"{name}.weights").write_bytes(darknet_bytes(random_arrays(network_of(cfg), seed)))
     return folder / f"{name}.weights"
+
+
+def pycocotools_ap(truth_file, results, image_ids=None):
+    """AP and AP50 of COCO results, by pycocotools."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth = COCO(truth_file)
+    evaluator = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluator.params.imgIds = image_ids or evaluator.params.imgIds
+    evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
+    return evaluator.stats[:2].tolist()
+
+
+def coco_results(bundle, paths):
+    """A bundle's detections on the shapes, at the thresholds for AP."""
+    predictor = yolotiny.Predictor(bundle)
+    return [
+        {
+            "image_id": int(path.stem),
+            "category_id": int(class_id) + 1,
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "score": score,
+        }
+        for path, found in zip(paths, predictor.batch(paths, score=0.005, max_boxes=100), strict=True)
+        for (x1, y1, x2, y2), class_id, score in zip(
+            found.boxes.tolist(), found.class_ids, found.scores.tolist(), strict=True
+        )
+    ]
+
+
+def edited_shapes(folder, change):
+    """Write the shapes' COCO file as `change` edits it, and return the flags that name it."""
+    content = json.loads((SHAPES / "instances.json").read_text())
+    change(content)
+    (folder / "edited.json").write_text(json.dumps(content))
+    return "--data", folder / "edited.json", "--images", SHAPES / "images"
+
+
+def rotate_names(content):
+    names = [category["name"] for category in content["categories"]]
+    for category, name in zip(content["categories"], np.roll(names, 1), strict=True):
+        category["name"] = str(name)
+
+
+def check_named(outcome, name):
+    return next(one for one in outcome.json["checks"] if one["name"] == name)
 
 
 def matched_share(detect, expected_file, floor=0.06):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -32,7 +31,7 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.support.extras import installed
-from yolotiny.tasks.export import _gate as real_gate
+from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
 COCO = SHAPES / "instances.json"
@@ -71,7 +70,9 @@ def test_the_script_finds_paddles_boxes_and_the_folder_is_a_candidate(cli, shape
     assert {"export.json", "labels.txt", "run.py", "sample.npy", "expected.npz", "README.md"} < set(report["files"])
     assert {check["status"] for check in report["checks"]} == {"pass"}
     assert script_share(tmp_path / "e", SHAPES / "expected-detections.json", 0.25) >= 0.95
-    assert all(check.status == "pass" for check in check_candidate(open_bundle(shapes), tmp_path / "e", (), 0))
+    assert all(
+        check.status == "pass" for check in check_candidate(open_bundle(shapes), tmp_path / "e", None, Limits(0))
+    )
 
 
 @needs_real_data
@@ -144,22 +145,13 @@ def test_lower_precisions_are_smaller_and_gated(shapes, tmp_path, target, precis
     assert weights < 0.6 * (shapes / "model.onnx").stat().st_size
 
 
-def test_int8_that_loses_too_much_is_refused_with_the_figure(cli, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolotiny.tasks.export._gate", lambda *given: replace(real_gate(*given), ap50=1.5))
-    outcome = cli(
-        "export",
-        shapes,
-        "--to",
-        "litert",
-        "--precision",
-        "int8",
-        "--images",
-        SHAPES / "images",
-        "--out",
-        tmp_path / "e",
-    )
+def test_int8_that_loses_too_much_is_refused_with_the_figure(cli, shapes, tmp_path):
+    """At a quarter of its size, the model misses most of what it found before."""
+    flags = ("--to", "litert", "--precision", "int8", "--size", 64, "--images", SHAPES / "images")
+    outcome = cli("export", shapes, *flags, "--out", tmp_path / "e")
     assert (outcome.status, os.listdir(tmp_path)) == (1, [])
-    assert re.search(r"agreement with fp32.*it loses 0\.\d+.*in float: conv2d_0", outcome.err)
+    assert re.search(r"agreement with fp32.*it loses 0\.[5-9].*in float: conv2d_0", outcome.err)
+    assert "another --size" in outcome.err
 
 
 def test_a_wrong_writer_or_script_leaves_nothing(shapes, tmp_path, monkeypatch):

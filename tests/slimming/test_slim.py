@@ -7,7 +7,19 @@ import paddle
 import pytest
 
 import yolotiny
-from tests.helpers import EVERYTHING, MOBILENET, NEWER_LAYERS, SHAPES, network_of, random_arrays, save_darknet, snapshot
+from benchmarks.damages import box_zeroed
+from tests.helpers import (
+    EVERYTHING,
+    MOBILENET,
+    NEWER_LAYERS,
+    SHAPES,
+    coco_results,
+    network_of,
+    pycocotools_ap,
+    random_arrays,
+    save_darknet,
+    snapshot,
+)
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.model.blocks import Part
@@ -21,9 +33,10 @@ from yolotiny.slimming.refitting import Refitter, with_true_statistics
 from yolotiny.slimming.running import Runner
 from yolotiny.slimming.search import Search, fitted_pixels, spend_distillation
 from yolotiny.slimming.small_batches import SmallBatchOperations
-from yolotiny.slimming.validation import PrunedModel, Validator
+from yolotiny.slimming.validation import Validator
 from yolotiny.slimming.widths import ladder
 from yolotiny.tasks.slim import _fitted_and_judged
+from yolotiny.verifying.accuracy_gate import Limits
 
 COCO = SHAPES / "instances.json"
 # A shortcut, a depthwise layer, squeeze-excite and a concat, all on channels that may go.
@@ -150,7 +163,7 @@ def test_recovery_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
     recovered = distil(hurt, Runner(model), pictures, 1)
     pixels = fitted_pixels(model, pictures)
     before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, recovered))
-    assert after < before
+    assert after < 0.5 * before
 
 
 @pytest.mark.parametrize(
@@ -178,24 +191,29 @@ def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
     assert shares[-1][1] > 0.5
 
 
+def validator_of(model, max_drop):
+    return Validator(
+        model, ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, ""), Limits(max_drop), "it"
+    )
+
+
 def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     model = open_bundle(bundle).read_model()
     weights = {name: values.copy() for name, values in model.weights.items()}
     for block in model.network.head_blocks:
         weights[block.names[Part.BIAS]][5::8] = -1000
-    validator = Validator(model, ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.4)
-    trial = validator(replace(model, weights=weights))
-    assert (trial.drop < 0.4, trial.collapsed, trial.passed) == (True, ("circle",), False)
+    trial = validator_of(model, 0.4)(replace(model, weights=weights))
+    assert (trial.drop < 0.4, list(trial.loss.classes), trial.passed) == (True, ["circle"], False)
 
 
 def test_the_uncertainty_is_two_standard_errors_over_the_pictures(bundle):
     """A candidate that is blind on every other picture loses a share of the boxes, which varies like a coin's heads."""
-    model = open_bundle(bundle).read_model()
-    validator = Validator(model, ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, ""), max_drop=0.01)
-    found = [one[:0] if place % 2 else one for place, one in enumerate(validator.original.found)]
+    validator = validator_of(open_bundle(bundle).read_model(), 0.01)
+    outcomes = validator.original.outcomes
+    blind = outcomes.with_found(outcomes.found[outcomes.found.images % 2 == 0])
     assert validator.uncertainty(validator.original) == 0
-    assert validator.uncertainty(replace(validator.original, found=found)) == pytest.approx(
-        2 * 0.5 / len(found) ** 0.5, rel=0.4
+    assert validator.uncertainty(replace(validator.original, outcomes=blind)) == pytest.approx(
+        2 * 0.5 / len(outcomes.samples) ** 0.5, rel=0.4
     )
 
 
@@ -222,42 +240,36 @@ def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, uncertainty, m
     assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
     assert yolotiny.verify(new).passed
     judged = _fitted_and_judged(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None)[1]
-    assert Validator(open_bundle(new).read_model(), judged, 0).original.ap50 == pytest.approx(
-        result["ap50_after"], abs=1e-3
+    image_ids = [int(path.stem) for path in judged.paths]
+    (ap_before, ap50_before), (ap_after, ap50_after) = (
+        pycocotools_ap(COCO, coco_results(one, judged.paths), image_ids) for one in (original, new)
     )
+    assert [result["ap50_before"], result["ap50_after"]] == pytest.approx([ap50_before, ap50_after], abs=1e-3)
+    assert ap_before - ap_after <= 0.6
     assert yolotiny.freeze(new, tmp_path / "again", onnx_only=True)["audit"]["result"] != "suspect"
 
 
-def test_nothing_is_written_when_nothing_can_be_cut(cli, bundle, tmp_path, monkeypatch):
-    judged = Validator.__call__
-    failure = {"passed": False, "drop": 0, "collapsed": ("circle",)}
-    monkeypatch.setattr(Validator, "__call__", lambda *given: replace(judged(*given), **failure))
-    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--images", SHAPES / "images", "--minutes", 0.01)
+def test_nothing_is_written_when_nothing_can_be_cut(cli, letterboxed, tmp_path):
+    """Every cut moves some box, and here none may."""
+    flags = ("--images", SHAPES / "images", "--minutes", 0, "--max-drop", 0.2, "--max-ap-drop", 0)
+    outcome = cli("slim", letterboxed, "--out", tmp_path / "new", *flags)
     assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
     assert "agreement with the original" in outcome.err
-    assert "kept the mean, but circle collapsed" in outcome.err
+    assert "kept AP50, but AP fell by" in outcome.err
 
 
-def test_a_smaller_cut_is_found_when_recovery_falls_short(bundle, monkeypatch):
-    """Each rung loses 0.008 more, and recovery wins nothing back, so only the first stays within 0.01."""
-    model = open_bundle(bundle).read_model().at_size((32, 32))
-
-    def validator(rung):
-        return PrunedModel(rung, [], ap50=1, drop=0.008 * rung, collapsed=(), passed=rung < 2)
-
-    validator.max_drop, validator.original = 0.01, SimpleNamespace(model=model)
-    stand_ins = {
-        "rank_channels": lambda *_: None,
-        "ladder": lambda *_: range(12),
-        "Refitter": lambda *_: SimpleNamespace(narrowed=lambda rung: rung),
-        "distil": lambda start, *_: start,
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(f"yolotiny.slimming.search.{name}", stand_in)
-    monkeypatch.setattr(Search, "_try", lambda self, rung, _: self.trials.append(validator(rung)) or self.trials[-1])
+def test_a_smaller_cut_is_found_when_distillation_falls_short(bundle, monkeypatch):
+    """Distillation that ruins each model leaves the search with what refitting alone can do."""
+    model = open_bundle(bundle).read_model()
+    monkeypatch.setattr("yolotiny.slimming.search.distil", lambda start, *_: box_zeroed(start.folded(), range(4)))
+    validator = validator_of(model, 0.1)
     search = Search(validator, ImageSet.read(model.settings.labels, None, SHAPES / "images", None, ""))
     search.run(1)
-    assert [trial.model for trial in search.trials if trial.passed] == [1]
+    widths = model.network.widths
+    narrowed = [trial for trial in search.trials if trial.passed and trial.model.network.widths != widths]
+    assert narrowed
+    assert all(trial.ap50 >= 0.9 and trial.flops < validator.original.flops for trial in narrowed)
+    assert not any(trial.passed for trial in search.trials if not trial.model.network.live_blocks[0].conv.batch_norm)
 
 
 def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):

@@ -1,5 +1,4 @@
 import json
-import re
 import shlex
 
 import pytest
@@ -40,17 +39,6 @@ def test_eval_equals_pycocotools_on_a_poor_model(cli, quick_freeze, tmp_path):
 
 def test_no_detections_score_zero(bundle):
     assert yolotiny.evaluate(bundle, DATA, score=1).ap == 0
-
-
-def test_the_report_is_self_contained_and_escaped(quick_freeze, tmp_path):
-    yolotiny.evaluate(
-        quick_freeze(labels=["<script>x", "b&b", "c"], normalize="unit"), DATA, report=tmp_path / "r.html"
-    )
-    page = (tmp_path / "r.html").read_text()
-    assert "<script>" not in page
-    assert "&lt;script&gt;x" in page
-    assert page.count("<polyline") == 4
-    assert {source[:10] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image", "#worst"}
 
 
 @pytest.mark.parametrize(

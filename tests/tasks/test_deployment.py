@@ -11,7 +11,7 @@ import yaml
 from google.protobuf import text_format
 
 import yolotiny
-from tests.helpers import flip_bit, python
+from tests.helpers import FLUID, SHAPES, flip_bit, python
 
 
 @pytest.fixture
@@ -22,23 +22,53 @@ def workflow(cli, letterboxed, tmp_path, monkeypatch):
     return tmp_path / "out/.github/workflows/yolotiny-verify.yml"
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
-def test_actionlint_accepts_the_workflow(workflow):
-    child = subprocess.run(["actionlint", workflow], capture_output=True, text=True)
-    assert child.returncode == 0, child.stdout
+@pytest.fixture
+def project(cli, tmp_path, monkeypatch):
+    """A repository with weights, data and a config, and no bundle yet."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FLUID / "single-bare", "my weights")
+    shutil.copytree(SHAPES / "images", "data/images")
+    shutil.copy(SHAPES / "instances.json", "data")
+    (tmp_path / "yolotiny.toml").write_text(
+        '[freeze]\nweights = "my weights"\nlabels = "circle,square,triangle"\nonnx-only = true\nout = "build/b"\n'
+        '[verify]\ndata = "data/instances.json"\nmin-ap50 = 0.9\njunit = "build/junit.xml"\n'
+    )
+    assert cli("deploy", "--config", "yolotiny.toml", "--target", "github-actions", "--out", "out").status == 0
+    return tmp_path / "out/.github/workflows/yolotiny-verify.yml"
 
 
-def test_the_workflows_steps_gate_a_bundle_with_any_name(workflow, tmp_path):
+def run_steps(workflow):
+    """Run the workflow's own commands, but not its install, and return their exit statuses."""
     job = yaml.safe_load(workflow.read_text())["jobs"]["verify"]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = {**os.environ, **job["env"], "PATH": path, "GITHUB_STEP_SUMMARY": "summary"}
     steps = [step["run"] for step in job["steps"] if "run" in step and not step["run"].startswith("pip")]
-    flip_bit(tmp_path / job["env"]["BUNDLE"] / "reference.npz")
-    assert [
-        subprocess.run(["bash", "-c", step], env=environment, capture_output=True).returncode for step in steps
-    ] == [1, 0]
+    return [subprocess.run(["bash", "-c", step], env=environment, capture_output=True).returncode for step in steps]
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
+@pytest.mark.parametrize("kind", ["workflow", "project"])
+def test_actionlint_accepts_the_workflow(request, kind):
+    child = subprocess.run(["actionlint", request.getfixturevalue(kind)], capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout
+
+
+def test_the_workflows_steps_gate_a_bundle_with_any_name(workflow, tmp_path):
+    flip_bit(next(tmp_path.glob("my*")) / "reference.npz")
+    assert run_steps(workflow) == [1, 0]
     assert "FAILED" in (tmp_path / "summary").read_text()
     assert "<failure" in (tmp_path / "yolotiny-junit.xml").read_text()
+
+
+def test_the_workflow_freezes_and_gates_as_the_config_says(cli, project, tmp_path):
+    assert run_steps(project) == [0, 0, 0]
+    config = tmp_path / "yolotiny.toml"
+    config.write_text(config.read_text().replace("circle,square", "square,circle"))
+    assert run_steps(project) == [0, 1, 0]
+    assert "another order" in (tmp_path / "build/junit.xml").read_text()
+    # A config in the current folder counts without being named.
+    assert cli("deploy", "build/b", "--target", "github-actions", "--out", "again").status == 0
+    assert (tmp_path / "again/.github/workflows/yolotiny-verify.yml").read_text() == project.read_text()
 
 
 def test_tritons_own_schema_reads_the_config_and_it_fits_the_model(cli, bundle, tmp_path):

@@ -15,6 +15,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.model.settings import Model
+from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
 
@@ -39,7 +40,7 @@ def with_front(model, dtype, shape, *steps):
 
 def judged(bundle, model, folder):
     onnx.save(model, folder / "theirs.onnx")
-    (check,) = check_candidate(open_bundle(bundle), folder / "theirs.onnx", (), 0)
+    (check,) = check_candidate(open_bundle(bundle), folder / "theirs.onnx", None, Limits(0))
     return check
 
 
@@ -95,17 +96,17 @@ def test_bare_files_of_this_model_of_another_and_cut_short(letterboxed, tmp_path
     path = tmp_path / TARGETS[target].file
     for words, written in cases.items():
         TARGETS[target].write(ExportRequest(written.folded(), Outputs.HEADS), tmp_path)
-        (check,) = check_candidate(bundle, path, (), 0)
+        (check,) = check_candidate(bundle, path, None, Limits(0))
         assert (check.status == "pass", words in check.detail) == (written is model, True), check
     for file in tmp_path.iterdir():
         os.truncate(file, file.stat().st_size // 2)
-    assert check_candidate(bundle, path, (), 0)[0].status == "fail"
+    assert check_candidate(bundle, path, None, Limits(0))[0].status == "fail"
 
 
 def test_an_export_with_other_anchors_or_a_changed_file_fails(letterboxed, quick_freeze, tmp_path):
     yolotiny.export_model(quick_freeze(masks="3,4,5;1,2,3", resize="letterbox"), "ncnn", tmp_path / "e")
     (tmp_path / "e/labels.txt").write_text("mine")
-    checks = check_candidate(open_bundle(letterboxed), tmp_path / "e", (), 0)
+    checks = check_candidate(open_bundle(letterboxed), tmp_path / "e", None, Limits(0))
     assert [check.status for check in checks] == ["fail", "fail", "pass"]
 
 
@@ -113,5 +114,5 @@ def test_an_export_with_other_anchors_or_a_changed_file_fails(letterboxed, quick
 def test_an_unreadable_candidate_fails(letterboxed, tmp_path, content):
     if content is not None:
         (tmp_path / "m.onnx").write_bytes(content)
-    (check,) = check_candidate(open_bundle(letterboxed), tmp_path / "m.onnx", (), 0)
+    (check,) = check_candidate(open_bundle(letterboxed), tmp_path / "m.onnx", None, Limits(0))
     assert (check.status, "m.onnx" in check.detail) == ("fail", True)

@@ -1,46 +1,35 @@
 """The gate judges the model as it ships."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import yolotiny
-from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, python, without
-from yolotiny.datasets.dataset import Sample
-from yolotiny.measuring.operating_points import Outcomes, confusion_matrix
-from yolotiny.predicting.detections import Detections
+from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, check_named, python, without
 
 DATA = ("--data", SHAPES / "instances.json", "--images", SHAPES / "images")
-
-
-def check(outcome, name):
-    return next(one for one in outcome.json["checks"] if one["name"] == name)
-
-
-def test_precision_recall_and_confusion_by_arithmetic():
-    here, there, nowhere = [0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 60]
-    truth = [Sample(IMAGES[0], np.array([here, there], float), np.array([0, 1]), np.zeros(2, bool))]
-    boxes = np.array([here, there, nowhere], float)
-    found = [Detections(boxes, np.array([0.9, 0.6, 0.3]), np.zeros(3, int), np.array(["a"] * 3), 99, 99)]
-    outcomes = Outcomes.of(truth, found)
-    assert (outcomes.at(0.5).precision, outcomes.at(0.5).recall, outcomes.at(0.1).f1) == pytest.approx((0.5, 0.5, 0.4))
-    assert outcomes.best(0.1).f1 == pytest.approx(2 / 3)
-    assert 0.6 <= outcomes.best(0.1).score < 0.9
-    assert confusion_matrix(truth, found, 2).tolist() == [[1, 0, 0], [1, 0, 0], [1, 0, 0]]
 
 
 def test_a_bundle_that_finds_almost_nothing_fails_its_baseline(cli, quick_freeze):
     good, timid = quick_freeze(name="good"), quick_freeze(name="timid", score=0.99)
     outcome = cli("verify", timid, "--baseline", good, *DATA, "--min-recall", 0.99, "--min-precision", 0.5, "--json")
     assert outcome.status == 1
-    assert [check(outcome, name)["status"] for name in ("baseline", "recall")] == ["fail", "fail"]
-    assert "score 0.99 against 0.5" in check(outcome, "baseline")["detail"]
+    assert [check_named(outcome, name)["status"] for name in ("baseline", "recall")] == ["fail", "fail"]
+    assert "score 0.99 against 0.5" in check_named(outcome, "baseline")["detail"]
     assert cli("verify", good, "--baseline", timid, *DATA, "--min-recall", 0.8, "--min-precision", 0.8).status == 0
 
 
-def test_low_precision_fails(cli, quick_freeze):
-    outcome = cli("verify", quick_freeze(score=0.001, nms=0.99), *DATA, "--min-precision", 0.9, "--json")
+def test_low_precision_fails_with_the_share_of_boxes_that_are_right(cli, quick_freeze):
+    """Each true box is found, and only once rightly."""
+    eager = quick_freeze(score=0.001, nms=0.99)
+    detections = sum(map(len, yolotiny.Predictor(eager).batch(IMAGES)))
+    true_boxes = len(json.loads(DATA[1].read_text())["annotations"])
+    outcome = cli("verify", eager, *DATA, "--min-precision", 0.9, "--json")
+    assert [one["name"] for one in outcome.json["checks"] if one["status"] == "fail"] == ["precision"]
+    assert check_named(outcome, "precision")["values"]["precision"] == pytest.approx(true_boxes / detections, rel=0.01)
     assert outcome.status == 1
 
 
@@ -52,9 +41,9 @@ def test_a_lost_class_cannot_hide_in_the_mean(cli, quick_freeze, arrays, tmp_pat
     save_file(arrays, tmp_path / "w.safetensors")
     worse = quick_freeze(tmp_path / "w.safetensors", "worse", accept_suspect=True)
     flags = ("--baseline", quick_freeze(), *DATA, "--max-drop", 0.9, "--json")
-    baseline = check(cli("verify", worse, *flags), "baseline")
+    baseline = check_named(cli("verify", worse, *flags), "baseline")
     assert (baseline["status"], "circle" in baseline["detail"]) == ("fail", True)
-    assert check(cli("verify", worse, *flags, "--max-class-drop", 1), "baseline")["status"] == "pass"
+    assert check_named(cli("verify", worse, *flags, "--max-class-drop", 1), "baseline")["status"] == "pass"
 
 
 def test_a_config_holds_flags_and_typed_ones_win(cli, tmp_path):
@@ -67,6 +56,10 @@ def test_a_config_holds_flags_and_typed_ones_win(cli, tmp_path):
     assert (thresholds["score"], thresholds["nms"]) == (0.4, 0.6)
     assert cli("verify", tmp_path / "b", "--config", config).status == 1
     assert cli("verify", tmp_path / "b", "--config", config, "--max-size-mb", 9).status == 0
+    assert cli("verify", "--config", config, "--max-size-mb", 9, "--json").json["subject"] == str(tmp_path / "b")
+    for empty in ("", "# nothing\n[verify]\n"):
+        config.write_text(empty)
+        cli("verify", tmp_path / "b", "--config", config).refused(config, "sets nothing")
     config.write_text("[verify]\nmin-recal = 0.5\n")
     cli("freeze", "--config", config).refused(config, "min-recal", "min-recall")
 

@@ -123,7 +123,7 @@ def test_accuracy_baseline_and_budgets_can_fail(bundle, quick_freeze):
 
 
 def test_a_skip_is_shown_and_require_makes_it_fail(bundle):
-    code = without("paddle", "openvino", "faster_coco_eval")
+    code = without("paddle", "openvino")
     child = python("-c", code, "verify", bundle, "--require", "onnxruntime")
     assert (child.returncode, child.stdout.count("\nskip ")) == (0, 3)
     assert python("-c", code, "verify", bundle, "--require", "paddle").returncode == 1

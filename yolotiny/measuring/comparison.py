@@ -10,7 +10,7 @@ from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import log
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
 from yolotiny.measuring.detectors import Detector, Measured, Scoring, StoredDetector
-from yolotiny.measuring.intervals import Interval, Resampled, images_with_boxes, interval
+from yolotiny.measuring.intervals import Interval, Resampled, change_interval, images_with_boxes
 from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.support.string_enum import StringEnum
@@ -40,7 +40,7 @@ class Change:
     @classmethod
     def of(cls, old: float, new: float, drawn_changes: np.ndarray, images: int) -> "Change":
         change = float(new - old)
-        return cls(float(old), float(new), change, interval(change, drawn_changes, images, (-1, 1)))
+        return cls(float(old), float(new), change, change_interval(change, drawn_changes, images))
 
     @property
     def direction(self) -> Direction:

@@ -1,5 +1,6 @@
 """How much a figure would differ on other images of the same kind: 95% intervals, by the bootstrap over images."""
 
+import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -8,6 +9,7 @@ import numpy as np
 from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import average_precisions, mean_of_classes
+from yolotiny.support.arrays import sigmoid
 
 DRAWS = 200
 _NORMAL_REACH = NormalDist().inv_cdf(0.975)
@@ -56,19 +58,24 @@ def standard_error(draws: np.ndarray) -> float:
     return float(np.nanstd(draws, ddof=1))
 
 
-def interval(value: float, draws: np.ndarray, images: int, limits: Interval) -> Interval:
-    """Return a figure's 95% interval within `limits`, from its draws and the number of images that bear on it.
-
-    It is centred on the figure. The draws' own percentiles are not, since AP comes out higher on repeated images.
-    """
-    if images < 2:
-        return limits
-    # Few images understate the spread and leave it unsure. This is Student's t, to the second order.
+def _reach(draws: np.ndarray, images: int) -> float:
+    """Return half the width of a 95% interval. Few images understate the spread, and leave it unsure."""
     freedom = images - 1
     z = _NORMAL_REACH
+    # Student's t, to the second order.
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    reach = student * standard_error(draws) * (images / freedom) ** 0.5
-    return max(value - reach, limits[0]), min(value + reach, limits[1])
+    return student * standard_error(draws) * math.sqrt(images / freedom)
+
+
+def change_interval(change: float, draws: np.ndarray, images: int) -> Interval:
+    """Return the 95% interval of a change in AP, from its draws and the number of images that bear on it.
+
+    It is centred on the change. The draws' own percentiles are not, since AP comes out higher on repeated images.
+    """
+    if images < 2:
+        return -1, 1
+    reach = _reach(draws, images)
+    return max(change - reach, -1), min(change + reach, 1)
 
 
 def ap_interval(value: float, draws: np.ndarray, images: int) -> Interval:
@@ -77,4 +84,10 @@ def ap_interval(value: float, draws: np.ndarray, images: int) -> Interval:
         # The share of images that could go the other way, with none of them among these.
         unseen = 1 - 0.05 ** (1 / images)
         return max(value - unseen, 0), min(value + unseen, 1)
-    return interval(value, draws, images, (0, 1))
+    if images < 2:
+        return 0, 1
+    # Near 1 an AP can fall further than it can rise, so the interval is even in the logit.
+    logit = math.log(value / (1 - value))
+    reach = _reach(draws, images) / (value * (1 - value))
+    low, high = sigmoid(np.array([logit - reach, logit + reach])).tolist()
+    return low, high

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,10 @@ def _network(heads: Sequence[Mapping[str, Any]], classes: int, planes: int) -> N
         # Format 1 had only anchor heads, and did not say so.
         kind = kinds[facts.get("kind", AnchorHead.kind())]
         head = from_plain({**kind.fields_from(facts), "classes": classes, "sources": [len(layers)]}, kind)
-        layers += [Conv((IMAGE,), size=1, stride=int(facts["stride"]), padding=0, filters=head.width), head]
+        layers += [
+            Conv((IMAGE,), size=1, stride=int(facts["stride"]), padding=0, filters=head.width),
+            replace(head, place="an output"),
+        ]
     return Network(tuple(layers), planes, EXPORT_RECORD)
 
 

@@ -1,11 +1,11 @@
 """Read stored detections as their files state them: our JSON lines, COCO results, or YOLO text files with scores."""
 
-import codecs
 import json
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import ijson
@@ -23,6 +23,7 @@ from yolotiny.support.string_enum import StringEnum
 
 MAX_STORED_BYTES = 4 << 30
 _SNIFFED_BYTES = 4096
+_CHUNK_LETTERS = 1 << 16
 # A class as a file gives it: its number or its category id, and its name if it has one.
 StoredClass = tuple[str, str | None]
 
@@ -122,17 +123,17 @@ def _read_coco(stored: Stored) -> None:
     path = stored.path
     places: dict[str, int] = {}
     count = 0
-    with path.open("rb") as file:
+    with path.open(encoding=_encoding(path), errors="replace") as file:
+        chunks = (text.encode() for text in iter(partial(file.read, _CHUNK_LETTERS), ""))
         try:
-            entries = ijson.items(codecs.EncodedFile(file, "utf-8", _encoding(path)), "item", use_float=True)
-            for entry in entries:
+            for entry in ijson.items(ijson.from_iter(chunks), "item", use_float=True):
                 x, y, width, height = map(float, entry["bbox"])
                 image = places.setdefault(spell_id(entry["image_id"]), len(places))
                 category = spell_id(entry["category_id"])
                 stored.add(image, (category, None), (x, y, x + width, y + height), float(entry["score"]))
                 count += 1
         except (ijson.JSONError, KeyError, ValueError, TypeError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else gist(str(error).partition("\n")[0])
+            cause = f"{error} is missing" if isinstance(error, KeyError) else gist(str(error).splitlines()[0])
             raise YolotinyError(
                 f"{path} is not usable COCO results, at entry {count + 1}: {cause}. "
                 "Each entry needs image_id, category_id, bbox and score."

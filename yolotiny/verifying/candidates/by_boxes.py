@@ -124,6 +124,12 @@ def judge_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Judg
     return Judgement(Ruling.SAME, detail, values)
 
 
+def _of_class(found: ScoredBoxes, class_id: int) -> ScoredBoxes:
+    boxes, scores, class_ids = found
+    chosen = class_ids == class_id
+    return boxes[chosen], scores[chosen], class_ids[chosen]
+
+
 def judge_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Judgement:
     """Compare the final boxes. They show only the classes that occur above the threshold."""
     settings = pair.model.settings
@@ -139,23 +145,33 @@ def judge_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Judgement:
         decode_heads([raw[0] for raw in pair.ours(canvas)], settings, settings.size) for canvas in pair.canvases
     ]
 
-    def unlike(steps: Preprocessing) -> int:
-        found = (selected(pair.theirs(canvas, steps)) for canvas in pair.canvases)
-        return sum(unmatched_boxes(*both, [*settings.size] * 2) for both in zip(found, expected, strict=True))
+    labels = settings.labels
 
-    class_ids = np.concatenate([found[2] for found in expected])
-    allowed = _UNLIKE_SHARE * len(class_ids)
+    def unlike(steps: Preprocessing) -> np.ndarray:
+        """Count, for each class, the boxes on either side that the other lacks."""
+        counts = np.zeros(len(labels), int)
+        for canvas, wanted in zip(pair.canvases, expected, strict=True):
+            found = selected(pair.theirs(canvas, steps))
+            for class_id in np.union1d(found[2], wanted[2]):
+                counts[class_id] += unmatched_boxes(
+                    _of_class(found, class_id), _of_class(wanted, class_id), [*settings.size] * 2
+                )
+        return counts
+
+    shown = np.bincount(np.concatenate([found[2] for found in expected]), minlength=len(labels))
+    allowed = _UNLIKE_SHARE * shown.sum()
     wrong = unlike(pair.fed)
-    if wrong > allowed and (fewer := unlike(as_pixels := replace(pair.own, normalize=PIXELS))) < min(wrong, allowed):
+    as_pixels = replace(pair.own, normalize=PIXELS)
+    if wrong.sum() > allowed and (fewer := unlike(as_pixels)).sum() < allowed:
         pair.fed = as_pixels
         wrong = fewer
-    values = {"boxes": float(len(class_ids)), "boxes_differing": float(wrong)}
-    if wrong > allowed:
+    values = {"boxes": float(shown.sum()), "boxes_differing": float(wrong.sum())}
+    if wrong.sum() > allowed:
         detail = (
-            f"{wrong} of its final boxes and the reference's {len(class_ids)} differ: its weights or its thresholds do."
+            f"{wrong.sum()} of its boxes and the reference's {shown.sum()} differ, so its weights or thresholds do."
         )
         return Judgement(Ruling.OTHER, detail, values)
-    detail = f"it gives the reference's {len(class_ids)} boxes"
-    if unseen := [label for place, label in enumerate(settings.labels) if place not in class_ids]:
-        return Judgement(Ruling.NEEDS_IMAGES, f"{detail}, but none shows {some(unseen, 3)}", values)
+    detail = f"it gives the reference's {shown.sum()} boxes"
+    if unsettled := [labels[place] for place in np.flatnonzero(2 * wrong >= shown)]:
+        return Judgement(Ruling.NEEDS_IMAGES, f"{detail}, but too few of them show {some(unsettled, 3)}", values)
     return Judgement(Ruling.SAME, detail, values)

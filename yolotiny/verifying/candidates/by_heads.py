@@ -26,8 +26,8 @@ _RELATIVE_LIMITS = {NumberFormat.FP16: 0.01, NumberFormat.INT8: 0.15}
 # A quantized output may be cut off below this logit, where no score matters.
 _IRRELEVANT_LOGIT = -4
 _IMAGES_FOR_OTHER_INPUTS = 3
-# Without quantization noise, the right explanation leaves next to nothing of the error.
-_EXACTLY = 0.05
+# Without quantization noise, the right explanation leaves only the error at the borders.
+_EXACTLY = 0.3
 
 
 def _first_diverging_block(pair: SideBySide) -> str | None:

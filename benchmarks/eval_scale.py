@@ -1,0 +1,76 @@
+"""The time and the memory of `eval` on stored detections, for 10,000 images and for 100,000.
+
+Each image has 7 true boxes of 80 classes, as in COCO, and the 100 detections that AP counts at most.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import YOLOTINY, measured, print_table
+
+TRUE_BOXES = 7
+CLASSES = 80
+
+
+def write_set(folder, count, detections):
+    random = np.random.default_rng(0)
+    annotations = []
+    with (folder / "lines.jsonl").open("w") as lines, (folder / "results.json").open("w") as results:
+        results.write("[")
+        for image in range(count):
+            boxes = random.uniform([0, 0, 20, 20], [400, 300, 200, 150], (detections, 4)).round(2)
+            class_ids = random.integers(CLASSES, size=detections).tolist()
+            truth = (boxes[:TRUE_BOXES] + random.normal(0, 5, (TRUE_BOXES, 4))).round(2).tolist()
+            scores = (random.uniform(0.02, 1, detections) * np.where(np.arange(detections) < TRUE_BOXES, 1, 0.4)).round(
+                5
+            )
+            annotations += [
+                {"image_id": image, "category_id": one + 1, "bbox": box}
+                for box, one in zip(truth, class_ids, strict=False)
+            ]
+            rows = list(zip(boxes.tolist(), class_ids, scores.tolist(), strict=True))
+            found = [
+                {
+                    "label": f"class {one}",
+                    "class_id": one,
+                    "score": score,
+                    "box": [x, y, round(x + w, 2), round(y + h, 2)],
+                }
+                for (x, y, w, h), one, score in rows
+            ]
+            lines.write(json.dumps({"source": f"{image}.jpg", "width": 640, "height": 480, "detections": found}) + "\n")
+            entries = [
+                {"image_id": image, "category_id": one + 1, "bbox": box, "score": score} for box, one, score in rows
+            ]
+            results.write("," * bool(image) + json.dumps(entries)[1:-1])
+        results.write("]")
+    images = [{"id": image, "file_name": f"{image}.jpg", "width": 640, "height": 480} for image in range(count)]
+    categories = [{"id": one + 1, "name": f"class {one}"} for one in range(CLASSES)]
+    (folder / "truth.json").write_text(
+        json.dumps({"images": images, "categories": categories, "annotations": annotations})
+    )
+
+
+def main():
+    detections = int(sys.argv[1]) if sys.argv[1:] else 100
+    figures = {}
+    for count in (10_000, 100_000):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_set(folder := Path(scratch), count, detections)
+            for name in ("lines.jsonl", "results.json"):
+                *figures[name, count], status = measured(
+                    [*YOLOTINY, "eval", folder / name, "--data", folder / "truth.json"]
+                )
+                assert status == 0
+    rows = []
+    for name in ("lines.jsonl", "results.json"):
+        (small, _), (large, peak) = figures[name, 10_000], figures[name, 100_000]
+        rows.append([name, f"{small:.1f} s", f"{large:.1f} s", f"{large / small:.1f}", f"{peak:.0f} MB"])
+    print_table(["File", "10,000 images", "100,000 images", "Ratio", "Peak memory"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""The matcher and what is read from its outcomes, against pycocotools and arithmetic."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from hypothesis import given, settings, strategies
+
+import yolotiny
+from benchmarks.interval_coverage import coverage, drawn
+from tests.helpers import pycocotools_ap
+from yolotiny.datasets.dataset import Sample
+from yolotiny.measuring.accuracy import Accuracy, Thresholds
+from yolotiny.measuring.operating_points import confusion_matrix
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import average_precisions
+from yolotiny.measuring.tables import FoundBoxes
+
+HERE, THERE, NOWHERE = [0, 0, 10, 10], [20, 20, 10, 10], [50, 50, 10, 10]
+
+
+def write_coco(folder, truth, found, images, names=("a", "b", "c")):
+    """`truth` has rows of image, class, box and crowd, and `found` of image, class, box and score."""
+    content = {
+        "images": [{"id": image, "file_name": f"im{image}.jpg", "width": 99, "height": 99} for image in images],
+        "categories": [{"id": 10 + place, "name": name} for place, name in enumerate(names)],
+        "annotations": [
+            {
+                "id": row,
+                "image_id": image,
+                "category_id": 10 + one,
+                "bbox": box,
+                "iscrowd": crowd,
+                "area": box[2] * box[3],
+            }
+            for row, (image, one, box, crowd) in enumerate(truth, 1)
+        ],
+    }
+    results = [
+        {"image_id": image, "category_id": 10 + one, "bbox": box, "score": score} for image, one, box, score in found
+    ]
+    (folder / "truth.json").write_text(json.dumps(content))
+    (folder / "found.json").write_text(json.dumps(results))
+    return folder / "found.json", folder / "truth.json"
+
+
+@settings(max_examples=40)
+@given(strategies.integers(0, 10**6))
+def test_ap_equals_pycocotools_among_crowds_and_ties(tmp_path_factory, seed):
+    """Boxes on a coarse grid tie in IoU and land exactly on its levels, and scores of one digit tie too."""
+    random = np.random.default_rng(seed)
+    images = random.permutation(6).tolist()
+
+    def rows(count, last):
+        boxes = (2 * random.integers([0, 0, 3, 3], [3, 3, 7, 7], (count, 4))).tolist()
+        return list(
+            zip(
+                random.choice(images, count).tolist(), random.integers(3, size=count).tolist(), boxes, last, strict=True
+            )
+        )
+
+    truth = rows(30, [0, *(random.random(29) < 0.2).astype(int).tolist()])
+    found, data = write_coco(
+        tmp_path_factory.mktemp("coco"), truth, rows(90, (random.integers(1, 10, 90) / 10).tolist()), images
+    )
+    result = yolotiny.evaluate(found, data)
+    assert [result.ap, result.ap50] == pytest.approx(pycocotools_ap(data, str(found)), abs=1e-12)
+
+
+@pytest.fixture
+def small(tmp_path):
+    truth = [(1, 0, HERE, 0), (1, 1, THERE, 0), (2, 0, [0, 0, 40, 40], 1)]
+    found = [(1, 0, [0, 0, 10, 8], 0.9), (1, 0, THERE, 0.6), (1, 0, NOWHERE, 0.2), (2, 0, HERE, 0.7)]
+    return write_coco(tmp_path, truth, found, [1, 2], names=("=a", "b", "c"))
+
+
+def test_precision_recall_and_confusion_by_arithmetic(small):
+    result = yolotiny.evaluate(*small, threshold=0.5)
+    assert result.at_threshold == {"score": 0.5, "precision": 0.5, "recall": 0.5, "f1": 0.5}
+    assert result.best_threshold == pytest.approx({"score": 0.75, "precision": 1, "recall": 0.5, "f1": 2 / 3})
+    assert yolotiny.evaluate(*small, threshold=0.1).confusion["matrix"] == [
+        [1, 0, 0, 0],
+        [1, 0, 0, 0],
+        [0] * 4,
+        [1, 0, 0, 0],
+    ]
+
+
+def test_the_table_has_a_row_for_each_true_box_and_each_detection(small, tmp_path):
+    table = yolotiny.evaluate(*small, outcomes=tmp_path / "o.csv").outcomes.to_pandas()
+    assert table.kind.tolist() == ["truth"] * 3 + ["detection"] * 4
+    assert table.outcome.tolist() == ["hit", "miss", "ignored", "hit", "false", "false", "ignored"]
+    assert table["match"].tolist() == [3, -1, -1, 0, -1, -1, 2]
+    assert table.above_threshold.tolist() == [True, False, False, True, True, False, True]
+    assert table.loc[0, ["image", "score", "iou", "x2"]].tolist() == ["im1.jpg", 0.9, 0.8, 10]
+    written = pandas.read_csv(tmp_path / "o.csv")
+    assert written.label[0] == "'=a"
+    pandas.testing.assert_frame_equal(written.drop(columns="label"), table.drop(columns="label"), check_dtype=False)
+
+
+def world(skill, seed):
+    """A detector's result on 1,500 images that differ in how hard they are. The labels do not depend on the seed."""
+    common = np.random.default_rng(0)
+    counts = common.integers(1, 6, 1500)
+    images = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    boxes = np.array([0, 0, 40, 40]) + 50.0 * (np.arange(len(images)) % 7)[:, None]
+    class_ids = common.integers(2, size=len(images))
+    hardness = common.uniform(0.5, 2, len(counts))[images]
+    parts = (np.split(column, counts.cumsum()[:-1]) for column in (boxes, class_ids, np.zeros(len(images), bool)))
+    samples = [Sample(Path(), *columns) for columns in zip(*parts, strict=True)]
+    random = np.random.default_rng(seed)
+    errors = random.normal(0, 1, boxes.shape) * hardness[:, None] / skill
+    scores = np.float32(np.exp(-np.abs(errors).mean(1) / 20) * random.uniform(0.7, 1, len(images)))
+    found = FoundBoxes(images, class_ids, np.float32(boxes + errors), scores)[np.lexsort((-scores, images))]
+    return Accuracy(Outcomes.of(samples, "ab", found), found, Thresholds.same(0.5, 2))
+
+
+def test_a_weight_counts_as_that_many_copies_of_an_image():
+    small = drawn(world(0.2, 1), range(12))
+    weights = np.random.default_rng(0).integers(4, size=(1, 12), dtype=np.uint8)
+    copies = drawn(small, np.repeat(np.arange(12), weights[0]))
+    np.testing.assert_allclose(average_precisions(small.outcomes, weights)[0].mean(1), copies.scores.class_ap)
+    assert confusion_matrix(copies.shipped)[:2].sum() == len(copies.outcomes.truth)
+
+
+def test_95_percent_intervals_cover_the_truth_about_that_often():
+    """Of 150 sets, a true 95% gives 90% to 99.5% in all but one case in 200."""
+    assert all(0.9 <= share <= 0.995 for share in coverage(world(0.2, 1), world(0.25, 2), size=50, sets=150))
