@@ -69,10 +69,10 @@ def test_exports_and_their_scripts_honour_them(choosy, tmp_path, target, outputs
 def test_freezing_again_keeps_them_unless_one_score_is_given(cli, choosy, tmp_path):
     def stored(*flags):
         outcome = cli("freeze", "--weights", choosy, "--onnx-only", "--out", tmp_path / "b", *flags, "--json")
-        return outcome.json["thresholds"]["class_scores"]
+        return outcome.json["thresholds"].get("class_scores")
 
     assert stored() == [1, 0.25, 0.9]
     assert stored("--class-score", "Triangle=0.4") == [1, 0.25, 0.4]
-    assert stored("--score", 0.3) == []
+    assert stored("--score", 0.3) is None
     cli("freeze", "--weights", "demo", "--class-score", "circel=0.3", "--out", tmp_path / "c").refused("'circle'")
     assert "circle=1,square=0.25" in cli("freeze", "--weights", choosy, "--onnx-only", "--out", tmp_path / "b").out

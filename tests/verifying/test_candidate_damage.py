@@ -1,7 +1,10 @@
 """`verify --candidate` without labels, on files whose boxes are really wrong, and on right ones that look unusual."""
 
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +18,7 @@ from yolotiny.exporting.quantization import quantize
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.support.extras import require
 from yolotiny.verifying import export_checks
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
@@ -60,6 +64,22 @@ def test_damage_is_named(bundle, tmp_path, words, form):
     path = written(DAMAGES[words](open_bundle(bundle).read_model().folded()), tmp_path, **form)
     passed, detail = judged(bundle, path)
     assert (passed, words in detail) == (words == "is this model", True), detail
+
+
+def test_onnx_runtimes_own_quantization_passes_at_the_heads_and_is_named_after_the_decoding(bundle, tmp_path):
+    """Its coarse steps move every box of an anchor that is hardly used, which is no damage."""
+    model = open_bundle(bundle).read_model().folded()
+    steps = model.settings.preprocessing
+    for outputs, words in ((Outputs.HEADS, "is this model"), (Outputs.DECODED, "scores are lost")):
+        source = onnx.load(written(model, tmp_path, outputs=outputs))
+        if outputs is Outputs.DECODED:
+            source.graph.node.append(onnx.helper.make_node("Concat", ["boxes", "scores"], ["rows"], axis=2))
+            del source.graph.output[:]
+            source.graph.output.append(onnx.helper.make_tensor_value_info("rows", 1, [1, None, 7]))
+        inputs = ({"image": steps.to_input(steps.fit(cv2.imread(str(path)))[0][None])} for path in IMAGES[:8])
+        reader = SimpleNamespace(get_next=partial(next, inputs, None))
+        require("onnxruntime.quantization").quantize_static(source, tmp_path / "int8.onnx", reader)
+        assert words in judged(bundle, tmp_path / "int8.onnx")[1]
 
 
 def test_an_anchor_free_model_in_int8(tmp_path):

@@ -135,7 +135,10 @@ def settings_to_plain(settings: Settings) -> Json:
         family=settings.family,
         license=settings.license,
     )
-    return to_plain(record)
+    plain = to_plain(record)
+    if not settings.class_scores:
+        del plain["thresholds"]["class_scores"]
+    return plain
 
 
 def _settings(record: _SettingsRecord) -> Settings:

@@ -123,6 +123,8 @@ class Search:
         # Training takes one core, and the original runs beside it on the others.
         original = Runner(model, max(1, usable_cores() - 1))
 
+        refitted = dict(tried)
+
         def recovered(rung: int, share: float) -> PrunedModel:
             start = tried[rung].model if rung in tried else refitter.narrowed(plans[rung])
             tried[rung] = self._try(distil(start, original, self._pictures, share * seconds), "recovered")
@@ -134,4 +136,4 @@ class Search:
         spend_distillation(recovered, good, min(hopeful, last), last, self._validator.max_drop)
         if not any(trial.passed for rung, trial in tried.items() if rung > good):
             # Recovery fell short, but a smaller cut may need none.
-            self._refit_by_bisection(refitter, plans, self._validator.max_drop, tried)
+            self._refit_by_bisection(refitter, plans, self._validator.max_drop, refitted)

@@ -11,7 +11,7 @@ from yolotiny.errors import CheckFailedError, UnavailableError, log, some
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import measure_both
-from yolotiny.measuring.data_fit import misfit, other_class_order
+from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 from yolotiny.verifying.audit.auditing import audit_check
@@ -134,7 +134,13 @@ class AccuracyChecks:
     def baseline(self, other: Detector, limits: Limits) -> Measurement:
         """Hold the detector to the accuracy gate, and its F1 as shipped to the same limits."""
         before, after = (one.accuracy for one in measure_both(other, self.detector, self.dataset))
-        gate = AccuracyGate(before.outcomes, limits, other.path, self.dataset.source)
+        source = self.dataset.source
+        is_broken = before.scores.ap50 < NEAR_NOTHING and not other_class_order(before.outcomes, source)
+        if is_broken and not misfit(after.outcomes, after.scores.ap50, source):
+            # The data fits the new detector, so the fault is the old one's.
+            values = {"ap50": after.scores.ap50, "baseline_ap50": before.scores.ap50}
+            return Measurement(f"AP50 {after.scores.ap50:.4f}, where {other.path} finds next to nothing", values)
+        gate = AccuracyGate(before.outcomes, limits, other.path, source)
         found = gate.loss(after.scores).measurement(f"{other.path}'s", f"labels on {len(self.dataset.samples)} images")
         was = before.at_threshold()
         now = after.at_threshold()

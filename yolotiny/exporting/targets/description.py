@@ -93,7 +93,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
             "score": settings.score,
             "nms": settings.nms,
             "max_boxes": settings.max_boxes,
-            "class_scores": settings.class_scores,
+            **({"class_scores": settings.class_scores} if settings.class_scores else {}),
         },
         "clip_before_nms": settings.clip_before_nms,
         "multilabel": settings.multilabel,
@@ -144,5 +144,4 @@ def differing_entries(folder: Path, target: Target, request: ExportRequest) -> l
         fresh["outputs"] = [{key: head.get(key) for key in _FORMAT_1_HEAD} for head in fresh["outputs"]]
     # Folders from before this setting reported every class of a box.
     stored.setdefault("multilabel", True)
-    stored["thresholds"].setdefault("class_scores", [])
     return [key for key in _SETTING_KEYS if stored[key] != fresh[key]]

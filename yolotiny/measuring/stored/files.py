@@ -23,6 +23,7 @@ from yolotiny.support.string_enum import StringEnum
 
 MAX_STORED_BYTES = 4 << 30
 _SNIFFED_BYTES = 4096
+_FARTHEST = 1e9
 _CHUNK_LETTERS = 1 << 16
 # A class as a file gives it: its number or its category id, and its name if it has one.
 StoredClass = tuple[str, str | None]
@@ -59,8 +60,8 @@ class Stored:
         x1, y1, x2, y2 = corners
         if not 0 <= score <= 1:
             raise ValueError(f"its score is {score:g}, where scores are from 0 to 1")
-        if not (x1 <= x2 and y1 <= y2):
-            raise ValueError("its box has a negative width or height")
+        if not (-_FARTHEST < x1 <= x2 < _FARTHEST and -_FARTHEST < y1 <= y2 < _FARTHEST):
+            raise ValueError(f"its box, from {x1:g}, {y1:g} to {x2:g}, {y2:g}, is inside out or has no end")
         self._whole_numbers.extend((image, self.classes.setdefault(stored_class, len(self.classes))))
         self._real_numbers.extend((x1, y1, x2, y2, score))
 

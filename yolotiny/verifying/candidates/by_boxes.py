@@ -24,6 +24,7 @@ from yolotiny.verifying.end_to_end_checks import unmatched_boxes
 _LEAST_SCORES = {NumberFormat.FP32: 1e-5, NumberFormat.FP16: 1e-4, NumberFormat.INT8: 1 / 128}
 # A class has shown itself once it scores this many times that.
 _CLEARLY_ABOVE = 8
+_FEWEST_LEVELS = 4
 _IMAGES_FOR_OTHER_INPUTS = 3
 # Rounding may move a box across a threshold, or change which of two an NMS keeps.
 _UNLIKE_SHARE = 0.05
@@ -105,6 +106,10 @@ def judge_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Judg
     theirs = [rows.as_decoded(box, score, least) for rows, box, score in zip(expected, boxes, scores, strict=True)]
     differences = Differences([rows.as_decoded(rows.boxes, rows.scores, least) for rows in expected], theirs)
     values = {"box_iou": differences.box_iou}
+    levels = np.unique(np.concatenate([np.unique(rows.scores) for rows in theirs]))
+    if number_format is NumberFormat.INT8 and len(levels) < _FEWEST_LEVELS < len(np.unique(expected[-1].scores)):
+        detail = "its scores are lost, as when they share one quantization range with boxes in pixels. "
+        return Judgement(Ruling.OTHER, f"{detail}Quantize it again, with its decoding left in float.", values)
     if cause := _other_input(pair, reader):
         return Judgement(Ruling.OTHER, f"its boxes differ from the reference's. {cause}", values)
     if not differences.is_related:

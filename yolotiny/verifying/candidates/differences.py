@@ -5,7 +5,7 @@ reference's, and each box centred on the reference's. Damage breaks one of those
 files of the real models reach, which `benchmarks/candidate_sweep.py` checks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,15 +13,21 @@ import numpy as np
 
 from yolotiny.boxes import iou
 from yolotiny.errors import some
+from yolotiny.model.heads.anchors import AnchorHead
 from yolotiny.verifying.candidates.rows import GEOMETRY, Rows
 
-# A channel that varies less than this may round to one value. A centre varies a quarter as much as its logit.
+# A channel that varies less than this, or than a third of a quantization step, may round to one value.
 _LEAST_SPREAD = 0.15
-_LEAST_CENTRE_SPREAD = 0.04
+_LEAST_SPREAD_IN_STEPS = 1 / 3
+# How much a box's centre and the logarithms of its sides move with their raw values.
+_GEOMETRY_SLOPES = np.array([0.25, 0.25, 1, 1])
+# Values further apart than this are no steps of a working file.
+_LARGEST_STEP = 1.0
 _DEAD_SHARE = 0.1
 # Where two channels are exchanged, their difference runs against the reference's.
 _REVERSED = -0.4
 _FULLY_REVERSED = -0.7
+_MOST_EXCHANGES = 5
 _LEAST_DIFFERENCE = 0.1
 _FOLLOWS = 0.5
 # The boxes of the most confident rows are judged: this share of all, and at least so many.
@@ -43,6 +49,11 @@ def _centred(rows: Rows) -> np.ndarray:
     values = np.concatenate([rows.geometry, rows.logits], -1).transpose(1, 3, 0, 2)
     flat = values.reshape(values.shape[0] * values.shape[1], -1)
     return flat - flat.mean(1, keepdims=True)
+
+
+def _middle_half(values: np.ndarray) -> np.ndarray:
+    """Return the width of the middle half of each column."""
+    return np.subtract(*np.percentile(values, [75, 25], axis=0))
 
 
 def _of_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -72,9 +83,16 @@ class _HeadPair:
         return np.arange(len(self.names)) % (len(GEOMETRY) + len(self.ours.names)) < len(GEOMETRY)
 
     @cached_property
+    def step(self) -> float:
+        """The distance between the levels of a quantized output, which is next to nothing for any other."""
+        step = float(np.diff(np.unique(self.theirs.logits[0])).min(initial=np.inf))
+        return step if step < _LARGEST_STEP else 0
+
+    @cached_property
     def is_alive(self) -> np.ndarray:
         """Which channels vary enough in the reference to be judged."""
-        least = [_LEAST_CENTRE_SPREAD] * 2 + [_LEAST_SPREAD] * (2 + len(self.ours.names))
+        slopes = np.append(_GEOMETRY_SLOPES, np.ones(len(self.ours.names)))
+        least = max(_LEAST_SPREAD, _LEAST_SPREAD_IN_STEPS * self.step) * slopes
         return self.channels[0].std(1) > np.tile(least, self.ours.boxes.shape[1])
 
     def correlations(self) -> np.ndarray:
@@ -118,11 +136,15 @@ class _HeadPair:
         for slot in range(self.ours.boxes.shape[1]):
             rows = self._confident(slice(slot, slot + 1))
             ours, theirs = (one.geometry[:, slot].reshape(-1, 4)[rows] for one in (self.ours, self.theirs))
-            gaps = theirs - ours
-            gaps[:, :2] *= stride / np.exp(ours[:, 2:])
-            low, middle, high = np.percentile(gaps, [25, 50, 75], axis=0)
-            for name, bias, scatter in zip(GEOMETRY, middle.tolist(), (high - low).tolist(), strict=True):
-                if abs(bias) > max(MOST_BIAS, scatter):
+            # Rounding evens out over values that vary by a step, and may move all of those that do not.
+            steps = self.step * _GEOMETRY_SLOPES
+            rounding = np.where(_middle_half(ours) < steps, steps / 2, 0)
+            # A centre's move counts as a share of its box.
+            units = np.column_stack([stride / np.exp(ours[:, 2:]), np.ones((len(ours), 2))])
+            gaps = (theirs - ours) * units
+            limits = np.maximum(MOST_BIAS + rounding * np.median(units, 0), _middle_half(gaps))
+            for name, bias, limit in zip(GEOMETRY, np.median(gaps, 0).tolist(), limits, strict=True):
+                if abs(bias) > limit:
                     yield name, bias
 
     def box_iou(self) -> float | None:
@@ -163,16 +185,15 @@ class Differences:
 
     def _exchanged(self) -> Iterator[str]:
         pairs = [entry for pair in self._pairs for entry in pair.reversed_pairs()]
-        whole = dict.fromkeys(
-            f"the anchors' {first} channels" if first == second else f"{first} and {second}"
-            for first, second, correlation in pairs
-            if correlation < _FULLY_REVERSED
-        )
-        if whole:
-            yield f"these channels are exchanged: {some(whole, 4)}"
+        clear = dict.fromkeys((first, second) for first, second, correlation in pairs if correlation < _FULLY_REVERSED)
+        names = [name for first, second in clear for name in {first, second}]
+        # In a longer ring, neighbours look reversed too, and each has two of them.
+        if clear and len(set(names)) == len(names) and len(clear) <= _MOST_EXCHANGES:
+            listed = (f"the anchors' {one} channels" if one == other else f"{one} and {other}" for one, other in clear)
+            yield f"these channels are exchanged: {some(listed)}"
         elif pairs:
-            names = dict.fromkeys(name for first, second, _ in pairs for name in (first, second))
-            yield f"these channels are in another order: {some(names)}"
+            moved = dict.fromkeys(name for first, second, _ in pairs for name in (first, second))
+            yield f"these channels are in another order: {some(moved)}"
 
     def _moved_boxes(self) -> Iterator[str]:
         biases = [
@@ -183,31 +204,38 @@ class Differences:
             if name in GEOMETRY[:2]:
                 yield f"its boxes at stride {stride} are moved in {name} by {abs(bias):.0%} of their size"
             else:
-                yield f"its boxes at stride {stride} have {np.exp(bias):.2f} times the {name}, as with other anchors"
+                hint = ", as with other anchors" if isinstance(self._pairs[0].ours.head.layer, AnchorHead) else ""
+                yield f"its boxes at stride {stride} have {np.exp(bias):.2f} times the {name}{hint}"
         elif self.box_iou < LEAST_IOU:
             yield f"its boxes overlap the reference's by a median IoU of {self.box_iou:.2f}, and {LEAST_IOU} is needed"
 
-    def _best_scores(self, heads: Sequence[Rows]) -> np.ndarray:
-        scores = np.concatenate([rows.scores.reshape(-1, len(self._labels)) for rows in heads])
-        return np.log(np.sort(scores, 0)[-_BEST_SCORES:] + 1e-30).mean(0)
+    def _of_all_rows(self, column: Callable[[Rows], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the reference's and the file's values for each class, as [rows of all heads, classes]."""
+        classes = len(self._labels)
+        ours, theirs = (
+            np.concatenate([column(rows)[..., -classes:].reshape(-1, classes) for rows in heads])
+            for heads in zip(*((pair.ours, pair.theirs) for pair in self._pairs), strict=True)
+        )
+        return ours, theirs
 
     def _shifted_scores(self) -> Iterator[str]:
-        shifts = self._best_scores([pair.theirs for pair in self._pairs])
-        shifts -= self._best_scores([pair.ours for pair in self._pairs])
-        common = float(np.median(shifts))
-        if abs(common) > _MOST_COMMON_SHIFT:
+        scores = self._of_all_rows(lambda rows: rows.scores)
+        ours, theirs = (np.log(np.sort(one, 0)[-_BEST_SCORES:] + 1e-30).mean(0) for one in scores)
+        shifts = theirs - ours
+        if abs(common := float(np.median(shifts))) > _MOST_COMMON_SHIFT:
             yield f"its best scores are {np.exp(common):.2g} times the reference's"
-        elif far := np.flatnonzero(np.abs(shifts) > _MOST_CLASS_SHIFT).tolist():
+        # A score near 1 hides how far its logit has fallen.
+        ours, theirs = self._of_all_rows(lambda rows: rows.logits)
+        best_rows = np.argsort(scores[0], 0)[-_BEST_SCORES:]
+        logit_shifts = np.take_along_axis(theirs - ours, best_rows, 0).mean(0)
+        is_far = np.maximum(np.abs(shifts), np.abs(logit_shifts - np.median(logit_shifts))) > _MOST_CLASS_SHIFT
+        if far := np.flatnonzero(is_far).tolist():
             classes = some(f"{self._labels[place]} ({np.exp(shifts[place]):.2g} times)" for place in far)
             yield f"these classes score far from the reference's: {classes}"
 
     def _merged_classes(self) -> Iterator[str]:
         """Find two classes that the reference tells apart, and the file does not."""
-        classes = len(self._labels)
-        ours, theirs = (
-            np.concatenate([one.logits[..., -classes:].reshape(-1, classes) for one in heads]).T.astype(float)
-            for heads in zip(*((pair.ours, pair.theirs) for pair in self._pairs), strict=True)
-        )
+        ours, theirs = (one.T.astype(float) for one in self._of_all_rows(lambda rows: rows.logits))
         apart = _of_differences(ours, ours)
         is_merged = (apart > _LEAST_SPREAD**2) & (_of_differences(theirs, theirs) < _DEAD_SHARE**2 * apart)
         if pairs := [

@@ -171,7 +171,8 @@ class DecodedRows:
                     boxes.append(_Columns(name, reading, 0, 4))
                 if width in (classes, 4 + classes, 5 + classes):
                     scores.append(_Columns(name, reading, 0 if width == classes else 4, width))
-        scores = [columns for columns in scores if all(map(_are_chances, columns.read(outputs, shapes)))]
+        # Logits are no scores.
+        scores = [columns for columns in scores if min(map(np.min, columns.read(outputs, shapes))) > -_CHANCE_ROOM]
         if not boxes or not scores:
             return None
         forms = itertools.product(boxes, (False, True), ((1, 1, 1, 1), size * 2))

@@ -47,4 +47,5 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     raws = [head.raw(sources) for head in trace.heads]
     heads = check_outputs(lambda _: raws, [case], trace.path, lambda: "It was not read as ONNX Runtime runs it.")
     widened = ", in float32," if source.graph.was_half else ""
-    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads}; {_check_ending(trace, runs, raws)}"
+    ending = _check_ending(trace, runs, raws)
+    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads.detail}; {ending}"

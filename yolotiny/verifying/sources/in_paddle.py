@@ -144,4 +144,4 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
     raws = [head.raw(sources) for head in trace.heads]
     heads = check_outputs(lambda _: raws, [case], graph.path, lambda: "It was not read as Paddle runs it.")
     ending = _check_ending(trace, results, raws, case, score) if trace.ending.outputs else "it ends at its raw heads"
-    return f"Paddle's run of {Path(graph.path).name} is {heads}; {ending}"
+    return f"Paddle's run of {Path(graph.path).name} is {heads.detail}; {ending}"
