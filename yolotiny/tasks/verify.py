@@ -1,7 +1,6 @@
 """The deployment gate."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -9,20 +8,19 @@ from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
 from yolotiny.bundle.variants import BackendName, NumberFormat
 from yolotiny.datasets.dataset import Dataset
-from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, fraction
+from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError
 from yolotiny.exporting.targets.export_folder import is_export
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
-from yolotiny.measuring.detectors import Detector, ModelDetector, holds_detections, open_detector, read_validation_set
+from yolotiny.measuring.detectors import ModelDetector, holds_detections, open_detector, read_validation_set
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.files import PathLike
 from yolotiny.verifying.accuracy_gate import Limits
-from yolotiny.verifying.audit.auditing import audit_check
-from yolotiny.verifying.bundle_checks import BundleChecks, check_stored_bundle
+from yolotiny.verifying.bundle_checks import BundleChecks
 from yolotiny.verifying.checks import Check, CheckRunner, Status, Test, require_passed, require_that, run_check
-from yolotiny.verifying.detector_checks import AccuracyChecks, check_detector, same_as_baseline
+from yolotiny.verifying.detector_checks import AccuracyChecks, Floors, check_detector, same_as_baseline
 from yolotiny.verifying.gate_checks import Gates
 from yolotiny.verifying.reports import Verdict
 
@@ -52,38 +50,13 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tup
     return checks
 
 
-@dataclass(frozen=True)
-class _Floors:
-    """The least that a detector must reach on --data. None asks for nothing."""
-
-    ap50: float | None
-    ap: float | None
-    recall: float | None
-    class_recall: float | None
-    precision: float | None
-
-    def check_flags(self, has_data: bool) -> None:
-        for name, floor in vars(self).items():
-            flag = f"--min-{name.replace('_', '-')}"
-            if floor is not None and not has_data:
-                raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
-            fraction(flag, floor or 0)
-
-    def tests(self, checks: AccuracyChecks) -> dict[str, Test]:
-        asked = {
-            "accuracy": (checks.ap50, self.ap50),
-            "ap": (checks.ap, self.ap),
-            "recall": (checks.recall, self.recall),
-            "class recall": (checks.class_recall, self.class_recall),
-            "precision": (checks.precision, self.precision),
-        }
-        return {name: partial(test, floor) for name, (test, floor) in asked.items() if floor is not None}
-
-
-def _accuracy_tests(
-    checks: AccuracyChecks, floors: _Floors, baseline: Detector | None, limits: Limits
-) -> dict[str, Test]:
-    return floors.tests(checks) | ({"baseline": partial(checks.baseline, baseline, limits)} if baseline else {})
+def _check_drop_flags(limits: Limits, can_measure: bool, can_compare: bool) -> None:
+    """Refuse a limit that nothing would be held to."""
+    for flag, limit in {"--max-ap-drop": limits.given_ap_drop, "--max-class-drop": limits.given_class_drop}.items():
+        if limit is not None and not can_measure:
+            raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
+        if limit is not None and not can_compare:
+            raise YolotinyError(f"{flag} needs something to compare with. Add --baseline or --candidate.")
 
 
 def _run_asked(tests: Mapping[str, Test]) -> list[Check]:
@@ -131,25 +104,27 @@ def verify(
     entries = [require] if isinstance(require, str) else require
     required = [BackendName.parse("--require", name) for entry in entries for name in entry.split(",")]
     gpus = parse_device(device) or ()
-    floors = _Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
+    floors = Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
     floors.check_flags(has_data=data is not None)
     limits = Limits.of(max_drop, max_ap_drop, max_class_drop)
-    for flag, limit in {"--max-ap-drop": max_ap_drop, "--max-class-drop": max_class_drop}.items():
-        if limit is not None and data is None and (images is None or candidate is None):
-            raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
-        if limit is not None and baseline is None and candidate is None:
-            raise YolotinyError(f"{flag} needs something to compare with. Add --baseline or --candidate.")
+    can_measure = data is not None or (images is not None and candidate is not None)
+    _check_drop_flags(limits, can_measure, can_compare=baseline is not None or candidate is not None)
     choices = EngineChoices(device=device)
     old = None if baseline is None else open_detector(baseline, choices, only_for_bundles=True)
     asks_for_bundle = any(value is not None for value in (weights, max_size_mb, max_latency_ms, candidate))
-    if data is not None and (is_export(bundle) or holds_detections(bundle)):
+    is_other_detector = is_export(bundle) or holds_detections(bundle)
+    if is_other_detector and data is None and not holds_graph(locate(bundle)):
+        raise YolotinyError(
+            f"{bundle} is no bundle. Add --data to check its accuracy, or give an export as its bundle's --candidate."
+        )
+    if is_other_detector and data is not None:
         if asks_for_bundle or required:
             raise YolotinyError(
                 f"{bundle} is no bundle, so only its accuracy can be checked. Leave out the other gates."
             )
         other = open_detector(bundle, choices)
         on_data = AccuracyChecks(other, read_validation_set(data, images, split, other, old or other))
-        if not (tests := _accuracy_tests(on_data, floors, old, limits)):
+        if not (tests := on_data.tests(floors, old, limits)):
             raise YolotinyError(f"Nothing was asked of {bundle}. Add a floor, such as --min-ap50, or a --baseline.")
         return Verdict(str(bundle), check_detector(other) + _run_asked(tests))
     try:
@@ -171,7 +146,7 @@ def verify(
         locate(weights)
         asked["source"] = partial(gates.source, weights)
     if accuracy:
-        asked |= _accuracy_tests(accuracy, floors, old, limits)
+        asked |= accuracy.tests(floors, old, limits)
     elif old:
         asked["baseline"] = partial(same_as_baseline, opened, old)
     if max_size_mb is not None:
@@ -180,10 +155,7 @@ def verify(
         asked["latency"] = partial(gates.latency, max_latency_ms)
     candidate_images = None if candidate is None else _candidate_images(opened, dataset, images)
 
-    checks = check_stored_bundle(opened, gpus, required)
-    if opened.manifest.audit:
-        checks.append(audit_check(opened.manifest.audit))
-    checks += _run_asked(asked)
+    checks = check_detector(detector, gpus, required) + _run_asked(asked)
     if accuracy and min_ap50 is None:
         checks.append(accuracy.without_a_floor())
     if candidate is not None:

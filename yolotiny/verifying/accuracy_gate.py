@@ -1,5 +1,6 @@
 """The accuracy gate of `verify`, `optimize`, `export` and `slim`: has a model lost too much against a reference?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -63,6 +64,8 @@ class Loss:
     limits: Limits
     # Each class that lost too much, with its AP50 before and after.
     classes: dict[str, tuple[float, float]]
+    # The classes that have too few boxes for any loss to show.
+    unwatched: Sequence[str]
 
     @property
     def ap50(self) -> float:
@@ -97,6 +100,7 @@ class Loss:
             f"{moved(self.ap50, self.limits.ap50)}. AP {after.ap:.4f} against {before.ap:.4f}: "
             f"{moved(self.ap, self.limits.ap)}. "
             + (f"These classes lost too much: {lost}" if lost else "No class lost too much")
+            + (f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else "")
         )
         values = {
             "ap50": after.ap50,
@@ -134,4 +138,4 @@ class AccuracyGate:
         lost = np.flatnonzero(before - scores.class_ap50 > self.class_limits + _ROUNDING)
         labels = self.reference.labels
         classes = {labels[place]: (float(before[place]), float(scores.class_ap50[place])) for place in lost}
-        return Loss(self.scores, scores, self.limits, classes)
+        return Loss(self.scores, scores, self.limits, classes, self.unwatched)

@@ -1,13 +1,15 @@
 """The checks of any detector: that its files are sound, and that it is accurate enough on labelled images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.variants import BackendName
 from yolotiny.datasets.dataset import Dataset
-from yolotiny.errors import CheckFailedError, UnavailableError, log, some
+from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, fraction, log, some
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import measure_both
@@ -16,7 +18,7 @@ from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scor
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.bundle_checks import check_stored_bundle
-from yolotiny.verifying.checks import Check, Measurement, Status, run_check
+from yolotiny.verifying.checks import Check, Measurement, Status, Test, run_check
 from yolotiny.verifying.gate_checks import differing_settings
 
 
@@ -26,14 +28,15 @@ def export_files(export: ExportFolder) -> str:
     return f"{len(export.files)} files are as they were exported"
 
 
-def check_detector(detector: Detector) -> list[Check]:
+def check_detector(detector: Detector, gpus: tuple[int, ...] = (), required: Sequence[BackendName] = ()) -> list[Check]:
     """Run the checks that need nothing but the detector's own files."""
     if not isinstance(detector, ModelDetector):
         return [Check("model", Status.SKIP, "stored detections hold no model to check")]
     model = detector.model
     if not isinstance(model, Bundle):
         return [run_check("files", lambda: export_files(model))]
-    return check_stored_bundle(model, (), ()) + ([audit_check(model.manifest.audit)] if model.manifest.audit else [])
+    audit = [audit_check(model.manifest.audit)] if model.manifest.audit else []
+    return check_stored_bundle(model, gpus, required) + audit
 
 
 def _changed_settings(new: Detector, old: Detector) -> list[str]:
@@ -64,9 +67,28 @@ def _classes_that_lost_f1(before: Accuracy, after: Accuracy, limits: np.ndarray)
     ]
 
 
+@dataclass(frozen=True)
+class Floors:
+    """The least that a detector must reach on --data. None asks for nothing."""
+
+    ap50: float | None
+    ap: float | None
+    recall: float | None
+    class_recall: float | None
+    precision: float | None
+
+    def check_flags(self, has_data: bool) -> None:
+        """Refuse a floor that is no fraction, or that has nothing to be measured on."""
+        for name, floor in vars(self).items():
+            flag = f"--min-{name.replace('_', '-')}"
+            if floor is not None and not has_data:
+                raise YolotinyError(f"{flag} needs labelled images to measure on. Add --data.")
+            fraction(flag, floor or 0)
+
+
 @dataclass
 class AccuracyChecks:
-    """Each method is a test of one detector on one data set."""
+    """The tests of one detector on one data set."""
 
     detector: Detector
     dataset: Dataset
@@ -116,6 +138,22 @@ class AccuracyChecks:
         named = [entry for entry in recalls if entry[0] < floor] or recalls[:1]
         listed = some(f"{label} {recall:.4f}" for recall, label in named)
         return self._at_least(floor, "class_recall", recalls[0][0], f"lowest recall at {accuracy.thresholds}: {listed}")
+
+    def tests(self, floors: Floors, baseline: Detector | None, limits: Limits) -> dict[str, Test]:
+        """Return the tests that were asked for, by their names."""
+        by_name = {
+            "accuracy": (self.ap50, floors.ap50),
+            "ap": (self.ap, floors.ap),
+            "recall": (self.recall, floors.recall),
+            "class recall": (self.class_recall, floors.class_recall),
+            "precision": (self.precision, floors.precision),
+        }
+        asked: dict[str, Test] = {
+            name: partial(test, floor) for name, (test, floor) in by_name.items() if floor is not None
+        }
+        if baseline:
+            asked["baseline"] = partial(self.baseline, baseline, limits)
+        return asked
 
     def without_a_floor(self) -> Check:
         """Report AP50. With no floor only labels in the wrong order can fail, so the check is otherwise skipped."""

@@ -10,6 +10,7 @@ from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import some
 from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP, Frame, account_for
 from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.model.network import MAX_SIDE
 from yolotiny.model.preprocessing import Placement, Preprocessing
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
 from yolotiny.verifying.candidates.differences import Differences
@@ -60,12 +61,9 @@ def exact_fault(pair: SideBySide) -> str | None:
 
 def _flat(boxes: Sequence[np.ndarray], pair: SideBySide) -> np.ndarray:
     """List the logarithms of the sides of each head's boxes, which respond to the input even where no score does."""
-    return np.concatenate(
-        [
-            np.log((one[..., 2:] - one[..., :2]).clip(1, 1e4) / head.stride).ravel()
-            for one, head in zip(boxes, pair.model.network.heads, strict=True)
-        ]
-    )
+    sides = [(one[..., 2:] - one[..., :2]).clip(1, MAX_SIDE).ravel() for one in boxes]
+    strides = [head.stride for head in pair.model.network.heads]
+    return np.log(np.concatenate([one / stride for one, stride in zip(sides, strides, strict=True)]))
 
 
 def _other_input(pair: SideBySide, reader: DecodedRows) -> str | None:

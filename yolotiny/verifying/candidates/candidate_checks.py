@@ -132,6 +132,9 @@ class _CandidateChecks(CheckRunner):
             raise UnavailableError("its boxes could not be read, so they were not scored")
         own = Accuracy.measure(self._engine, self._samples)
         reference = own.shipped if compared.as_shipped else own.outcomes
+        is_settled = compared.judgement.ruling is not Ruling.NEEDS_IMAGES
+        if is_settled and not self.images.labelled and not reference.box_counts.any():
+            raise UnavailableError(f"the bundle finds nothing in {self.images.source} to compare with")
         limits = self.limits if self.images.labelled else self.limits.for_agreement()
         gate = AccuracyGate(reference, limits, self.bundle.path, self.images.source)
         return gate.loss(compared.scores).measurement("the bundle's", self.images.judged_by("the bundle"))
