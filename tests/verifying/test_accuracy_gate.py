@@ -8,7 +8,12 @@ import pytest
 import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import REAL, SHAPES, check_named, edited_shapes, needs_real_data, rotate_names, snapshot
+from yolotiny.datasets.dataset import Sample
 from yolotiny.exporting import quantization
+from yolotiny.measuring.data_fit import other_class_order
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.tables import FoundBoxes
+from yolotiny.predicting.detections import Detections
 from yolotiny.verifying.accuracy_gate import Limits
 
 DATA = ("--data", SHAPES / "instances.json")
@@ -41,6 +46,17 @@ def test_no_command_judges_on_data_that_does_not_fit(cli, letterboxed, quick_fre
     for command in (("optimize",), ("slim", *out), ("export", "--to", "litert", "--precision", "int8", *out)):
         cli(command[0], copy, *command[1:], *data).refused("does not fit", cause)
     assert (snapshot(copy), (tmp_path / "out").exists()) == (snapshot(letterboxed), False)
+
+
+@pytest.mark.parametrize(("images", "is_named"), [(2, False), (6, True)])
+def test_two_of_many_classes_are_called_exchanged_only_if_enough_images_show_it(images, is_named):
+    boxes = np.array([0.0, 0, 9, 9]) + 10 * np.arange(10)[:, None]
+    shown = [np.arange(0 if image < images else 2, 10) for image in range(12)]
+    samples = [Sample(SHAPES, boxes[one], one, np.zeros(len(one), bool)) for one in shown]
+    exchanged = np.array([1, 0, *range(2, 10)])
+    found = [Detections(boxes[one], np.ones(len(one)), exchanged[one], one, 99, 99) for one in shown]
+    cause = other_class_order(Outcomes.of(samples, "abcdefghij", FoundBoxes.of(found)), "data")
+    assert ("0.800, and would be 1.000" in (cause or "")) == is_named
 
 
 def test_labels_in_another_order_fail_without_any_floor(cli, quick_freeze):

@@ -8,6 +8,7 @@ import numpy as np
 
 from yolotiny.datasets.yolo import LARGEST_SHARE
 from yolotiny.errors import some
+from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.matching import IOU_LEVELS, overlaps
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
@@ -15,8 +16,10 @@ from yolotiny.support.arrays import evenly_spaced
 
 NEAR_NOTHING = 0.05
 _CLEAR_GAIN = 0.15
-# Among many classes, a few boxes of a rare one may all be taken for another by chance.
-_ENOUGH_BOXES = 10
+# One class, or a handful of images, may gain more by chance: a single herd of cows can be taken for sheep.
+_CLEAR_CLASS_GAIN = 0.25
+_ENOUGH_IMAGES = 3
+_MANY_IMAGES = 10
 _MOST_IMAGES = 2000
 
 
@@ -55,8 +58,8 @@ def _rings(meaning: Sequence[int]) -> Iterator[list[int]]:
             yield ring
 
 
-def _is_far_better(after: float, before: float) -> bool:
-    return after > max(2 * before, before + _CLEAR_GAIN)
+def _is_far_better(after: float, before: float, gain: float) -> bool:
+    return after > max(2 * before, before + gain)
 
 
 def _on_fewer_images(outcomes: Outcomes) -> Outcomes:
@@ -69,7 +72,7 @@ def _on_fewer_images(outcomes: Outcomes) -> Outcomes:
 
 
 def other_class_order(outcomes: Outcomes, source: str) -> str | None:
-    """Describe an order of the classes under which all of them, or some with enough boxes, score far better."""
+    """Describe an order of the classes under which all of them, or some that show often enough, score far better."""
     outcomes = _on_fewer_images(outcomes)
     meaning = likely_classes(outcomes)
     rings = list(_rings(meaning))
@@ -79,10 +82,16 @@ def other_class_order(outcomes: Outcomes, source: str) -> str | None:
     after = Scores.of(outcomes.with_found(outcomes.found.renumbered(meaning)))
 
     def gains_alone(ring: list[int]) -> bool:
-        shown = [place for place in ring if outcomes.box_counts[place] >= _ENOUGH_BOXES]
-        return bool(shown) and _is_far_better(after.class_ap50[shown].mean(), before.class_ap50[shown].mean())
+        """A weak model may take one class for another. Only a wrong order makes it take each for the next."""
+        shown = [place for place in ring if outcomes.box_counts[place]]
+        return len(shown) > 1 and all(
+            images_with_boxes(outcomes, place) >= _ENOUGH_IMAGES
+            and _is_far_better(after.class_ap50[place], before.class_ap50[place], _CLEAR_CLASS_GAIN)
+            for place in shown
+        )
 
-    if not _is_far_better(after.ap50, before.ap50):
+    is_few = images_with_boxes(outcomes) < _MANY_IMAGES
+    if not _is_far_better(after.ap50, before.ap50, _CLEAR_CLASS_GAIN if is_few else _CLEAR_GAIN):
         rings = list(filter(gains_alone, rings))
     labels = outcomes.labels
     moves = [f"{labels[place]} on {labels[meaning[place]]}" for ring in rings for place in ring]

@@ -114,7 +114,8 @@ class ExportChecks(CheckRunner):
             compared = in_runtime(runtime, path, compare_file, Question(request.model, images, samples, request.batch))
         self.compared = self.compared or compared
         judgement = compared.judgement
-        if judgement.ruling is not Ruling.SAME:
+        # With samples, the accuracy gate settles what the heads leave open.
+        if judgement.ruling is not Ruling.SAME and not (judgement.ruling is Ruling.NEEDS_IMAGES and samples):
             return judgement.measurement(self.folder / self.target.file)
         return Measurement(("" if has_heads else "cut before the decoding, ") + judgement.detail, judgement.values)
 

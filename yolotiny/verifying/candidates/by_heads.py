@@ -141,7 +141,7 @@ class HeadComparison:
         pair = self.pair
         if cause := self._other_input or miscalibration(pair.feed.file, pair.own):
             return cause
-        finding = self._differences.finding if self._differences.is_related else None
+        finding = self._differences.finding if self._differences.is_telling else None
         seen = f"{finding[0].upper()}{finding[1:]}. " if finding else ""
         is_traceable = pair.feed.runtime is Runtime.ONNXRUNTIME and self.number_format is NumberFormat.FP32
         if is_traceable and (block := _first_diverging_block(pair)):
@@ -179,6 +179,9 @@ class HeadComparison:
         evidence = (
             f"each channel follows the reference's, and its boxes do with a median IoU of {differences.box_iou:.2f}"
         )
+        if differences.is_noisy:
+            loosely = f"it follows the reference only loosely, with a median IoU of {differences.box_iou:.2f}"
+            return Judgement(Ruling.NEEDS_IMAGES, f"{detail}, but {loosely}", values)
         return Judgement(Ruling.SAME, f"{detail}; {evidence}", values)
 
     def judge(self) -> Judgement:

@@ -11,7 +11,7 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, some
 from yolotiny.exporting.targets.description import differing_entries, input_steps
 from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
-from yolotiny.exporting.targets.target import ExportRequest, Runtime
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet
@@ -118,7 +118,7 @@ class _CandidateChecks(CheckRunner):
         has_same_weights = (
             self.bundle.sha256 == export.bundle_sha256 or self.bundle.weights_sha256 == export.weights_sha256
         )
-        if judgement.ruling is Ruling.NEEDS_IMAGES and has_same_weights:
+        if judgement.ruling is Ruling.NEEDS_IMAGES and has_same_weights and export.outputs is Outputs.BOXES:
             export.require_unchanged(export.model_files)
             judgement = replace(
                 judgement, ruling=Ruling.SAME, detail=f"it was made from these weights; {judgement.detail}"

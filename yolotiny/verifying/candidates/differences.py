@@ -30,12 +30,14 @@ _FULLY_REVERSED = -0.7
 _MOST_EXCHANGES = 5
 _LEAST_DIFFERENCE = 0.1
 _FOLLOWS = 0.5
+_FOLLOWS_CLOSELY = 0.8
 # The boxes of the most confident rows are judged: this share of all, and at least so many.
 _CONFIDENT_SHARE = 0.05
 _FEWEST_ROWS = 30
 # How far boxes may be off throughout, as a share of their sides.
 MOST_BIAS = 0.07
 LEAST_IOU = 0.75
+_CLOSE_IOU = 0.82
 # A head that never scores this much may be one that training left unused, whose boxes are mostly noise.
 _AWAKE_SCORE = 0.03
 # How far the logarithm of a class's best scores may move, and that of all classes together.
@@ -163,14 +165,29 @@ class Differences:
         self._pairs = [_HeadPair(*pair) for pair in zip(ours, theirs, strict=True)]
         self._labels = ours[0].names[-ours[0].scores.shape[-1] :]
 
-    @property
-    def is_related(self) -> bool:
-        """Whether its boxes or its scores follow the reference's at all. If not, single channels say nothing."""
-        boxes, scores = (
+    @cached_property
+    def _correlations(self) -> list[float]:
+        """The median correlation with the reference: of the box channels, and of the score channels."""
+        by_kind = (
             np.concatenate([pair.correlations()[pair.is_alive & (pair.is_box == kind)] for pair in self._pairs])
             for kind in (True, False)
         )
-        return any(len(values) and np.median(values) > _FOLLOWS for values in (boxes, scores))
+        return [float(np.median(values)) for values in by_kind if len(values)] or [0.0]
+
+    @property
+    def is_related(self) -> bool:
+        """Whether its boxes or its scores follow the reference's at all."""
+        return max(self._correlations) > _FOLLOWS
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether enough of it follows the reference closely for a single channel's fault to be more than noise."""
+        return max(self._correlations) > _FOLLOWS_CLOSELY
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether it is noisier throughout than honest files are, so that only real images can tell what that costs."""
+        return self.box_iou < _CLOSE_IOU or min(self._correlations) < _FOLLOWS_CLOSELY
 
     @cached_property
     def box_iou(self) -> float:
