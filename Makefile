@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-paddle2 test-paddle-lite test-gpu test-extras test-install fuzz
+.PHONY: demo test lint test-ray test-paddle2 test-paddle-lite test-gpu test-extras test-install fuzz
 
 demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
@@ -10,7 +10,10 @@ demo: .venv/.cpu
 # Each of the two workers has one core, so NumPy's own threads would only spin against the other.
 # Tests start hundreds of processes, which must find compiled modules.
 test: .venv/.dev
-	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(TESTS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not ray_cluster" $(TESTS)
+
+test-ray: .venv/.dev
+	$(BIN)/python -m pytest tests/cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@ import ipaddress
 import json
 import socket
 
+import pytest
+
 from tests.cluster.scenarios import same
 from tests.helpers import IMAGES, LABELS, SHAPES, flip_bit
 from tests.isolation import isolated, needs_namespace
@@ -13,6 +15,7 @@ def scenario(*arguments, **options):
 
 
 @needs_namespace
+@pytest.mark.ray_cluster
 def test_two_nodes_equal_one_process_though_a_worker_is_killed(cli, quick_freeze, tmp_path):
     bundle = quick_freeze(size=640)
     (folder := tmp_path / "images").mkdir()
@@ -40,6 +43,7 @@ def test_a_bare_ray_flag_starts_a_local_ray(cli, bundle):
 
 
 @needs_namespace
+@pytest.mark.ray_cluster
 def test_32_clients_get_right_answers_or_503(letterboxed):
     report = scenario("served", letterboxed, SHAPES / "images")
     assert report["counts"].keys() == {"right", "503"}
@@ -57,6 +61,7 @@ def test_32_clients_get_right_answers_or_503(letterboxed):
 
 
 @needs_namespace
+@pytest.mark.ray_cluster
 def test_the_ray_serve_config_runs(cli, bundle, tmp_path):
     cli("deploy", bundle, "--target", "ray-serve", "--out", tmp_path / "d")
     answer = scenario("started_by", IMAGES[0], "serve", "run", "serve.yaml", cwd=tmp_path / "d")

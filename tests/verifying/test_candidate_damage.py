@@ -93,7 +93,7 @@ def test_an_anchor_free_model_in_int8(tmp_path):
 
 @needs_real_data
 def test_yolov3_tiny_in_int8_with_person_and_car_exchanged_or_its_box_channels_zeroed(tmp_path):
-    yolotiny.freeze(REAL / "darknet/yolov3-tiny.weights", tmp_path / "b", arch="yolov3-tiny", size=320, onnx_only=True)
+    yolotiny.freeze(REAL / "darknet/yolov3-tiny.weights", tmp_path / "b", arch="yolov3-tiny", size=256, onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model()
     quantized = quantize(model, sorted((REAL / "coco/images").iterdir())[:8], full_range=False)
     exchanged = np.arange(255).reshape(3, 85)
