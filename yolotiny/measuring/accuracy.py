@@ -12,7 +12,7 @@ from yolotiny.measuring.intervals import Interval, Resampled, ap_interval, image
 from yolotiny.measuring.operating_points import OperatingPoint, Ranking
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
-from yolotiny.measuring.suspects import LEAST_TELLING_SCORE
+from yolotiny.measuring.suspects import telling_score
 from yolotiny.measuring.tables import FoundBoxes
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.box_engine import BoxEngine
@@ -125,7 +125,8 @@ class Accuracy:
     @cached_property
     def for_suspects(self) -> Outcomes:
         """The outcomes of the detections that are sure enough to cast doubt on a label, whatever the threshold."""
-        return self.outcomes.with_found(self.unthresholded.above(LEAST_TELLING_SCORE))
+        found = self.unthresholded
+        return self.outcomes.with_found(found.above(telling_score(found.scores, len(self.outcomes.truth))))
 
     def with_thresholds(self, thresholds: Thresholds) -> "Accuracy":
         return replace(self, thresholds=thresholds)

@@ -12,7 +12,11 @@ from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.support.string_enum import StringEnum
 
 MOST_SUSPECTS = 100
-LEAST_TELLING_SCORE = 0.05
+_LEAST_TELLING_SCORE = 0.05
+# Weak detections beyond this many for each true box would cost memory, and never make the list.
+_MOST_FOR_A_BOX = 3
+_ALWAYS_AFFORDABLE = 100_000
+_ALWAYS_TELLING_SCORE = 0.5
 _LEAST_SUSPICION = 0.1
 # A detection that overlaps a true box by less than this is about another object.
 _LEAST_IOU = 0.1
@@ -45,6 +49,14 @@ class Suspect:
     image: int
     true_row: int
     row: int
+
+
+def telling_score(scores: np.ndarray, true_boxes: int) -> float:
+    """Return the score above which a detection is sure enough to cast doubt on a label."""
+    surplus = len(scores) - max(_MOST_FOR_A_BOX * true_boxes, _ALWAYS_AFFORDABLE)
+    if surplus <= 0:
+        return _LEAST_TELLING_SCORE
+    return float(np.clip(np.partition(scores, surplus)[surplus], _LEAST_TELLING_SCORE, _ALWAYS_TELLING_SCORE))
 
 
 def _is_at_edge(outcomes: Outcomes) -> np.ndarray:
