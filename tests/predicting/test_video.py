@@ -80,7 +80,9 @@ def test_a_live_stream_drops_old_frames_and_reconnects(bundle, camera):
 
 def test_ctrl_c_leaves_a_playable_file(bundle, camera, tmp_path):
     lines = tmp_path / "detections.jsonl"
-    with subprocess.Popen([sys.executable, "-m", "yolotiny", "predict", bundle, camera, "--out", tmp_path]) as child:
+    command = [sys.executable, "-m", "yolotiny", "predict", bundle, camera, "--out", tmp_path]
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
         try:
             wait_until(lambda: lines.exists() and lines.read_text().count("\n") > 5, 60)
             child.send_signal(signal.SIGINT)
