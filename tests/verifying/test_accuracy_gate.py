@@ -12,9 +12,10 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.exporting import quantization
 from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
 from yolotiny.predicting.detections import Detections
-from yolotiny.verifying.accuracy_gate import Limits
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 
 DATA = ("--data", SHAPES / "instances.json")
 ANCHORS = np.array([10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319])
@@ -103,7 +104,26 @@ def test_looser_boxes_fail_by_ap_though_ap50_holds(cli, bundle, quick_freeze):
 
 def test_the_defaults_of_the_limits():
     assert [Limits(drop).ap for drop in (0, 0.01, 0.04)] == [0.05, 0.05, 0.08]
-    assert Limits(0.01).of_classes(np.array([0, 2, 10, 100])).tolist() == [2, 1, 0.2, 0.1]
+    counts = np.array([0, 2, 10, 100])
+    assert Limits(0.01).of_classes(counts, counts).tolist() == [2, 1, 0.2, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("images", "missed_in", "is_lost"),
+    [(5, 1, False), (5, 3, True), (1, 1, True), (40, 2, False), (40, 8, True)],
+)
+def test_a_herd_that_is_missed_counts_as_one_image(images, missed_in, is_lost):
+    boxes = np.array([0.0, 0, 9, 9]) + 10 * np.arange(6)[:, None]
+    classes = np.array([0, 1, 1, 1, 1, 1])
+    samples = [Sample(SHAPES, boxes, classes, np.zeros(6, bool))] * images
+
+    def finding(counts):
+        found = [Detections(boxes[:n], np.ones(n), classes[:n], classes[:n], 99, 99) for n in counts]
+        return Outcomes.of(samples, ["tree", "giraffe"], FoundBoxes.of(found))
+
+    gate = AccuracyGate(finding([6] * images), Limits(0.01), "the model", "data")
+    loss = gate.loss(Scores.of(finding([1] * missed_in + [6] * (images - missed_in))))
+    assert list(loss.classes) == (["giraffe"] if is_lost else [])
 
 
 @needs_real_data

@@ -7,6 +7,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError, fraction, some
 from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.verifying.checks import Measurement
@@ -16,6 +17,9 @@ _USUAL_AP_DROP = 0.05
 _USUAL_CLASS_DROP = 0.1
 # Unless the user sets a limit, a class may also lose what this many of its boxes are worth.
 _BOXES_BY_CHANCE = 2
+# The boxes of one image are lost together, as a herd is. So the same goes for a class's images, up to half of its AP50.
+_IMAGES_BY_CHANCE = 2
+_MOST_BY_IMAGES = 0.5
 # What honest int8 files lose against fp32's own detections stays within these.
 _AGREEMENT_DROP = 0.08
 _AGREEMENT_AP_DROP = 0.35
@@ -48,11 +52,14 @@ class Limits:
         """Return the limits where a model's own detections stand in for labels."""
         return replace(self, ap50=max(self.ap50, _AGREEMENT_DROP), usual_ap_drop=_AGREEMENT_AP_DROP)
 
-    def of_classes(self, box_counts: np.ndarray) -> np.ndarray:
+    def of_classes(self, box_counts: np.ndarray, image_counts: np.ndarray) -> np.ndarray:
         """Return what each class may lose. One with too few boxes to tell gets a limit that it cannot exceed."""
         if self.given_class_drop is not None:
             return np.where(box_counts, self.given_class_drop, np.inf)
-        return np.maximum(max(_USUAL_CLASS_DROP, self.ap50), _BOXES_BY_CHANCE / np.maximum(box_counts, 1))
+        by_boxes = _BOXES_BY_CHANCE / np.maximum(box_counts, 1)
+        by_images = np.minimum(_IMAGES_BY_CHANCE / np.maximum(image_counts, 1), _MOST_BY_IMAGES)
+        by_chance = np.maximum(by_boxes, by_images)
+        return np.maximum(by_chance, max(_USUAL_CLASS_DROP, self.ap50))
 
 
 @dataclass(frozen=True)
@@ -125,7 +132,8 @@ class AccuracyGate:
         self.scores = Scores.of(reference)
         if cause := misfit(reference, self.scores.ap50, source):
             raise YolotinyError(f"The data does not fit {name}, so no loss could be seen on it. {cause}")
-        self.class_limits = limits.of_classes(reference.box_counts)
+        image_counts = [images_with_boxes(reference, class_id) for class_id in range(len(reference.labels))]
+        self.class_limits = limits.of_classes(reference.box_counts, np.array(image_counts))
 
     @property
     def unwatched(self) -> list[str]:
