@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
+from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
 from yolotiny.backends.openvino import int8_rewrites
 from yolotiny.backends.openvino.graphs import has, nodes
 from yolotiny.bundle.bundle import open_bundle
@@ -35,26 +35,37 @@ def precisions(compiled, *kinds):
     return {one["runtimePrecision"].astype(str) for one in layers if one["layerType"].astype(str) in kinds}
 
 
+def rewrite_and_compare(path, image):
+    """Assert that the rewrites change no output. Return the rewritten model, and that model compiled."""
+    openvino = require("openvino")
+    plain = openvino.Core().read_model(path)
+    plain.reshape(image.shape)
+    rewritten = plain.clone()
+    int8_rewrites.rewrite(rewritten)
+    compiled = [openvino.compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
+    expected, found = (model(image).to_tuple() for model in compiled)
+    for one, other in zip(found, expected, strict=True):
+        assert other.std() > 0.01
+        np.testing.assert_array_equal(one, other)
+    return rewritten, compiled[1]
+
+
 @pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
 def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
     network = network_of(cfg)
-    openvino = require("openvino")
     (tmp_path / "net.cfg").write_text(cfg)
     (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network)))
     bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
     quantized = quantize(bundle.read_model(), IMAGES[:4], full_range=sums_int8_exactly())
     save_onnx(quantized, tmp_path / "int8.onnx", bundle.settings)
     image = np.random.default_rng(0).random((1, network.planes, 32, 96), np.float32)
-    plain = openvino.Core().read_model(tmp_path / "int8.onnx")
-    plain.reshape(image.shape)
-    rewritten = plain.clone()
-    int8_rewrites.rewrite(rewritten)
-    compiled = [openvino.compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
+    rewritten, compiled = rewrite_and_compare(tmp_path / "int8.onnx", image)
     if cfg == THIN_STEM:
         split = [count(rewritten, "Convolution", strides=[1, step]) for step in (2, 4)]
         assert (split, count(rewritten, "Pad")) == ([2, 2], 2)
-        assert precisions(compiled[1], "Convolution", "Pooling") == {"u8"}
-    expected, found = (model(image).to_tuple() for model in compiled)
-    for one, other in zip(found, expected, strict=True):
-        assert other.std() > 0.01
-        np.testing.assert_array_equal(one, other)
+        assert precisions(compiled, "Convolution", "Pooling") == {"u8"}
+
+
+def test_the_rewrites_change_no_output_of_a_model_with_a_signed_input():
+    image = np.random.default_rng(0).uniform(-1, 1, (1, 3, 64, 64)).astype(np.float32)
+    rewrite_and_compare(DATA / "format-1/bundle/model.int8.onnx", image)

@@ -112,8 +112,16 @@ def _pool_whole_rows(pool: Any) -> None:
     )
 
 
+def _has_signed_activations(model: Any) -> bool:
+    to_bytes = [node for node in nodes(model, "Convert") if upstream(node, 0, "FakeQuantize")]
+    return any(node.get_element_type().is_signed() for node in to_bytes)
+
+
 def rewrite(model: Any) -> None:
     """Change `model`, which must have a fixed shape and a batch of one, in place."""
+    # The rewrites are right for unsigned bytes only, and a bundle of format 1 can hold signed ones.
+    if _has_signed_activations(model):
+        return
     for pool in nodes(model, "MaxPool"):
         _pool_whole_rows(pool)
     for conv in nodes(model, "Convolution"):
