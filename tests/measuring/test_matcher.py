@@ -126,5 +126,5 @@ def test_a_weight_counts_as_that_many_copies_of_an_image():
 
 
 def test_95_percent_intervals_cover_the_truth_about_that_often():
-    """Of 100 sets, a true 95% covers 89 to 99 in all but one case in a hundred."""
-    assert all(0.89 <= share <= 0.99 for share in coverage(world(0.2, 1), world(0.25, 2), size=50, sets=100))
+    """Of 150 sets, a true 95% gives 90% to 99.5% in all but one case in 200."""
+    assert all(0.9 <= share <= 0.995 for share in coverage(world(0.2, 1), world(0.25, 2), size=50, sets=150))
