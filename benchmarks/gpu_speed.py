@@ -66,7 +66,7 @@ def ours(bundle):
             continue
 
         def decoded_on_cpu(paths, predictor=predictor):
-            with mock.patch("yolotiny.predicting.engine.card_decoder", return_value=None):
+            with mock.patch("yolotiny.predicting.engine.gpu_decoder", return_value=None):
                 return predictor.batch(paths, SCORE)
 
         name = f"{backend} {precision}"

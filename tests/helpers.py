@@ -19,6 +19,8 @@ from yolotiny.support.files import file_sha256
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
+# What tests/platforms/install.sh installs.
+TOOLS = ROOT / ".venv-platforms"
 SHAPES = DATA / "shapes"
 CHECKPOINTS = SHAPES / "checkpoints"
 FLUID = CHECKPOINTS / "paddle-1.8"

@@ -46,6 +46,8 @@ class Backend(ABC):
         self.options = options
         # Whether many pictures will come one at a time, so that a slower start that makes each one faster pays.
         self.expects_many = False
+        # Which GPU was taken, where the device's name does not say.
+        self.adapter_name: str | None = None
 
     @abstractmethod
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:

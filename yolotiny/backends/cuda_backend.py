@@ -21,20 +21,21 @@ from yolotiny.model.layers import grid_of
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 from yolotiny.support.files import file_sha256
-from yolotiny.support.gpus import describe_gpu, turn_tf32_off
+from yolotiny.support.gpus import describe_gpu, nvidia_gpu, turn_tf32_off
 from yolotiny.support.machine import cache_folder
 
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 _Provider = tuple[str, Mapping[str, object]]
-_INSTALL = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "yolotiny[cuda]"'
+_REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install"
+_OLDEST_FOR_CUDA_13 = 7.5
+_OR_WEBGPU = "Or use --device webgpu, which needs no CUDA."
 
 
 class CudaBackend(Backend):
     """Sends bytes to the card, normalises and filters there, and gets back only the cells that may hold an object."""
 
     provider = CUDA
-    advice = f"Check `nvidia-smi`, then run: {_INSTALL}"
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
@@ -57,7 +58,16 @@ class CudaBackend(Backend):
         cuda = getattr(self._runtime, "cuda_version", "")
         build = f"onnxruntime {self._runtime.__version__}" + (f" for CUDA {cuda}" if cuda else "")
         card = describe_gpu(self.options.gpu or 0)
-        return UnavailableError(f"{card} is not usable with {build}: {cause}. {self.advice}")
+        return UnavailableError(f"{card} is not usable with {build}: {cause}. {self._advice()}")
+
+    def _advice(self) -> str:
+        gpu = nvidia_gpu(self.options.gpu or 0)
+        if gpu and gpu.capability < _OLDEST_FOR_CUDA_13:
+            return (
+                f"CUDA 13 needs compute capability {_OLDEST_FOR_CUDA_13}. For the last build on CUDA 12, run: "
+                f'{_REINSTALL} "onnxruntime-gpu[cuda,cudnn]<1.27"\n{_OR_WEBGPU}'
+            )
+        return f'Check `nvidia-smi`, then run: {_REINSTALL} "yolotiny[cuda]"\n{_OR_WEBGPU}'
 
     def _model(self) -> onnx.ModelProto:
         model = onnx.load_from_string(self.options.model().read_bytes())
@@ -140,11 +150,14 @@ class TensorRtBackend(CudaBackend):
     """Builds one engine for every batch and size up to the model's own, and keeps it on disk."""
 
     provider = TENSORRT
-    advice = f"It needs TensorRT 10 as well as the CUDA build. {CudaBackend.advice}"
 
     def __init__(self, options: BackendOptions) -> None:
         turn_tf32_off()
         super().__init__(options)
+
+    def _advice(self) -> str:
+        needs = 'ONNX Runtime links TensorRT 10, not 11: pip install "tensorrt<11", with its libraries on the path.'
+        return f"{needs} {super()._advice()}"
 
     def _shape(self, input_name: str, batch: int, width: int, height: int) -> str:
         planes = self.options.preprocessing.planes

@@ -1,6 +1,5 @@
 """The backends in one table, and opening one by a plan."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from yolotiny.backends.backend import Backend, BackendOptions
+from yolotiny.backends.devices import CPU, WEBGPU, Device
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.names import INT8_MODEL, ONNX_MODEL
 from yolotiny.bundle.variants import FP32, BackendName, DeviceKind, NumberFormat, Precision
@@ -27,9 +27,11 @@ class _Adapter:
 class _Runtime:
     package: str
     cpu: _Adapter | None
-    gpu: _Adapter | None = None
+    cuda: _Adapter | None = None
+    webgpu: _Adapter | None = None
 
 
+_WEBGPU_PLUGIN = "onnxruntime_ep_webgpu"
 _FULL = (NumberFormat.FP32,)
 _FULL_OR_HALF = (NumberFormat.FP32, NumberFormat.FP16)
 _RUNTIMES = {
@@ -40,6 +42,7 @@ _RUNTIMES = {
         "onnxruntime",
         _Adapter("onnxruntime_backend:OnnxRuntimeBackend", (*_FULL, NumberFormat.INT8)),
         _Adapter("cuda_backend:CudaBackend", (*_FULL_OR_HALF, NumberFormat.TF32)),
+        _Adapter("webgpu_backend:WebGpuBackend", _FULL_OR_HALF),
     ),
     BackendName.PADDLE: _Runtime(
         "paddle",
@@ -53,46 +56,27 @@ _RUNTIMES = {
 
 @dataclass(frozen=True)
 class Plan:
-    """A backend and a precision, on the CPU or on some cards."""
+    """A backend and a precision, on a device."""
 
     backend: BackendName
     precision: Precision = FP32
-    gpus: tuple[int, ...] = ()
+    device: Device = CPU
 
     @property
     def number_format(self) -> NumberFormat:
         return self.precision.number_format
 
     @property
-    def device(self) -> str:
-        return ",".join(f"cuda:{gpu}" for gpu in self.gpus) or "cpu"
-
-    @property
-    def device_kind(self) -> DeviceKind:
-        return DeviceKind.CUDA if self.gpus else DeviceKind.CPU
-
-    @property
     def adapter(self) -> _Adapter | None:
         """What runs this backend on this kind of device, if anything does."""
         runtime = _RUNTIMES[self.backend]
-        return runtime.gpu if self.gpus else runtime.cpu
+        adapters = {DeviceKind.CPU: runtime.cpu, DeviceKind.CUDA: runtime.cuda, DeviceKind.WEBGPU: runtime.webgpu}
+        return adapters[self.device.kind]
 
     @property
     def number_formats(self) -> tuple[NumberFormat, ...]:
         """Those that this backend has on this kind of device."""
         return self.adapter.number_formats if self.adapter else ()
-
-
-def parse_device(device: str | int) -> tuple[int, ...] | None:
-    """Return the GPUs asked for: none for the CPU, None for `auto`."""
-    text = str(device).lower().replace(" ", "")
-    words = {"auto": None, "cpu": (), "-1": (), "cuda": (0,), "gpu": (0,)}
-    if text in words:
-        return words[text]
-    matches = [re.fullmatch(r"(?:cuda:|gpu:)?(\d{1,3})", part) for part in text.split(",")]
-    if not all(matches):
-        raise YolotinyError(f"device cannot be {device!r}. Use auto, cpu (or -1), cuda:N, or several cards as 0,1.")
-    return tuple(dict.fromkeys(int(match[1]) for match in matches if match))
 
 
 def package_of(backend: BackendName) -> str:
@@ -121,14 +105,16 @@ def obstacle(bundle: Bundle, plan: Plan) -> str | None:
             return "it has no Paddle model. Freeze it without --onnx-only"
         return f"it has no {ONNX_MODEL}, which {plan.backend} needs. Freeze it with --onnx"
     package = package_of(plan.backend)
+    if plan.device == WEBGPU and not (installed(package) and installed(_WEBGPU_PLUGIN)):
+        return f"WebGPU needs a plugin. With Python 3.11 or later, run: {install_line(_WEBGPU_PLUGIN)}"
     if not installed(package):
-        install = 'pip install "yolotiny[cuda]"' if plan.gpus and package != "paddle" else install_line(package)
+        install = 'pip install "yolotiny[cuda]"' if plan.device.gpus and package != "paddle" else install_line(package)
         return f"the {plan.backend} backend needs {package}, which is not installed. Run: {install}"
     return None
 
 
 def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
-    """Open one backend for each card, or one for the CPU."""
+    """Open one backend for each CUDA GPU, or one for another device."""
     if reason := obstacle(bundle, plan):
         raise UnavailableError(f"{bundle.path} cannot run on {plan.device}: {reason}")
     files = model_files(bundle, plan)
@@ -154,4 +140,4 @@ def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
     create = getattr(import_module(f"yolotiny.backends.{module}"), name)
     options = BackendOptions(model, bundle.settings, threads, plan.number_format, loading=loading)
     with loading():
-        return [create(replace(options, gpu=gpu)) for gpu in plan.gpus or (None,)]
+        return [create(replace(options, gpu=gpu)) for gpu in plan.device.gpus or (None,)]

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from yolotiny.backends.backend import Backend
-from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, parse_device
+from yolotiny.backends.devices import CPU, FIRST_CUDA, WEBGPU, Device, parse_device
+from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.reference import reference_of
+from yolotiny.bundle.reference import difference, reference_of
 from yolotiny.bundle.variants import FP32, BackendName, NumberFormat, Precision, Variant, parse_precision, ranked
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose, log
 from yolotiny.support.gpus import has_gpu_driver
@@ -42,6 +43,18 @@ def variant_fault(bundle: Bundle, variant: Variant, backend: Backend) -> str | N
     return f"its outputs are {error:.1%} off the reference here, against {judged:.1%} where it was judged"
 
 
+def _require_reference_outputs(bundle: Bundle, backend: Backend) -> None:
+    """Refuse a WebGPU adapter that computes wrongly. Each vendor's driver compiles the shaders in its own way."""
+    case = reference_of(bundle).main
+    for found, expected in zip(backend.raw(case.image), case.heads, strict=True):
+        error, allowed = difference(found, expected)
+        if error > allowed:
+            raise YolotinyError(
+                f"On {backend.adapter_name}, the outputs of {bundle.path} are {error:.2g} off the reference, and "
+                f"{allowed:.2g} is allowed. Update the GPU's driver, or use --device cpu."
+            )
+
+
 def _by_preference() -> list[BackendName]:
     """List the backends, fastest first. OpenVINO leads on x86 only, and Paddle is slow to load."""
     first = [BackendName.OPENVINO, BackendName.ONNXRUNTIME]
@@ -66,7 +79,7 @@ def _open_first(bundle: Bundle, backend: BackendName | None, wanted: Plan, threa
 def _open_fastest_kept(bundle: Bundle, backend: BackendName | None, fp32: Plan, threads: int) -> Opened:
     """Open the best variant that `optimize` kept and that is still right on this machine, or else fp32."""
     refused: set[NumberFormat] = set()
-    for variant in ranked(variant for variant in bundle.manifest.variants if variant.device is fp32.device_kind):
+    for variant in ranked(variant for variant in bundle.manifest.variants if variant.device is fp32.device.kind):
         plan = replace(fp32, backend=backend or variant.backend, precision=variant.precision)
         others = [replace(plan, backend=name) for name in ([] if backend else _by_preference())]
         possible = [one for one in (plan, *others) if obstacle(bundle, one) is None]
@@ -88,16 +101,16 @@ def _open_fastest_kept(bundle: Bundle, backend: BackendName | None, fp32: Plan, 
 
 
 def _open_on(
-    bundle: Bundle, backend: BackendName | None, precision: Precision | None, gpus: tuple[int, ...], threads: int
+    bundle: Bundle, backend: BackendName | None, precision: Precision | None, device: Device, threads: int
 ) -> Opened:
-    wanted = Plan(BackendName.ONNXRUNTIME, precision or FP32, gpus)
+    wanted = Plan(BackendName.ONNXRUNTIME, precision or FP32, device)
     if precision is None:
         return _open_fastest_kept(bundle, backend, wanted, threads)
     opened = _open_first(bundle, backend, wanted, threads)
     judged = [
         variant
         for variant in bundle.manifest.variants
-        if variant.device is wanted.device_kind and variant.precision.number_format is wanted.number_format
+        if variant.device is wanted.device.kind and variant.precision.number_format is wanted.number_format
     ]
     if judged and (fault := variant_fault(bundle, judged[0], opened.backends[0])):
         raise YolotinyError(f"{bundle.path} is not right in {precision} on this machine: {fault}. Use fp32 or auto.")
@@ -109,12 +122,15 @@ def select(bundle: Bundle, backend: str, device: str | int, precision: str, thre
     backend = choose("backend", backend, (AUTO, *BackendName))
     named = None if backend == AUTO else BackendName(backend)
     wanted = parse_precision(precision)
-    gpus = parse_device(device)
-    if gpus is None and named is BackendName.TENSORRT:
-        gpus = (0,)
-    if gpus is None and has_gpu_driver() and (named is None or Plan(named, gpus=(0,)).adapter):
+    asked = parse_device(device)
+    if asked is None and named is BackendName.TENSORRT:
+        asked = FIRST_CUDA
+    if asked is None and has_gpu_driver() and (named is None or Plan(named, device=FIRST_CUDA).adapter):
         try:
-            return _open_on(bundle, named, wanted, (0,), threads)
+            return _open_on(bundle, named, wanted, FIRST_CUDA, threads)
         except UnavailableError as error:
             log.warning("Using the CPU; --device cpu says so without this warning. %s", error)
-    return _open_on(bundle, named, wanted, gpus or (), threads)
+    opened = _open_on(bundle, named, wanted, asked or CPU, threads)
+    if asked == WEBGPU and opened.plan.number_format is NumberFormat.FP32:
+        _require_reference_outputs(bundle, opened.backends[0])
+    return opened

@@ -38,6 +38,7 @@ class NumberFormat(StringEnum):
 class DeviceKind(StringEnum):
     CPU = "cpu"
     CUDA = "cuda"
+    WEBGPU = "webgpu"
 
 
 class Precision:

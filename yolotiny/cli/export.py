@@ -7,8 +7,12 @@ from yolotiny.cli.output import checks_table, print_json
 
 _LOWER = "Lower precisions"
 
-To = Annotated[str, option("--to", "TARGET", "onnx, openvino, ncnn, litert, paddle-lite or paddledetection.")]
+To = Annotated[str, option("--to", "TARGET", "onnx, openvino, ncnn, litert (tflite), paddle-lite, paddledetection.")]
 Out = Annotated[str, option("--out", "DIR", "The folder to make, or an earlier export to replace.")]
+Runner = Annotated[
+    list[str] | None,
+    option("--runner", "cpp|web", "Add a C++ program (onnx, ncnn) or a web page (onnx). May be repeated."),
+]
 Size = Annotated[str | None, option("--size", "416|WxH", "The fixed input size; by default the bundle's.")]
 Batch = Annotated[int, option("--batch", "N", "The fixed batch size.")]
 Opset = Annotated[int | None, option("--opset", "N", "For onnx: 11 to 21; by default 13.")]
@@ -21,6 +25,7 @@ def command(
     bundle: flags.Bundle,
     to: To,
     out: Out,
+    runner: Runner = None,
     size: Size = None,
     batch: Batch = 1,
     opset: Opset = None,
@@ -50,9 +55,11 @@ def command(
         split=split,
         max_drop=max_drop,
         max_ap_drop=max_ap_drop,
+        runner=runner or (),
     )
     if as_json:
         print_json(asdict(exported))
         return
     print(checks_table(exported.checks))
-    print(f"\nWrote {out}: {', '.join(exported.files)}\nIts README.md says what comes next on the device.")
+    entries = dict.fromkeys("".join(name.partition("/")[:2]) for name in exported.files)
+    print(f"\nWrote {out}: {', '.join(entries)}\nIts README.md says what comes next on the device.")

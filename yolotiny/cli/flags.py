@@ -47,7 +47,9 @@ MaxBoxes = Annotated[int | None, option("--max-boxes", "N", "The most boxes to r
 Backend = Annotated[
     str, option("--backend", "NAME", "auto, openvino, onnxruntime, paddle, opencv or tensorrt.", RUNNING)
 ]
-Device = Annotated[str, option("--device", "DEVICE", "auto, cpu (or -1), cuda:N, or several cards as 0,1.", RUNNING)]
+Device = Annotated[
+    str, option("--device", "DEVICE", "auto, cpu, webgpu (any GPU), cuda:N, or several as 0,1.", RUNNING)
+]
 Precision = Annotated[
     str, option("--precision", "NAME", "auto, fp32, tf32, bf16, fp16 or int8; also with +trim, +reduced.", RUNNING)
 ]

@@ -101,9 +101,11 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
     log.propagate = False
     log.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A console or a pipe on Windows may lack the letters of a label or a path.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    # On Windows a pipe gets the system's code page, which may lack the letters of a label or a path.
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app(arguments, prog_name=name)
     except YolotinyError as error:

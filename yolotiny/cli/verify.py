@@ -58,7 +58,7 @@ def command(
     require: Annotated[
         list[str] | None, option("--require", "BACKEND", "Fail if this backend is skipped.", _GATES)
     ] = None,
-    device: Annotated[str, option("--device", "DEVICE", "cpu, or cuda:N to run the GPU backends too.", _GATES)] = "cpu",
+    device: Annotated[str, option("--device", "DEVICE", "cpu; cuda:N or webgpu runs the GPU too.", _GATES)] = "cpu",
     junit: Annotated[str | None, option("--junit", "FILE", "Write JUnit XML.", _REPORTS)] = None,
     markdown: Annotated[str | None, option("--markdown", "FILE", "Write a Markdown table.", _REPORTS)] = None,
     config: VerifyConfig = None,

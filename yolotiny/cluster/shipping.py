@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from yolotiny.backends.plans import parse_device
+from yolotiny.backends.devices import CPU, FIRST_CUDA, parse_device
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_FILES, MANIFEST
 from yolotiny.errors import YolotinyError, gist
@@ -80,4 +80,6 @@ def _session_folder() -> str | None:
 
 def gpus_for(device: str | int) -> tuple[int, str]:
     """How many GPUs to reserve for an actor, and the device it then sees. Ray chooses the cards."""
-    return (1, "cuda:0") if parse_device(device) else (0, "cpu")
+    asked = parse_device(device) or CPU
+    # Ray cannot hand out WebGPU's adapters, so a node's actors share its best one.
+    return (1, str(FIRST_CUDA)) if asked.gpus else (0, str(asked))

@@ -70,12 +70,15 @@ def add_suppression(
     best, places = _suppress(graph, clipped if settings.clip_before_nms else decoded[0], scores, settings)
     found = graph.node("Greater", best, graph.constant(0))
     cell_count = graph.node("Gather", graph.node("Shape", scores), graph.integers(2))
-    class_ids = graph.node("Where", found, graph.node("Div", places, cell_count), graph.integers(-1))
+    classes = graph.node("Div", places, cell_count)
+    class_ids = graph.node("Where", found, classes, graph.integers(-1))
     graph.node("Cast", class_ids, to=TensorProto.INT32, name="class_ids")
     graph.node(
         "ReduceSum", graph.node("Cast", found, to=TensorProto.INT32), graph.integers(1), keepdims=0, name="counts"
     )
-    cells = graph.node("Unsqueeze", graph.node("Mod", places, cell_count), graph.integers(2))
+    # TensorRT has Mod only from 8.5.
+    remainders = graph.node("Sub", places, graph.node("Mul", classes, cell_count))
+    cells = graph.node("Unsqueeze", remainders, graph.integers(2))
     picked = graph.node("GatherElements", clipped, graph.node("Expand", cells, graph.integers(1, 1, 4)), axis=1)
     graph.node("Where", graph.node("Unsqueeze", found, graph.integers(2)), picked, graph.constant(0), name="boxes")
     return [

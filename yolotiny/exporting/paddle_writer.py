@@ -20,6 +20,7 @@ from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels
 from yolotiny.model.settings import Model, Settings
 from yolotiny.model.walk import walk
+from yolotiny.support.ascii_paths import ascii_target
 from yolotiny.support.extras import require
 from yolotiny.support.paddle_runtime import parse_program
 
@@ -206,7 +207,8 @@ def save_graph(model: Model, graph: Path, build: _Builder, outputs: list[str]) -
     Paddle reports no failed write, so the caller must read the files back.
     """
     pir = graph.suffix == ".json"
-    _save(model, graph.with_suffix(""), build, pir)
+    with ascii_target(graph) as target:
+        _save(model, target.with_suffix(""), build, pir)
     parameters = graph.with_suffix(".pdiparams")
     written = parameters.stat().st_size
     needed = sum(map(record_size, model.network.shapes().values()))

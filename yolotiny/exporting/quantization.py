@@ -42,12 +42,13 @@ def quantize(
     opset: int = OPSET,
     in_float: Sequence[str] = (),
     per_tensor: bool = False,
+    symmetric: bool = False,
 ) -> onnx.ModelProto:
     """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
 
     Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
     The blocks named `in_float` are left as they are. With `per_tensor`, each activation has one range, even before a
-    depthwise convolution, which costs some accuracy.
+    depthwise convolution, which costs some accuracy. With `symmetric`, every value is signed and every zero point 0.
     """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
@@ -64,17 +65,20 @@ def quantize(
         activations_range_estimator_params=estimators.RangeEstimatorParametersSet.MINMAX,
         # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
         disable_bias_correction=True,
-        activations_quantization_params=parameters.QuantizationParameters(per_channel=False) if per_tensor else None,
+        activations_quantization_params=parameters.QuantizationParameters(
+            per_channel=False if per_tensor or symmetric else None, signedness_to_force=symmetric or None
+        ),
     )
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
         quantized = nncf.quantize(
             build_onnx(model.folded(), opset=opset),
             nncf.Dataset(list(calibration), as_input),
-            preset=nncf.QuantizationPreset.MIXED,
+            preset=nncf.QuantizationPreset.PERFORMANCE if symmetric else nncf.QuantizationPreset.MIXED,
             subset_size=len(calibration),
             ignored_scope=nncf.IgnoredScope(names=list(in_float)),
             advanced_parameters=advanced,
         )
-    _make_activations_unsigned(quantized)
+    if not symmetric:
+        _make_activations_unsigned(quantized)
     return quantized

@@ -82,12 +82,12 @@ class Engine(BoxEngine):
 
     @property
     def runs_on(self) -> RunsOn:
-        return RunsOn(self.plan.backend.value, self.plan.device, self.plan.precision)
+        return RunsOn(self.plan.backend.value, str(self.plan.device), self.plan.precision)
 
     @property
     def workers(self) -> int:
         """How many threads to work with. A spare one fills the gaps while others wait for Python's lock."""
-        return max(self.threads + (self.threads > 1), 2 * len(self.plan.gpus))
+        return max(self.threads + (self.threads > 1), 2 * len(self.plan.device.gpus))
 
     def next_backend(self) -> Backend:
         """Return the backend whose turn it is, which spreads the work over several cards."""
@@ -150,7 +150,7 @@ class Engine(BoxEngine):
 
     def stream_decoded(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
         """Stream as `stream` does, but yield what `decode` makes of the rows that may reach `score`."""
-        if self.plan.gpus:
+        if self.plan.device.gpus:
             return self._stream_in_batches(images, score, decode)
         return self._stream_in_runs(images, score, decode)
 
@@ -182,7 +182,7 @@ class Engine(BoxEngine):
         self, images: Iterable[ImageLike], score: float, decode: Decode[T]
     ) -> Generator[T, None, None]:
         """Decode on all cores, or on the card, and give the card whole batches, which pays there."""
-        decoder = gpu_decoder(self.plan.gpus[0])
+        decoder = gpu_decoder(self.plan.device.gpus[0])
         pictures = ordered_map(lambda image: load_with_size(image, self._needed, decoder), images, self.workers)
 
         def work(batch: list[LoadedImage]) -> list[T]:

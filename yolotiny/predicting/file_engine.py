@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from yolotiny.backends.devices import CPU, parse_device
 from yolotiny.backends.model_files import RUNTIMES, ModelFile, Named, open_model_file
-from yolotiny.backends.plans import parse_device
 from yolotiny.bundle.variants import Precision, parse_precision
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.exporting.targets.export_folder import ExportFolder
@@ -137,7 +137,7 @@ def _require_no_other_choice(export: ExportFolder, choices: EngineChoices) -> No
     runtime = export.target.runtimes[0]
     asked = {
         "--backend": choices.backend.strip().lower() not in ("auto", runtime),
-        "--device": bool(parse_device(choices.device)),
+        "--device": parse_device(choices.device) not in (None, CPU),
         "--precision": parse_precision(choices.precision) not in (None, Precision(export.number_format)),
         "--threads": choices.threads is not None,
         "--reduced-decode": choices.reduced_decode,

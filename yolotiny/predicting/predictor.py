@@ -108,7 +108,7 @@ class Predictor:
 
     @property
     def device(self) -> str:
-        return self._plan.device
+        return str(self._plan.device)
 
     @property
     def precision(self) -> str:

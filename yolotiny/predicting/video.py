@@ -24,6 +24,13 @@ from yolotiny.support.overlap import ordered_map
 _USUAL_FRAME_RATE = 25.0
 _STREAM = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp|rtp|srt)://.+", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:camera:)?(\d{1,3})")
+_CAMERA_DEVICE = re.compile(r"/dev/video(\d{1,3})")
+_NO_FRAME = (
+    "opens, but gives no frame. Another program may be using it. A Raspberry Pi camera module cannot be read this way: "
+    "run `rpicam-vid -t 0 --inline --listen -o tcp://127.0.0.1:8888`, and give that address instead."
+)
+# Some webcams fail their first few reads.
+_FIRST_READS = 3
 _STALL_MS = 5000
 # How long a live source may stay away before it counts as gone, and how often it is tried meanwhile.
 RECONNECT_SECONDS = 60.0
@@ -43,6 +50,8 @@ def live_address(source: object) -> int | str | None:
     """Return the camera's number or the stream's URL that `source` names. None for a file."""
     if isinstance(source, int):
         return source
+    if isinstance(source, str | os.PathLike) and (device := _CAMERA_DEVICE.fullmatch(os.path.realpath(source))):
+        return int(device[1])
     if not isinstance(source, str) or os.path.lexists(source):
         return None
     if camera := _CAMERA.fullmatch(source):
@@ -114,6 +123,10 @@ class LiveVideo:
                 "Check that it is connected." if isinstance(address, int) else "Check the address and the password."
             )
             raise YolotinyError(f"{self.label} cannot be opened. {advice}")
+        # Reconnecting is for a camera that has worked.
+        if isinstance(address, int) and not any(self._capture.read()[0] for _ in range(_FIRST_READS)):
+            self._capture.release()
+            raise YolotinyError(f"{self.label} {_NO_FRAME}")
         self.frame_rate = _frame_rate(self._capture)
         self._changed = threading.Condition()
         self._newest: Frame | None = None
@@ -174,7 +187,7 @@ class LiveVideo:
 
 
 def open_video(source: PathLike | int) -> VideoFile | LiveVideo:
-    """Open a video file, a camera by its number or as `camera:N`, or a stream by its URL."""
+    """Open a video file, a camera by its number, as `camera:N` or as `/dev/videoN`, or a stream by its URL."""
     address = live_address(source)
     if address is not None:
         return LiveVideo(address)

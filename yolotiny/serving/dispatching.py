@@ -29,7 +29,7 @@ class Dispatcher:
     def __init__(self, engine: Engine, max_batch: int, max_queue: int) -> None:
         self.engine = engine
         self._room = max_batch + max_queue
-        self._batch = min(max_batch, GPU_BATCH) if engine.plan.gpus else 1
+        self._batch = min(max_batch, GPU_BATCH) if engine.plan.device.gpus else 1
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         # The requests that were accepted, and are not answered yet.

@@ -66,7 +66,7 @@ def _description(engine: Engine) -> dict[str, object]:
         **{key: recorded[key] for key in ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds")},
         "sha256": engine.bundle.sha256,
         "backend": engine.plan.backend.value,
-        "device": engine.plan.device,
+        "device": str(engine.plan.device),
         "precision": str(engine.plan.precision),
     }
 

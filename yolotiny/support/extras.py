@@ -27,6 +27,7 @@ _EXTRAS = {
     "matplotlib": "cpu",
     "nncf": "cpu",
     "onnxruntime": "runtime",
+    "onnxruntime_ep_webgpu": "webgpu",
     "openvino": "cpu",
     "paddle": "cpu",
     "pyarrow": "ray",

@@ -153,7 +153,7 @@ def replacing(path: PathLike, *, folder: bool = False, sweep: bool = True) -> It
             draft.mkdir()
         yield draft
         if folder:
-            for file in draft.iterdir():
+            for file in draft.rglob("*"):
                 if file.is_file() and os.access(file, os.W_OK):
                     _sync(file)
             _move_folder(draft, target)

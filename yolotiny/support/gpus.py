@@ -1,7 +1,8 @@
-"""What this machine's NVIDIA cards are."""
+"""What this machine's NVIDIA GPUs are."""
 
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 _QUERY_SECONDS = 20
@@ -12,17 +13,33 @@ def has_gpu_driver() -> bool:
     return any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/dxg", "C:/Windows/System32/nvcuda.dll"))
 
 
-def describe_gpu(number: int) -> str:
-    """Name a card for a message, with its compute capability and its driver where `nvidia-smi` tells them."""
+@dataclass(frozen=True)
+class NvidiaGpu:
+    """What `nvidia-smi` says of a GPU."""
+
+    name: str
+    capability: float
+    driver: str
+
+
+def nvidia_gpu(number: int) -> NvidiaGpu | None:
+    """Ask `nvidia-smi` about the GPU that CUDA knows by this number."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     identity = dict(enumerate(visible.split(","))).get(number, "none") if visible is not None else number
     command = ["nvidia-smi", f"--id={identity}", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True).stdout
         name, capability, driver = answer.strip().split(", ")
+        return NvidiaGpu(name, float(capability), driver)
     except (OSError, ValueError, subprocess.SubprocessError):
-        return f"cuda:{number} (nvidia-smi lists no such card)"
-    return f"cuda:{number} ({name}, compute capability {capability}, driver {driver})"
+        return None
+
+
+def describe_gpu(number: int) -> str:
+    """Name a GPU for a message, with its compute capability and its driver where `nvidia-smi` tells them."""
+    if gpu := nvidia_gpu(number):
+        return f"cuda:{number} ({gpu.name}, compute capability {gpu.capability}, driver {gpu.driver})"
+    return f"cuda:{number} (nvidia-smi lists no such GPU)"
 
 
 def turn_tf32_off() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import UnavailableError
+from yolotiny.support.ascii_paths import ascii_source
 from yolotiny.support.extras import require
 from yolotiny.support.gpus import describe_gpu, turn_tf32_off
 
@@ -49,25 +50,8 @@ def require_gpu(paddle: Any, gpu: int) -> None:
     )
 
 
-def _config(paddle: Any, graph: Path) -> Any:
-    parameters = graph.with_suffix(".pdiparams")
-    if str(graph).isascii() or graph.suffix == ".json":
-        return paddle.inference.Config(str(graph), str(parameters))
-    # On Windows, Paddle cannot open a path that is not ASCII.
-    config = paddle.inference.Config()
-    contents = graph.read_bytes(), parameters.read_bytes()
-    config.set_model_buffer(contents[0], len(contents[0]), contents[1], len(contents[1]))
-    return config
-
-
-def open_predictor(
-    graph: Path, threads: int = 1, *, onednn: bool = False, gpu: int | None = None, half: bool = False
-) -> Any:
-    """Load a graph and the parameters beside it."""
-    paddle = require("paddle", "The paddle backend")
-    if graph.suffix == ".json" and paddle.__version__.startswith("2."):
-        raise UnavailableError(f"{graph} is a PIR model, which Paddle {paddle.__version__} cannot run. Use Paddle 3.")
-    config = _config(paddle, graph)
+def _config(paddle: Any, graph: Path, threads: int, onednn: bool, gpu: int | None, half: bool) -> Any:
+    config = paddle.inference.Config(str(graph), str(graph.with_suffix(".pdiparams")))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(threads)
     if gpu is not None:
@@ -81,8 +65,20 @@ def open_predictor(
     else:
         config.disable_mkldnn()
         config.switch_ir_optim(False)
-    with _muted():
-        return paddle.inference.create_predictor(config)
+    return config
+
+
+def open_predictor(
+    graph: Path, threads: int = 1, *, onednn: bool = False, gpu: int | None = None, half: bool = False
+) -> Any:
+    """Load a graph and the parameters beside it."""
+    paddle = require("paddle", "The paddle backend")
+    if graph.suffix == ".json" and paddle.__version__.startswith("2."):
+        raise UnavailableError(f"{graph} is a PIR model, which Paddle {paddle.__version__} cannot run. Use Paddle 3.")
+    with ascii_source(graph, ".pdiparams") as source:
+        config = _config(paddle, source, threads, onednn, gpu, half)
+        with _muted():
+            return paddle.inference.create_predictor(config)
 
 
 def run_named(predictor: Any, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

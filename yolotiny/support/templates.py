@@ -5,9 +5,11 @@ from pathlib import Path
 
 from yolotiny.support.files import packaged, write_file
 
+TEMPLATES = "yolotiny.export"
 
-def render(template: str, path: Path, **values: object) -> None:
-    """Write a template to `path`. Values go between << and >>, since GitHub's own expressions use the usual braces."""
+
+def filled(template: str, **values: object) -> str:
+    """Return a template's text. Values go between << and >>, since GitHub's own expressions use the usual braces."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -19,5 +21,10 @@ def render(template: str, path: Path, **values: object) -> None:
     )
     # A JSON string is also a valid quoted YAML scalar.
     environment.filters["quoted"] = lambda text: json.dumps(text, ensure_ascii=False)
-    text = packaged(f"{template}.j2", "yolotiny.export").read_text(encoding="utf-8")
-    write_file(path, environment.from_string(text).render(**values))
+    text = packaged(f"{template}.j2", TEMPLATES).read_text(encoding="utf-8")
+    return environment.from_string(text).render(**values)
+
+
+def render(template: str, path: Path, **values: object) -> None:
+    """Write a template to `path`."""
+    write_file(path, filled(template, **values))

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.plans import Plan, obstacle, parse_device
+from yolotiny.backends.devices import CPU, parse_device
+from yolotiny.backends.plans import Plan, obstacle
 from yolotiny.backends.selection import AUTO
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.variants import FP32, BackendName, Precision, parse_precision
@@ -75,7 +76,7 @@ def _time(engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
     seconds, memory = cold_start(engine, paths[0])
     return Timing(
         backend=engine.plan.backend.value,
-        device=engine.plan.device,
+        device=str(engine.plan.device),
         precision=str(engine.plan.precision),
         median_ms=float(np.median(times.sum(1))),
         p99_ms=float(np.percentile(times.sum(1), 99)),
@@ -91,12 +92,12 @@ def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: E
     backends = [choose("--backend", backend, (AUTO, *BackendName))] if backend else list(BackendName)
     kept = dict.fromkeys(str(one) for one in (FP32, *(variant.precision for variant in bundle.manifest.variants)))
     precisions = [str(parse_precision(precision) or AUTO)] if precision else list(kept)
-    gpus = parse_device(base.device) or ()
+    device = parse_device(base.device) or CPU
     pairs = list(itertools.product(backends, precisions))
     possible = [
         (name, word)
         for name, word in pairs
-        if AUTO in (name, word) or obstacle(bundle, Plan(BackendName(name), Precision.parse(word), gpus)) is None
+        if AUTO in (name, word) or obstacle(bundle, Plan(BackendName(name), Precision.parse(word), device)) is None
     ]
     return [replace(base, backend=name, precision=word) for name, word in possible or pairs[:1]]
 

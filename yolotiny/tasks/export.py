@@ -1,5 +1,7 @@
 """Export a bundle for a device: write it beside the target, prove it in its own runtime, then move it into place."""
 
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -7,11 +9,11 @@ from pathlib import Path
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.variants import FP32, NumberFormat
-from yolotiny.errors import UnavailableError, YolotinyError, choose, some
-from yolotiny.exporting.targets.description import EXPORT_RECORD, describe_export
+from yolotiny.errors import UnavailableError, YolotinyError, log, some
+from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, describe_export, files_in
 from yolotiny.exporting.targets.export_folder import is_export, open_export
-from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
+from yolotiny.exporting.targets.table import TARGETS, target_named
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Runtime, Target
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet, divide
 from yolotiny.measuring.scoring import Scores
@@ -46,6 +48,29 @@ def _require_packages(target: Target) -> None:
         )
     for package in target.packages:
         require_installed(package, f"Exporting to {target.name}")
+
+
+def _runners(target: Target, names: str | Sequence[str]) -> tuple[Runner, ...]:
+    entries = [names] if isinstance(names, str) else names
+    runners = dict.fromkeys(Runner.parse("--runner", name) for entry in entries for name in entry.split(","))
+    for runner in runners:
+        if runner not in target.runners:
+            able = " or ".join(other.name for other in TARGETS.values() if runner in other.runners)
+            raise YolotinyError(f"There is no {runner} runner for {target.name}. Export --to {able}.")
+    return tuple(runners)
+
+
+def _at_usable_size(target: Target, model: Model) -> Model:
+    """PaddleDetection fits an image's short side to the input's short side, so only a square holds every image."""
+    width, height = model.settings.size
+    if Runtime.PADDLE not in target.runtimes or not model.settings.preprocessing.keeps_aspect or width == height:
+        return model
+    side = max(width, height)
+    log.warning(
+        "Exporting at %dx%d, not %dx%d: PaddleDetection can letterbox every image only into a square.",
+        *(side, side, width, height),
+    )
+    return model.at_size((side, side))
 
 
 def _request(
@@ -83,11 +108,17 @@ def _gate(bundle: Bundle, judged: ImageSet, limits: Limits) -> AccuracyGate:
     return AccuracyGate(Accuracy.measure(engine, judged.truth(engine)).outcomes, limits, bundle.path, judged.source)
 
 
-def _attempts(request: ExportRequest) -> list[ExportRequest]:
-    """List what to try: int8 throughout, and then with the most sensitive layers, the first and the last, in float."""
+def _attempts(target: Target, request: ExportRequest) -> list[ExportRequest]:
+    """List what to try: int8 throughout, and then with the most sensitive layers, the first and the last, in float.
+
+    Where the target prefers it, both are first tried with zero points of 0.
+    """
+    if request.number_format is not NumberFormat.INT8:
+        return [request]
     network = request.model.network
     sensitive = tuple(block.name for block in (network.live_blocks[0], *network.head_blocks))
-    return [request, replace(request, in_float=sensitive)] if request.number_format is NumberFormat.INT8 else [request]
+    symmetries = (True, False) if target.prefers_symmetric else (False,)
+    return [replace(request, symmetric=one, in_float=blocks) for one in symmetries for blocks in ((), sensitive)]
 
 
 def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, judged: ImageSet) -> Measurement:
@@ -99,8 +130,8 @@ def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, judged
 def _write_and_check(
     draft: Path, target: Target, request: ExportRequest, gated: tuple[AccuracyGate, ImageSet] | None, bundle: Bundle
 ) -> list[Check]:
-    for leftover in draft.iterdir():
-        leftover.unlink()
+    shutil.rmtree(draft)
+    draft.mkdir()
     target.write(request, draft)
     runner = ExportChecks(draft, target, request)
     runner.check_model(gated[0].reference.samples if gated else ())
@@ -109,6 +140,7 @@ def _write_and_check(
         gate, judged = gated
         runner.run("accuracy", partial(_accuracy, gate, compared.scores, request, judged), vouches_for=[target.file])
     if compared and not runner.damaged:
+        runner.write_self_test(gated[1].absolute().paths if gated else ())
         describe_export(draft, target, request, compared.port, bundle, compared.sample, compared.outputs)
         runner.check_script()
     return runner.checks
@@ -128,8 +160,13 @@ def _require_replaceable(out: Path) -> None:
         require_empty(out)
         return
     own = open_export(out).files
-    present = (path for path in out.iterdir() if path.name not in (EXPORT_RECORD, "__pycache__"))
-    if theirs := [path.name for path in present if not path.is_file() or own.get(path.name) != FileEntry.of(path)]:
+
+    def is_ours(name: str, path: Path) -> bool:
+        if name == EXPORT_RECORD or name.startswith("__pycache__/"):
+            return True
+        return name in own and path.is_file() and own[name] == FileEntry.of(path)
+
+    if theirs := [name for name, path in files_in(out).items() if not is_ours(name, path)]:
         raise YolotinyError(f"{out} holds {some(theirs)}, added or changed since its export. Choose another --out.")
 
 
@@ -148,17 +185,19 @@ def export_model(
     split: str | None = None,
     max_drop: float = 0.01,
     max_ap_drop: float | None = None,
+    runner: str | Sequence[str] = (),
 ) -> Exported:
     """Write a proven export folder at `out`, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny export`.
     """
-    target = TARGETS[choose("--to", to, TARGETS)]
+    target = target_named(to)
     limits = Limits.of(max_drop, max_ap_drop)
     opened = open_bundle(bundle)
     model = opened.read_model()
     model = model if size is None else model.at_size(parse_size(size))
-    request = _request(target, model, batch, opset, outputs, precision)
+    request = _request(target, _at_usable_size(target, model), batch, opset, outputs, precision)
+    request = replace(request, runners=_runners(target, runner))
     _require_packages(target)
     protect_inputs(out, opened.path, images, data, Path.cwd())
     _require_replaceable(Path(out))
@@ -172,12 +211,16 @@ def export_model(
             request = replace(request, calibration=calibration.paths)
         gated = _gate(opened, judged.at_most().absolute(), limits), judged.at_most()
     with replacing(out, folder=True) as draft:
-        for attempt in _attempts(request):
+        for attempt in _attempts(target, request):
             checks = _write_and_check(draft, target, attempt, gated, opened)
             if all(check.status is not Status.FAIL for check in checks):
                 break
         checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
         advice = _advice(request, opened, is_gated=gated is not None)
         require_passed(checks, f"The export failed its proof, so {out} was left as it was.", advice)
-        files = sorted(path.name for path in draft.iterdir())
+        files = list(files_in(draft))
+    if gated:
+        log.info("%s holds a few images from %s, for the self-test.", Path(out, CHECK_FOLDER), gated[1].source)
+    if is_calibrated and target.prefers_symmetric and not attempt.symmetric:
+        log.warning("TensorRT will refuse this file: int8 kept its accuracy only with zero points other than 0.")
     return Exported(target.name, files, checks)

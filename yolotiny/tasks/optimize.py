@@ -62,7 +62,7 @@ class _PrecisionRuns:
         return self.losses[precision].passed
 
     def _open(self, precision: Precision) -> Engine:
-        return Engine(self.bundle, EngineChoices(self.plan.backend, self.plan.device, str(precision)))
+        return Engine(self.bundle, EngineChoices(self.plan.backend, str(self.plan.device), str(precision)))
 
     def _measure_one(self, precision: Precision) -> None:
         if precision in self.engines:
@@ -77,7 +77,8 @@ class _PrecisionRuns:
         """Say whether most of the pictures are JPEGs that can be reduced. Others would show nothing about its cost."""
         needed = self.bundle.settings.preprocessing.scaled_size
         pictures = (load_with_size(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
-        return not self.plan.gpus and bool(np.mean([one.pixels.shape[1] < one.width for one in pictures]) > 0.5)
+        is_reduced = (one.pixels.shape[1] < one.width for one in pictures)
+        return not self.plan.device.is_gpu and bool(np.mean(list(is_reduced)) > 0.5)
 
     def measure(self, number_format: NumberFormat) -> list[Precision]:
         """Measure a number format, alone and with each shortcut that can apply. Return what was measured."""
@@ -111,7 +112,7 @@ class _PrecisionRuns:
 
     def try_lower_precisions(self, calibration: Sequence[Path]) -> None:
         lower = [NumberFormat.BF16, NumberFormat.FP16, NumberFormat.INT8]
-        for number_format in [NumberFormat.TF32, *lower] if self.plan.gpus else lower:
+        for number_format in [NumberFormat.TF32, *lower] if self.plan.device.gpus else lower:
             try:
                 if number_format is NumberFormat.INT8 and number_format in self.plan.number_formats:
                     self.measure_int8(calibration)
@@ -145,7 +146,7 @@ class _PrecisionRuns:
             Variant(
                 precision,
                 self.plan.backend,
-                self.plan.device_kind,
+                self.plan.device.kind,
                 images_per_second=speeds[precision],
                 ap50=self.losses[precision].after.ap50,
                 drop=self.losses[precision].ap50,
@@ -213,10 +214,10 @@ def optimize(
         trials.measure(NumberFormat.FP32)
         trials.try_lower_precisions(calibration.paths)
         measured = trials.timed(judged.judged_by("fp32"))
-        earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device_kind]
+        earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device.kind]
         kept = with_choice([variant for variant in measured if trials.is_kept(variant.precision)], earlier)
         # What was judged on the other kind of device still holds.
-        others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device_kind]
+        others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device.kind]
         if _has_int8(others):
             shutil.copyfile(original.checked(INT8_MODEL), draft / INT8_MODEL)
         elif not _has_int8(kept):

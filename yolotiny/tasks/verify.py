@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from yolotiny.backends.plans import parse_device
+from yolotiny.backends.devices import CPU, Device, parse_device
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
 from yolotiny.bundle.variants import BackendName, NumberFormat
 from yolotiny.datasets.dataset import Dataset
@@ -27,7 +27,7 @@ from yolotiny.verifying.reports import Verdict
 _MOST_UNLABELLED = 500
 
 
-def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tuple[int, ...]) -> list[Check]:
+def _foreign_checks(source: PathLike, required: Sequence[BackendName], device: Device) -> list[Check]:
     """Check a Paddle inference model from elsewhere, which has only its own graph to be held to."""
     checkpoint = scan(source)
 
@@ -45,7 +45,7 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], gpus: tup
     unproven = "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those"
     checks = [run_check("byte sizes", sizes), run_check("values", values), Check("outputs", Status.SKIP, unproven)]
     checks += [Check(f"outputs {name}", Status.FAIL, f"{name} is required, but {unproven}") for name in required]
-    if gpus:
+    if device.is_gpu:
         checks.append(Check("device", Status.FAIL, f"no backend ran on cuda:{gpus[0]}"))
     return checks
 
@@ -103,7 +103,7 @@ def verify(
     """
     entries = [require] if isinstance(require, str) else require
     required = [BackendName.parse("--require", name) for entry in entries for name in entry.split(",")]
-    gpus = parse_device(device) or ()
+    checked_on = parse_device(device) or CPU
     floors = Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
     floors.check_flags(has_data=data is not None)
     limits = Limits.of(max_drop, max_ap_drop, max_class_drop)
@@ -135,7 +135,7 @@ def verify(
     except NotABundleError:
         if not holds_graph(locate(bundle)) or asks_for_bundle or data is not None or old:
             raise
-        return Verdict(str(bundle), _foreign_checks(bundle, required, gpus))
+        return Verdict(str(bundle), _foreign_checks(bundle, required, checked_on))
 
     detector = ModelDetector(opened, choices)
     dataset = None if data is None else read_validation_set(data, images, split, detector)
@@ -155,7 +155,7 @@ def verify(
         asked["latency"] = partial(gates.latency, max_latency_ms)
     candidate_images = None if candidate is None else _candidate_images(opened, dataset, images)
 
-    checks = check_detector(detector, gpus, required) + _run_asked(asked)
+    checks = check_detector(detector, checked_on, required) + _run_asked(asked)
     if accuracy and min_ap50 is None:
         checks.append(accuracy.without_a_floor())
     if candidate is not None:

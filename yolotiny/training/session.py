@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from yolotiny.backends.plans import parse_device
+from yolotiny.backends.devices import WEBGPU, parse_device
 from yolotiny.errors import YolotinyError
 from yolotiny.support import machine
 from yolotiny.support.extras import require
@@ -27,7 +27,10 @@ class Session:
         self.paddle = paddle = require("paddle", "Training")
         self.rank = paddle.distributed.get_rank()
         self.ranks = paddle.distributed.get_world_size()
-        gpus = parse_device(device)
+        asked = parse_device(device)
+        if asked == WEBGPU:
+            raise YolotinyError("Paddle cannot train through WebGPU. Use --device cpu or cuda:N.")
+        gpus = asked.gpus if asked else None
         cards = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         if gpus and len(gpus) > 1:
             raise YolotinyError(

@@ -7,13 +7,14 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from yolotiny.backends.backend import Backend, BackendOptions, Heads
+from yolotiny.backends.devices import CPU, Device
 from yolotiny.backends.paddle_backend import PlainPaddleBackend
 from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, package_of
 from yolotiny.backends.selection import variant_fault
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.names import MANIFEST, REFERENCE
 from yolotiny.bundle.reference import Case, Reference, reference_of
-from yolotiny.bundle.variants import BackendName, DeviceKind, NumberFormat, Precision, Variant
+from yolotiny.bundle.variants import BackendName, NumberFormat, Precision, Variant
 from yolotiny.errors import UnavailableError
 from yolotiny.exporting.model_formats import MODEL_FORMATS, ModelFormat, formats_of
 from yolotiny.support.extras import installed, require_installed
@@ -119,11 +120,12 @@ class BundleChecks(CheckRunner):
         # The Predictor's own routes, which a backend may compile differently.
         for streaming in (False, True):
             self._outputs(model_format, partial(self._from_pixels, backend, streaming), (main,))
-        return replace(found, detail=f"{name}: {found.detail}")
+        place = f"{name} on {backend.adapter_name}" if backend.adapter_name else name
+        return replace(found, detail=f"{place}: {found.detail}")
 
     def check_backend(self, plan: Plan, *, required: bool) -> Check:
         """Run the model on one backend, at two sizes and two batch sizes, and by the Predictor's own routes."""
-        name = f"outputs {plan.backend}" + (f" {plan.device}" if plan.gpus else "")
+        name = f"outputs {plan.backend}" + (f" {plan.device}" if plan.device.is_gpu else "")
         needs = (*model_files(self.bundle, plan), REFERENCE)
         check = self.attempt(name, partial(self._thorough_outputs, plan), needs=needs)
         if required and check.status is Status.SKIP:
@@ -142,8 +144,8 @@ class BundleChecks(CheckRunner):
         self.run(f"boxes {model_format.file}", test, needs=(*model_format.files, REFERENCE))
 
     def _variant_holds(self, variant: Variant, plan: Plan) -> str:
-        if variant.device is not plan.device_kind:
-            raise UnavailableError("it was judged on a GPU; give --device")
+        if variant.device is not plan.device.kind:
+            raise UnavailableError(f"it was validated on a GPU; give --device {variant.device}")
         backend = open_backends(self.bundle, plan, usable_cores())[0]
         fault = variant_fault(self.bundle, variant, backend)
         if fault and features() != variant.cpu_features:
@@ -152,12 +154,14 @@ class BundleChecks(CheckRunner):
         require_that(not fault, f"{self.bundle.locate(model_files(self.bundle, plan)[0])}: {fault}.")
         return f"as close to the reference on {plan.backend} as where it was judged"
 
-    def check_variants(self, gpus: tuple[int, ...]) -> None:
+    def check_variants(self, device: Device) -> None:
         """Check that each lower precision that `optimize` kept is still as close to the reference."""
-        kept = {variant.precision.number_format: variant for variant in self.bundle.manifest.variants}
+        # Where two kinds of device kept the same number format, the one that was asked for comes last, and stays.
+        variants = sorted(self.bundle.manifest.variants, key=lambda variant: variant.device is device.kind)
+        kept = {variant.precision.number_format: variant for variant in variants}
         kept.pop(NumberFormat.FP32, None)
         for number_format, variant in kept.items():
-            own = Plan(variant.backend, Precision(number_format), gpus if variant.device is DeviceKind.CUDA else ())
+            own = Plan(variant.backend, Precision(number_format), device if variant.device is device.kind else CPU)
             plans = [own, *(replace(own, backend=backend) for backend in BackendName)]
             plan = next((plan for plan in plans if obstacle(self.bundle, plan) is None), own)
             needs = (*model_files(self.bundle, plan), REFERENCE)
@@ -176,31 +180,31 @@ def check_new_bundle(bundle: Bundle) -> list[Check]:
     return runner.checks
 
 
-def _check_backends(runner: BundleChecks, gpus: tuple[int, ...], required: Sequence[BackendName]) -> None:
-    plans = [Plan(backend, gpus=cards) for cards in dict.fromkeys(((), gpus)) for backend in BackendName]
+def _check_backends(runner: BundleChecks, device: Device, required: Sequence[BackendName]) -> None:
+    plans = [Plan(backend, device=one) for one in dict.fromkeys((CPU, device)) for backend in BackendName]
     plans = [plan for plan in plans if plan.adapter]
     checks = {plan: runner.check_backend(plan, required=plan.backend in required) for plan in plans}
     for backend in set(required) - {plan.backend for plan in plans}:
         detail = f"{backend} is required, but was skipped: it cannot run this model on this device"
         runner.checks.append(Check(f"outputs {backend}", Status.FAIL, detail))
     ran = [plan for plan, check in checks.items() if check.status is not Status.SKIP]
-    if gpus and not any(plan.gpus for plan in ran):
-        runner.checks.append(Check("device", Status.FAIL, f"no backend ran on cuda:{gpus[0]}"))
+    if device.is_gpu and not any(plan.device.is_gpu for plan in ran):
+        runner.checks.append(Check("device", Status.FAIL, f"no backend ran on {device}"))
     elif not ran and not runner.damaged:
         detail = "no backend ran the model, so nothing shows that it computes right. Install one of those above"
         runner.checks.append(Check("outputs", Status.FAIL, detail))
 
 
-def check_stored_bundle(bundle: Bundle, gpus: tuple[int, ...], required: Sequence[BackendName]) -> list[Check]:
+def check_stored_bundle(bundle: Bundle, device: Device, required: Sequence[BackendName]) -> list[Check]:
     """Check every file, and run the model on every backend. One that is `required` may not be skipped."""
     runner = BundleChecks(bundle)
     runner.check_hashes()
     for model_format in formats_of(bundle):
         if bundle.has(model_format.file):
             runner.check_parameters(model_format, values=True)
-    _check_backends(runner, gpus, required)
+    _check_backends(runner, device, required)
     for model_format in formats_of(bundle):
         if model_format.end_to_end:
             runner.check_boxes(model_format)
-    runner.check_variants(gpus)
+    runner.check_variants(device)
     return runner.checks

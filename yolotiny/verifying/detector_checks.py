@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from yolotiny.backends.devices import CPU, Device
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.variants import BackendName
 from yolotiny.datasets.dataset import Dataset
@@ -28,7 +29,7 @@ def export_files(export: ExportFolder) -> str:
     return f"{len(export.files)} files are as they were exported"
 
 
-def check_detector(detector: Detector, gpus: tuple[int, ...] = (), required: Sequence[BackendName] = ()) -> list[Check]:
+def check_detector(detector: Detector, device: Device = CPU, required: Sequence[BackendName] = ()) -> list[Check]:
     """Run the checks that need nothing but the detector's own files."""
     if not isinstance(detector, ModelDetector):
         return [Check("model", Status.SKIP, "stored detections hold no model to check")]
@@ -36,7 +37,7 @@ def check_detector(detector: Detector, gpus: tuple[int, ...] = (), required: Seq
     if not isinstance(model, Bundle):
         return [run_check("files", lambda: export_files(model))]
     audit = [audit_check(model.manifest.audit)] if model.manifest.audit else []
-    return check_stored_bundle(model, gpus, required) + audit
+    return check_stored_bundle(model, device, required) + audit
 
 
 def _changed_settings(new: Detector, old: Detector) -> list[str]:

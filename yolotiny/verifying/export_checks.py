@@ -1,6 +1,6 @@
-"""Prove an export before it is put in place: its heads, its own outputs, and the boxes that its script prints."""
+"""Check an export before it is put in place: its heads, its own outputs, and its script's self-test."""
 
-import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,32 +13,30 @@ from typing import TypeVar
 import numpy as np
 
 from yolotiny.backends.model_files import RUNTIMES, Named
-from yolotiny.boxes import iou
-from yolotiny.bundle.reference import Case, seeded_case, seeded_images
+from yolotiny.bundle.reference import seeded_case, seeded_images
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
-from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
 from yolotiny.model.heads.cells import ScoredBoxes
 from yolotiny.model.preprocessing import Placement
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
 from yolotiny.predicting.file_engine import boxes_of_rows, final_boxes
-from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.children import ChildFailedError, in_child
 from yolotiny.support.extras import require_installed
-from yolotiny.support.images import save_image
 from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
 from yolotiny.verifying.candidates.judgement import Ruling
 from yolotiny.verifying.candidates.side_by_side import Question
 from yolotiny.verifying.checks import CheckRunner, Measurement, require_that
 from yolotiny.verifying.end_to_end_checks import revealing, unmatched_boxes
+from yolotiny.verifying.self_test.writing import SelfTestSource, write_self_test
 
 T = TypeVar("T")
 _SCRIPT_SECONDS = 600
 # Results give a score to five decimals.
-_PRINTED_SCORE_STEP = 1e-5
+_SCORE_STEP = 1e-5
 
 
 def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *arguments: object) -> T:
@@ -60,12 +58,6 @@ def _final_boxes(outputs: Named, kind: Outputs, settings: Settings) -> ScoredBox
     return suppress_overlaps(found, settings, Placement(0, 0, *settings.size))
 
 
-def _require_same_boxes(found: ScoredBoxes, expected: ScoredBoxes, settings: Settings, subject: object) -> int:
-    wrong = unmatched_boxes(found, expected, [*settings.size] * 2, _PRINTED_SCORE_STEP)
-    require_that(not wrong, f"{subject}: {wrong} boxes differ from the reference's {len(expected[1])}.")
-    return len(expected[1])
-
-
 def check_decoding(
     runtime: Runtime, path: Path, target: Target, request: ExportRequest
 ) -> tuple[int, np.ndarray, Named]:
@@ -76,11 +68,10 @@ def check_decoding(
     outputs = in_runtime(runtime, path, run_file, tensor)
     settings = model.settings if request.outputs is Outputs.BOXES else revealing(case, model.settings)
     expected = decode_heads([head[0] for head in case.heads], settings, case.size)
-    return (
-        _require_same_boxes(_final_boxes(outputs, request.outputs, settings), expected, settings, path),
-        tensor,
-        outputs,
-    )
+    found = _final_boxes(outputs, request.outputs, settings)
+    wrong = unmatched_boxes(found, expected, [*settings.size] * 2, _SCORE_STEP)
+    require_that(not wrong, f"{path}: {wrong} boxes differ from the reference's {len(expected[1])}.")
+    return len(expected[1]), tensor, outputs
 
 
 class ExportChecks(CheckRunner):
@@ -144,48 +135,23 @@ class ExportChecks(CheckRunner):
             if self.request.outputs is not Outputs.HEADS:
                 self.run(f"boxes {runtime}", partial(self._decoding, runtime), needs=file, vouches_for=file)
 
-    def _printed(self, pixels: np.ndarray, score: float) -> ScoredBoxes:
-        with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
-            save_image(picture := Path(scratch, "picture.png"), pixels)
-            command = [sys.executable, "-B", str(self.folder / RUN_SCRIPT), "--score", repr(score), str(picture)]
-            child = subprocess.run(
-                command, capture_output=True, text=True, errors="replace", timeout=_SCRIPT_SECONDS, check=False
-            )
-        require_that(not child.returncode, f"{RUN_SCRIPT} failed: {gist(child.stderr)}")
-        found = json.loads(child.stdout.splitlines()[-1])["detections"]
-        boxes, scores, class_ids = (np.array([one[key] for one in found]) for key in ("box", "score", "class_id"))
-        return boxes.reshape(-1, 4), scores, class_ids
+    def write_self_test(self, images: Sequence[Path]) -> None:
+        """Write `check/`, with some of these images if there are any."""
+        assert self.compared is not None
+        source = SelfTestSource(self.target, self.request, images, self.compared.sample, self.compared.outputs)
+        in_runtime(self.target.runtimes[0], self.folder / self.target.file, write_self_test, source)
 
     def _script(self) -> str:
-        """A lower precision moves the boxes, so there the script is held to our own decoding of the file's heads."""
-        request = self.request
-        model = request.model
-        assert self.compared is not None
-        case = seeded_case(model, model.settings.size)
-        pixels = seeded_images(1, *model.settings.size)[0]
-        if request.number_format is not NumberFormat.FP32:
-            image = case.image.repeat(request.batch, 0)
-            is_nhwc = self.target.layout is Layout.NHWC
-            tensor = self.compared.port.encoded(image.transpose(0, 2, 3, 1) if is_nhwc else image)
-            outputs = in_runtime(self.target.runtimes[0], self.folder / self.target.file, run_file, tensor)
-            heads = [outputs[name][:1] for name in model.network.head_names]
-            case = Case(case.image, [head.transpose(0, 3, 1, 2) if is_nhwc else head for head in heads])
-        settings = model.settings if request.outputs is Outputs.BOXES else revealing(case, model.settings)
-        expected = detect_with(lambda _: case.heads, pixels, settings)
-        found = self._printed(pixels, settings.lowest_score)
-        if request.number_format is NumberFormat.FP32:
-            count = _require_same_boxes(
-                found, (expected.boxes, expected.scores, expected.class_ids), settings, RUN_SCRIPT
-            )
-            return f"it prints the reference's {count} boxes for the seeded picture"
-        # Quantised scores tie, and then NMS may keep either of two boxes.
-        best = iou(expected.boxes[:, None], found[0]).max(1, initial=0)
-        require_that(
-            not len(best) or np.median(best) > settings.same_object_iou,
-            f"{RUN_SCRIPT} prints other boxes than its heads hold.",
+        command = [sys.executable, "-B", str(self.folder / RUN_SCRIPT), "--check"]
+        child = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SCRIPT_SECONDS, check=False
         )
-        return f"it prints the {len(best)} boxes that the file's own heads hold"
+        # Some runtimes print lines of their own.
+        verdict = re.search(r"^(?:pass: |(?=fail in ))(.*)", child.stdout, re.MULTILINE)
+        if verdict is None:
+            raise CheckFailedError(f"{RUN_SCRIPT} failed: {gist(child.stderr)}")
+        return require_that(not child.returncode, f"--check: {verdict[1]}")
 
     def check_script(self) -> None:
-        """Run `run.py` as a user would."""
+        """Run the self-test as a user would."""
         self.run(RUN_SCRIPT, self._script, needs=[self.target.file])

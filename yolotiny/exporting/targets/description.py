@@ -11,9 +11,9 @@ import numpy as np
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.exporting.targets.runner_files import copy_runner, run_script
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
 from yolotiny.model.activations import tidy
-from yolotiny.model.heads.in_scripts import decoding_source
 from yolotiny.model.preprocessing import Channels, Preprocessing
 from yolotiny.support.arrays import Shape
 from yolotiny.support.labels import labels_text
@@ -21,6 +21,7 @@ from yolotiny.support.templates import render
 
 EXPORT_RECORD = "export.json"
 RUN_SCRIPT = "run.py"
+CHECK_FOLDER = "check"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
 EXPORT_FORMAT = "yolotiny-export"
@@ -47,6 +48,12 @@ class Port:
         limits = np.iinfo(self.dtype)
         levels = np.rint(values / (self.scale or 1) + self.zero_point)
         return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return all but the folders at any depth, by the names that `export.json` has for them."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
@@ -111,25 +118,18 @@ def describe_export(
     sample: np.ndarray,
     expected: Mapping[str, np.ndarray],
 ) -> None:
-    """Write everything but the model. No user's text goes into the script or the README."""
+    """Write everything but the model and its self-test. No user's text goes into a runner or the README."""
     content = _content(target, request, port)
     content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256}
     (folder / "labels.txt").write_bytes(labels_text(request.model.settings.labels).encode(errors="backslashreplace"))
     np.save(folder / SAMPLE, sample)
     np.savez(folder / EXPECTED, **expected)  # type: ignore[arg-type]
     head = request.model.network.first_head
-    decoding, array_operations = decoding_source(head)
-    for name in (RUN_SCRIPT, "README.md"):
-        render(
-            name,
-            folder / name,
-            target=target,
-            export=content,
-            head=head,
-            decoding=decoding,
-            array_operations=array_operations,
-        )
-    content["files"] = {path.name: asdict(FileEntry.of(path)) for path in sorted(folder.iterdir())}
+    (folder / RUN_SCRIPT).write_bytes(run_script(target, head).encode())
+    for runner in request.runners:
+        copy_runner(runner, folder)
+    render("README.md", folder / "README.md", target=target, request=request, export=content, head=head)
+    content["files"] = {name: asdict(FileEntry.of(path)) for name, path in files_in(folder).items()}
     (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")
 
 

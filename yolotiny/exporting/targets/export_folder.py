@@ -1,6 +1,7 @@
 """Open a folder that `export` made, by its `export.json` alone."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,6 +119,13 @@ def _settings(record: Mapping[str, Any]) -> Settings:
     )
 
 
+def _inside(name: str) -> str:
+    """Return a file's name, which may not lead out of the export's folder."""
+    if not re.fullmatch(r"(\w+/)?\w[\w.-]*", name):
+        raise ValueError(f"it lists {name!r}, which is no file of an export")
+    return name
+
+
 def is_export(path: PathLike) -> bool:
     """Say whether a folder was made by `export`, even if its record has since been damaged or lost."""
     folder = Path(path)
@@ -149,7 +157,7 @@ def open_export(path: PathLike) -> ExportFolder:
                 number_format=NumberFormat(record["precision"]),
                 batch=int(record["input"]["batch"]),
                 settings=_settings(record),
-                files={Path(name).name: FileEntry(**entry) for name, entry in record["files"].items()},
+                files={_inside(name): FileEntry(**entry) for name, entry in record["files"].items()},
                 bundle_sha256=str(record["bundle_sha256"]),
                 weights_sha256=record.get("weights_sha256"),
                 sha256=sha256(text),

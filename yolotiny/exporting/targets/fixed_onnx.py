@@ -41,7 +41,7 @@ def _quantized(request: ExportRequest) -> onnx.ModelProto:
     make = partial(
         quantize, request.model, request.calibration, full_range=False, opset=request.opset, in_float=request.in_float
     )
-    model = make()
+    model = make(symmetric=request.symmetric)
     return make(per_tensor=True) if quantizes_a_convolution_by_channel(model) else model
 
 

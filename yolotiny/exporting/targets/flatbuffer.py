@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,26 @@ class Value:
     shape: Shape
     # Grids are [N, H, W, C]. Within a composite layer, a reshaped tensor has its axes as that layer names them.
     channels_last: bool = True
+
+
+def _packed(model: Any) -> bytes:
+    builder = require("flatbuffers").Builder(1 << 20)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def with_weights_inside(data: bytes) -> bytes:
+    """Move the weights that lie after a file's flatbuffer into it.
+
+    The quantizer puts them there from 256 KB on. tflite-micro then computes garbage, and older runtimes fail.
+    """
+    model = require("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(data, 0)
+    for buffer in model.buffers:
+        # An offset of 1 is the schema's placeholder.
+        if buffer.offset > 1:
+            buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
+        buffer.offset = buffer.size = 0
+    return _packed(model)
 
 
 class FlatModel:
@@ -86,6 +107,4 @@ class FlatModel:
             buffers=self._buffers,
             signatureDefs=[schema.SignatureDefT(inputs=named_inputs, outputs=named_outputs, signatureKey=SIGNATURE)],
         )
-        builder = require("flatbuffers").Builder(1 << 20)
-        builder.Finish(model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return _packed(model)

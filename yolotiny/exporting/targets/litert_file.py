@@ -14,7 +14,7 @@ from typing_extensions import assert_never
 from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError
-from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value
+from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value, with_weights_inside
 from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.model.activations import (
     Activation,
@@ -150,6 +150,9 @@ class _LiteGraph(Operations[Value]):
                 return self._rectified(x, _FUSED_RELU6, follows_conv)
             case HardSigmoid(slope, offset):
                 return self._affine(self._affine(x, 6 * slope, 6 * offset, _FUSED_RELU6), 1 / 6, 0)
+            case HardSwish() if self.request.number_format is NumberFormat.INT8:
+                # A Coral has no HARD_SWISH, and would leave all that follows one to the CPU.
+                return self.multiply(x, self.activate(x, HardSigmoid(1 / 6, 0.5)))
             case HardSwish():
                 return self.flat.operator("HARD_SWISH", [x], x.shape)
             case Sigmoid():
@@ -271,7 +274,8 @@ def _quantized(model: bytes, request: ExportRequest) -> bytes:
     inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         ranges = quantizer.calibrate({SIGNATURE: inputs}, num_threads=usable_cores())
-        return bytes(quantizer.quantize(ranges, enable_progress_report=False).quantized_model)
+        quantized = quantizer.quantize(ranges, enable_progress_report=False).quantized_model
+    return with_weights_inside(bytes(quantized))
 
 
 def write_litert(request: ExportRequest, folder: Path) -> None:

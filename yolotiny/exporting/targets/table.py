@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from yolotiny.bundle.variants import NumberFormat
+from yolotiny.errors import choose
 from yolotiny.exporting.targets.litert_file import write_litert
 from yolotiny.exporting.targets.ncnn_files import write_ncnn
 from yolotiny.exporting.targets.paddle_family import write_paddle_lite, write_paddledetection
-from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runner, Runtime, Target
 
 _ALL_NUMBER_FORMATS = (NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8)
 
@@ -30,12 +31,11 @@ _TARGETS = (
         "model.onnx",
         (Runtime.ONNXRUNTIME, Runtime.OPENCV),
         ("onnxruntime",),
-        "Give `model.onnx` to your vendor's converter. For TensorRT:\n\n"
-        "    trtexec --onnx=model.onnx --noTF32 --saveEngine=model.engine\n\n"
-        "To run it as it is: `pip install onnxruntime opencv-python-headless`.",
         tuple(Outputs),
         _ALL_NUMBER_FORMATS,
         takes_batches=True,
+        runners=tuple(Runner),
+        prefers_symmetric=True,
     ),
     Target(
         "openvino",
@@ -43,7 +43,6 @@ _TARGETS = (
         "model.xml",
         (Runtime.OPENVINO,),
         ("openvino",),
-        "    pip install openvino opencv-python-headless\n    benchmark_app -m model.xml -d CPU",
         tuple(Outputs),
         _ALL_NUMBER_FORMATS,
         takes_batches=True,
@@ -54,9 +53,8 @@ _TARGETS = (
         "model.param",
         (Runtime.NCNN,),
         ("ncnn",),
-        "    pip install ncnn opencv-python-headless\n\n"
-        "`run.py` turns ncnn's half-precision arithmetic off, as the proof did. On Arm it is faster with it on.",
         number_formats=(NumberFormat.FP32, NumberFormat.FP16),
+        runners=(Runner.CPP,),
     ),
     Target(
         "litert",
@@ -64,8 +62,6 @@ _TARGETS = (
         "model.tflite",
         (Runtime.LITERT,),
         ("ai_edge_litert",),
-        "    pip install ai-edge-litert opencv-python-headless\n\n"
-        "For a Coral, export in int8, then: `edgetpu_compiler model.tflite`.",
         number_formats=_ALL_NUMBER_FORMATS,
         layout=Layout.NHWC,
         takes_batches=True,
@@ -76,8 +72,6 @@ _TARGETS = (
         "model.x86.nb",
         (Runtime.PADDLE_LITE,),
         ("paddle", "paddlelite"),
-        "Copy `model.arm.nb` to the device, beside a Paddle Lite 2.13 for it. Only the x86 file was run, so first try "
-        "`sample.npy` there.",
     ),
     Target(
         "paddledetection",
@@ -85,8 +79,13 @@ _TARGETS = (
         "model.pdmodel",
         (Runtime.PADDLE,),
         ("paddle",),
-        "    python PaddleDetection/deploy/python/infer.py --model_dir=. --image_file=photo.jpg",
         outputs=(Outputs.BOXES,),
     ),
 )
 TARGETS = {target.name: target for target in _TARGETS}
+_OTHER_NAMES = {"tflite": "litert"}
+
+
+def target_named(name: str) -> Target:
+    """Return the target that `--to` names."""
+    return TARGETS[choose("--to", _OTHER_NAMES.get(str(name).strip().lower(), name), TARGETS)]

@@ -30,6 +30,13 @@ class Runtime(StringEnum):
     PADDLE = "paddle"
 
 
+class Runner(StringEnum):
+    """A program in another language that an export can hold, beside `run.py`."""
+
+    CPP = "cpp"
+    WEB = "web"
+
+
 class Layout(StringEnum):
     """The order of the axes: batch, channels, height and width."""
 
@@ -49,6 +56,9 @@ class ExportRequest:
     # For int8: the pictures to calibrate on, and the blocks that stay in float.
     calibration: Sequence[Path] = ()
     in_float: tuple[str, ...] = ()
+    # For int8: whether every zero point is 0. TensorRT takes nothing else, but it wastes levels after most activations.
+    symmetric: bool = False
+    runners: tuple[Runner, ...] = ()
 
     @property
     def input_shape(self) -> Shape:
@@ -69,10 +79,11 @@ class Target:
     runtimes: tuple[Runtime, ...]
     # What writing and running it needs to be installed.
     packages: tuple[str, ...]
-    # What comes next on the device, as Markdown.
-    next_step: str
     # The first of each is the default.
     outputs: tuple[Outputs, ...] = (Outputs.HEADS,)
     number_formats: tuple[NumberFormat, ...] = (NumberFormat.FP32,)
     layout: Layout = Layout.NCHW
     takes_batches: bool = False
+    runners: tuple[Runner, ...] = ()
+    # Whether vendors' converters take its int8 files, which should then be symmetric if they can.
+    prefers_symmetric: bool = False

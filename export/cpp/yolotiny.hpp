@@ -1,0 +1,715 @@
+// Runs a folder that `yolotiny export` wrote, from pixels to boxes. Every number comes from its export.json.
+//
+//   yolotiny::Detector detector("folder");
+//   for (const yolotiny::Detection& one : detector.detect(bgr_image)) ...
+//
+// It needs C++17, OpenCV, nlohmann/json, and ONNX Runtime, or ncnn where YOLOTINY_NCNN is defined.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <iomanip>
+#include <map>
+#include <numeric>
+#include <optional>
+#include <ostream>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+#include <opencv2/imgcodecs.hpp>
+#include <opencv2/imgproc.hpp>
+#ifdef YOLOTINY_NCNN
+#include <net.h>
+#else
+#include <onnxruntime_cxx_api.h>
+#endif
+
+namespace yolotiny {
+
+using Json = nlohmann::ordered_json;
+using Path = std::filesystem::path;
+using Shape = std::vector<int64_t>;
+// x1, y1, x2, y2
+using Box = std::array<float, 4>;
+
+struct Detection {
+  Box box;
+  float score;
+  int class_id;
+};
+
+struct Tensor {
+  Shape shape;
+  std::vector<float> values;
+
+  static Tensor filled(const Shape& shape, float value) {
+    const int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+    return {shape, std::vector<float>(size, value)};
+  }
+};
+using Outputs = std::map<std::string, Tensor>;
+
+template <typename... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+// ---- Files
+
+inline std::vector<uint8_t> read_bytes(const Path& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  std::vector<uint8_t> bytes(error ? 0 : size);
+  std::ifstream file(path, std::ios::binary);
+  if (error || !file.read(reinterpret_cast<char*>(bytes.data()), bytes.size())) {
+    fail(path.string(), " is missing, or cannot be read.");
+  }
+  return bytes;
+}
+
+inline Json read_json(const Path& path) {
+  Json content = Json::parse(read_bytes(path), nullptr, false);
+  if (!content.is_object()) fail(path.string(), " is damaged. Copy it again.");
+  return content;
+}
+
+// Returns a file's upright BGR pixels.
+inline cv::Mat read_image(const Path& path) {
+  const std::vector<uint8_t> bytes = read_bytes(path);
+  cv::Mat image = bytes.empty() ? cv::Mat() : cv::imdecode(bytes, cv::IMREAD_COLOR);
+  if (image.empty()) fail(path.string(), " is not an image, or is damaged.");
+  return image;
+}
+
+// ---- The network
+
+#ifdef YOLOTINY_NCNN
+class Network {
+ public:
+  static constexpr const char* kTarget = "ncnn";
+
+  explicit Network(const Path& folder) {
+    // Half precision is faster on Arm, but it is not what the export was checked in.
+    net_.opt.use_fp16_packed = net_.opt.use_fp16_storage = net_.opt.use_fp16_arithmetic = false;
+    net_.opt.use_bf16_storage = false;
+    if (net_.load_param((folder / "model.param").string().c_str()) ||
+        net_.load_model((folder / "model.bin").string().c_str())) {
+      fail("In ", folder.string(), ", model.param or model.bin is missing or damaged. Copy them again.");
+    }
+  }
+
+  // ncnn pads each channel, so values are copied one channel at a time.
+  Outputs run(Tensor input) {
+    ncnn::Mat image(static_cast<int>(input.shape[3]), static_cast<int>(input.shape[2]), static_cast<int>(input.shape[1]));
+    const size_t area = input.shape[2] * input.shape[3];
+    for (int plane = 0; plane < image.c; ++plane) {
+      std::copy_n(&input.values[plane * area], area, static_cast<float*>(image.channel(plane)));
+    }
+    ncnn::Extractor extractor = net_.create_extractor();
+    extractor.input("image", image);
+    Outputs outputs;
+    for (const char* name : net_.output_names()) {
+      ncnn::Mat raw;
+      if (extractor.extract(name, raw)) fail("ncnn cannot compute ", name, ".");
+      Tensor& output = outputs[name];
+      output.shape = {1, raw.c, raw.h, raw.w};
+      output.values.reserve(raw.total());
+      for (int channel = 0; channel < raw.c; ++channel) {
+        const float* first = raw.channel(channel);
+        output.values.insert(output.values.end(), first, first + raw.h * raw.w);
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  ncnn::Net net_;
+};
+#else
+class Network {
+ public:
+  static constexpr const char* kTarget = "onnx";
+
+  explicit Network(const Path& folder)
+      : environment_(without_usage_reporting()),
+        session_(environment_, (folder / "model.onnx").c_str(), Ort::SessionOptions()) {
+    for (size_t place = 0; place < session_.GetOutputCount(); ++place) {
+      output_names_.emplace_back(session_.GetOutputNameAllocated(place, Ort::AllocatorWithDefaultOptions()).get());
+    }
+  }
+
+  Outputs run(Tensor input) {
+    const auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
+    const auto image = Ort::Value::CreateTensor<float>(memory, input.values.data(), input.values.size(),
+                                                       input.shape.data(), input.shape.size());
+    const char* input_name = "image";
+    std::vector<const char*> names;
+    for (const std::string& name : output_names_) names.push_back(name.c_str());
+    const auto results = session_.Run(Ort::RunOptions(), &input_name, &image, 1, names.data(), names.size());
+    Outputs outputs;
+    for (size_t place = 0; place < results.size(); ++place) {
+      const auto facts = results[place].GetTensorTypeAndShapeInfo();
+      Tensor& output = outputs[names[place]];
+      output.shape = facts.GetShape();
+      if (facts.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32) {
+        const int32_t* first = results[place].GetTensorData<int32_t>();
+        output.values.assign(first, first + facts.GetElementCount());
+      } else {
+        const float* first = results[place].GetTensorData<float>();
+        output.values.assign(first, first + facts.GetElementCount());
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  static Ort::Env without_usage_reporting() {
+#ifndef _WIN32
+    // Newer releases read this as they start, which is before the call below can stop them.
+    setenv("ORT_DISABLE_TELEMETRY", "1", 0);
+#endif
+    Ort::Env environment(ORT_LOGGING_LEVEL_ERROR, "yolotiny");
+    environment.DisableTelemetryEvents();
+    return environment;
+  }
+
+  Ort::Env environment_;
+  Ort::Session session_;
+  std::vector<std::string> output_names_;
+};
+#endif
+
+// ---- Heads
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(std::min(-x, 80.f))); }
+
+inline float limited_exp(float x) { return std::exp(std::min(x, 30.f)); }
+
+// The values that make one box. In an output they lie `step` apart.
+struct Row {
+  const float* first;
+  int64_t step;
+
+  float operator[](int place) const { return first[place * step]; }
+  Row from(int place) const { return {first + place * step, step}; }
+};
+
+// One raw output. Each cell of its grid holds a row for each anchor, or just one.
+class Head {
+ public:
+  explicit Head(const Json& facts)
+      : name(facts.at("name").get<std::string>()),
+        anchors(facts.value("anchors", std::vector<std::array<float, 2>>{{1, 1}})),
+        kind_(kind_named(facts.at("kind").get<std::string>())),
+        stride_(facts.at("stride").get<float>()),
+        scale_x_y_(facts.value("scale_x_y", 1.f)),
+        offset_(facts.value("offset", 0.f)),
+        first_bin_(facts.value("first_bin", 0.f)),
+        bins_(facts.value("bins", 1)),
+        squared_sizes_(facts.value("squared_sizes", false)),
+        root_score_(facts.value("root_score", false)),
+        aligned_(facts.value("aligned", false)) {
+    const Json& parts = facts.at("channels");
+    const auto start = [&](const char* part, int width) {
+      const int first = parts.at(part).at(0).get<int>();
+      if (first < 0 || width < 1) fail("export.json is damaged at the channels of ", name, ". Copy it again.");
+      row_width = std::max(row_width, first + width);
+      return first;
+    };
+    classes_ = start("classes", class_count = facts.at("classes").get<int>());
+    if (kind_ == Kind::kDistances) {
+      distances_ = start("distances", 4 * bins_);
+      if (aligned_) alignment_ = start("alignment", 1);
+    } else {
+      centre_ = start("centre", 2);
+      size_ = start("size", 2);
+      objectness_ = start("objectness", 1);
+    }
+  }
+
+  Row class_logits(Row row) const { return row.from(classes_); }
+
+  float score(Row row, int class_id) const {
+    const float chance = sigmoid(row[classes_ + class_id]);
+    if (kind_ == Kind::kDistances) return aligned_ ? std::sqrt(chance * sigmoid(row[alignment_]) + 1e-9f) : chance;
+    const float product = chance * sigmoid(row[objectness_]);
+    return root_score_ ? std::sqrt(product) : product;
+  }
+
+  // Returns a row's box in the input's pixels. `cell` is its column and its line in the grid.
+  Box box(Row row, std::array<int64_t, 2> cell, std::array<float, 2> anchor) const {
+    Box corners;
+    for (int axis = 0; axis < 2; ++axis) {
+      float point = cell[axis] + offset_;
+      float before = 0;
+      float after = 0;
+      switch (kind_) {
+        case Kind::kAnchors:
+          point += (sigmoid(row[centre_ + axis]) - 0.5f) * scale_x_y_ + 0.5f;
+          before = after = growth(row[size_ + axis]) * anchor[axis] / stride_ / 2;
+          break;
+        case Kind::kCentreAndSize:
+          point += row[centre_ + axis];
+          before = after = limited_exp(row[size_ + axis]) / 2;
+          break;
+        case Kind::kDistances:
+          before = distance(row.from(distances_ + axis * bins_));
+          after = distance(row.from(distances_ + (axis + 2) * bins_));
+          break;
+      }
+      corners[axis] = (point - before) * stride_;
+      corners[axis + 2] = (point + after) * stride_;
+    }
+    return corners;
+  }
+
+  std::string name;
+  std::vector<std::array<float, 2>> anchors;
+  int class_count = 0;
+  int row_width = 0;
+
+ private:
+  enum class Kind { kAnchors, kCentreAndSize, kDistances };
+
+  static Kind kind_named(const std::string& name) {
+    if (name == "anchor_head") return Kind::kAnchors;
+    if (name == "centre_size_head") return Kind::kCentreAndSize;
+    if (name == "distance_head") return Kind::kDistances;
+    fail("This runner does not know a head of kind ", name, ". Use the one that came with the export.");
+  }
+
+  float growth(float logit) const {
+    const float root = 2 * sigmoid(logit);
+    return squared_sizes_ ? root * root : limited_exp(logit);
+  }
+
+  // One bin is the distance itself. Over several, it is the expectation under their softmax.
+  float distance(Row logits) const {
+    if (bins_ == 1) return logits[0];
+    float largest = logits[0];
+    for (int bin = 1; bin < bins_; ++bin) largest = std::max(largest, logits[bin]);
+    float total = 0;
+    float weighted = 0;
+    for (int bin = 0; bin < bins_; ++bin) {
+      const float weight = std::exp(logits[bin] - largest);
+      total += weight;
+      weighted += weight * (first_bin_ + bin);
+    }
+    return weighted / total;
+  }
+
+  Kind kind_;
+  float stride_, scale_x_y_, offset_, first_bin_;
+  int bins_;
+  bool squared_sizes_, root_score_, aligned_;
+  // Where each part starts in a row.
+  int classes_ = 0, centre_ = 0, size_ = 0, objectness_ = 0, distances_ = 0, alignment_ = 0;
+};
+
+// ---- From pixels to boxes
+
+inline float area(const Box& box) { return std::max(box[2] - box[0], 0.f) * std::max(box[3] - box[1], 0.f); }
+
+// Keeps the best boxes, up to `most`, and drops each that overlaps a better one of its class by more than `iou`.
+inline std::vector<Detection> suppress(std::vector<Detection> found, float iou, size_t most) {
+  std::stable_sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a.score > b.score; });
+  std::vector<Detection> kept;
+  for (const Detection& one : found) {
+    if (kept.size() == most) break;
+    const auto hides = [&](const Detection& better) {
+      const Box& a = one.box;
+      const Box& b = better.box;
+      const float shared = area({std::max(a[0], b[0]), std::max(a[1], b[1]), std::min(a[2], b[2]), std::min(a[3], b[3])});
+      return better.class_id == one.class_id && shared > iou * (area(a) + area(b) - shared);
+    };
+    if (std::none_of(kept.begin(), kept.end(), hides)) kept.push_back(one);
+  }
+  return kept;
+}
+
+// Call it from one thread at a time.
+class Detector {
+ public:
+  explicit Detector(const Path& folder) : export_(read_export(folder)), network_(folder) {
+    for (const Json& facts : export_.at("outputs")) heads_.emplace_back(facts);
+  }
+
+  // Returns the detections in BGR uint8 pixels, best first. `score` replaces the stored confidence thresholds.
+  std::vector<Detection> detect(const cv::Mat& image, std::optional<float> score = {}) {
+    return postprocess(run(prepare(image)), image.size(), score);
+  }
+
+  std::string label(int class_id) const { return export_.at("labels").at(class_id).get<std::string>(); }
+
+  // The three stages of `detect`.
+
+  Tensor prepare(const cv::Mat& image) const {
+    if (image.empty() || image.type() != CV_8UC3) fail("The image must have three channels of uint8, in BGR order.");
+    const Json& input = export_.at("input");
+    const cv::Rect placed = place(image.size());
+    cv::Mat canvas(input_size(), CV_8UC3, cv::Scalar::all(input.at("padding").get<int>()));
+    cv::resize(image, canvas(placed), placed.size(), 0, 0, interpolation(input.at("interpolation").get<std::string>()));
+    if (input.at("channels") == "grey") cv::cvtColor(canvas, canvas, cv::COLOR_BGR2GRAY);
+    std::vector<cv::Mat> planes;
+    cv::split(canvas, planes);
+    if (input.at("channels") == "rgb") std::swap(planes[0], planes[2]);
+    const int batch = input.at("batch").get<int>();
+    Tensor tensor = Tensor::filled({batch, canvas.channels(), canvas.rows, canvas.cols}, 0);
+    for (size_t slot = 0; slot < batch * planes.size(); ++slot) {
+      const size_t plane = slot % planes.size();
+      const double scale = input.at("scale").at(plane).get<double>();
+      const double mean = input.at("mean").at(plane).get<double>();
+      cv::Mat target(canvas.size(), CV_32F, &tensor.values[slot * canvas.total()]);
+      planes[plane].convertTo(target, CV_32F, scale, -mean * scale);
+    }
+    return tensor;
+  }
+
+  Outputs run(Tensor input) { return network_.run(std::move(input)); }
+
+  std::vector<Detection> postprocess(const Outputs& outputs, cv::Size size, std::optional<float> score = {}) const {
+    const cv::Rect placed = place(size);
+    const std::array<float, 2> corner{static_cast<float>(placed.x), static_cast<float>(placed.y)};
+    const std::array<float, 2> on_input{static_cast<float>(placed.width), static_cast<float>(placed.height)};
+    const std::array<float, 2> on_image{static_cast<float>(size.width), static_cast<float>(size.height)};
+    const auto clip = [&](Detection& one) {
+      for (int side = 0; side < 4; ++side) {
+        one.box[side] = std::clamp(one.box[side], corner[side % 2], corner[side % 2] + on_input[side % 2]);
+      }
+    };
+    std::vector<Detection> found = candidates(outputs, thresholds(score));
+    if (export_.at("output_kind") != "boxes") {
+      if (export_.at("clip_before_nms").get<bool>()) std::for_each(found.begin(), found.end(), clip);
+      const Json& limits = export_.at("thresholds");
+      found = suppress(std::move(found), limits.at("nms").get<float>(), limits.at("max_boxes").get<size_t>());
+    }
+    std::vector<Detection> seen;
+    for (Detection& one : found) {
+      clip(one);
+      for (int side = 0; side < 4; ++side) {
+        one.box[side] = (one.box[side] - corner[side % 2]) * on_image[side % 2] / on_input[side % 2];
+      }
+      // A box that lies wholly in the padding has nothing left.
+      if (area(one.box) > 0) seen.push_back(one);
+    }
+    return seen;
+  }
+
+ private:
+  static Json read_export(const Path& folder) {
+    Json record = read_json(folder / "export.json");
+    if (record.value("target", "") != Network::kTarget) {
+      fail(folder.string(), " is no export to ", Network::kTarget, ", which this program was built for. Build its own.");
+    }
+    return record;
+  }
+
+  static int interpolation(const std::string& name) {
+    if (name == "nearest") return cv::INTER_NEAREST;
+    if (name == "linear") return cv::INTER_LINEAR;
+    if (name == "cubic") return cv::INTER_CUBIC;
+    if (name == "area") return cv::INTER_AREA;
+    if (name == "lanczos") return cv::INTER_LANCZOS4;
+    fail("export.json names an unknown interpolation, ", name, ". Copy it again.");
+  }
+
+  // Returns an output that has this many axes, and the size `width` along `axis`.
+  static const Tensor& output(const Outputs& outputs, const std::string& name, size_t axes, int axis, int64_t width) {
+    const auto found = outputs.find(name);
+    if (found == outputs.end() || found->second.shape.size() != axes || found->second.shape[axis] != width) {
+      fail("The model has no output ", name, " like the one that export.json describes. Copy both again.");
+    }
+    return found->second;
+  }
+
+  cv::Size input_size() const {
+    return {export_.at("input").at("width").get<int>(), export_.at("input").at("height").get<int>()};
+  }
+
+  // Returns where an image of this size lies on the input.
+  cv::Rect place(cv::Size image) const {
+    const cv::Size full = input_size();
+    const Json& resize = export_.at("input").at("resize");
+    if (resize == "stretch") return {{0, 0}, full};
+    const double scale = std::min(1.0 * full.width / image.width, 1.0 * full.height / image.height);
+    // lrint rounds a half to the even side, as the reference does.
+    const cv::Size size(std::max<int>(1, std::lrint(image.width * scale)),
+                        std::max<int>(1, std::lrint(image.height * scale)));
+    if (resize == "top-left") return {{0, 0}, size};
+    return {{(full.width - size.width) / 2, (full.height - size.height) / 2}, size};
+  }
+
+  // Returns the score that each class must exceed.
+  std::vector<float> thresholds(std::optional<float> score) const {
+    const Json& stored = export_.at("thresholds");
+    if (!score && stored.contains("class_scores")) return stored.at("class_scores").get<std::vector<float>>();
+    return std::vector<float>(export_.at("labels").size(), score.value_or(stored.at("score").get<float>()));
+  }
+
+  // Returns the boxes above their thresholds, in the input's pixels.
+  std::vector<Detection> candidates(const Outputs& outputs, const std::vector<float>& thresholds) const {
+    const int classes = static_cast<int>(thresholds.size());
+    if (!classes || classes != heads_.at(0).class_count) fail("export.json has the wrong number of classes. Copy it again.");
+    const bool multilabel = export_.at("multilabel").get<bool>();
+    const float lowest = *std::min_element(thresholds.begin(), thresholds.end());
+    std::vector<Detection> found;
+    // A score rises with its rank, so only each row's best class is scored at first.
+    const auto add_row = [&](Row ranks, const auto& score_of, const auto& box_of) {
+      int best = 0;
+      float best_rank = ranks[0];
+      for (int class_id = 1; class_id < classes; ++class_id) {
+        if (ranks[class_id] > best_rank) best_rank = ranks[best = class_id];
+      }
+      if (!(score_of(best) > lowest)) return;
+      const Box box = box_of();
+      for (int class_id = multilabel ? 0 : best; class_id < (multilabel ? classes : best + 1); ++class_id) {
+        const float score = score_of(class_id);
+        if (score > thresholds[class_id]) found.push_back({box, score, class_id});
+      }
+    };
+
+    if (export_.at("output_kind") == "heads") {
+      for (const Head& head : heads_) {
+        const Tensor& raw = output(outputs, head.name, 4, 1, head.anchors.size() * head.row_width);
+        const int64_t columns = raw.shape[3];
+        const int64_t cells = raw.shape[2] * columns;
+        for (size_t slot = 0; slot < head.anchors.size(); ++slot) {
+          for (int64_t cell = 0; cell < cells; ++cell) {
+            const Row row{&raw.values[slot * head.row_width * cells + cell], cells};
+            add_row(
+                head.class_logits(row), [&](int class_id) { return head.score(row, class_id); },
+                [&] { return head.box(row, {cell % columns, cell / columns}, head.anchors[slot]); });
+          }
+        }
+      }
+      return found;
+    }
+    const Tensor& boxes = output(outputs, "boxes", 3, 2, 4);
+    const int64_t rows = boxes.shape[1];
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* corners = &boxes.values[4 * row];
+      const Box box{corners[0], corners[1], corners[2], corners[3]};
+      if (export_.at("output_kind") == "decoded") {
+        const Row scores{&output(outputs, "scores", 3, 2, classes).values.at(row * classes), 1};
+        add_row(scores, [&](int class_id) { return scores[class_id]; }, [&] { return box; });
+      } else {
+        const int class_id = static_cast<int>(output(outputs, "class_ids", 2, 1, rows).values[row]);
+        const float score = output(outputs, "scores", 2, 1, rows).values[row];
+        if (class_id >= 0 && score > thresholds.at(class_id)) found.push_back({box, score, class_id});
+      }
+    }
+    return found;
+  }
+
+  Json export_;
+  Network network_;
+  std::vector<Head> heads_;
+};
+
+// Returns one file's detections, or its error, as `yolotiny predict` prints them.
+inline Json result_line(Detector& detector, const std::string& path, std::optional<float> score = {}) {
+  const auto rounded = [](double value, double steps) { return std::round(value * steps) / steps; };
+  Json line{{"source", path}, {"width", nullptr}, {"height", nullptr}, {"detections", Json::array()}};
+  cv::Mat image;
+  try {
+    image = read_image(path);
+  } catch (const std::exception& error) {
+    line["error"] = error.what();
+    return line;
+  }
+  line["width"] = image.cols;
+  line["height"] = image.rows;
+  for (const Detection& one : detector.detect(image, score)) {
+    Json box;
+    for (const float side : one.box) box.push_back(rounded(side, 100));
+    line["detections"].push_back(
+        {{"label", detector.label(one.class_id)}, {"class_id", one.class_id}, {"score", rounded(one.score, 1e5)}, {"box", box}});
+  }
+  return line;
+}
+
+// ---- The self-test. Each stage is tested alone, so that a failure names the one at fault.
+
+class SelfTest {
+ public:
+  SelfTest(const Path& folder, const Json& expected, Detector& detector)
+      : folder_(folder), expected_(expected), detector_(detector) {}
+
+  void check_decoding() const {
+    for (const Json& image : expected_.at("images")) {
+      cv::Mat rgb;
+      cv::cvtColor(read(image), rgb, cv::COLOR_BGR2RGB);
+      const Tensor pixels{{rgb.rows, rgb.cols, 3}, std::vector<float>(rgb.datastart, rgb.dataend)};
+      require_close(pixels, image.at("pixels"), file(image), "Look at the file, the colour order and the EXIF orientation.");
+    }
+  }
+
+  void check_preprocessing() const {
+    for (const Json& image : expected_.at("images")) {
+      require_close(detector_.prepare(read(image)), image.at("input"), "the input for " + file(image),
+                    "Look at the channel order, the resize, the padding, the mean and the scale.");
+    }
+  }
+
+  void check_postprocessing() const {
+    const Json& test = expected_.at("postprocessing");
+    Outputs outputs;
+    for (const auto& [name, given] : test.at("outputs").items()) {
+      Tensor& tensor = outputs[name] = Tensor::filled(given.at("shape").get<Shape>(), given.at("fill").get<float>());
+      for (size_t entry = 0; entry < given.at("places").size(); ++entry) {
+        tensor.values.at(given.at("places").at(entry).get<size_t>()) = given.at("values").at(entry).get<float>();
+      }
+    }
+    const auto found = detector_.postprocess(outputs, {test.at("width").get<int>(), test.at("height").get<int>()});
+    const Json& wanted = test.at("detections");
+    const size_t missing = count_missing(wanted, found, test.at("tolerance"));
+    if (missing || found.size() != wanted.size()) {
+      fail("given outputs that hold ", wanted.size(), " boxes, it finds ", found.size(), " and misses ", missing,
+           ". Look at the anchors, the thresholds, NMS, and the way back to the image's pixels.");
+    }
+  }
+
+  // Returns the verdict's words.
+  std::string check_network() const {
+    const char* advice = "The weights are damaged, or the runtime computes in a lower precision.";
+    const Outputs outputs = detector_.run(sample());
+    for (const auto& [name, values] : expected_.at("outputs").items()) {
+      require_close(outputs.at(name), values, name + " for sample.npy", advice);
+    }
+    for (const auto& [name, checksum] : expected_.at("crc32").items()) {
+      if (crc32(read_bytes(folder_ / name)) != checksum.get<uint32_t>()) {
+        fail(name, " has changed since the export. Copy it again, or take it out of `crc32`.");
+      }
+    }
+    size_t wanted = 0;
+    size_t missing = 0;
+    for (const Json& image : expected_.at("images")) {
+      const auto found = detector_.detect(read(image), image.at("score").get<float>());
+      wanted += image.at("detections").size();
+      missing += count_missing(image.at("detections"), found, expected_.at("tolerance"));
+    }
+    if (missing > expected_.at("share_missing").get<double>() * wanted) {
+      fail(missing, " of the ", wanted, " boxes in the images are not found. ", advice);
+    }
+    if (!wanted) return "every stage is right, but boxes from images were skipped: the model finds none in these";
+    return "every stage is right, and " + std::to_string(wanted - missing) + " of the reference's " +
+           std::to_string(wanted) + " boxes are found";
+  }
+
+  double milliseconds_per_image() const {
+    const auto start = std::chrono::steady_clock::now();
+    for (const Json& image : expected_.at("images")) detector_.detect(read(image));
+    const std::chrono::duration<double, std::milli> spent = std::chrono::steady_clock::now() - start;
+    return spent.count() / expected_.at("images").size();
+  }
+
+ private:
+  static std::string file(const Json& image) { return image.at("file").get<std::string>(); }
+
+  cv::Mat read(const Json& image) const { return read_image(folder_ / file(image)); }
+
+  // A .npy file ends in its values.
+  Tensor sample() const {
+    Tensor tensor = Tensor::filled(expected_.at("images").at(0).at("input").at("shape").get<Shape>(), 0);
+    const std::vector<uint8_t> bytes = read_bytes(folder_ / "sample.npy");
+    const size_t size = tensor.values.size() * sizeof(float);
+    if (bytes.size() < size) fail("sample.npy is cut short. Copy it again.");
+    std::memcpy(tensor.values.data(), &bytes[bytes.size() - size], size);
+    return tensor;
+  }
+
+  static uint32_t crc32(const std::vector<uint8_t>& bytes) {
+    uint32_t sum = 0xFFFFFFFF;
+    for (const uint8_t byte : bytes) {
+      sum ^= byte;
+      for (int bit = 0; bit < 8; ++bit) sum = (sum >> 1) ^ ((sum & 1) * 0xEDB88320);
+    }
+    return ~sum;
+  }
+
+  // Compares every `step`th value of a tensor with the reference's, by their root mean square difference.
+  static void require_close(const Tensor& tensor, const Json& expected, const std::string& subject, const char* advice) {
+    if (tensor.shape != expected.at("shape").get<Shape>()) {
+      fail(subject, " has shape ", Json(tensor.shape), ", not ", expected.at("shape"), ". ", advice);
+    }
+    const auto values = expected.at("values").get<std::vector<double>>();
+    const size_t step = expected.at("step").get<size_t>();
+    double squares = 0;
+    for (size_t place = 0; place < values.size(); ++place) {
+      squares += std::pow(tensor.values.at(place * step) - values[place], 2);
+    }
+    const double error = std::sqrt(squares / values.size());
+    const double allowed = expected.at("tolerance").get<double>();
+    if (!(error <= allowed)) {
+      fail(std::setprecision(3), subject, " is off by ", error, ", where ", allowed, " is allowed. ", advice);
+    }
+  }
+
+  // Counts the wanted detections that have no like one among those found.
+  static size_t count_missing(const Json& wanted, const std::vector<Detection>& found, const Json& tolerance) {
+    return std::count_if(wanted.begin(), wanted.end(), [&](const Json& one) {
+      const Box box = one.at("box").get<Box>();
+      const float score = one.at("score").get<float>();
+      const float longer_side = std::max(box[2] - box[0], box[3] - box[1]);
+      const float reach = tolerance.at("pixels").get<float>() + tolerance.at("share_of_size").get<float>() * longer_side;
+      const auto is_near = [&](float side, float other) { return std::abs(side - other) <= reach; };
+      return std::none_of(found.begin(), found.end(), [&](const Detection& other) {
+        return one.at("class_id") == other.class_id &&
+               std::abs(score - other.score) <= tolerance.at("share_of_score").get<float>() * score &&
+               std::equal(box.begin(), box.end(), other.box.begin(), is_near);
+      });
+    });
+  }
+
+  Path folder_;
+  const Json& expected_;
+  Detector& detector_;
+};
+
+// Tests this device against the folder's check/. Prints the verdict and the time per image, and says if it passed.
+inline bool self_test(const Path& folder, std::ostream& out) {
+  const char* stage = "reading check/expected.json";
+  Json expected;
+  std::optional<Detector> detector;
+  bool passed = false;
+  try {
+    expected = read_json(folder / "check" / "expected.json");
+    stage = "the network";
+    const SelfTest test(folder, expected, detector.emplace(folder));
+    stage = "decoding the image";
+    test.check_decoding();
+    stage = "preprocessing";
+    test.check_preprocessing();
+    stage = "post-processing";
+    test.check_postprocessing();
+    stage = "the network";
+    const std::string verdict = test.check_network();
+    out << "pass: " << verdict << "\n";
+    passed = true;
+  } catch (const std::exception& error) {
+    out << "fail in " << stage << ": " << error.what() << "\n";
+  }
+  if (!detector) return false;
+  try {
+    const double milliseconds = SelfTest(folder, expected, *detector).milliseconds_per_image();
+    out << std::round(milliseconds * 10) / 10 << " ms per image, from file to boxes\n";
+  } catch (const std::exception&) {
+    // After some failures there is nothing to time.
+  }
+  return passed;
+}
+
+}  // namespace yolotiny

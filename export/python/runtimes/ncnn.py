@@ -1,0 +1,19 @@
+import numpy as np
+
+
+def load_model(folder, export):
+    """Return a function from the input tensor to the outputs, by name."""
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+    net.opt.use_bf16_storage = False
+    if net.load_param(str(folder / "model.param")) or net.load_model(str(folder / "model.bin")):
+        raise OSError("model.param or model.bin is missing or damaged")
+
+    def run(tensor):
+        with net.create_extractor() as extractor:
+            extractor.input("image", ncnn.Mat(tensor[0]).clone())
+            return {name: np.array(extractor.extract(name)[1])[None] for name in net.output_names()}
+
+    return run

@@ -1,0 +1,23 @@
+import numpy as np
+
+
+def load_model(folder, export):
+    """Return a function from the input tensor to the outputs, by name."""
+    import platform
+
+    from paddlelite import lite
+
+    is_arm = platform.machine().lower().startswith(("arm", "aarch"))
+    config = lite.MobileConfig()
+    config.set_model_from_file(str(folder / ("model.arm.nb" if is_arm else "model.x86.nb")))
+    predictor = lite.create_paddle_predictor(config)
+
+    def run(tensor):
+        # Lists, because under NumPy 2 Paddle Lite copies arrays wrongly.
+        predictor.get_input(0).resize(tensor.shape)
+        predictor.get_input(0).set_float_data(tensor.ravel().tolist())
+        predictor.run()
+        outputs = {head["name"]: predictor.get_output(place) for place, head in enumerate(export["outputs"])}
+        return {name: np.array(one.float_data(), np.float32).reshape(one.shape()) for name, one in outputs.items()}
+
+    return run

@@ -1,0 +1,147 @@
+"""Write `check/` for a model file that has passed its checks. This runs in a child process, with the file's runtime."""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from yolotiny.backends.model_files import Named, open_model_file
+from yolotiny.bundle.reference import difference
+from yolotiny.bundle.variants import NumberFormat
+from yolotiny.exporting.targets.description import CHECK_FOLDER, input_steps
+from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
+from yolotiny.model.numpy_ops import forward
+from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.file_engine import ExportReader, Feed, FileEngine, boxes_of_heads
+from yolotiny.predicting.pipeline import RawResult
+from yolotiny.support.images import LoadedImage, load_image
+from yolotiny.verifying.self_test.expectations import BoxTolerance, Expectations, ExpectedBox, ImageCase, SampledArray
+from yolotiny.verifying.self_test.images import write_images
+from yolotiny.verifying.self_test.made_up_outputs import postprocessing_case
+
+# In pixel levels, as a root mean square. Arm's resize differs from x86's by about 0.5.
+_PIXEL_TOLERANCE = 1.5
+_BOXES_IN_FLOAT = BoxTolerance(pixels=1.5, share_of_size=0.05, share_of_score=0.2)
+_BOXES_IN_INT8 = BoxTolerance(pixels=3, share_of_size=0.2, share_of_score=0.5)
+_SHARE_MISSING = 0.1
+# Two devices round independently, so in a lower precision they differ by about root 2 times the error of each.
+_OWN_ERROR_MARGIN = 1.5
+_FEWEST_BOXES = 5
+_MOST_BOXES = 20
+# NMS leaves enough boxes of this many candidates.
+_CANDIDATES = 200
+_TRIALS = 4
+_TEXT_SUFFIXES = (".param", ".xml")
+
+
+@dataclass(frozen=True)
+class SelfTestSource:
+    """What a self-test is made from."""
+
+    target: Target
+    request: ExportRequest
+    # The user's own, if they gave any.
+    images: Sequence[Path]
+    # The contents of `sample.npy` and `expected.npz`.
+    sample: np.ndarray
+    outputs: Named
+
+
+class _Writer:
+    def __init__(self, runtime: Runtime, path: Path, source: SelfTestSource) -> None:
+        self.source = source
+        self.request = request = source.request
+        self.layout = source.target.layout
+        self.settings = request.model.settings
+        self.fed = input_steps(source.target, request)
+        self.feed = Feed(runtime, open_model_file(runtime, path), self.layout, request.batch)
+        self.run_reference = partial(forward, request.model.network, request.model.weights)
+        self.tolerance = _BOXES_IN_INT8 if request.number_format is NumberFormat.INT8 else _BOXES_IN_FLOAT
+
+    def _best_boxes(self, reference: RawResult) -> Detections:
+        """Return the reference's best detections, from below the stored thresholds if too few pass those."""
+        shipped = reference.detections(self.settings)
+        # A graph that ends in NMS has its threshold built in.
+        if len(shipped) >= _FEWEST_BOXES or self.request.outputs is Outputs.BOXES:
+            return shipped[:_MOST_BOXES]
+        scores = np.sort(boxes_of_heads(reference.heads, self.settings, -math.inf)[1])
+        lowered = self.settings.with_thresholds(float(scores[-_CANDIDATES:][0]), None, None)
+        return reference.detections(lowered)[:_FEWEST_BOXES]
+
+    def _as_on_other_devices(self, pixels: np.ndarray) -> Iterator[LoadedImage]:
+        """Yield an image as it is, and then resized with half of its values one level off."""
+        yield LoadedImage.of(pixels)
+        canvas, at = self.fed.fit(pixels)
+        resized = canvas[at.top : at.top + at.height, at.left : at.left + at.width]
+        random = np.random.RandomState(0)
+        for trial in range(_TRIALS):
+            shifted = resized + (-1) ** trial * random.randint(0, 2, resized.shape)
+            yield LoadedImage(shifted.clip(0, 255).astype(np.uint8), pixels.shape[1], pixels.shape[0])
+
+    def _steady(self, boxes: Detections, pixels: np.ndarray, score: float) -> Detections:
+        """Keep the boxes that the file finds, with room to spare, however a device rounds while it resizes."""
+        settings = replace(self.settings.with_thresholds(score, None, None), preprocessing=self.fed)
+        engine = FileEngine(self.feed, settings, ExportReader(self.request.outputs, self.layout))
+        for image in self._as_on_other_devices(pixels):
+            boxes = boxes[self.tolerance.halved().finds(boxes, engine.detect(image, settings))]
+        return boxes
+
+    def _input_level(self) -> float:
+        """Return what one pixel level amounts to in the file's input."""
+        level = float(1 / self.fed.mean_and_divisor[1].min())
+        quantization_step = self.feed.file.input.scale
+        return max(level / quantization_step, 1) if quantization_step else level
+
+    def image_case(self, path: Path, reference: RawResult) -> ImageCase:
+        pixels = load_image(path)
+        best = self._best_boxes(reference)
+        score = float(f"{best.scores.min() / 2:.2g}") if len(best) else self.settings.lowest_score
+        tensor = self.feed.tensor(self.fed.to_input(self.fed.fit(pixels)[0][None]))
+        return ImageCase(
+            file=f"{CHECK_FOLDER}/{path.name}",
+            score=score,
+            detections=ExpectedBox.each_of(self._steady(best, pixels, score)),
+            pixels=SampledArray.of(pixels[..., ::-1], _PIXEL_TOLERANCE),
+            input=SampledArray.of(tensor, _PIXEL_TOLERANCE * self._input_level()),
+        )
+
+    def _own_errors(self) -> dict[str, float]:
+        """Return how far each head of a file in a lower precision is from the reference's, on the sample."""
+        port = self.feed.file.input
+        axes = (0, 3, 1, 2) if self.layout is Layout.NHWC else (0, 1, 2, 3)
+        image = (self.source.sample[:1].astype(np.float32) - port.zero_point) * (port.scale or 1)
+        heads = zip(self.settings.network.head_names, self.run_reference(image.transpose(axes)), strict=True)
+        errors = {name: self.source.outputs[name].transpose(axes) - head for name, head in heads}
+        return {name: math.sqrt(np.square(error).mean()) for name, error in errors.items()}
+
+    def network_outputs(self) -> dict[str, SampledArray]:
+        """Final boxes are left out: one that crosses the threshold would shift all the others."""
+        if self.request.outputs is Outputs.BOXES:
+            return {}
+        errors = {} if self.request.number_format is NumberFormat.FP32 else self._own_errors()
+        return {
+            name: SampledArray.of(output, max(difference(output, output)[1], _OWN_ERROR_MARGIN * errors.get(name, 0)))
+            for name, output in self.source.outputs.items()
+        }
+
+
+def write_self_test(runtime: Runtime, path: Path, source: SelfTestSource) -> None:
+    """Write `check/` beside the model file at `path`."""
+    folder = path.parent / CHECK_FOLDER
+    folder.mkdir()
+    writer = _Writer(runtime, path, source)
+    images = write_images(folder, source.images)
+    references = [RawResult.of(image, writer.settings.preprocessing, writer.run_reference) for image in images]
+    weights = (file for file in sorted(path.parent.glob("model.*")) if file.suffix not in _TEXT_SUFFIXES)
+    Expectations(
+        tolerance=writer.tolerance,
+        share_missing=_SHARE_MISSING,
+        images=list(map(writer.image_case, images, references)),
+        postprocessing=postprocessing_case(source.request, writer.layout, references[0].heads),
+        outputs=writer.network_outputs(),
+        crc32={file.name: zlib.crc32(file.read_bytes()) for file in weights},
+    ).write(folder / "expected.json")
