@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-ray test-paddle2 test-paddle-lite test-gpu test-extras test-install fuzz
+.PHONY: demo test lint test-ray test-paddle2 test-paddle-lite test-extras test-install fuzz
+.PHONY: test-runners test-arm test-windows test-gpu gpu-kit
 
 demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
@@ -10,6 +11,7 @@ demo: .venv/.cpu
 # Each of the two workers has one core, so NumPy's own threads would only spin against the other.
 # Tests start hundreds of processes, which must find compiled modules.
 test: .venv/.dev
+	@tests/platforms/install.sh vulkan || echo "Without a software Vulkan driver, the WebGPU tests are skipped."
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not ray_cluster" $(TESTS)
 
 test-ray: .venv/.dev
@@ -30,12 +32,30 @@ PYTHON_3_10 ?= python3.10
 test-paddle-lite: .venv-lite/.ready
 	.venv-lite/bin/python -m pytest tests/exporting/test_export.py -k paddle-lite
 
+# Other platforms. Each target installs what it needs into .venv-platforms, or names the system package that is missing.
+ON_PLATFORMS := $(BIN)/python -m tests.isolation $(BIN)/python -m pytest
+test-runners: .venv/.dev
+	tests/platforms/install.sh cpp ncnn web micro old arm ncnn-arm
+	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,cpp.py web.py small_runtimes.py)
+	$(ON_PLATFORMS) tests/platforms/test_arm.py -k cpp
+
+test-arm: .venv/.dev
+	tests/platforms/install.sh cpp arm ncnn-arm
+	$(ON_PLATFORMS) tests/platforms/test_arm.py
+
+test-windows: .venv/.dev
+	tests/platforms/install.sh windows
+	$(ON_PLATFORMS) tests/platforms/test_windows.py
+
+# With a kit from `make gpu-kit`, this takes the machine's own Python and needs no network.
 GPU_BIN ?= .venv-gpu/bin
+GPU_PYTHON ?= $(if $(wildcard build/gpu-kit),$(PYTHON),$(GPU_BIN)/python)
 test-gpu:
-	@nvidia-smi --list-gpus || { echo "make test-gpu needs an NVIDIA card, and nvidia-smi finds none."; exit 1; }
-	test -x $(GPU_BIN)/python || $(MAKE) .venv-gpu/.ready
-	$(GPU_BIN)/python -m pytest tests/gpu
-	$(GPU_BIN)/python benchmarks/gpu_speed.py
+	@command -v $(GPU_PYTHON) || $(MAKE) .venv-gpu/.ready || { echo "With no network, run make gpu-kit elsewhere first."; exit 1; }
+	$(GPU_PYTHON) -m tests.gpu.run
+
+gpu-kit:
+	$(PYTHON) -m tests.gpu.kit $(KIT_PYTHON_VERSION)
 
 # Resolves every extra for each platform, without installing it.
 test-extras: .venv/.dev
@@ -58,7 +78,7 @@ fuzz: .venv/.dev
 
 # Most of these packages' files are never imported, so compiling them all is time lost.
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,dali,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,dali,webgpu,dev]"
 	touch $@ .venv/.cpu
 
 .venv-paddle2/.ready: setup.cfg
@@ -66,13 +86,15 @@ fuzz: .venv/.dev
 	.venv-paddle2/bin/pip install --quiet --editable ".[gpu]" paddlepaddle-gpu==2.6.2 pytest hypothesis
 	touch $@
 
-
 .venv-lite/.ready: setup.cfg
 	$(PYTHON_3_10) -m venv .venv-lite
 	.venv-lite/bin/pip install --quiet --editable ".[cpu,edge]" pytest hypothesis
 	touch $@
 
+# The WebGPU plugin also goes with the CUDA build of ONNX Runtime, which its extra would overwrite.
+CUDA_EXTRAS := cuda,dali
 .venv-gpu/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --editable ".[cuda,dali]" pytest hypothesis httpx psutil
+	.venv-gpu/bin/pip install --quiet --editable ".[$(if $(shell command -v nvidia-smi),$(CUDA_EXTRAS),webgpu)]" pytest hypothesis httpx psutil
+	.venv-gpu/bin/pip install --quiet --no-deps onnxruntime-ep-webgpu
 	touch $@

@@ -1,4 +1,4 @@
-"""From JPEG file to boxes on a card, beside the usual script on ONNX Runtime: python benchmarks/gpu_speed.py
+"""From JPEG file to boxes on a GPU, beside the usual script on ONNX Runtime: python benchmarks/gpu_speed.py
 
 It uses the published weights and COCO's pictures where they are there. Otherwise it takes seeded weights, whose
 heads are set to find nothing, and the pictures in the repository.
@@ -20,6 +20,7 @@ from yolotiny.predicting.gpu_decoding import gpu_decoder
 from yolotiny.support.extras import require
 from yolotiny.support.gpus import describe_gpu
 from yolotiny.support.machine import describe
+from yolotiny.support.vulkan import vulkan_adapters
 
 sys.path.insert(0, str(ROOT))
 
@@ -28,6 +29,11 @@ from tests.helpers import IMAGES, darknet_bytes, random_arrays
 
 PICTURES = 480
 ROUNDS = 3
+PLANS = [
+    *(("onnxruntime", "cuda", precision) for precision in ("fp32", "tf32", "fp16")),
+    ("tensorrt", "cuda", "fp16"),
+    *(("onnxruntime", "webgpu", precision) for precision in ("fp32", "fp16")),
+]
 
 
 def weights_and_pictures(scratch):
@@ -43,8 +49,12 @@ def weights_and_pictures(scratch):
 
 def peers(bundle):
     runtime = require("onnxruntime")
-    for provider in (CUDA, TENSORRT):
-        session = runtime.InferenceSession(bundle / "model.onnx", providers=[provider, CUDA])
+    for provider in (CUDA, TENSORRT, "CPUExecutionProvider"):
+        if provider not in runtime.get_available_providers():
+            print(f"skipped: this ONNX Runtime has no {provider}")
+            continue
+        providers = [provider, CUDA] if provider == TENSORRT else [provider]
+        session = runtime.InferenceSession(bundle / "model.onnx", providers=providers)
         if session.get_providers()[0] != provider:
             print(f"skipped: {provider} did not start")
             continue
@@ -53,14 +63,13 @@ def peers(bundle):
 
 
 def ours(bundle):
-    for backend, precision in [
-        ("onnxruntime", "fp32"),
-        ("onnxruntime", "tf32"),
-        ("onnxruntime", "fp16"),
-        ("tensorrt", "fp16"),
-    ]:
+    has_vulkan_gpu = any(not adapter.is_software for adapter in vulkan_adapters())
+    for backend, device, precision in PLANS:
+        if device == "webgpu" and not has_vulkan_gpu:
+            print("skipped: Vulkan has no GPU, and a software driver's speed means nothing")
+            continue
         try:
-            predictor = yolotiny.Predictor(bundle, backend, "cuda", precision)
+            predictor = yolotiny.Predictor(bundle, backend, device, precision)
         except yolotiny.YolotinyError as error:
             print(f"skipped: {error}")
             continue
@@ -69,10 +78,10 @@ def ours(bundle):
             with mock.patch("yolotiny.predicting.engine.gpu_decoder", return_value=None):
                 return predictor.batch(paths, SCORE)
 
-        name = f"{backend} {precision}"
+        name = f"{backend} {device} {precision}"
         yield f"{name}, one at a time", lambda paths, predictor=predictor: [predictor(path, SCORE) for path in paths]
         yield f"{name}, `stream`", decoded_on_cpu
-        if gpu_decoder(0):
+        if device == "cuda" and gpu_decoder(0):
             yield f"{name}, `stream` with `[dali]`", lambda paths, predictor=predictor: predictor.batch(paths, SCORE)
 
 
@@ -89,7 +98,7 @@ def main(scratch):
     own = dict(ours(scratch / "bundle"))
     runners = dict(peers(scratch / "bundle")) | own
     rates = np.median([[rate(run, paths) for run in runners.values()] for _ in range(ROUNDS)], 0)
-    print(describe_gpu(0), describe(), weights.name, sep="; ")
+    print(describe_gpu(0), *vulkan_adapters()[:1], describe(), weights.name, sep="; ")
     rows = [(name, f"{one:.0f}", f"{one / rates[0]:.1f}") for name, one in zip(runners, rates, strict=True)]
     print_table(("", "Images/s", "Against the first"), rows)
 

@@ -1,6 +1,7 @@
 """Run a scenario in a network namespace with no route out, since Ray and Paddle's launcher listen and probe."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -45,3 +46,12 @@ def isolated(*arguments, cwd=ROOT):
     child = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment, cwd=cwd)
     assert child.returncode == 0, child.stdout[-3000:] + child.stderr[-6000:]
     return child.stdout
+
+
+def is_isolated():
+    return {name for _, name in socket.if_nameindex()} >= {"outer", "peer"}
+
+
+if __name__ == "__main__":
+    # python -m tests.isolation COMMAND...
+    os.execvp(PREFIX[0], [*PREFIX, *sys.argv[1:]])

@@ -1,6 +1,7 @@
 """Resolve every extra for each platform from wheels alone, and check that none mixes CUDA versions."""
 
 import configparser
+import itertools
 import os
 import re
 import subprocess
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PLATFORMS = ("x86_64-manylinux_2_35", "aarch64-manylinux_2_35", "x86_64-pc-windows-msvc", "aarch64-apple-darwin")
-PYTHON = "3.12"
+PYTHONS = ("3.10", "3.12")
 
 
 def cuda_majors(pins):
@@ -24,9 +25,9 @@ def cuda_majors(pins):
     return sorted(majors)
 
 
-def resolve(requirements, platform):
+def resolve(requirements, platform, python):
     command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--only-binary", ":all:"]
-    command += ["--python-platform", platform, "--python-version", PYTHON]
+    command += ["--python-platform", platform, "--python-version", python]
     environment = {**os.environ, "MACOSX_DEPLOYMENT_TARGET": "15.0"}
     child = subprocess.run(command, input=requirements, capture_output=True, text=True, env=environment)
     if child.returncode:
@@ -41,11 +42,11 @@ def main():
     extras = {name: text for name, text in config["options.extras_require"].items() if name != "dev"}
     extras["cuda,dali"] = extras["cuda"] + extras["dali"]
     base = config["options"]["install_requires"]
-    jobs = [(name, platform) for name in extras for platform in PLATFORMS]
+    jobs = list(itertools.product(extras, PLATFORMS, PYTHONS))
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda job: resolve(base + extras[job[0]], job[1]), jobs))
-    for (name, platform), (passed, detail) in zip(jobs, results, strict=True):
-        print("pass" if passed else "FAIL", f"[{name}]", platform, detail)
+        results = list(pool.map(lambda job: resolve(base + extras[job[0]], *job[1:]), jobs))
+    for (name, *where), (passed, detail) in zip(jobs, results, strict=True):
+        print("pass" if passed else "FAIL", f"[{name}]", *where, detail)
     return 0 if all(passed for passed, _ in results) else 1
 
 

@@ -11,6 +11,7 @@ from tests.helpers import DATA, IMAGES
 from yolotiny import Predictor, YolotinyError
 from yolotiny.backends.cuda_backend import CUDA, TENSORRT
 from yolotiny.support.extras import require
+from yolotiny.support.gpus import NvidiaGpu
 from yolotiny.support.images import load_image
 from yolotiny.support.paddle_runtime import require_gpu
 
@@ -115,6 +116,14 @@ def test_paddle_turns_tf32_off_before_it_touches_a_card(bundle, sessions):
 def test_a_provider_that_does_not_start_is_an_error(bundle, sessions):
     with pytest.raises(YolotinyError, match=r"cuda:2 .* is not usable with onnxruntime 1\.\d+.*yolotiny\[cuda\]"):
         Predictor(bundle, device="cuda:2")
+
+
+def test_a_gpu_too_old_for_cuda_13_is_told_the_last_build_that_serves_it(bundle, sessions, monkeypatch):
+    monkeypatch.setattr("yolotiny.backends.cuda_backend.nvidia_gpu", lambda _: NvidiaGpu("GTX 1080", 6.1, "580"))
+    with pytest.raises(YolotinyError, match=r"(?s)capability 7\.5.*<1\.27.*--device webgpu"):
+        Predictor(bundle, device="cuda:2")
+    with pytest.raises(YolotinyError, match="tensorrt<11"):
+        Predictor(bundle, "tensorrt", "cuda:2")
 
 
 def test_the_fp16_model_is_valid_and_close(bundle, sessions):

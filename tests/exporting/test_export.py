@@ -163,7 +163,7 @@ def test_a_wrong_writer_or_script_leaves_nothing(shapes, tmp_path, monkeypatch):
         with pytest.raises(yolotiny.YolotinyError, match="off the reference"):
             yolotiny.export_model(shapes, "ncnn", tmp_path / "e")
     monkeypatch.setattr("yolotiny.exporting.targets.description.tidy", lambda value: float(value) + 9)
-    with pytest.raises(yolotiny.YolotinyError, match=r"run\.py: \d+ boxes differ"):
+    with pytest.raises(yolotiny.YolotinyError, match=r"run\.py: --check: fail in preprocessing"):
         yolotiny.export_model(shapes, "ncnn", tmp_path / "e")
     assert not os.listdir(tmp_path)
 

@@ -1,4 +1,4 @@
-"""Everything that needs a card. `make test-gpu` runs it, and fails where there is none."""
+"""Everything that needs an NVIDIA GPU. `make test-gpu` runs it, with the WebGPU tests."""
 
 import os
 import shutil
@@ -20,13 +20,18 @@ from tests.helpers import (
     save_darknet,
 )
 from tests.training.test_dali import assert_decodes_as_opencv, assert_validation_tensors_agree, needs_codec, needs_dali
+from yolotiny.backends.cuda_backend import CUDA
 from yolotiny.errors import UnavailableError
 from yolotiny.predicting.gpu_decoding import GpuDecoder
-from yolotiny.support.extras import installed
+from yolotiny.support.extras import installed, require
 from yolotiny.support.files import packaged
 from yolotiny.support.gpus import has_gpu_driver
 
-pytestmark = pytest.mark.skipif(not has_gpu_driver(), reason="no NVIDIA card")
+pytestmark = pytest.mark.skipif(not has_gpu_driver(), reason="no NVIDIA GPU")
+needs_cuda = pytest.mark.skipif(
+    not (installed("onnxruntime") and CUDA in require("onnxruntime").get_available_providers()),
+    reason="ONNX Runtime's CUDA build is not installed: [cuda]",
+)
 
 
 def on_card(bundle, backend, precision="fp32"):
@@ -47,6 +52,7 @@ def shapes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt", "paddle"])
+@needs_cuda
 def test_fp32_gives_paddles_heads_and_boxes(shapes, backend):
     predictor = on_card(shapes, backend)
     assert_heads(predictor.raw, SHAPES / "expected-heads.npz")
@@ -57,12 +63,14 @@ def test_fp32_gives_paddles_heads_and_boxes(shapes, backend):
     ("backend", "precision"),
     [("onnxruntime", "tf32"), ("onnxruntime", "fp16"), ("tensorrt", "fp16"), ("paddle", "fp16")],
 )
+@needs_cuda
 def test_lower_precisions_keep_the_accuracy(shapes, backend, precision):
     on_card(shapes, backend, precision)
     result = yolotiny.evaluate(shapes, SHAPES / "instances.json", backend=backend, device="cuda", precision=precision)
     assert (result.ap, result.ap50) == pytest.approx((0.896, 1), abs=0.01)
 
 
+@needs_cuda
 def test_tf32_is_really_off_in_fp32_and_on_when_asked_for(tmp_path):
     yolotiny.freeze(save_darknet(tmp_path, packaged("yolov3-tiny.cfg").read_text()), tmp_path / "b", onnx_only=True)
     code = "import sys; from yolotiny.backends.selection import *; from yolotiny.bundle.bundle import open_bundle; "
@@ -75,6 +83,7 @@ def test_tf32_is_really_off_in_fp32_and_on_when_asked_for(tmp_path):
 
 
 @pytest.mark.parametrize("source", [EVERYTHING, NEWER_LAYERS, MOBILENET / "export"], ids=["older", "newer", "lifted"])
+@needs_cuda
 def test_every_kind_of_layer_verifies(tmp_path, source):
     yolotiny.freeze(
         save_darknet(tmp_path, source) if isinstance(source, str) else source, tmp_path / "b", onnx_only=True
@@ -83,6 +92,7 @@ def test_every_kind_of_layer_verifies(tmp_path, source):
     assert verdict.passed, verdict.to_markdown()
 
 
+@needs_cuda
 def test_auto_takes_the_card_and_batches_agree_with_single_pictures(shapes, monkeypatch):
     monkeypatch.setattr("yolotiny.predicting.engine.gpu_decoder", lambda _: None)
     predictor = yolotiny.Predictor(shapes)
@@ -92,11 +102,13 @@ def test_auto_takes_the_card_and_batches_agree_with_single_pictures(shapes, monk
     assert len(predictor(np.zeros((9, 9, 3), np.uint8), score=1)) == 0
 
 
+@needs_cuda
 def test_a_card_that_is_not_there_is_refused(shapes):
     with pytest.raises(yolotiny.YolotinyError, match=r"cuda:63 .* is not usable"):
         yolotiny.Predictor(shapes, device="cuda:63")
 
 
+@needs_cuda
 def test_optimize_gates_tf32_and_fp16(shapes, tmp_path):
     copy = shutil.copytree(shapes, tmp_path / "b")
     trials = yolotiny.optimize(copy, data=SHAPES / "instances.json", device="cuda")

@@ -97,7 +97,7 @@ install_arm() {
   for package in "$arm"/apt/archives/*.deb; do
     dpkg-deb -x "$package" "$arm/sysroot"
   done
-  wheels_for aarch64-manylinux_2_35 "$arm/site" edge
+  wheels_for aarch64-manylinux_2_35 "$arm/site" cpu,edge
   cp "$arm"/site/onnxruntime/capi/libonnxruntime.so.* "$arm/sysroot/usr/lib/libonnxruntime.so.1"
   # ONNX Runtime and LiteRT crash on the host's description of its processors. This is a Raspberry Pi 5's.
   for processor in 0 1; do

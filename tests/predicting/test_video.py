@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import av
 import pytest
@@ -76,6 +77,15 @@ def test_a_live_stream_drops_old_frames_and_reconnects(bundle, camera):
                 break
     assert sorted(found.labels) == after_the_break
     assert len(numbers) < 40
+
+
+@pytest.mark.parametrize("name", ["camera:7", "/dev/video7"])
+def test_a_camera_that_opens_but_gives_no_frame_is_refused_at_once(cli, bundle, monkeypatch, name):
+    """So does a Raspberry Pi's camera module."""
+    opening = mock.Mock(**{"return_value.read.return_value": (False, None)})
+    monkeypatch.setattr("cv2.VideoCapture", opening)
+    cli("predict", bundle, name).refused("gives no frame", "rpicam-vid")
+    assert [call.args[0] for call in opening.call_args_list] == [7]
 
 
 def test_ctrl_c_leaves_a_playable_file(bundle, camera, tmp_path):

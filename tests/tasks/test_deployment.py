@@ -81,6 +81,8 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_model(cli, bundle, 
     assert config.HasField("dynamic_batching")
     (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert (cuda.name, cuda.parameters["use_tf32"]) == ("cuda", "0")
+    # Triton overwrites this option of the accelerator's with its own, in which 1 is the heuristic.
+    assert config.parameters["cudnn_conv_algo_search"].string_value == "1"
     for entry, value in zip([*config.input, *config.output], [*graph.input, *graph.output], strict=True):
         tensor = value.type.tensor_type
         assert (entry.name, schema.DataType.Name(entry.data_type)) == (

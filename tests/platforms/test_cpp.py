@@ -1,0 +1,99 @@
+"""The C++ runner on this machine, under the address and undefined-behaviour sanitizers."""
+
+import shutil
+from functools import cache, partial
+
+import pytest
+from PIL import Image
+
+from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes, edited
+from tests.helpers import IMAGES, needs_real_data
+from tests.platforms.building import NATIVE, build_runner
+from tests.platforms.models import (
+    EVERY_MODEL,
+    MAIN_MODELS,
+    OTHER_ENDS,
+    assert_keeps_bccds_accuracy,
+    assert_same_boxes,
+    lines_of,
+    run,
+    succeeded,
+)
+
+SANITIZED = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+each_target = pytest.mark.parametrize("target", ["onnx", "ncnn"])
+
+
+@pytest.fixture(scope="module")
+def detect(export_of, tmp_path_factory):
+    """The sources are the same for every model, so one program serves all exports to a target."""
+
+    @cache
+    def program(target):
+        return build_runner(export_of("shapes", target), tmp_path_factory.mktemp("build"), NATIVE, flags=SANITIZED)
+
+    def call(target, *arguments):
+        child = run(program(target), *arguments, errors="replace")
+        assert "Sanitizer" not in child.stderr and "runtime error" not in child.stderr, child.stderr[:6000]
+        return child
+
+    return call
+
+
+@each_target
+@pytest.mark.parametrize("model", EVERY_MODEL)
+def test_every_kind_of_head_passes(detect, export_of, target, model):
+    assert_passes(detect(target, export_of(model, target), "--check"))
+
+
+@pytest.mark.parametrize("options", OTHER_ENDS, ids=lambda options: next(iter(options.values())))
+def test_other_outputs_and_precisions_pass(detect, export_of, options):
+    assert_passes(detect("onnx", export_of("class-scores", **options), "--check"))
+
+
+@each_target
+def test_each_fault_is_named(detect, export_of, tmp_path, target):
+    assert_names_each_stage(lambda folder: detect(target, folder, "--check"), export_of("shapes", target), tmp_path)
+
+
+@each_target
+@pytest.mark.parametrize("model", MAIN_MODELS)
+def test_the_worst_faults_are_named_for_each_model(detect, export_of, tmp_path, target, model):
+    assert_names_each_stage(lambda folder: detect(target, folder, "--check"), export_of(model, target), tmp_path, WORST)
+
+
+@each_target
+def test_its_lines_are_the_predictors_whatever_the_labels(detect, export_of, bundle_of, target):
+    child = succeeded(detect(target, export_of("odd-labels", target), "--score", 0.25, *IMAGES))
+    assert_same_boxes(lines_of(child), bundle_of("odd-labels"), score_gap=0.002, pixels=0.1)
+
+
+@needs_real_data
+@each_target
+def test_it_keeps_bccds_accuracy(detect, export_of, bundle_of, tmp_path, target):
+    assert_keeps_bccds_accuracy(partial(detect, target, export_of("bccd", target)), bundle_of("bccd"), tmp_path)
+
+
+def test_odd_and_bad_images(detect, export_of, tmp_path):
+    Image.new("L", (1, 1)).save(tmp_path / "dot.png")
+    Image.new("RGBA", (3000, 2)).save(tmp_path / "line.png")
+    (tmp_path / "empty.jpg").touch()
+    (tmp_path / "text.jpg").write_text("no image")
+    images = [tmp_path / name for name in ("dot.png", "line.png", "empty.jpg", "text.jpg", "none.jpg", ".")]
+    child = detect("onnx", export_of("class-scores"), *images)
+    assert (child.returncode, ["error" in line for line in lines_of(child)]) == (2, [False] * 2 + [True] * 4)
+
+
+def test_a_wrong_folder_or_flag_gets_one_message(detect, export_of, tmp_path):
+    copy = shutil.copytree(export_of("shapes"), tmp_path / "copy")
+    with edited(copy / "export.json") as record:
+        record["outputs"][0]["channels"]["classes"] = [900, 903]
+    for arguments, words in [
+        ((tmp_path, IMAGES[0]), "export.json is missing"),
+        ((export_of("shapes", "ncnn"), IMAGES[0]), "no export to onnx"),
+        ((copy, IMAGES[0]), "no output head0 like"),
+        ((copy, "--score", "high", IMAGES[0]), "usage"),
+        ((), "usage"),
+    ]:
+        child = detect("onnx", *arguments)
+        assert (child.returncode, words in child.stderr) == (2, True), child
