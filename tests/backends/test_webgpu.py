@@ -81,7 +81,7 @@ def test_an_anchor_free_model_matches_the_cpu_with_every_node_on_the_gpu(cli, tm
 @needs_real_data
 def test_yolo11_with_its_attention_matches_the_cpu(cli, tmp_path):
     yolotiny.freeze(REAL / "onnx/yolo11n.onnx", tmp_path / "b", onnx_only=True, size=320)
-    assert_same_as_on_the_cpu(cli, tmp_path / "b", [REAL / "darknet/photos/dog.jpg"])
+    assert_same_as_on_the_cpu(cli, tmp_path / "b", [REAL / "darknet/photos/dog-320.png"])
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_the_server_answers(windows):
         time.sleep(1)
         try:
             return httpx.post(
-                "http://127.0.0.1:8000/detect", content=IMAGES[0].read_bytes(), trust_env=False, timeout=60
+                "http://127.0.0.1:8000/predict", content=IMAGES[0].read_bytes(), trust_env=False, timeout=60
             )
         except httpx.ConnectError:
             assert server.poll() is None

@@ -46,7 +46,7 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], device: D
     checks = [run_check("byte sizes", sizes), run_check("values", values), Check("outputs", Status.SKIP, unproven)]
     checks += [Check(f"outputs {name}", Status.FAIL, f"{name} is required, but {unproven}") for name in required]
     if device.is_gpu:
-        checks.append(Check("device", Status.FAIL, f"no backend ran on cuda:{gpus[0]}"))
+        checks.append(Check("device", Status.FAIL, f"no backend ran on {device}"))
     return checks
 
 
