@@ -115,7 +115,7 @@ def test_optimize_and_bench_take_it(cli, shapes, tmp_path):
 def test_a_node_that_the_gpu_lacks_is_refused_and_not_left_to_the_cpu(shapes, tmp_path):
     copy = shutil.copytree(shapes, tmp_path / "b")
     model = onnx.load(copy / "model.onnx")
-    activation = next(node for node in model.graph.node if node.op_type == "LeakyRelu")
+    activation = next(node for node in model.graph.node if node.op_type.endswith("Relu"))
     activation.op_type = "Shrink"
     del activation.attribute[:]
     onnx.save(model, copy / "model.onnx")

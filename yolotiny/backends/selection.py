@@ -66,7 +66,8 @@ def _open_first(bundle: Bundle, backend: BackendName | None, wanted: Plan, threa
     plans = [replace(wanted, backend=name) for name in ([backend] if backend else _by_preference())]
     possible = [plan for plan in plans if obstacle(bundle, plan) is None]
     # With none possible, the obstacle to hear is that of a backend which has this number format and a file to run.
-    plans.sort(key=lambda plan: (plan.number_format not in plan.number_formats, not model_files(bundle, plan)))
+    plans.sort(key=lambda plan: not model_files(bundle, plan))
+    plans.sort(key=lambda plan: (plan.adapter is None, plan.number_format not in plan.number_formats))
     refusals = []
     for plan in possible or plans[:1]:
         try:

@@ -26,6 +26,7 @@ _NO_GPU = (
 )
 # A trimmed letterbox gives a few input sizes, and each has a session with its own copy of the weights.
 _MOST_SESSIONS = 8
+_FILTERS_AT_ONCE = 4
 # All sessions share one WebGPU device, which takes one call at a time.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -60,6 +61,26 @@ def _adapter() -> GpuAdapter:
     return adapters[0]
 
 
+def _ungroup_odd_convolutions(graph: onnx.GraphProto) -> None:
+    """Spell out the grouped convolutions that the plugin gets wrong, as plain ones with zeros between the groups.
+
+    Where a group has four filters or more, it computes four at once, even across the end of the group.
+    """
+    kernels = {tensor.name: tensor for tensor in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "Conv"):
+        groups = next((one for one in node.attribute if one.name == "group"), None)
+        if groups is None or groups.i == 1:
+            continue
+        kernel = onnx.numpy_helper.to_array(kernels[node.input[1]])
+        filters, channels = len(kernel) // groups.i, kernel.shape[1]
+        if filters < _FILTERS_AT_ONCE or filters % _FILTERS_AT_ONCE == 0:
+            continue
+        is_within_group = np.kron(np.eye(groups.i, dtype=bool), np.ones((filters, channels), bool))
+        plain = np.tile(kernel, (1, groups.i, 1, 1)) * is_within_group[..., None, None]
+        kernels[node.input[1]].CopyFrom(onnx.numpy_helper.from_array(plain, node.input[1]))
+        groups.i = 1
+
+
 class WebGpuBackend(Backend):
     """Runs every node of the network on the GPU, one image at a time, or refuses.
 
@@ -78,6 +99,7 @@ class WebGpuBackend(Backend):
     def _model(self, shape: Shape) -> bytes:
         model = onnx.load_from_string(self.options.model().read_bytes())
         model.graph.input[0].CopyFrom(declare(INPUT_NAME, shape))
+        _ungroup_odd_convolutions(model.graph)
         if self.options.number_format is NumberFormat.FP16:
             model = require("onnxruntime.transformers.float16").convert_float_to_float16(model, keep_io_types=True)
         return model.SerializeToString()

@@ -26,6 +26,18 @@ def _make_activations_unsigned(model: onnx.ModelProto) -> None:
     del model.graph.value_info[:]
 
 
+def _make_activations_signed(model: onnx.ModelProto) -> None:
+    """NNCF gives 255 unsigned levels to what is never negative. Cover the same range with the 127 positive ones."""
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in (node for node in model.graph.node if node.op_type == "QuantizeLinear"):
+        scale, zero_point = (stored[name] for name in node.input[1:])
+        if zero_point.data_type == onnx.TensorProto.UINT8:
+            step = np.array(onnx.numpy_helper.to_array(scale) * 255 / 127, np.float32)
+            scale.CopyFrom(onnx.numpy_helper.from_array(step, scale.name))
+            zero_point.CopyFrom(onnx.numpy_helper.from_array(np.zeros(step.shape, np.int8), zero_point.name))
+    del model.graph.value_info[:]
+
+
 def quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
     """Say whether a convolution's own result has a range for each channel, which ONNX Runtime cannot run."""
     results = {node.output[0] for node in model.graph.node if node.op_type == "Conv"}
@@ -66,7 +78,7 @@ def quantize(
         # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
         disable_bias_correction=True,
         activations_quantization_params=parameters.QuantizationParameters(
-            per_channel=False if per_tensor or symmetric else None, signedness_to_force=symmetric or None
+            per_channel=False if per_tensor or symmetric else None
         ),
     )
     logging.getLogger("nncf").setLevel(logging.ERROR)
@@ -79,6 +91,8 @@ def quantize(
             ignored_scope=nncf.IgnoredScope(names=list(in_float)),
             advanced_parameters=advanced,
         )
-    if not symmetric:
+    if symmetric:
+        _make_activations_signed(quantized)
+    else:
         _make_activations_unsigned(quantized)
     return quantized

@@ -16,8 +16,10 @@ from yolotiny.predicting.pipeline import Framing, fit_image
 from yolotiny.support.images import LoadedImage
 from yolotiny.verifying.self_test.expectations import BoxTolerance, ExpectedBox, PostprocessingCase, SparseArray
 
-# As a logit or as a score, this passes no threshold. As a class, it is none.
+# As a logit or as a score, this passes no threshold.
 _NOTHING = -200.0
+# Its box, its score and its class.
+_UNUSED_ROW = (0, 0, -1)
 _EXACT = BoxTolerance(pixels=0.05, share_of_size=0, share_of_score=0.001)
 # Wider than it is high, and of no usual size, so that a wrong padding or scale shows.
 _IMAGE_SIZE = (523, 389)
@@ -56,7 +58,8 @@ def _as_rows(found: ScoredBoxes, classes: int) -> Named:
 
 def _as_final_boxes(found: ScoredBoxes) -> Named:
     """Return outputs like those of a graph that ends in NMS, with one unused row."""
-    boxes, scores, class_ids = (np.insert(column, len(column), _NOTHING, 0)[None] for column in found)
+    columns = zip(found, _UNUSED_ROW, strict=True)
+    boxes, scores, class_ids = (np.insert(column, len(column), unused, 0)[None] for column, unused in columns)
     return {"boxes": boxes, "scores": scores, "class_ids": class_ids, "counts": np.array([len(found[1])])}
 
 
