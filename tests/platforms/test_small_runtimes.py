@@ -44,14 +44,15 @@ def micro(folder, *arguments):
 
 
 @pytest.mark.parametrize("model", ["mobilenet", "shapes", "picodet"])
-def test_int8_gives_right_boxes_in_tflite_micro(export_of, tmp_path, model):
+def test_int8_gives_right_boxes_in_tflite_micro(export_of, bundle_of, tmp_path, model):
     folder = export_of(model, "litert", **INT8)
     assert_passes(micro(folder, "--check"))
     (tmp_path / "lines.jsonl").write_text(succeeded(micro(folder, "--score", 0.005, *IMAGES)).stdout)
-    found, expected = (yolotiny.evaluate(one, INT8["data"]).ap50 for one in (tmp_path / "lines.jsonl", folder))
-    print(f"AP50 {found:.4f}, and LiteRT's {expected:.4f}")
-    assert found == pytest.approx(expected, abs=0.02)
-    assert found > 0.85
+    detectors = (tmp_path / "lines.jsonl", folder, bundle_of(model))
+    found, in_litert, in_fp32 = (yolotiny.evaluate(one, INT8["data"]).ap50 for one in detectors)
+    print(f"AP50 {found:.4f}, LiteRT's {in_litert:.4f}, and the bundle's {in_fp32:.4f}")
+    assert found == pytest.approx(in_litert, abs=0.02)
+    assert found > in_fp32 - 0.05
 
 
 @pytest.mark.parametrize("model", ["shapes", "picodet", "class-scores"])

@@ -16,6 +16,7 @@ from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Runtime
 from yolotiny.model.heads.anchors import Anchors
+from yolotiny.support.ascii_paths import ascii_source
 from yolotiny.support.extras import require
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.paddle_runtime import let_crashes_end_the_process, open_predictor, run_named
@@ -153,8 +154,9 @@ class _NcnnFile(ModelFile):
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
         net.opt.use_bf16_storage = False
         weights = path.with_suffix(".bin")
-        if net.load_param(str(path)) or net.load_model(str(weights)):
-            raise ValueError(f"it and {weights.name} do not load: one is missing, cut short or from another model")
+        with ascii_source(path, weights.suffix) as source:
+            if net.load_param(str(source)) or net.load_model(str(source.with_suffix(weights.suffix))):
+                raise ValueError(f"it and {weights.name} do not load: one is missing, cut short or from another model")
         text = path.read_text(errors="replace")
         sides = re.search(r"^Input\s.* 0=(\d+) 1=(\d+) 2=(\d+)", text, re.MULTILINE)
         shape = (1, *map(int, sides.groups()[::-1])) if sides else ()

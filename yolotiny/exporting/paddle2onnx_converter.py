@@ -40,14 +40,11 @@ def obstacle(folder: Path, network: Network) -> str | None:
 def convert_frozen(folder: Path, network: Network) -> onnx.ModelProto:
     """Convert the Paddle model in `folder`, in a child process."""
     out = folder / ONNX_MODEL
-    files = (
-        Path(__file__).with_name("paddle2onnx_child.py"),
-        folder / PADDLE_GRAPH,
-        folder / PADDLE_PARAMETERS,
-    )
-    command = [sys.executable, *map(str, (*files, out, OPSET))]
+    script = Path(__file__).with_name("paddle2onnx_child.py")
+    # It runs in the folder, since on Windows paddle2onnx cannot open a path that is not ASCII.
+    command = [sys.executable, str(script), PADDLE_GRAPH, PADDLE_PARAMETERS, ONNX_MODEL, str(OPSET)]
     try:
-        child = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT_SECONDS, check=False)
+        child = subprocess.run(command, cwd=folder, capture_output=True, timeout=_TIME_LIMIT_SECONDS, check=False)
         if child.returncode or not out.is_file() or not out.stat().st_size:
             output = (child.stdout + child.stderr).decode(errors="replace").strip().splitlines()
             if output and output[-1].startswith("OSError"):

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 
 
@@ -8,7 +10,12 @@ def load_model(folder, export):
     net = ncnn.Net()
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     net.opt.use_bf16_storage = False
-    if net.load_param(str(folder / "model.param")) or net.load_model(str(folder / "model.bin")):
+    # From within the folder, since on Windows ncnn cannot open a path that is not ASCII.
+    before = os.getcwd()
+    os.chdir(folder)
+    failed = net.load_param("model.param") or net.load_model("model.bin")
+    os.chdir(before)
+    if failed:
         raise OSError("model.param or model.bin is missing or damaged")
 
     def run(tensor):
