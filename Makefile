@@ -36,7 +36,7 @@ test-paddle-lite: .venv-lite/.ready
 ON_PLATFORMS := $(BIN)/python -m tests.isolation $(BIN)/python -m pytest
 test-runners: .venv/.dev
 	tests/platforms/install.sh cpp ncnn web micro old arm ncnn-arm
-	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,cpp.py web.py small_runtimes.py)
+	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,python.py cpp.py web.py small_runtimes.py)
 	$(ON_PLATFORMS) tests/platforms/test_arm.py -k cpp
 
 test-arm: .venv/.dev

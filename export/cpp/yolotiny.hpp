@@ -113,7 +113,8 @@ class Network {
 
   // ncnn pads each channel, so values are copied one channel at a time.
   Outputs run(Tensor input) {
-    ncnn::Mat image(static_cast<int>(input.shape[3]), static_cast<int>(input.shape[2]), static_cast<int>(input.shape[1]));
+    const auto side = [&](int axis) { return static_cast<int>(input.shape[axis]); };
+    ncnn::Mat image(side(3), side(2), side(1));
     const size_t area = input.shape[2] * input.shape[3];
     for (int plane = 0; plane < image.c; ++plane) {
       std::copy_n(&input.values[plane * area], area, static_cast<float*>(image.channel(plane)));
@@ -332,7 +333,8 @@ inline std::vector<Detection> suppress(std::vector<Detection> found, float iou, 
     const auto hides = [&](const Detection& better) {
       const Box& a = one.box;
       const Box& b = better.box;
-      const float shared = area({std::max(a[0], b[0]), std::max(a[1], b[1]), std::min(a[2], b[2]), std::min(a[3], b[3])});
+      const Box overlap{std::max(a[0], b[0]), std::max(a[1], b[1]), std::min(a[2], b[2]), std::min(a[3], b[3])};
+      const float shared = area(overlap);
       return better.class_id == one.class_id && shared > iou * (area(a) + area(b) - shared);
     };
     if (std::none_of(kept.begin(), kept.end(), hides)) kept.push_back(one);
@@ -412,7 +414,8 @@ class Detector {
   static Json read_export(const Path& folder) {
     Json record = read_json(folder / "export.json");
     if (record.value("target", "") != Network::kTarget) {
-      fail(folder.string(), " is no export to ", Network::kTarget, ", which this program was built for. Build its own.");
+      fail(folder.string(), " is no export to ", Network::kTarget,
+           ", which this program was built for. Build the program in its own cpp folder.");
     }
     return record;
   }
@@ -462,7 +465,9 @@ class Detector {
   // Returns the boxes above their thresholds, in the input's pixels.
   std::vector<Detection> candidates(const Outputs& outputs, const std::vector<float>& thresholds) const {
     const int classes = static_cast<int>(thresholds.size());
-    if (!classes || classes != heads_.at(0).class_count) fail("export.json has the wrong number of classes. Copy it again.");
+    if (!classes || classes != heads_.at(0).class_count) {
+      fail("export.json has the wrong number of classes. Copy it again.");
+    }
     const bool multilabel = export_.at("multilabel").get<bool>();
     const float lowest = *std::min_element(thresholds.begin(), thresholds.end());
     std::vector<Detection> found;
@@ -535,8 +540,12 @@ inline Json result_line(Detector& detector, const std::string& path, std::option
   for (const Detection& one : detector.detect(image, score)) {
     Json box;
     for (const float side : one.box) box.push_back(rounded(side, 100));
-    line["detections"].push_back(
-        {{"label", detector.label(one.class_id)}, {"class_id", one.class_id}, {"score", rounded(one.score, 1e5)}, {"box", box}});
+    line["detections"].push_back({
+        {"label", detector.label(one.class_id)},
+        {"class_id", one.class_id},
+        {"score", rounded(one.score, 1e5)},
+        {"box", box},
+    });
   }
   return line;
 }
@@ -553,7 +562,8 @@ class SelfTest {
       cv::Mat rgb;
       cv::cvtColor(read(image), rgb, cv::COLOR_BGR2RGB);
       const Tensor pixels{{rgb.rows, rgb.cols, 3}, std::vector<float>(rgb.datastart, rgb.dataend)};
-      require_close(pixels, image.at("pixels"), file(image), "Look at the file, the colour order and the EXIF orientation.");
+      require_close(pixels, image.at("pixels"), file(image),
+                    "Look at the file, the colour order and the EXIF orientation.");
     }
   }
 
@@ -641,7 +651,8 @@ class SelfTest {
   }
 
   // Compares every `step`th value of a tensor with the reference's, by their root mean square difference.
-  static void require_close(const Tensor& tensor, const Json& expected, const std::string& subject, const char* advice) {
+  static void require_close(const Tensor& tensor, const Json& expected, const std::string& subject,
+                            const char* advice) {
     if (tensor.shape != expected.at("shape").get<Shape>()) {
       fail(subject, " has shape ", Json(tensor.shape), ", not ", expected.at("shape"), ". ", advice);
     }
@@ -664,7 +675,8 @@ class SelfTest {
       const Box box = one.at("box").get<Box>();
       const float score = one.at("score").get<float>();
       const float longer_side = std::max(box[2] - box[0], box[3] - box[1]);
-      const float reach = tolerance.at("pixels").get<float>() + tolerance.at("share_of_size").get<float>() * longer_side;
+      const float share_of_size = tolerance.at("share_of_size").get<float>();
+      const float reach = tolerance.at("pixels").get<float>() + share_of_size * longer_side;
       const auto is_near = [&](float side, float other) { return std::abs(side - other) <= reach; };
       return std::none_of(found.begin(), found.end(), [&](const Detection& other) {
         return one.at("class_id") == other.class_id &&

@@ -253,7 +253,8 @@ export class Detector {
       for (let y = 0, source = 0; y < size[1]; y++) {
         const first = slot * cells + (corner[1] + y) * input.width + corner[0];
         for (let x = 0; x < size[0]; x++, source += 3) {
-          data[first + x] = normalised(Math.round(red * rgb[source] + green * rgb[source + 1] + blue * rgb[source + 2]));
+          const pixel = red * rgb[source] + green * rgb[source + 1] + blue * rgb[source + 2];
+          data[first + x] = normalised(Math.round(pixel));
         }
       }
     }
@@ -299,7 +300,8 @@ export class Detector {
       const entry = (row) => ({ class_id: ids.data[row], score: scores.data[row], box: boxAt(boxes, row) });
       return range(0, scores.dims[1]).map(entry).filter(passes);
     }
-    const tables = kind === "heads" ? heads.map((head) => rowsOfHead(head, outputs[head.name])) : [decodedRows(outputs)];
+    const tables =
+      kind === "heads" ? heads.map((head) => rowsOfHead(head, outputs[head.name])) : [decodedRows(outputs)];
     const lowest = Math.min(...thresholds);
     const found = [];
     for (const rows of tables) {

@@ -1,0 +1,19 @@
+"""`run.py` with the same models and faults as the other runners. tests/exporting/test_self_test.py has the rest."""
+
+import sys
+
+import pytest
+
+from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes
+from tests.platforms.models import MAIN_MODELS, run
+
+
+def check(folder):
+    return run(sys.executable, "-B", folder / "run.py", "--check")
+
+
+@pytest.mark.parametrize("target", ["onnx", "ncnn"])
+@pytest.mark.parametrize("model", MAIN_MODELS)
+def test_each_model_passes_and_its_worst_faults_are_named(export_of, tmp_path, model, target):
+    assert_passes(check(export_of(model, target)))
+    assert_names_each_stage(check, export_of(model, target), tmp_path, WORST)
