@@ -11,6 +11,8 @@ from pathlib import Path
 
 PLATFORMS = ("x86_64-manylinux_2_35", "aarch64-manylinux_2_35", "x86_64-pc-windows-msvc", "aarch64-apple-darwin")
 PYTHONS = ("3.10", "3.12")
+# Ray has no wheel for this Python, as the README says.
+NOT_OFFERED = {("ray", "3.10")}
 
 
 def cuda_majors(pins):
@@ -42,7 +44,7 @@ def main():
     extras = {name: text for name, text in config["options.extras_require"].items() if name != "dev"}
     extras["cuda,dali"] = extras["cuda"] + extras["dali"]
     base = config["options"]["install_requires"]
-    jobs = list(itertools.product(extras, PLATFORMS, PYTHONS))
+    jobs = [job for job in itertools.product(extras, PLATFORMS, PYTHONS) if job[::2] not in NOT_OFFERED]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda job: resolve(base + extras[job[0]], *job[1:]), jobs))
     for (name, *where), (passed, detail) in zip(jobs, results, strict=True):

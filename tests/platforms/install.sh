@@ -94,6 +94,8 @@ install_arm() {
   "${apt[@]}" install --yes --download-only --no-install-recommends python3.11 libstdc++6 libgomp1 \
     libopencv-imgcodecs4[0-9][0-9] libopencv-imgproc-dev nlohmann-json3-dev
   (cd "$arm/apt/archives" && "${apt[@]}" download libopencv-imgcodecs-dev)
+  # The cross compiler has C headers of its own, which these would mix with.
+  rm -f "$arm"/apt/archives/{libc6-dev,linux-libc-dev}_*.deb
   for package in "$arm"/apt/archives/*.deb; do
     dpkg-deb -x "$package" "$arm/sysroot"
   done

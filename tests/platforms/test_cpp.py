@@ -1,5 +1,6 @@
 """The C++ runner on this machine, under the address and undefined-behaviour sanitizers."""
 
+import os
 import shutil
 from functools import cache, partial
 
@@ -27,13 +28,17 @@ each_target = pytest.mark.parametrize("target", ["onnx", "ncnn"])
 @pytest.fixture(scope="module")
 def detect(export_of, tmp_path_factory):
     """The sources are the same for every model, so one program serves all exports to a target."""
+    known_leaks = tmp_path_factory.mktemp("leaks") / "known"
+    # ONNX Runtime loses 32 bytes, once, as it looks at the processor.
+    known_leaks.write_text("leak:cpuinfo_x86_linux_init\n")
+    environment = {**os.environ, "LSAN_OPTIONS": f"suppressions={known_leaks}:print_suppressions=0"}
 
     @cache
     def program(target):
         return build_runner(export_of("shapes", target), tmp_path_factory.mktemp("build"), NATIVE, flags=SANITIZED)
 
     def call(target, *arguments):
-        child = run(program(target), *arguments, errors="replace")
+        child = run(program(target), *arguments, errors="replace", env=environment)
         assert "Sanitizer" not in child.stderr and "runtime error" not in child.stderr, child.stderr[:6000]
         return child
 
