@@ -78,4 +78,4 @@ def test_the_manual_uses_only_real_flags_and_links(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower()
+        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-")
