@@ -65,11 +65,13 @@ def _open_first(bundle: Bundle, backend: BackendName | None, wanted: Plan, threa
     """Open the named backend, or else the fastest that really runs."""
     plans = [replace(wanted, backend=name) for name in ([backend] if backend else _by_preference())]
     possible = [plan for plan in plans if obstacle(bundle, plan) is None]
-    # With none possible, the obstacle to hear is that of a backend which has this number format and a file to run.
-    plans.sort(key=lambda plan: not model_files(bundle, plan))
-    plans.sort(key=lambda plan: (plan.adapter is None, plan.number_format not in plan.number_formats))
+
+    def shortcomings(plan: Plan) -> tuple[bool, ...]:
+        return plan.adapter is None, plan.number_format not in plan.number_formats, not model_files(bundle, plan)
+
+    # With none possible, the obstacle to hear is that of the backend which comes nearest to running.
     refusals = []
-    for plan in possible or plans[:1]:
+    for plan in possible or [min(plans, key=shortcomings)]:
         try:
             return Opened(plan, open_backends(bundle, plan, threads))
         except UnavailableError as error:

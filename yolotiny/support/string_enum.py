@@ -1,5 +1,6 @@
 """Closed sets of words, such as the values of a flag."""
 
+from collections.abc import Sequence
 from enum import Enum
 
 from typing_extensions import Self
@@ -23,3 +24,9 @@ class StringEnum(str, Enum):
     def parse(cls, setting: str, text: str) -> Self:
         """Return the member that a user's `text` names, or refuse it with the list of members."""
         return cls(choose(setting, text, [member.value for member in cls]))
+
+    @classmethod
+    def parse_all(cls, setting: str, texts: str | Sequence[str]) -> list[Self]:
+        """Return the members named by a flag that may be repeated, and may list several between commas."""
+        entries = [texts] if isinstance(texts, str) else texts
+        return [cls.parse(setting, name) for entry in entries for name in entry.split(",")]

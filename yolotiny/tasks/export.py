@@ -51,8 +51,7 @@ def _require_packages(target: Target) -> None:
 
 
 def _runners(target: Target, names: str | Sequence[str]) -> tuple[Runner, ...]:
-    entries = [names] if isinstance(names, str) else names
-    runners = dict.fromkeys(Runner.parse("--runner", name) for entry in entries for name in entry.split(","))
+    runners = dict.fromkeys(Runner.parse_all("--runner", names))
     for runner in runners:
         if runner not in target.runners:
             able = " or ".join(other.name for other in TARGETS.values() if runner in other.runners)

@@ -51,7 +51,7 @@ class Job:
         """Find the sources, and leave out those of other shards and those that are done."""
         if out is None and (formats or resume):
             raise YolotinyError("--format and --resume need a folder for the results. Add --out DIR.")
-        chosen = frozenset(ResultFormat.parse("--format", name) for entry in formats for name in entry.split(","))
+        chosen = frozenset(ResultFormat.parse_all("--format", formats))
         if ResultFormat.PARQUET in chosen:
             require("pyarrow", "Parquet")
         if query.rules.lowest_score(query.settings) < (built_in := built_in_score(model)) - _ROUNDING:

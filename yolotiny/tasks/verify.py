@@ -101,8 +101,7 @@ def verify(
     With `data`, an export folder or stored detections can be held to the limits on accuracy too. The arguments are the
     flags of `yolotiny verify`.
     """
-    entries = [require] if isinstance(require, str) else require
-    required = [BackendName.parse("--require", name) for entry in entries for name in entry.split(",")]
+    required = BackendName.parse_all("--require", require)
     checked_on = parse_device(device) or CPU
     floors = Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
     floors.check_flags(has_data=data is not None)
