@@ -25,6 +25,8 @@ SHAPES = DATA / "shapes"
 CHECKPOINTS = SHAPES / "checkpoints"
 FLUID = CHECKPOINTS / "paddle-1.8"
 IMAGES = sorted((SHAPES / "images").iterdir())
+# What `export_model` takes for an int8 export of a model of the shapes.
+INT8 = {"precision": "int8", "data": SHAPES / "instances.json", "max_drop": 0.1}
 AS_SAVED = DATA / "as-saved"
 MOBILENET = DATA / "mobilenet-v1-tiny-neck"
 PICODET = DATA / "picodet-xs"

@@ -11,12 +11,12 @@ from tests.helpers import (
     DATA,
     EVERYTHING,
     IMAGES,
+    INT8,
     MOBILENET,
     NEWER_LAYERS,
     PICODET,
     PPYOLOE,
     REAL,
-    SHAPES,
     needs_real_data,
 )
 
@@ -53,7 +53,7 @@ OTHER_ENDS = [
     {"outputs": "decoded"},
     {"outputs": "boxes", "batch": 2},
     {"precision": "fp16"},
-    {"precision": "int8", "data": SHAPES / "instances.json", "max_drop": 0.1},
+    INT8,
 ]
 
 

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes
-from tests.helpers import IMAGES, ROOT, SHAPES, TOOLS
+from tests.helpers import IMAGES, INT8, ROOT, TOOLS
 from tests.platforms.building import build_runner
 from tests.platforms.models import assert_same_boxes, lines_of, run, succeeded
 from tests.staging import stage_package
@@ -17,7 +17,6 @@ SYSROOT = TOOLS / "arm/sysroot"
 LIBRARIES = SYSROOT / "usr/lib/aarch64-linux-gnu"
 QEMU = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", str(SYSROOT)]
 QEMU += ["-E", f"LD_LIBRARY_PATH={LIBRARIES / 'blas'}:{LIBRARIES / 'lapack'}"]
-INT8 = {"precision": "int8", "data": SHAPES / "instances.json", "max_drop": 0.1}
 FEW = IMAGES[:4]
 
 

@@ -8,10 +8,9 @@ import pytest
 
 import yolotiny
 from tests.exporting.faults import assert_passes
-from tests.helpers import IMAGES, SHAPES, TOOLS
+from tests.helpers import IMAGES, INT8, TOOLS
 from tests.platforms.models import lines_of, run, succeeded
 
-INT8 = {"precision": "int8", "data": SHAPES / "instances.json", "max_drop": 0.1}
 # `run.py` as it is, but for the interpreter.
 WITH_TFLITE_MICRO = """
 import sys
