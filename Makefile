@@ -2,17 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint test-ray test-paddle2 test-paddle-lite test-extras test-install fuzz
-.PHONY: test-runners test-arm test-windows test-gpu gpu-kit
+.PHONY: test-runners test-arm test-windows test-gpu gpu-kit test-interruptions test-manual test-slow docs
 
 demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
-	$(BIN)/yolotiny predict build/demo-bundle demo --out build/demo-pictures
+	$(BIN)/yolotiny predict build/demo-bundle demo --out build/demo-results
 
 # Each of the two workers has one core, so NumPy's own threads would only spin against the other.
 # Tests start hundreds of processes, which must find compiled modules.
+MARKS := not slow and not ray_cluster and not manual_shell
 test: .venv/.dev
 	@tests/platforms/install.sh vulkan || echo "Without a software Vulkan driver, the WebGPU tests are skipped."
-	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not ray_cluster" $(TESTS)
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKS)" $(TESTS)
+
+test-slow:
+	$(MAKE) test MARKS=slow
+
+test-manual: .venv/.dev
+	$(BIN)/python -m pytest tests/manual
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
 
 test-ray: .venv/.dev
 	$(BIN)/python -m pytest tests/cluster
@@ -38,6 +48,9 @@ test-runners: .venv/.dev
 	tests/platforms/install.sh cpp ncnn web micro old arm ncnn-arm
 	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,python.py cpp.py web.py small_runtimes.py)
 	$(ON_PLATFORMS) tests/platforms/test_arm.py -k cpp
+
+test-interruptions: .venv/.dev
+	YOLOTINY_TEST_SEEDS=3 $(BIN)/python -m pytest --numprocesses 2 tests/tasks/test_interruptions.py
 
 test-arm: .venv/.dev
 	tests/platforms/install.sh cpp arm ncnn-arm
@@ -78,8 +91,14 @@ fuzz: .venv/.dev
 
 # Most of these packages' files are never imported, so compiling them all is time lost.
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,dali,webgpu,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,heic,dali,webgpu,dev]"
+	@# Its dependencies include a second build of OpenCV, which would overwrite ours.
+	$(BIN)/pip install --quiet --no-compile --no-deps trackers
 	touch $@ .venv/.cpu
+
+.venv/.docs: setup.cfg | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	touch $@
 
 .venv-paddle2/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-paddle2

@@ -26,7 +26,8 @@ from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.predicting.pipeline import detect_with
 from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.images import find_images, load_image
+from yolotiny.support.image_files import find_images
+from yolotiny.support.images import load_image
 from yolotiny.verifying.audit.auditing import audit_weights
 
 SHAPES = (REAL / "shapes/instances.json", None)
@@ -52,7 +53,7 @@ AT_A_LAYER = (
     accidents.exchanged_scale_and_offset,
 )
 LAYERS = 12
-PICTURES = 16
+IMAGES = 16
 
 
 def ap50(model, samples, pixels):
@@ -86,10 +87,10 @@ def all_accidents(model, rng):
 
 
 def harmless_changes(model, samples, paths, strangers):
-    """Yield each change's name, the changed model, and the pictures to audit it with."""
+    """Yield each change's name, the changed model, and the images to audit it with."""
     blocks = model.network.live_blocks
     yield "unchanged", model, paths
-    yield from (("other pictures", model, pictures) for pictures in strangers)
+    yield from (("other images", model, images) for images in strangers)
     yield "rounded", accidents.half_precision(model), paths
     yield "rounded", accidents.bfloat16(model), ()
     for share in (0.3, 0.5, 0.8):
@@ -108,7 +109,7 @@ def sweep(models):
     for weights, (data, split) in models.items():
         labels = data / "labels.txt" if data.is_dir() else data
         model = load_model(weights, Choices(labels=labels)).model
-        samples = read_dataset(data, split=split).matched(model.settings.labels).samples[:PICTURES]
+        samples = read_dataset(data, split=split).matched(model.settings.labels).samples[:IMAGES]
         paths = [sample.path for sample in samples]
         pixels = [load_image(path) for path in paths]
         healthy = ap50(model, samples, pixels)
@@ -117,9 +118,9 @@ def sweep(models):
                 blind = bool(refused(harmed))
                 caught[name].append((blind, blind or bool(refused(harmed, paths))))
         folders = [REAL / name for name in ("shapes/images", "bccd/JPEGImages", "coco/images")]
-        strangers = [find_images(folder)[:PICTURES] for folder in folders if folder != paths[0].parent]
-        for name, changed, pictures in harmless_changes(model, samples, paths, strangers):
-            refusal = refused(changed, pictures)
+        strangers = [find_images(folder)[:IMAGES] for folder in folders if folder != paths[0].parent]
+        for name, changed, images in harmless_changes(model, samples, paths, strangers):
+            refusal = refused(changed, images)
             accepted[name].append(not refusal)
             if refusal:
                 print(f"  false alarm on {model.network.name}, {name}: {refusal}")
@@ -127,7 +128,7 @@ def sweep(models):
     accepted["all"] = [one for results in accepted.values() for one in results]
     for name, pairs in caught.items():
         blind, seeing = np.sum(pairs, 0)
-        print(f"  {name}: {len(pairs)} harmful; caught {blind} without pictures, {seeing} with")
+        print(f"  {name}: {len(pairs)} harmful; caught {blind} without images, {seeing} with")
     for name, results in accepted.items():
         print(f"  {name}: accepted {sum(results)} of {len(results)}", flush=True)
 

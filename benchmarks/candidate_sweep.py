@@ -23,7 +23,7 @@ from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.scoring import score
-from yolotiny.slimming.running import Runner
+from yolotiny.slimming.running import LoadedModel
 from yolotiny.support.extras import installed
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
@@ -93,7 +93,7 @@ def sweep(name, bundle, images, folder, random):
     calibration = images.part(divide(len(images.samples))[0]).paths
 
     def scores(one):
-        return score(images.samples, list(map(Runner(one).detect, images.paths)), model.settings.labels)
+        return score(images.samples, list(map(LoadedModel(one).detect, images.paths)), model.settings.labels)
 
     before = scores(model)
     box_counts = np.bincount(np.concatenate([one.class_ids for one in images.samples]), minlength=model.network.classes)

@@ -1,4 +1,4 @@
-"""What the benchmarks share. They read real weights and pictures from YOLOTINY_TEST_DATA, as the tests do."""
+"""What the benchmarks share. They read real weights and images from YOLOTINY_TEST_DATA, as the tests do."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Export real models to each target, with the proof, the size and the speed: python benchmarks/export_targets.py"""
+"""Export real models to each target, with the check, the size and the speed: python benchmarks/export_targets.py"""
 
 import re
 import tempfile
@@ -34,14 +34,14 @@ def row(bundle, name, out, **options):
         return "skipped: not installed", "", ""
     except yolotiny.YolotinyError as error:
         return "refused: " + " ".join(str(error).split()), "", ""
-    proofs = [
+    checks = [
         check.detail.partition("; it takes")[0]
         for check in exported.checks
         if re.match("heads|outputs|accuracy", check.name)
     ]
     megabytes = sum(path.stat().st_size for path in out.glob("model*") if "arm" not in path.name) / 1e6
     time = milliseconds(TARGETS[name], out, yolotiny.Predictor(bundle, "opencv").size)
-    return "; ".join(proofs), f"{megabytes:.1f}", f"{time:.1f}"
+    return "; ".join(checks), f"{megabytes:.1f}", f"{time:.1f}"
 
 
 def rows(scratch):
@@ -55,4 +55,4 @@ def rows(scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        print_table(("Model", "Target", "Proof", "MB", "Milliseconds"), rows(Path(folder)))
+        print_table(("Model", "Target", "Check", "MB", "Milliseconds"), rows(Path(folder)))

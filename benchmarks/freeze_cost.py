@@ -1,4 +1,4 @@
-"""What the proofs cost, how fast hostile files are refused, and how reading scales: python benchmarks/freeze_cost.py"""
+"""What the checks cost, how fast hostile files are refused, and how reading scales: python benchmarks/freeze_cost.py"""
 
 import gzip
 import pickle
@@ -41,7 +41,7 @@ def audit(scratch):
     yolotiny.freeze(WEIGHTS, scratch / "b", onnx_only=True)
     model = open_bundle(scratch / "b").read_model()
     seconds = timeit.repeat(lambda: audit_weights(model, {}, [], None), number=1, repeat=5)
-    print(f"the audit without pictures: {statistics.median(seconds):.2f} s")
+    print(f"the audit without images: {statistics.median(seconds):.2f} s")
 
 
 def refusals(scratch):

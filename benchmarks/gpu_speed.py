@@ -1,12 +1,13 @@
 """From JPEG file to boxes on a GPU, beside the usual script on ONNX Runtime: python benchmarks/gpu_speed.py
 
-It uses the published weights and COCO's pictures where they are there. Otherwise it takes seeded weights, whose
-heads are set to find nothing, and the pictures in the repository.
+It uses the published weights and COCO's images where they are there. Otherwise it takes seeded weights, whose
+heads are set to find nothing, and the images in the repository.
 """
 
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -27,7 +28,7 @@ sys.path.insert(0, str(ROOT))
 import yolotiny
 from tests.helpers import IMAGES, darknet_bytes, random_arrays
 
-PICTURES = 480
+TIMED_IMAGES = 480
 ROUNDS = 3
 PLANS = [
     *(("onnxruntime", "cuda", precision) for precision in ("fp32", "tf32", "fp16")),
@@ -36,7 +37,7 @@ PLANS = [
 ]
 
 
-def weights_and_pictures(scratch):
+def weights_and_images(scratch):
     if WEIGHTS.exists():
         return WEIGHTS, coco_images()
     network = built_in("yolov3-tiny")
@@ -59,7 +60,7 @@ def peers(bundle):
             print(f"skipped: {provider} did not start")
             continue
         detect = UsualScript(bundle).around(lambda blob, session=session: session.run(None, {"image": blob}))
-        yield f"The usual script, {provider}", detect
+        yield f"The usual script, {provider}", partial(detect, score=SCORE)
 
 
 def ours(bundle):
@@ -92,8 +93,8 @@ def rate(run, paths):
 
 
 def main(scratch):
-    weights, pictures = weights_and_pictures(scratch)
-    paths = np.resize(pictures, PICTURES).tolist()
+    weights, images = weights_and_images(scratch)
+    paths = np.resize(images, TIMED_IMAGES).tolist()
     yolotiny.freeze(weights, scratch / "bundle", arch="yolov3-tiny", onnx_only=True)
     own = dict(ours(scratch / "bundle"))
     runners = dict(peers(scratch / "bundle")) | own

@@ -1,4 +1,4 @@
-"""How listing grows with the number of pictures: python benchmarks/listing_scale.py"""
+"""How listing grows with the number of images: python benchmarks/listing_scale.py"""
 
 import json
 import tempfile
@@ -10,10 +10,11 @@ from PIL import Image
 
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.predicting.sources import find_sources
+from yolotiny.predicting.tally import Tally
 
 
 def write_data_set(folder, count):
-    """Write pictures that share a hundred file names, and a COCO file with paths from another machine."""
+    """Write images that share a hundred file names, and a COCO file with paths from another machine."""
     names = [f"{number // 100}/{number % 100}.png" for number in range(count)]
     for number, name in enumerate(names):
         path = folder / "images" / name
@@ -35,10 +36,10 @@ def seconds(count):
     with tempfile.TemporaryDirectory() as folder:
         paths = write_data_set(Path(folder), count)
         reading = timeit.timeit(lambda: read_dataset(f"{folder}/coco.json", None, None).matched(["cell"]), number=1)
-        return reading, timeit.timeit(lambda: list(find_sources(paths, None)), number=1)
+        return reading, timeit.timeit(lambda: list(find_sources(paths, None, Tally())), number=1)
 
 
 if __name__ == "__main__":
     figures = zip(("Reading a data set", "Listing predict's sources"), seconds(10_000), seconds(100_000), strict=True)
     rows = [(job, f"{few:.2f}", f"{many:.2f}", f"{many / few:.1f}") for job, few, many in figures]
-    print_table(("Seconds", "10,000 pictures", "100,000", "Ratio"), rows)
+    print_table(("Seconds", "10,000 images", "100,000", "Ratio"), rows)

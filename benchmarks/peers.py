@@ -1,6 +1,14 @@
-"""Other ways to run a model: the usual script around each engine's defaults, and OpenVINO's asynchronous queue."""
+"""Other ways to run a model: the usual script on each engine, OpenVINO's asynchronous queue, and Ultralytics.
 
+Each is a *runner*: a function from paths and a confidence threshold to each image's rows of box, score and class.
+"""
+
+import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -8,6 +16,7 @@ import numpy as np
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.support.extras import installed, require
+from yolotiny.support.openvino_runtime import core
 from yolotiny.support.paddle_runtime import open_predictor, run_predictor
 
 SCORE = 0.25
@@ -15,7 +24,7 @@ NMS = 0.45
 
 
 class UsualScript:
-    """What people write by hand around a model, with a bundle's settings. It detects rows of box, score and class."""
+    """What people write by hand around a model with anchor heads, with a bundle's settings."""
 
     def __init__(self, bundle):
         settings = open_bundle(bundle).settings
@@ -35,7 +44,7 @@ class UsualScript:
             scale = self.size / max(width, height)
             w, h = round(width * scale), round(height * scale)
         left, top = (self.size - w) // 2, (self.size - h) // 2
-        canvas = np.full((self.size, self.size, 3), 128, np.uint8)
+        canvas = np.full((self.size, self.size, 3), self.steps.padding, np.uint8)
         canvas[top : top + h, left : left + w] = cv2.resize(image, (w, h))
         if np.ptp(self.gain):
             blob = cv2.dnn.blobFromImage(canvas, mean=self.mean, swapRB=True) * self.gain
@@ -43,7 +52,8 @@ class UsualScript:
             blob = cv2.dnn.blobFromImage(canvas, float(self.gain.max()), mean=self.mean, swapRB=True)
         return blob, ([left, top] * 2, [width / w, height / h] * 2, [width, height] * 2)
 
-    def finish(self, outputs, placement):
+    def decode(self, outputs, score):
+        """Return the boxes above `score` as x, y, width and height, with their scores and classes."""
         boxes, scores = [], []
         for output, head in zip(outputs, self.heads, strict=True):
             side = output.shape[-1]
@@ -55,21 +65,53 @@ class UsualScript:
             boxes.append(np.concatenate([centres - sizes / 2, sizes], -1).reshape(-1, 4))
             scores.append((chances[..., 4:5] * chances[..., 5:]).reshape(3 * side * side, -1))
         boxes, scores = np.concatenate(boxes), np.concatenate(scores)
-        rows, classes = np.nonzero(scores > SCORE)
-        boxes, scores = boxes[rows], scores[rows, classes]
-        keep = np.array(cv2.dnn.NMSBoxesBatched(boxes.tolist(), scores.tolist(), classes.tolist(), SCORE, NMS), int)
+        rows, classes = np.nonzero(scores > score)
+        return boxes[rows], scores[rows, classes], classes
+
+    def finish(self, outputs, placement, score):
+        boxes, scores, classes = self.decode(outputs, score)
+        keep = np.array(cv2.dnn.NMSBoxesBatched(boxes.tolist(), scores.tolist(), classes.tolist(), score, NMS), int)
         corner, gain, limit = placement
         corners = (np.c_[boxes[keep, :2], boxes[keep, :2] + boxes[keep, 2:]] - corner) * gain
         return np.c_[corners.clip(0, limit), scores[keep], classes[keep]]
 
     def around(self, network):
-        """Return a function from paths to their detections. `network` turns a blob into heads."""
-        return lambda paths: [self.finish(network(blob), placement) for blob, placement in map(self.prepare, paths)]
+        """Return a runner. `network` turns a blob into the model's outputs."""
+
+        def run(paths, score):
+            return [self.finish(network(blob), placement, score) for blob, placement in map(self.prepare, paths)]
+
+        return run
 
 
-def onnx_runtime(bundle):
-    session = require("onnxruntime").InferenceSession(str(bundle / "model.onnx"))
-    return lambda blob: session.run(None, {"image": blob})
+class DecodedScript(UsualScript):
+    """The same around a file as Ultralytics exports it, with a column for each cell: centre, size and scores."""
+
+    def decode(self, outputs, score):
+        columns = outputs[0][0]
+        rows = columns[:, columns[4:].max(0) > score].T
+        return np.c_[rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]], rows[:, 4:].max(1), rows[:, 4:].argmax(1)
+
+
+class DistanceScript(UsualScript):
+    """The same around YOLOv8's raw heads. It decodes only the cells that pass."""
+
+    def decode(self, outputs, score):
+        found = []
+        for output, head in zip(outputs, self.heads, strict=True):
+            y, x = np.nonzero(output[0, 64:].max(0) > np.log(score / (1 - score)))
+            rows = output[0][:, y, x].T
+            bins = np.exp(rows[:, :64].reshape(-1, 4, 16))
+            reach = bins @ np.arange(16) / bins.sum(2)
+            boxes = np.c_[np.c_[x, y] + 0.5 - reach[:, :2], reach[:, :2] + reach[:, 2:]] * head.stride
+            found.append((boxes, 1 / (1 + np.exp(-rows[:, 64:].max(1))), rows[:, 64:].argmax(1)))
+        return map(np.concatenate, zip(*found, strict=True))
+
+
+def onnx_runtime(file):
+    session = require("onnxruntime").InferenceSession(str(file))
+    name = session.get_inputs()[0].name
+    return lambda blob: session.run(None, {name: blob})
 
 
 def _ncnn(bundle, scratch):
@@ -95,7 +137,7 @@ def plain_peers(bundle, scratch, cores):
     compiled = require("openvino").compile_model(onnx, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     paddle = open_predictor(bundle / "model.pdmodel", cores, onednn=True)
     found = {
-        "The usual script (ONNX Runtime)": onnx_runtime(bundle),
+        "The usual script (ONNX Runtime)": onnx_runtime(onnx),
         "The same on OpenVINO": lambda blob: compiled(blob).to_tuple(),
         "The same on Paddle Inference, oneDNN": lambda blob: run_predictor(paddle, blob),
         "The same on OpenCV": lambda blob: net.setInput(blob) or net.forward(["head0", "head1"]),
@@ -107,22 +149,20 @@ def plain_peers(bundle, scratch, cores):
     return {name: UsualScript(bundle).around(network) for name, network in found.items()}
 
 
-def asynchronous_peer(bundle, cores):
-    """Return the name and the runner of OpenVINO's queue with threaded decoding, on the int8 model if there is one."""
+def asynchronous_peer(script, file, cores):
+    """Return the runner of OpenVINO's queue, with threaded decoding."""
     openvino = require("openvino")
-    script = UsualScript(bundle)
-    has_int8 = (bundle / "model.int8.onnx").exists()
-    model = openvino.Core().read_model(bundle / ("model.int8.onnx" if has_int8 else "model.onnx"))
+    model = core().read_model(file)
     model.reshape([1, 3, script.size, script.size])
     hints = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": "f32"}
-    queue = openvino.AsyncInferQueue(openvino.compile_model(model, "CPU", hints))
+    queue = openvino.AsyncInferQueue(core().compile_model(model, "CPU", hints))
 
-    def run(paths):
+    def run(paths, score):
         results = [None] * len(paths)
 
         def done(request, given):
             place, placement, _ = given
-            results[place] = script.finish([output.data for output in request.output_tensors], placement)
+            results[place] = script.finish([output.data for output in request.output_tensors], placement, score)
 
         queue.set_callback(done)
         with ThreadPoolExecutor(cores) as pool:
@@ -132,4 +172,21 @@ def asynchronous_peer(bundle, cores):
         queue.wait_all()
         return results
 
-    return f"OpenVINO's asynchronous queue, {'int8' if has_int8 else 'fp32'}", run
+    return run
+
+
+@contextmanager
+def ultralytics_peers(python, weights, calibration, scratch):
+    """Yield a runner for each of Ultralytics' formats, and its int8 file. `python` has Ultralytics installed."""
+    scratch.mkdir()
+    worker = Path(__file__).with_name("ultralytics_worker.py")
+    command = ["unshare", "--map-root-user", "--net", python, worker, weights, scratch, *calibration]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=scratch) as child:
+
+        def run(name, paths, score):
+            print(json.dumps([name, paths, score, NMS]), file=child.stdin, flush=True)
+            return [np.reshape(rows, (-1, 6)) for rows in json.loads(child.stdout.readline())]
+
+        files = json.loads(child.stdout.readline())
+        int8_file = next(Path(files["OpenVINO int8"]).glob("*.xml"))
+        yield {f"Ultralytics, {name}": partial(run, name) for name in files}, int8_file

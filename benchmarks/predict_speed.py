@@ -1,118 +1,196 @@
 """From JPEG file to boxes, beside the peers, in turn, in one run: python benchmarks/predict_speed.py --help"""
 
 import argparse
+import json
 import shutil
 import tempfile
 import time
 import timeit
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from common import COCO, REAL, WEIGHTS, coco_images, print_table
-from peers import NMS, SCORE, UsualScript, asynchronous_peer, onnx_runtime, plain_peers
+from common import COCO, REAL, WEIGHTS, print_table
+from peers import (
+    NMS,
+    SCORE,
+    DecodedScript,
+    DistanceScript,
+    UsualScript,
+    asynchronous_peer,
+    onnx_runtime,
+    plain_peers,
+    ultralytics_peers,
+)
 
 import yolotiny
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.datasets.reading import read_dataset
+from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, score
 from yolotiny.support import machine
 
 TURNS = 2
 CORES = machine.usable_cores()
 BCCD = REAL / "bccd"
-SHAPES = REAL / "shapes"
+SHAPES = REAL / "shapes/instances.json"
+USUAL = "The usual script (ONNX Runtime)"
+
+
+def as_detections(found):
+    """Turn a runner's result for an image into Detections, as many as AP counts."""
+    if isinstance(found, yolotiny.Detections):
+        return found[:EVAL_MAX_BOXES]
+    rows = found[np.argsort(-found[:, 4])[:EVAL_MAX_BOXES]]
+    return yolotiny.Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), rows[:, 5], 0, 0)
 
 
 class Race:
-    """Runners on the same pictures. The first is the baseline."""
+    """Runners on the same test images, which no tuning has seen. The first is the baseline."""
 
-    def __init__(self, runners, paths, data, split=None):
+    def __init__(self, runners, bundle, data, split=None, copies=1):
         self.runners = runners
-        self.paths = list(map(str, paths))
-        self.data = data
-        self.split = split
-        self.ap50 = {}
+        self.labels = open_bundle(bundle).settings.labels
+        self.samples = read_dataset(data, None, split).matched(self.labels).samples
+        self.paths = [str(sample.path) for sample in self.samples]
+        self.timed_paths = self.paths * copies
 
-    def add_ours(self, title, bundle, backend="auto"):
-        predictor = yolotiny.Predictor(bundle, backend)
+    def add_ours(self, title, bundle):
+        predictor = yolotiny.Predictor(bundle)
         name = f"{title} ({predictor.backend} {predictor.precision})"
-        self.runners[f"{name}, one at a time"] = lambda paths: [predictor(path, SCORE, NMS) for path in paths]
-        self.runners[f"{name}, `stream`"] = lambda paths: list(predictor.stream(paths, SCORE, NMS))
-        score = yolotiny.evaluate(bundle, self.data, split=self.split, backend=backend).ap50
-        self.ap50 |= dict.fromkeys(list(self.runners)[-2:], f"{score:.3f}")
+        self.runners[f"{name}, one at a time"] = lambda paths, least: [predictor(path, least, NMS) for path in paths]
+        self.runners[f"{name}, `stream`"] = lambda paths, least: list(predictor.stream(paths, least, NMS))
 
-    def add_optimized(self, title, bundle, out, split=None):
-        yolotiny.optimize(shutil.copytree(bundle, out), data=self.data, split=split)
-        name, peer = asynchronous_peer(out, CORES)
-        self.runners[f"{name}, on the model of the next rows"] = peer
+    def add_optimized(self, title, bundle, out, script, data, split=None):
+        if not out.exists():
+            yolotiny.optimize(shutil.copytree(bundle, out), data=data, split=split)
+        if (int8 := out / "model.int8.onnx").exists():
+            self.runners["OpenVINO's queue, on our int8 file"] = asynchronous_peer(script(out), int8, CORES)
         self.add_ours(title, out)
 
     def _seconds(self, name, paths):
         # The last runner's threads spin for a while.
         time.sleep(0.1)
-        return timeit.timeit(lambda: self.runners[name](paths), number=1)
+        return timeit.timeit(lambda: self.runners[name](paths, SCORE), number=1)
 
-    def _rows(self, name):
-        found = self.runners[name](self.paths)
-        return [one if isinstance(one, np.ndarray) else np.c_[one.boxes, one.scores, one.class_ids] for one in found]
+    def _ap50(self, name):
+        found = [as_detections(one) for one in self.runners[name](self.paths, EVAL_SCORE)]
+        return score(self.samples, found, self.labels).ap50
 
     def run(self, rounds):
         """A shared machine's speed drifts, so all runners take short turns, round after round."""
-        results = [self._rows(name) for name in self.runners]
-        turns = [self.paths[start::TURNS] for start in range(TURNS)] * rounds
+        accuracies = [self._ap50(name) for name in self.runners]
+        turns = [self.timed_paths[start::TURNS] for start in range(TURNS)] * rounds
         seconds = np.array([[self._seconds(name, paths) for name in self.runners] for paths in turns])
         seconds = seconds.reshape(rounds, TURNS, -1).sum(1)
         rows = []
-        for name, own, found in zip(self.runners, seconds.T, results, strict=True):
+        for name, own, ap50 in zip(self.runners, seconds.T, accuracies, strict=True):
             ratios = seconds[:, 0] / own
-            pairs = zip(found, results[0], strict=True)
-            same = sum(one.shape == other.shape and np.allclose(one, other, atol=0.05) for one, other in pairs)
             spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-            rate = f"{len(self.paths) / np.median(own):.0f}"
-            rows.append((name, rate, spread, self.ap50.get(name, ""), f"{same} of {len(self.paths)}"))
-        print_table(("", "Images/s", "Against the usual script", "AP50", "Same detections"), rows)
+            rows.append((name, f"{len(self.timed_paths) / np.median(own):.0f}", spread, f"{ap50:.3f}"))
+        print_table(("", "Images/s", "Against the usual script", f"AP50 on {len(self.paths)} images"), rows)
 
 
-def baseline(bundle):
-    return {"The usual script (ONNX Runtime)": UsualScript(bundle).around(onnx_runtime(bundle))}
+def halves(data, scratch):
+    """Write every other image of a COCO file as a set to tune on, and the rest as a set to test on."""
+    whole = json.loads(data.read_text())
+    files = scratch / "tuning.json", scratch / "test.json"
+    for first, file in enumerate(files):
+        images = [
+            {**one, "file_name": str(data.parent / "images" / one["file_name"])} for one in whole["images"][first::2]
+        ]
+        ids = {image["id"] for image in images}
+        boxes = [box for box in whole["annotations"] if box["image_id"] in ids]
+        file.write_text(json.dumps({**whole, "images": images, "annotations": boxes}))
+    return files
 
 
-def yolov3_tiny(scratch, _):
-    plain = scratch / "plain"
-    yolotiny.freeze(WEIGHTS, plain, arch="yolov3-tiny", onnx=True)
-    race = Race(plain_peers(plain, scratch, CORES), coco_images()[::3], COCO)
+def frozen(weights, scratch, **options):
+    if not (scratch / "plain").exists():
+        yolotiny.freeze(weights, scratch / "plain", **options)
+    return scratch / "plain"
+
+
+def baseline(bundle, file=None):
+    """Return the usual script on a file from Ultralytics, or else on the bundle's."""
+    script = DecodedScript(bundle) if file else UsualScript(bundle)
+    return {USUAL: script.around(onnx_runtime(file or bundle / "model.onnx"))}
+
+
+def yolov3_tiny(scratch):
+    plain = frozen(WEIGHTS, scratch, arch="yolov3-tiny", onnx=True)
+    tuning, test = halves(COCO, scratch)
+    race = Race(plain_peers(plain, scratch, CORES), plain, test)
     race.add_ours("yolotiny", plain)
-    race.add_optimized("After `optimize`", plain, scratch / "fast")
+    race.add_optimized("After `optimize`", plain, scratch / "fast", UsualScript, tuning)
     return race
 
 
-def ppyolo_tiny(scratch, _):
-    plain = scratch / "plain"
-    yolotiny.freeze(REAL / "paddledetection/ppyolo-tiny/export", plain, onnx_only=True)
-    race = Race(baseline(plain), sorted((SHAPES / "images").iterdir()) * 8, SHAPES / "instances.json")
-    race.add_optimized("After `optimize`", plain, scratch / "fast")
+def ppyolo_tiny(scratch):
+    plain = frozen(REAL / "paddledetection/ppyolo-tiny/export", scratch, onnx_only=True)
+    tuning, test = halves(SHAPES, scratch)
+    race = Race(baseline(plain), plain, test, copies=16)
+    race.add_optimized("After `optimize`", plain, scratch / "fast", UsualScript, tuning)
     return race
 
 
-def bccd(scratch, slimmed):
-    plain = scratch / "plain"
-    yolotiny.freeze(BCCD / "yolo-v3-tiny", plain, labels=BCCD / "labels.txt", onnx_only=True)
-    if slimmed is None:
-        slimmed = scratch / "slimmed"
+def on_coco(name, scratch):
+    file = REAL / f"onnx/{name}.onnx"
+    plain = frozen(file, scratch, onnx_only=True)
+    tuning, test = halves(COCO, scratch)
+    race = Race(baseline(plain, file), plain, test)
+    if OPTIONS.ultralytics and (weights := file.with_suffix(".pt")).exists():
+        calibration = [image["file_name"] for image in json.loads(tuning.read_text())["images"]]
+        own_folder = Path(STACK.enter_context(tempfile.TemporaryDirectory())) / "ultralytics"
+        runners, int8 = STACK.enter_context(ultralytics_peers(OPTIONS.ultralytics, weights, calibration, own_folder))
+        race.runners |= runners
+        race.runners["OpenVINO's queue, on Ultralytics' int8 file"] = asynchronous_peer(
+            DecodedScript(plain), int8, CORES
+        )
+    race.add_ours("yolotiny", plain)
+    race.add_optimized("After `optimize`", plain, scratch / "fast", DistanceScript, tuning)
+    return race
+
+
+def on_bccd(plain, runners, script, scratch):
+    if not (slimmed := scratch / "slimmed").exists():
         print(yolotiny.slim(plain, slimmed, data=BCCD, split="trainval"))
-    race = Race(baseline(plain), sorted((BCCD / "JPEGImages").iterdir())[:200], BCCD, "test")
+    race = Race(runners, plain, BCCD, "test", copies=3)
     race.add_ours("yolotiny", plain)
-    race.add_optimized("After `slim` and `optimize`", slimmed, scratch / "fast", "trainval")
+    race.add_optimized("After `slim` and `optimize`", slimmed, scratch / "fast", script, BCCD, "trainval")
     return race
 
 
-MODELS = {"yolov3-tiny": yolov3_tiny, "ppyolo-tiny": ppyolo_tiny, "bccd": bccd}
+def bccd(scratch):
+    plain = frozen(BCCD / "yolo-v3-tiny", scratch, labels=BCCD / "labels.txt", onnx_only=True)
+    return on_bccd(plain, baseline(plain), UsualScript, scratch)
+
+
+def yolov8n_bccd(scratch):
+    file = REAL / "onnx/yolov8n-bccd.onnx"
+    plain = frozen(file, scratch, onnx_only=True)
+    return on_bccd(plain, baseline(plain, file), DistanceScript, scratch)
+
+
+MODELS = {
+    "yolov3-tiny": yolov3_tiny,
+    "ppyolo-tiny": ppyolo_tiny,
+    "bccd": bccd,
+    "yolov8n": lambda scratch: on_coco("yolov8n", scratch),
+    "yolo11n": lambda scratch: on_coco("yolo11n", scratch),
+    "yolov8n-bccd": yolov8n_bccd,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--slimmed", type=Path, help="bccd's slimmed bundle, to save making it again")
-    options = parser.parse_args()
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the bundles, to save making them again")
+    parser.add_argument("--ultralytics", help="the Python of an environment with ultralytics, openvino, nncf and onnx")
+    OPTIONS = parser.parse_args()
     print(machine.describe())
-    for model in options.model or MODELS:
+    for model in OPTIONS.model or MODELS:
         print(f"\n{model}")
-        with tempfile.TemporaryDirectory() as folder:
-            MODELS[model](Path(folder), options.slimmed).run(options.rounds)
+        with ExitStack() as STACK:
+            folder = (OPTIONS.keep or Path(STACK.enter_context(tempfile.TemporaryDirectory()))).absolute() / model
+            folder.mkdir(parents=True, exist_ok=True)
+            MODELS[model](folder).run(OPTIONS.rounds)

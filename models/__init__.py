@@ -1,1 +1,1 @@
-"""Data only: architectures, model cards, label lists and the demo."""
+"""Data only: architectures, what is known of published weights, label lists and the demo."""

@@ -66,6 +66,7 @@ def test_detections_equal_darknets(frozen, name, backend):
 
 
 @pytest.mark.parametrize("name", ["yolov3-tiny-prn", "yolov3-tiny_3l", "yolov4-tiny"])
+@pytest.mark.slow
 def test_relatives_freeze_and_verify(name, tmp_path):
     (tmp_path / "w").write_bytes(darknet_bytes(random_arrays(load_network(DARKNET / f"{name}.cfg"))))
     yolotiny.freeze(tmp_path / "w", tmp_path / "b", arch=DARKNET / f"{name}.cfg", size="96x64", onnx=True)
@@ -110,11 +111,13 @@ def test_eval_equals_pycocotools(frozen, name, data, split, expected):
     assert (result.ap, result.ap50) == pytest.approx(expected, abs=0.005)
 
 
+@pytest.mark.slow
 def test_diagnose_finds_the_masks_of_the_published_weights(frozen, monkeypatch):
     monkeypatch.setattr("yolotiny.tasks.diagnose._MOST_IMAGES", 96)
     assert yolotiny.diagnose(frozen("yolov3-tiny"), data=COCO).suggested == {"masks": "3,4,5;1,2,3"}
 
 
+@pytest.mark.slow
 def test_diagnose_on_bccd(frozen, quick_freeze):
     assert yolotiny.diagnose(frozen("bccd"), data=BCCD, split="test").suggested == {}
     assert yolotiny.diagnose(frozen("bccd"), images=BCCD / "JPEGImages").suggested == {}
@@ -131,6 +134,7 @@ def test_stream_equals_one_at_a_time_on_another_backend(frozen):
         np.testing.assert_allclose(found.boxes, plain(path).boxes, atol=0.02)
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_accuracy_of_the_published_weights(frozen, tmp_path):
     bundle = shutil.copytree(frozen("true-masks"), tmp_path / "b")
     if "vnni" not in machine.features():

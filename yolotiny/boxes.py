@@ -5,13 +5,20 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from yolotiny.errors import YolotinyError
+from yolotiny.errors import WrongArgumentError, YolotinyError, gist
 
 __all__ = ["ciou", "iou", "nms"]
 
 
+def _as_numbers(name: str, values: ArrayLike) -> np.ndarray:
+    try:
+        return np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise WrongArgumentError(f"The {name} must be numbers: {gist(error)}") from None
+
+
 def _as_boxes(boxes: ArrayLike) -> np.ndarray:
-    array = np.asarray(boxes, np.float64)
+    array = _as_numbers("boxes", boxes)
     if array.shape == (0,):
         return array.reshape(0, 4)
     if array.shape[-1:] != (4,):
@@ -74,12 +81,12 @@ def nms(
     A box is dropped when its IoU with a better kept box exceeds `threshold`; with `class_ids`, only within its class.
     """
     corners = _as_boxes(boxes)
-    ranks = np.asarray(scores, np.float64)
+    ranks = _as_numbers("scores", scores)
     classes = np.zeros(ranks.shape, int) if class_ids is None else np.asarray(class_ids)
     if corners.ndim != 2 or not ranks.shape == classes.shape == corners.shape[:1]:
         raise YolotinyError("nms needs boxes of shape [N, 4], with N scores and N class ids.")
     best_first = np.argsort(-ranks, kind="stable")
-    if threshold >= 1:
+    if _as_numbers("threshold", threshold) >= 1:
         return best_first[: None if limit is None else max(limit, 0)]
     # Plain Python beats arrays here: most pairs lie apart, which one comparison shows, and the limit ends the loop.
     kept: list[int] = []

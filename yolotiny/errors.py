@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from typing import SupportsFloat
 
 log = logging.getLogger("yolotiny")
 
@@ -16,6 +17,10 @@ class CheckFailedError(YolotinyError):
     """A model did not pass a check."""
 
     exit_status = 1
+
+
+class WrongArgumentError(YolotinyError, TypeError):
+    """A function was called with an unknown, missing or wrongly typed argument."""
 
 
 class DamagedBundleError(YolotinyError):
@@ -36,7 +41,7 @@ def choose(setting: str, value: str, options: Collection[str]) -> str:
 
 def fraction(setting: str, value: float) -> float:
     """Return `value` if it lies from 0 to 1, or refuse it."""
-    if not 0 <= value <= 1:
+    if not isinstance(value, SupportsFloat) or not 0 <= value <= 1:
         raise YolotinyError(f"{setting} cannot be {value}. Give a number from 0 to 1.")
     return float(value)
 

@@ -1,12 +1,13 @@
-"""Lay pictures and feature maps out in labelled grids. Every picture here is BGR uint8."""
+"""Lay images and feature maps out in labelled grids. Every image here is BGR uint8."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError
+from yolotiny.support.arguments import checks_arguments
 
 __all__ = ["channel_grid", "image_grid", "image_with_features"]
 
@@ -15,15 +16,16 @@ _CAPTION_HEIGHT = 16
 _BACKGROUND = 32
 
 
+@checks_arguments
 def image_grid(
     images: Sequence[np.ndarray] | np.ndarray, captions: Sequence[str] | None = None, columns: int | None = None
 ) -> np.ndarray:
-    """Arrange grey or BGR pictures in rows, each under its caption. Sizes may differ."""
-    tiles = [np.atleast_3d(image) for image in images]
+    """Arrange grey or BGR images in rows, each under its caption. Sizes may differ."""
+    tiles = [np.atleast_3d(image) for image in images] if isinstance(images, Iterable) else []
     if not tiles or any(tile.dtype != np.uint8 or tile.shape[2:] not in ((1,), (3,)) for tile in tiles):
-        raise YolotinyError("A grid needs at least one picture, each a uint8 array of shape [H, W] or [H, W, 3].")
+        raise YolotinyError("A grid needs at least one image, each a uint8 array of shape [H, W] or [H, W, 3].")
     if captions is not None and len(captions) != len(tiles):
-        raise YolotinyError(f"There are {len(captions)} captions for {len(tiles)} pictures. Give one for each.")
+        raise YolotinyError(f"There are {len(captions)} captions for {len(tiles)} images. Give one for each.")
     columns = columns or math.ceil(math.sqrt(len(tiles)))
     band = 0 if captions is None else _CAPTION_HEIGHT
     rows = [range(start, min(start + columns, len(tiles))) for start in range(0, len(tiles), columns)]
@@ -40,6 +42,7 @@ def image_grid(
     return sheet
 
 
+@checks_arguments
 def channel_grid(features: np.ndarray, *, limit: int = 64, side: int = 80) -> np.ndarray:
     """Show the first `limit` channels of [C, H, W], numbered, each scaled to its own range and `side` pixels wide."""
     if np.ndim(features) != 3 or not np.size(features):
@@ -55,8 +58,9 @@ def channel_grid(features: np.ndarray, *, limit: int = 64, side: int = 80) -> np
     return image_grid(tiles, [str(number) for number in range(len(tiles))])
 
 
+@checks_arguments
 def image_with_features(
     image: np.ndarray, features: np.ndarray, title: str = "features", *, limit: int = 64
 ) -> np.ndarray:
-    """Put a picture beside the `channel_grid` of its features."""
+    """Put an image beside the `channel_grid` of its features."""
     return image_grid([image, channel_grid(features, limit=limit)], ["input", title], columns=2)

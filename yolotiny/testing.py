@@ -14,5 +14,5 @@ def assert_verified(bundle: PathLike, **gates: Any) -> None:
     __tracebackhide__ = True  # pytest then points at the caller's line.
     verdict = verify(bundle, **gates)
     if not verdict.passed:
-        failed = (f"{check.name}: {check.detail}" for check in verdict.checks if check.status is Status.FAIL)
+        failed = (f"{check.title}: {check.detail}" for check in verdict.checks if check.status is Status.FAIL)
         raise AssertionError("\n".join([f"{bundle} {verdict.summary}", *failed]))

@@ -594,7 +594,7 @@ class SelfTest {
 
   // Returns the verdict's words.
   std::string check_network() const {
-    const char* advice = "The weights are damaged, or the runtime computes in a lower precision.";
+    const char* advice = "The weights are damaged, or the runtime uses another number format.";
     const Outputs outputs = detector_.run(sample());
     for (const auto& [name, values] : expected_.at("outputs").items()) {
       require_close(outputs.at(name), values, name + " for sample.npy", advice);

@@ -208,7 +208,7 @@ def check_postprocessing(expected):
 
 def check_network(model, expected):
     outputs = model(np.load(str(HERE / "sample.npy")))
-    advice = "The weights are damaged, or the runtime computes in a lower precision."
+    advice = "The weights are damaged, or the runtime uses another number format."
     for name, values in expected["outputs"].items():
         require_close(outputs[name], values, f"{name} for sample.npy", advice)
     for name, checksum in expected["crc32"].items():

@@ -388,7 +388,7 @@ function checkPostprocessing({ expected, detector }) {
 
 /** Returns the verdict's words. */
 async function checkNetwork({ expected, read, readImage, detector }) {
-  const advice = "The weights are damaged, or the runtime computes in a lower precision.";
+  const advice = "The weights are damaged, or the runtime uses another number format.";
   // A .npy file ends in its values.
   const dims = expected.images[0].input.shape;
   const data = new Float32Array(new Uint8Array((await read("sample.npy")).subarray(-4 * product(dims))).buffer);

@@ -26,7 +26,7 @@ def sessions(monkeypatch):
             self.inner = session.io_binding()
             self.bind_cpu_input, self.copy_outputs_to_cpu = self.inner.bind_cpu_input, self.inner.copy_outputs_to_cpu
 
-        def bind_output(self, name, device, card):
+        def bind_output(self, name, device, gpu):
             self.inner.bind_output(name)
 
     class Session:
@@ -66,7 +66,7 @@ def test_other_kinds_of_head_are_filtered_by_their_own_bound(sessions, name):
 
 def test_a_stream_is_spread_over_the_cards_in_batches(bundle, sessions):
     found = list(Predictor(bundle, device="0,1").stream(IMAGES))
-    # One run proves each card, and one takes its batch.
+    # One run checks each GPU, and one takes its batch.
     assert [(session.providers[0][1]["device_id"], session.runs) for session in sessions] == [(0, 2), (1, 2)]
     for one, expected in zip(found, Predictor(bundle, "opencv", "cpu").batch(IMAGES), strict=True):
         np.testing.assert_allclose(one.boxes, expected.boxes, atol=0.01)
@@ -103,7 +103,7 @@ def test_paddles_cuda_11_build_is_refused_on_a_card_that_it_has_no_code_for():
     paddle.device.cuda.get_device_capability.return_value = (8, 6)
     require_gpu(paddle, 0)
     paddle.device.cuda.get_device_capability.return_value = (9, 0)
-    with pytest.raises(YolotinyError, match=r"Paddle 2\.6\.2.*no code for this card.*yolotiny\[cuda\]"):
+    with pytest.raises(YolotinyError, match=r"Paddle 2\.6\.2.*no code for this GPU.*yolotiny\[cuda\]"):
         require_gpu(paddle, 0)
 
 

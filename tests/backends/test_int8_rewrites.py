@@ -5,10 +5,9 @@ from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, network_of, r
 from yolotiny.backends.openvino import int8_rewrites
 from yolotiny.backends.openvino.graphs import has, nodes
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.exporting.int8.quantization import quantize
 from yolotiny.exporting.onnx_writer import save_onnx
-from yolotiny.exporting.quantization import quantize
-from yolotiny.support.extras import require
-from yolotiny.support.machine import sums_int8_exactly
+from yolotiny.support.openvino_runtime import core
 
 THIN_STEM = """
 [net]|width=64|height=32|channels=3
@@ -30,19 +29,18 @@ def count(model, kind, **attributes):
 
 
 def precisions(compiled, *kinds):
-    """The arithmetic in which the compiled model runs its layers of these kinds."""
+    """The number format in which the compiled model runs its layers of these kinds."""
     layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
     return {one["runtimePrecision"].astype(str) for one in layers if one["layerType"].astype(str) in kinds}
 
 
 def rewrite_and_compare(path, image):
     """Assert that the rewrites change no output. Return the rewritten model, and that model compiled."""
-    openvino = require("openvino")
-    plain = openvino.Core().read_model(path)
+    plain = core().read_model(path)
     plain.reshape(image.shape)
     rewritten = plain.clone()
     int8_rewrites.rewrite(rewritten)
-    compiled = [openvino.compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
+    compiled = [core().compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
     expected, found = (model(image).to_tuple() for model in compiled)
     for one, other in zip(found, expected, strict=True):
         assert other.std() > 0.01
@@ -51,12 +49,13 @@ def rewrite_and_compare(path, image):
 
 
 @pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
-def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze):
+def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze, monkeypatch):
+    monkeypatch.setattr(int8_rewrites, "_lanes", lambda: 16)
     network = network_of(cfg)
     (tmp_path / "net.cfg").write_text(cfg)
     (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network)))
     bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
-    quantized = quantize(bundle.read_model(), IMAGES[:4], full_range=sums_int8_exactly())
+    quantized = quantize(bundle.read_model(), IMAGES[:4], full_range=False)
     save_onnx(quantized, tmp_path / "int8.onnx", bundle.settings)
     image = np.random.default_rng(0).random((1, network.planes, 32, 96), np.float32)
     rewritten, compiled = rewrite_and_compare(tmp_path / "int8.onnx", image)

@@ -79,6 +79,7 @@ def test_an_anchor_free_model_matches_the_cpu_with_every_node_on_the_gpu(cli, tm
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_yolo11_with_its_attention_matches_the_cpu(cli, tmp_path):
     yolotiny.freeze(REAL / "onnx/yolo11n.onnx", tmp_path / "b", onnx_only=True, size=320)
     assert_same_as_on_the_cpu(cli, tmp_path / "b", [REAL / "darknet/photos/dog-320.png"])
@@ -99,6 +100,7 @@ def test_every_kind_of_layer_verifies(tmp_path, source):
     assert vulkan_adapters()[0].name in check.detail
 
 
+@pytest.mark.slow
 def test_optimize_and_bench_take_it(cli, shapes, tmp_path):
     copy = shutil.copytree(shapes, tmp_path / "b")
     few = tmp_path / "few"

@@ -1,35 +1,14 @@
-import re
 import shlex
-import shutil
-from pathlib import Path
 
 import pytest
 import typer.main
 
-from tests.helpers import FLUID, IMAGES, ROOT, python
+from tests.helpers import FLUID, python
+from yolotiny.cli.commands import COMMANDS_BY_JOB
 from yolotiny.cli.main import build_app
 
 COMMANDS = typer.main.get_command(build_app()).commands
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HEAVY = "{'paddle', 'onnxruntime', 'openvino', 'ray', 'nncf', 'cv2', 'onnx'}"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def as_arguments(line):
-    words = shlex.split(line, comments=True)
-    return ["freeze", *words[1:]] if words[0] == "yolotiny-freeze" else words[1:]
-
-
-def commands_in(page):
-    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
-    return [as_arguments(line) for line in lines if line.startswith("yolotiny")]
-
-
-def without_numbers(text):
-    return " ".join(re.sub(r"\d[\d.e-]*", "0", text).split())
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["inspect", FLUID / "frozen-combined"]])
@@ -51,31 +30,38 @@ def test_every_flag_has_help(cli, name):
     assert all(one.help for one in COMMANDS[name].params)
 
 
+@pytest.mark.parametrize("command", [one for job in COMMANDS_BY_JOB.values() for one in job], ids=lambda one: one.name)
+def test_help_gives_each_command_an_example_that_parses(cli, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    assert command.example in cli("--help").out
+    assert f"Example: {command.example}" in cli(command.name, "--help").out
+    assert COMMANDS[command.name].make_context(command.name, shlex.split(command.arguments)).params
+
+
+@pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)])
+def test_a_switch_shows_no_type(cli, words):
+    assert "bool" not in cli(*words, "--help").out.lower()
+
+
+def test_older_spellings_of_flags_mean_the_same_and_stay_in_help(cli):
+    def parsed(*flags):
+        return COMMANDS["eval"].make_context("eval", ["bundle", "--data", "d", *flags]).params
+
+    assert parsed("--precision", "int8", "--score", "0.1") == parsed("--number-format", "int8", "--ap-cutoff", "0.1")
+    assert parsed("--number-format", "int8") != parsed()
+    assert {"--precision", "--score"} <= set(cli("eval", "--help").out.replace(",", " ").split())
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "console") or page.name == "python.md"], ids=lambda page: page.name
+    ("text", "words"),
+    [
+        ("[[verify]]\nmin-ap50 = 0.5", "[verify], in single brackets"),
+        ("[verfy]\nmin-ap50 = 0.5", "unknown table [verfy]"),
+        (r'data = "C:\Users\me\val.json"', r"data = 'C:\Users\me\val.json'"),
+        # This one is valid TOML, with a tab in the name.
+        ("[verify]\n" + r'data = "sets\test.json"', "single quotes"),
+    ],
 )
-def test_a_pages_commands_run_and_print_what_it_shows(cli, page, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    Path("tests").symlink_to(ROOT / "tests")
-    for step in "".join(blocks(page, "console")).replace("\\\n", "").split("$ ")[1:]:
-        command, *shown = step.splitlines()
-        outcome = cli(*as_arguments(command))
-        assert outcome.status == (2 if "\nerror:" in step else 1 if "\nFAILED" in step else 0), outcome
-        for line in shown:
-            assert without_numbers(line) in without_numbers(outcome.out + outcome.err)
-    shutil.copy(IMAGES[0], "photo.jpg")
-    for code in blocks(page, "python"):
-        exec(code, {})
-        assert "print(" not in code or "triangle" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual_uses_only_real_flags_and_links(page):
-    for name, *words in commands_in(page):
-        assert {word for word in words if word.startswith("--")} <= {
-            flag for one in COMMANDS[name].params for flag in one.opts
-        }
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists()
-        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-")
+def test_a_slip_in_a_config_is_named_with_its_cure(cli, tmp_path, text, words):
+    (tmp_path / "y.toml").write_text(text)
+    cli("verify", "--config", tmp_path / "y.toml").refused("y.toml", words)

@@ -1,4 +1,4 @@
-"""Scenarios that start Ray. The tests run each in its own network namespace, and judge the JSON that it prints."""
+"""Scenarios that start Ray. The tests run each in its own network namespace, and check the JSON that it prints."""
 
 import json
 import os

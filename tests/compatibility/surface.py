@@ -24,7 +24,9 @@ def _parameters(function):
 
 
 def signatures():
-    public = {name: getattr(yolotiny, name) for name in yolotiny.__all__ if name != "YolotinyError"}
+    # Programs construct no other type.
+    callable_names = [name for name in yolotiny.__all__ if name.islower() or name in ("Detections", "Predictor")]
+    public = {name: getattr(yolotiny, name) for name in callable_names}
     for module in (yolotiny.boxes, yolotiny.grids, yolotiny.testing):
         for name in module.__all__:
             public[f"{module.__name__}.{name}"] = getattr(module, name)
@@ -64,6 +66,8 @@ def json_keys(cli, folder):
     one_epoch = ("--epochs", 1, "--size", 64, "--workers", 0)
     for name in ("a", "b"):
         shutil.copytree(SHAPES / "images", folder / "classes" / name)
+    loose = folder / "loose"
+    yolotiny.freeze("demo", loose, onnx_only=True, score=0.01)
     commands = {
         "freeze": ("--weights", "demo", "--end-to-end", "--out", bundle),
         "inspect": (bundle,),
@@ -71,6 +75,9 @@ def json_keys(cli, folder):
         "convert": (FLUID / "folder", "--out", folder / "a.safetensors"),
         "verify": (bundle,),
         "eval": (bundle, "--data", COCO),
+        "compare": (bundle, loose, "--data", COCO),
+        "slim": (bundle, "--data", COCO, "--minutes", 0, "--max-drop", 0.3, "--out", folder / "slim"),
+        "export": (bundle, "--to", "onnx", "--out", folder / "export"),
         "diagnose": (bundle, "--images", SHAPES / "images"),
         "predict": (bundle, IMAGES[0]),
         "bench": (bundle, "--backend", "opencv", "--runs", 1),
@@ -103,5 +110,10 @@ def members(bundle):
         "optimize": yolotiny.optimize(bundle, data=COCO, backend="opencv")[0],
     }
     described = {name: [key for key in dir(value) if not key.startswith("_")] for name, value in results.items()}
+    described["exported"] = yolotiny.__all__
+    for name in yolotiny.__all__:
+        if inspect.isclass(kind := getattr(yolotiny, name)) and not issubclass(kind, Exception):
+            own = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())} - {*dir(dict), *dir(list)}
+            described[f"type {name}"] = sorted(key for key in own if not key.startswith("_"))
     described["check names"] = [check.name for check in verdict.checks]
     return described

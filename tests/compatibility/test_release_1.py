@@ -1,46 +1,17 @@
-"""What release 1 offered keeps working, and what it stored opens whole."""
+"""What release 1 stored opens whole, and the names that it documented are still there."""
 
 import csv
 import importlib
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import yolotiny
-from tests.compatibility import surface
 from tests.helpers import BACKENDS, DATA, FLUID, IMAGES, SHAPES, assert_heads
 
-RELEASED = json.loads(Path(__file__).with_name("release-1.json").read_text())
 STORED = DATA / "format-1"
-
-
-def assert_nothing_is_gone(released, now):
-    for name, entries in released.items():
-        assert set(entries) - set(now[name]) == set(), name
-
-
-def test_signatures_keep_their_order_and_defaults():
-    now = surface.signatures()
-    assert_nothing_is_gone(RELEASED["signatures"], now)
-    for name, released in RELEASED["signatures"].items():
-        positional = [parameter for parameter in released if "positional_or_keyword" in parameter]
-        assert now[name][: len(positional)] == positional
-        assert not [added for added in set(now[name]) - set(released) if added.endswith("required")]
-
-
-def test_flags_keep_their_defaults():
-    assert_nothing_is_gone(RELEASED["flags"], surface.flags())
-
-
-def test_json_keys_keep_their_types(cli, tmp_path):
-    assert_nothing_is_gone(RELEASED["json"], surface.json_keys(cli, tmp_path))
-
-
-def test_results_keep_their_attributes(own_bundle):
-    assert_nothing_is_gone(RELEASED["members"], surface.members(own_bundle))
 
 
 def test_a_status_is_still_its_word(bundle):

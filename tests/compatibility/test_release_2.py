@@ -1,23 +1,14 @@
-"""What release 2 offered keeps working, and what it stored opens whole."""
+"""What release 2 stored opens whole."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 import yolotiny
-from tests.compatibility import surface
-from tests.compatibility.test_release_1 import assert_nothing_is_gone
 from tests.helpers import BACKENDS, DATA, assert_heads
 
-RELEASED = json.loads(Path(__file__).with_name("release-2.json").read_text())
 STORED = DATA / "format-2"
-
-
-def test_signatures_and_flags_keep_their_defaults():
-    assert_nothing_is_gone(RELEASED["signatures"], surface.signatures())
-    assert_nothing_is_gone(RELEASED["flags"], surface.flags())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

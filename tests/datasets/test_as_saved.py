@@ -1,4 +1,4 @@
-"""Data sets, label lists, videos and pictures as other tools write them. The model is perfect on all of them."""
+"""Data sets, label lists, videos and images as other tools write them. The model is perfect on all of them."""
 
 import io
 import shutil
@@ -36,18 +36,18 @@ def test_every_data_set_scores_as_it_should(cli, bundle, data):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_data_set_reads_back_from_every_format(tmp_path, writer, seed):
     rng = np.random.default_rng(seed)
-    pictures = {}
+    images = {}
     for number in range(5):
         width, height = rng.integers(40, 90, 2).tolist()
         starts = rng.integers(0, 20, (rng.integers(number == 0, 4), 2))
         boxes = np.column_stack([starts, starts + rng.integers(1, 20, starts.shape), rng.integers(3, size=len(starts))])
-        pictures[f"shot {number}.v2"] = width, height, boxes.tolist()
-    dataset = read_dataset(writer(tmp_path / "my set", pictures)).matched(writers.NAMES)
+        images[f"shot {number}.v2"] = width, height, boxes.tolist()
+    dataset = read_dataset(writer(tmp_path / "my set", images)).matched(writers.NAMES)
     found = {
         sample.path.stem: np.column_stack([sample.boxes, sample.class_ids]).round(6).tolist()
         for sample in dataset.samples
     }
-    assert found == {stem: boxes for stem, (_, _, boxes) in pictures.items()}
+    assert found == {stem: boxes for stem, (_, _, boxes) in images.items()}
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])

@@ -98,7 +98,7 @@ WORST = (damaged_weights, red_and_blue_exchanged)
 
 
 def assert_passes(child):
-    assert child.returncode == 0, child.stdout + child.stderr
+    assert child.returncode == 0, f"status {child.returncode}: {child.stdout}{child.stderr}"
     assert "pass: every stage is right, and" in child.stdout
     assert " ms per image" in child.stdout
 

@@ -11,13 +11,13 @@ from yolotiny.support.paddle_runtime import open_predictor, run_predictor
 
 @pytest.mark.parametrize("size", [(256, 256), (320, 224)])
 def test_no_one_and_many_boxes_in_one_batch_equal_the_predictor(bundle, quick_freeze, size):
-    pictures = [
+    images = [
         np.full((size[1], size[0], 3), 128, np.uint8),
         *(cv2.resize(cv2.imread(str(IMAGES[n])), size) for n in (3, 1)),
     ]
-    expected = yolotiny.Predictor(quick_freeze(size=size), "onnxruntime").batch(pictures)
+    expected = yolotiny.Predictor(quick_freeze(size=size), "onnxruntime").batch(images)
     assert [min(len(one), 2) for one in expected] == [0, 1, 2]
-    rgb = np.stack(pictures)[..., ::-1].copy()
+    rgb = np.stack(images)[..., ::-1].copy()
     boxes, scores, class_ids, counts = open_session(bundle / "end_to_end.onnx", 1).run(
         ["boxes", "scores", "class_ids", "counts"], {"image": rgb}
     )
@@ -38,9 +38,9 @@ def test_only_standard_operators(bundle):
 
 def test_channel_order_and_normalisation_are_inside(quick_freeze):
     out = quick_freeze(channels="bgr", normalize="imagenet", score=0.1, end_to_end=True)
-    picture = cv2.resize(cv2.imread(str(IMAGES[1])), (256, 256))
+    image = cv2.resize(cv2.imread(str(IMAGES[1])), (256, 256))
     scores, counts = open_session(out / "end_to_end.onnx", 1).run(
-        ["scores", "counts"], {"image": picture[None, ..., ::-1].copy()}
+        ["scores", "counts"], {"image": image[None, ..., ::-1].copy()}
     )
     assert counts[0] > 0
-    np.testing.assert_allclose(scores[0, : counts[0]], yolotiny.Predictor(out)(picture).scores, atol=1e-4)
+    np.testing.assert_allclose(scores[0, : counts[0]], yolotiny.Predictor(out)(image).scores, atol=1e-4)

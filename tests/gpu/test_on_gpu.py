@@ -93,7 +93,7 @@ def test_every_kind_of_layer_verifies(tmp_path, source):
 
 
 @needs_cuda
-def test_auto_takes_the_card_and_batches_agree_with_single_pictures(shapes, monkeypatch):
+def test_auto_takes_the_card_and_batches_agree_with_single_images(shapes, monkeypatch):
     monkeypatch.setattr("yolotiny.predicting.engine.gpu_decoder", lambda _: None)
     predictor = yolotiny.Predictor(shapes)
     assert predictor.device == "cuda:0"

@@ -70,7 +70,6 @@ def test_the_other_commands_take_it_or_refuse_it_by_name(cli, frozen, tmp_path):
     assert cli("features", bundle, IMAGES[0], "--out", tmp_path / "f.png").status == 0
     assert "anchors" not in yolotiny.diagnose(bundle, images=SHAPES / "images", sheet=tmp_path / "s.png").untested
     cli("train", "--weights", bundle, "--data", COCO, "--out", tmp_path / "run").refused("distance heads", "`train`")
-    cli("slim", bundle, "--data", COCO, "--out", tmp_path / "slim").refused("distance heads", "`slim`")
     cli("convert", bundle, "--out", tmp_path / "a.weights").refused("distance heads", "Darknet")
     cli("freeze", "--weights", bundle, "--anchors", "1,2", "--out", tmp_path / "b").refused("have no anchors")
     assert cli("convert", bundle, "--out", tmp_path / "a.safetensors").status == 0

@@ -55,7 +55,7 @@ def test_each_kind_of_ending_is_reproduced(tmp_path, kind, seed):
     expected = save_with_ending(tmp_path / "model", 10 * seed + KINDS.index(kind), seed % 2, kind)
     model, detail = imported_and_checked(tmp_path)
     assert_same_boxes(model, *expected)
-    assert "every box and score equals ours" in detail
+    assert "every box and score equals yolotiny's" in detail
     assert not {"formula", "anchors"} & set(model.settings.assumed)
 
 
@@ -99,7 +99,7 @@ def test_yolo_box_without_nms_is_compared_too(tmp_path):
         return list(builder.paddle.vision.ops.yolo_box(raw, size, [5, 7, 11, 13, 17, 19], 2, 0.5, 8))
 
     save_random_detector(tmp_path / "model", 0, True, detector, batch=2)
-    assert imported_and_checked(tmp_path)[1].endswith("every box and score equals ours")
+    assert imported_and_checked(tmp_path)[1].endswith("every box and score equals yolotiny's")
 
 
 def scaled_after_nms(ending, boxes, scores):

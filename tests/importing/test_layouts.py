@@ -159,5 +159,5 @@ def test_like_layers_with_no_order_are_refused(tmp_path):
 
 
 def test_a_folder_of_several_checkpoints_is_refused():
-    with pytest.raises(YolotinyError, match="several candidates"):
+    with pytest.raises(YolotinyError, match="several checkpoints"):
         load_model(FLUID, Choices())

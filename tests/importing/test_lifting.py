@@ -115,7 +115,7 @@ def test_random_networks_lift_to_the_same_function(tmp_path, seed, pir):
 
 
 @pytest.mark.parametrize(("seed", "pir"), [(1, False), (3, False), (1, True), (4, True)])
-def test_random_networks_pass_every_proof(tmp_path, seed, pir):
+def test_random_networks_pass_every_check(tmp_path, seed, pir):
     save_random_detector(tmp_path / "in/model", seed, pir)
     checks = freeze_checkpoint(tmp_path / "in", tmp_path / "b", Choices(), [PADDLE, ONNX]).checks
     assert {check.name: check.status for check in checks}["source graph"] == "pass"
@@ -123,14 +123,14 @@ def test_random_networks_pass_every_proof(tmp_path, seed, pir):
     assert verdict.passed, verdict
 
 
-def test_a_graph_that_is_misread_fails_the_proof_against_its_source(tmp_path, monkeypatch):
+def test_a_graph_that_is_misread_fails_the_check_against_its_source(tmp_path, monkeypatch):
     monkeypatch.setitem(OPERATORS, "leaky_relu", OPERATORS["relu"])
     with pytest.raises(yolotiny.YolotinyError, match="not read as Paddle runs it"):
         yolotiny.freeze(MOBILENET / "export", tmp_path / "b", onnx_only=True, accept_suspect=True)
     assert not os.listdir(tmp_path)
 
 
-def test_without_paddle_the_source_proof_is_shown_as_skipped(tmp_path):
+def test_without_paddle_the_source_check_is_shown_as_skipped(tmp_path):
     child = python(
         "-c", without("paddle"), "freeze", "--weights", MOBILENET / "export", "--onnx-only", "--out", tmp_path / "b"
     )

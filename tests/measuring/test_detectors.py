@@ -230,7 +230,7 @@ def test_a_keras_lists_own_classes_are_found_and_without_them_the_order_is_quest
 @pytest.mark.parametrize("labels", ["voc", "yolo"])
 def test_a_folder_of_predictions_is_read_with_the_original_images(cli, bundle, tmp_path, labels):
     originals = shutil.copytree(SHAPES / "images", tmp_path / "originals")
-    cli("predict", bundle, originals, "--out", tmp_path / "r", "--format", f"pictures,{labels}")
+    cli("predict", bundle, originals, "--out", tmp_path / "r", "--format", f"images,{labels}")
     assert figures(cli, bundle, "--data", tmp_path / "r")[0] > 0.99
     originals.rename(tmp_path / "moved")
     cli("eval", bundle, "--data", tmp_path / "r").refused("drew boxes on", "--images")

@@ -122,7 +122,7 @@ def test_a_weight_counts_as_that_many_copies_of_an_image():
     weights = np.random.default_rng(0).integers(4, size=(1, 12), dtype=np.uint8)
     copies = drawn(small, np.repeat(np.arange(12), weights[0]))
     np.testing.assert_allclose(average_precisions(small.outcomes, weights)[0].mean(1), copies.scores.class_ap)
-    assert confusion_matrix(copies.shipped)[:2].sum() == len(copies.outcomes.truth)
+    assert confusion_matrix(copies.thresholded)[:2].sum() == len(copies.outcomes.truth)
 
 
 def test_95_percent_intervals_cover_the_truth_about_that_often():

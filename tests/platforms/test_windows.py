@@ -96,7 +96,7 @@ def test_an_error_keeps_its_letters_in_a_pipe(windows):
 def test_images_and_a_video_are_written(windows):
     shutil.copy(AS_SAVED / "video/trimmed.mp4", windows.folder / "视频.mp4")
     windows("predict", BUNDLE, "视频.mp4", "数据 set/images/00.jpg", "--out", "画")
-    assert sorted(path.suffix for path in (windows.folder / "画").iterdir()) == [".jpg", ".jsonl", ".mp4"]
+    assert sorted(path.suffix for path in (windows.folder / "画").glob("[!.]*")) == [".jpg", ".jsonl", ".mp4"]
 
 
 def test_eval_and_optimize(windows):

@@ -79,9 +79,9 @@ def test_users_labels_stay_text_and_are_read_back(cli, quick_freeze, tmp_path):
 def test_paths_need_not_be_ascii(cli, bundle, tmp_path):
     folder = tmp_path / "模型 и é"
     copy = shutil.copytree(bundle, folder / "b")
-    picture = shutil.copy(IMAGES[0], folder / "图.jpg")
+    image = shutil.copy(IMAGES[0], folder / "图.jpg")
     assert cli("verify", copy).status == 0
-    assert cli("predict", copy, picture, "--out", folder / "out").status == 0
+    assert cli("predict", copy, image, "--out", folder / "out").status == 0
     assert (folder / "out/图.jpg").is_file()
 
 

@@ -18,6 +18,7 @@ from yolotiny.predicting.decoding import decode_heads
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support.extras import require
 from yolotiny.support.images import load_with_size
+from yolotiny.support.openvino_runtime import core
 from yolotiny.support.overlap import ordered_map
 
 
@@ -107,7 +108,7 @@ def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
 def test_started_runs_keep_their_own_answers_in_any_order(bundle):
     (backend,) = Engine(open_bundle(bundle), EngineChoices("openvino")).backends
     rng = np.random.default_rng(0)
-    # Single pictures get a fixed shape and are queued; pairs go to the model with a free shape.
+    # Single images get a fixed shape and are queued; pairs go to the model with a free shape.
     shapes = [(1, 64, 64, 3)] * 4 + [(2, 64, 64, 3), (2, 128, 128, 3)]
     canvases = [rng.integers(0, 256, shape, np.uint8) for shape in shapes]
     started = [(canvas, backend.start(canvas, -np.inf)) for canvas in canvases]
@@ -143,11 +144,9 @@ def test_a_long_list_keeps_its_order_up_to_a_bad_image(predictor, bad):
 
 
 def test_a_source_may_refill_its_buffer(predictor):
-    pictures, buffer = [cv2.imread(str(path)) for path in IMAGES[::3]], np.empty((320, 320, 3), np.uint8)
-    for picture, found in zip(
-        pictures, predictor.stream(np.positive(one, out=buffer) for one in pictures), strict=True
-    ):
-        assert_same(found, predictor(picture))
+    images, buffer = [cv2.imread(str(path)) for path in IMAGES[::3]], np.empty((320, 320, 3), np.uint8)
+    for image, found in zip(images, predictor.stream(np.positive(one, out=buffer) for one in images), strict=True):
+        assert_same(found, predictor(image))
 
 
 def test_reduced_decoding_finds_the_same_objects(bundle, predictor):
@@ -235,5 +234,5 @@ def test_winograd_equals_the_plain_convolution(height, width):
     winograd.rewrite(model)
     assert "Convolution" not in {node.get_type_name() for node in model.get_ordered_ops()}
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x[0], ((0, 0), (1, 1), (1, 1))), (3, 3), (1, 2))
-    found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0][0]
+    found = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0][0]
     np.testing.assert_allclose(found, np.einsum("chwij,kcij->khw", windows, kernel, optimize=True), atol=1e-4)

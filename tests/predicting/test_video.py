@@ -23,20 +23,21 @@ TRIMMED = AS_SAVED / "video/trimmed.mp4"
 
 @pytest.fixture
 def camera():
-    """The URL of an MJPEG stream. It breaks off after 60 frames, and shows another picture from then on."""
+    """The URL of an MJPEG stream. It breaks off after 60 frames, and shows another image from then on."""
     connections = itertools.count()
 
     class Camera(BaseHTTPRequestHandler):
         def do_GET(self):
-            is_first = next(connections) == 0
-            picture = IMAGES[0 if is_first else 1].read_bytes()
+            # The very first request only asks what is at this address.
+            is_first = next(connections) <= 1
+            image = IMAGES[0 if is_first else 1].read_bytes()
             self.send_response(200)
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
-            start = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(picture)
+            start = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(image)
             with suppress(OSError):
                 for _ in range(60 if is_first else 6000):
-                    self.wfile.write(start + picture + b"\r\n")
+                    self.wfile.write(start + image + b"\r\n")
                     time.sleep(0.01)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
@@ -88,17 +89,30 @@ def test_a_camera_that_opens_but_gives_no_frame_is_refused_at_once(cli, bundle, 
     assert [call.args[0] for call in opening.call_args_list] == [7]
 
 
-def test_ctrl_c_leaves_a_playable_file(bundle, camera, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_stopping_leaves_a_playable_file_and_whole_tables(bundle, camera, tmp_path, number):
     lines = tmp_path / "detections.jsonl"
-    command = [sys.executable, "-m", "yolotiny", "predict", bundle, camera, "--out", tmp_path]
+    command = [
+        sys.executable,
+        "-m",
+        "yolotiny",
+        "predict",
+        bundle,
+        camera,
+        "--out",
+        tmp_path,
+        "--format",
+        "images,csv",
+    ]
     # A shell's background job ignores Ctrl-C, and its children would too.
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
         try:
             wait_until(lambda: lines.exists() and lines.read_text().count("\n") > 5, 60)
-            child.send_signal(signal.SIGINT)
-            child.wait(60)
+            child.send_signal(number)
+            assert child.wait(60) == 128 + number
         finally:
             child.kill()
     rows = [json.loads(line) for line in lines.read_text().splitlines()]
+    assert (tmp_path / "detections.csv").read_text().count("\n") > len(rows)
     with av.open(next(tmp_path.glob("*.mp4"))) as video:
         assert len(list(video.decode(video=0))) >= len(rows) - 1

@@ -10,7 +10,7 @@ from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.serving.options import ServeOptions
 from yolotiny.serving.routes import build_api
 
-PICTURE = IMAGES[1].read_bytes()
+IMAGE = IMAGES[1].read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +22,8 @@ def client(letterboxed):
 
 def test_a_body_or_a_form_gives_predicts_json(client, cli, letterboxed):
     (expected,) = cli("predict", letterboxed, IMAGES[1], "--score", 0.1, "--json").lines
-    assert client.post("/predict?score=0.1", content=PICTURE).json() == {**expected, "source": "request"}
-    assert client.post("/predict?score=0.1", files={"file": ("a.jpg", PICTURE)}).json() == {
+    assert client.post("/predict?score=0.1", content=IMAGE).json() == {**expected, "source": "request"}
+    assert client.post("/predict?score=0.1", files={"file": ("a.jpg", IMAGE)}).json() == {
         **expected,
         "source": "a.jpg",
     }
@@ -33,15 +33,15 @@ def test_a_body_or_a_form_gives_predicts_json(client, cli, letterboxed):
     ("options", "status"),
     [
         ({"content": b""}, 400),
-        ({"content": PICTURE[:2000]}, 400),
+        ({"content": IMAGE[:2000]}, 400),
         ({"content": str(IMAGES[0])}, 400),
         ({"json": {"url": "http://127.0.0.1:9/a.jpg"}}, 400),
-        ({"content": PICTURE, "params": {"score": "nan"}}, 400),
-        ({"content": PICTURE, "params": {"classes": "sqare"}}, 400),
+        ({"content": IMAGE, "params": {"score": "nan"}}, 400),
+        ({"content": IMAGE, "params": {"classes": "sqare"}}, 400),
         ({"content": b"--x", "headers": {"content-type": "multipart/form-data"}}, 400),
         ({"content": bytes(100_001)}, 413),
         ({"content": iter([bytes(60_000)] * 2)}, 413),
-        ({"content": PICTURE, "headers": {"Authorization": "Bearer wrong"}}, 401),
+        ({"content": IMAGE, "headers": {"Authorization": "Bearer wrong"}}, 401),
     ],
 )
 def test_refusals(client, options, status):
@@ -57,9 +57,7 @@ def test_only_health_and_the_documentation_are_open(client):
 
 def test_classes_on_the_route(client):
     def labels(query):
-        return sorted(
-            found["label"] for found in client.post(f"/predict?{query}", content=PICTURE).json()["detections"]
-        )
+        return sorted(found["label"] for found in client.post(f"/predict?{query}", content=IMAGE).json()["detections"])
 
     assert set(labels("")) == set(LABELS)
     assert set(labels("classes=square,triangle&class_score=triangle=1")) == {"square"}
@@ -71,7 +69,7 @@ def test_metrics_count_the_answers(client):
         return Counter({(one.name, *one.labels.values()): one.value for family in families for one in family.samples})
 
     before = counts()
-    client.post("/predict", content=PICTURE)
+    client.post("/predict", content=IMAGE)
     client.post("/predict", content=b"junk")
     added = counts() - before
     keys = [

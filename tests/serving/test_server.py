@@ -12,7 +12,7 @@ import httpx
 from tests.cluster.scenarios import wait_until
 from tests.helpers import IMAGES, without
 
-PICTURE = IMAGES[0].read_bytes()
+IMAGE = IMAGES[0].read_bytes()
 
 
 @contextmanager
@@ -37,13 +37,13 @@ def server(bundle, *flags, setup=""):
 def begin_upload(port):
     connection = socket.create_connection(("127.0.0.1", port), 30)
     connection.sendall(
-        f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {len(PICTURE)}\r\n\r\n".encode() + PICTURE[:99]
+        f"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: {len(IMAGE)}\r\n\r\n".encode() + IMAGE[:99]
     )
     return connection
 
 
 def post(port):
-    return httpx.post(f"http://127.0.0.1:{port}/predict", content=PICTURE, timeout=30)
+    return httpx.post(f"http://127.0.0.1:{port}/predict", content=IMAGE, timeout=30)
 
 
 def test_stalled_uploads_hold_no_place_and_are_ended(letterboxed):
@@ -71,6 +71,6 @@ def test_sigterm_finishes_what_was_accepted(letterboxed):
         assert post(port).is_success
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)), 10)
-        connection.sendall(PICTURE[99:])
+        connection.sendall(IMAGE[99:])
         assert connection.recv(12) == b"HTTP/1.1 200"
         assert process.wait(30) == 0

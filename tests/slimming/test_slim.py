@@ -3,15 +3,17 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import paddle
 import pytest
 
 import yolotiny
-from benchmarks.damages import box_zeroed
+from benchmarks.damages import box_zeroed, class_shifted
 from tests.helpers import (
     EVERYTHING,
     MOBILENET,
     NEWER_LAYERS,
+    PICODET,
     SHAPES,
     coco_results,
     network_of,
@@ -20,22 +22,28 @@ from tests.helpers import (
     save_darknet,
     snapshot,
 )
+from tests.importing.from_onnx import families
+from tests.importing.from_onnx.spellings import Spelling
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.model.blocks import Part
+from yolotiny.model.composites.channel_shuffle import ChannelShuffle
+from yolotiny.model.layers import Slice
 from yolotiny.model.paddle_ops import PaddleOperations
 from yolotiny.model.walk import walk
 from yolotiny.slimming.channels import find_spaces
-from yolotiny.slimming.distillation_loss import curvature, distillation_loss
+from yolotiny.slimming.distillation_loss import distillation_loss
 from yolotiny.slimming.distilling import distil
+from yolotiny.slimming.evidence import Estimate
 from yolotiny.slimming.ranking import Need, rank, rank_channels
 from yolotiny.slimming.refitting import Refitter, with_true_statistics
-from yolotiny.slimming.running import Runner
+from yolotiny.slimming.running import LoadedModel
 from yolotiny.slimming.search import Search, fitted_pixels, spend_distillation
 from yolotiny.slimming.small_batches import SmallBatchOperations
+from yolotiny.slimming.unshuffling import without_shuffles
 from yolotiny.slimming.validation import Validator
 from yolotiny.slimming.widths import ladder
-from yolotiny.tasks.slim import _fitted_and_judged
+from yolotiny.tasks.slim import _image_sets
 from yolotiny.verifying.accuracy_gate import Limits
 
 COCO = SHAPES / "instances.json"
@@ -68,14 +76,82 @@ def noise(model, count=32):
 
 
 def heads(model, pixels):
-    return np.concatenate([one.ravel() for one in Runner(model).heads(model.settings.preprocessing.to_input(pixels))])
+    return np.concatenate(
+        [one.ravel() for one in LoadedModel(model).heads(model.settings.preprocessing.to_input(pixels))]
+    )
+
+
+def spaces_in(spaces, layer):
+    return [space for space, _ in spaces.places[layer]]
 
 
 def test_joined_channels_go_together():
     spaces = find_spaces(network_of(JOINED))
-    assert spaces.free == (0, 5, 8)
-    assert spaces.of_layer[9] == (8, 0)
-    assert spaces.staying(9, {0: np.array([1, 3]), 8: np.array([23])}).tolist() == [23, 25, 27]
+    (joined,), (squeezed,), (last,) = (spaces_in(spaces, layer) for layer in (0, 5, 8))
+    assert spaces.free == (joined, squeezed, last)
+    assert [spaces_in(spaces, layer) for layer in (1, 3, 6, 9)] == [[joined]] * 3 + [[joined, last]]
+    assert spaces.staying(9, {joined: np.array([1, 3]), last: np.array([23])}).tolist() == [23, 25, 27]
+
+
+def family_model(family, folder, **options):
+    onnx.save(
+        families.build(family, Spelling(opset=13), metadata=families.ULTRALYTICS, **options), folder / "model.onnx"
+    )
+    yolotiny.freeze(folder / "model.onnx", folder / "b", onnx_only=True)
+    return open_bundle(folder / "b").read_model()
+
+
+FAMILIES = {
+    "yolov8": (families.ultralytics, {}),
+    "yolo11": (families.ultralytics, {"blocks": (families.c2f, families.Builder.attention)}),
+    "yolo26": (families.ultralytics, {"bins": 1}),
+    "yolox": (families.yolox, {}),
+    "nanodet": (families.nanodet, {}),
+    "picodet": (families.picodet, {}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_channels_that_nothing_reads_go_from_splits_and_shuffles_without_a_change(name, tmp_path):
+    family, options = FAMILIES[name]
+    original = family_model(family, tmp_path, **options)
+    model = without_shuffles(original)
+    pixels = noise(model, 4)
+    np.testing.assert_allclose(heads(model, pixels), heads(original, pixels), atol=1e-4)
+    assert not any(isinstance(layer, ChannelShuffle) for layer in model.network.layers)
+    spaces = find_spaces(model.network)
+    kept = {space: np.arange(spaces.widths[space])[::-2][::-1] for space in spaces.free}
+    weights = dict(model.weights)
+    for block in (block for block in model.network.live_blocks if block.conv.groups == 1):
+        stays = np.isin(np.arange(block.inputs), spaces.staying(block.conv.sources[0], kept))
+        weights[block.kernel] = weights[block.kernel] * stays[:, None, None]
+    model = replace(model, weights=weights)
+    narrow = Refitter(model, spaces, pixels).narrowed(kept)
+    np.testing.assert_allclose(heads(narrow, pixels), heads(model, pixels), atol=1e-3)
+    splits = [
+        (old, new)
+        for old, new in zip(model.network.layers, narrow.network.layers, strict=True)
+        if isinstance(old, Slice)
+    ]
+    assert any(new.stop - new.start < old.stop - old.start for old, new in splits)
+    assert set(rank_channels(model, spaces, pixels)) == set(spaces.free)
+
+
+@pytest.mark.parametrize("name", ["yolov8", "yolo26", "yolox"])
+def test_distillation_mends_the_boxes_and_the_scores_of_each_kind_of_head(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolotiny.slimming.distilling._shares_of", lambda _: np.linspace(0, 1, 40))
+    monkeypatch.setattr("yolotiny.slimming.distilling._RELATIVE_RATE", 0.05)
+    family, options = FAMILIES[name]
+    model = family_model(family, tmp_path, **options)
+    images = ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, "")
+    hurt = {block.kernel: 0.6 * model.weights[block.kernel] for block in model.network.head_blocks}
+    hurt = replace(model, weights={**model.weights, **hurt})
+    mended = distil(hurt, LoadedModel(model), images, 1)
+    inputs = model.settings.preprocessing.to_input(fitted_pixels(model, images))
+    wanted, before, after = (LoadedModel(one).heads(inputs)[-1] for one in (model, hurt, mended))
+    for part, (start, stop) in model.network.first_head.channels.items():
+        errors = [np.abs(one - wanted)[:, start:stop].mean() for one in (before, after)]
+        assert errors[1] < 0.8 * errors[0], part
 
 
 def test_a_copy_of_a_channel_is_needed_last_and_costs_nothing():
@@ -89,15 +165,16 @@ def test_copied_channels_are_removed_without_changing_the_function(tmp_path):
     model = model_of(JOINED, tmp_path)
     weights = {name: values.copy() for name, values in model.weights.items()}
     spaces = find_spaces(model.network)
+    (joined,) = spaces_in(spaces, 0)
     for block in model.network.blocks:
-        if spaces.of_layer[block.index] == (0,):
+        if spaces_in(spaces, block.index) == [joined]:
             for name in block.names.values():
                 weights[name][8:] = weights[name][:8]
     model = replace(model, weights=weights)
     pixels = noise(model)
-    kept = {0: np.sort(rank_channels(model, spaces, pixels)[0].order[:8])}
+    kept = {joined: np.sort(rank_channels(model, spaces, pixels)[joined].order[:8])}
     narrow = Refitter(model, spaces, pixels).narrowed(kept)
-    assert sorted(kept[0] % 8) == list(range(8))
+    assert sorted(kept[joined] % 8) == list(range(8))
     assert [block.conv.filters for block in narrow.network.blocks] == [8, 8, 8, 12, 8, 24, 7]
     expected = heads(model, pixels)
     assert np.std(heads(narrow, pixels) - expected) < 0.05 * expected.std()
@@ -113,7 +190,7 @@ def test_every_plan_is_a_network_that_runs(cfg, tmp_path):
     np.testing.assert_allclose(heads(refitter.narrowed(plans[0]), pixels), heads(model, pixels), atol=0.01)
     narrowest = refitter.narrowed({space: np.arange(2) for space in spaces.free})
     assert heads(narrowest, pixels).shape == heads(model, pixels).shape
-    assert all(len(kept) % 8 == 0 or len(kept) == spaces.width(space) for space, kept in plans[-1].items())
+    assert all(len(kept) % 8 == 0 or len(kept) == spaces.widths[space] for space, kept in plans[-1].items())
 
 
 def test_true_statistics_keep_the_function(tmp_path):
@@ -136,7 +213,7 @@ def test_the_curvature_is_the_losses_second_derivative():
 
     steps = 1e-3 * np.eye(7).reshape(7, 1, 7, 1, 1)
     second = [(loss(target + step) + loss(target - step) - 2 * loss(target)) / 1e-6 for step in steps]
-    np.testing.assert_allclose(curvature(target, head).ravel(), second, rtol=1e-3)
+    np.testing.assert_allclose(head.curvature(target).ravel(), second, rtol=1e-3)
 
 
 @pytest.mark.parametrize("groups", [1, 16])
@@ -154,38 +231,38 @@ def test_the_fast_convolutions_have_paddles_gradients(window, groups):
     np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
 
 
-def test_recovery_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
-    monkeypatch.setattr("yolotiny.slimming.distilling._shares_of", lambda _: np.linspace(0, 1, 20))
+def test_distillation_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
+    monkeypatch.setattr("yolotiny.slimming.distilling._shares_of", lambda _: np.linspace(0, 1, 50))
     model = open_bundle(bundle).read_model().at_size((96, 96))
-    pictures = ImageSet.read(model.settings.labels, None, SHAPES / "images", None, "")
+    images = ImageSet.read(model.settings.labels, None, SHAPES / "images", None, "")
     last = model.network.head_blocks[-1].kernel
     hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
-    recovered = distil(hurt, Runner(model), pictures, 1)
-    pixels = fitted_pixels(model, pictures)
-    before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, recovered))
+    distilled = distil(hurt, LoadedModel(model), images, 1)
+    pixels = fitted_pixels(model, images)
+    before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, distilled))
     assert after < 0.75 * before
 
 
 @pytest.mark.parametrize(
     ("drops", "rungs"),
     [
-        ({6: 0.008}, [6, 6]),
         ({6: 0.015}, [6, 6]),
-        ({6: 0.002, 7: 0.009}, [6, 7, 7]),
-        ({6: 0.002, 7: 0.012}, [6, 7, 6]),
+        ({6: 0.009, 7: 0.015}, [6, 7, 7]),
+        ({6: 0.009, 7: 0.09}, [6, 7, 6]),
         ({6: -0.01, 7: 0.0}, [6, 7, 7]),
-        ({6: 0.05, 4: 0.009}, [6, 4, 4]),
-        ({6: 0.05, 4: 0.05, 3: 0.05}, [6, 4, 3]),
+        ({6: 0.03, 4: 0.002}, [6, 4, 4]),
+        ({6: 0.03, 4: 0.05, 3: 0.05}, [6, 4, 3]),
+        ({6: 0.9, 3: 0.9}, [6, 3, 3]),
     ],
 )
 def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
     shares = []
 
-    def recovered(rung, share):
+    def distilled(rung, share):
         shares.append((rung, share))
-        return SimpleNamespace(drop=drops[rung], passed=drops[rung] <= 0.01)
+        return SimpleNamespace(drop=drops[rung], loss=SimpleNamespace(other_excesses=[]))
 
-    spend_distillation(recovered, good=2, rung=6, last=7, max_drop=0.01)
+    spend_distillation(distilled, good=2, rung=6, last=7, max_drop=0.01)
     assert [rung for rung, _ in shares] == rungs
     assert sum(share for _, share in shares) == pytest.approx(1)
     assert shares[-1][1] > 0.5
@@ -206,54 +283,93 @@ def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     assert (trial.drop < 0.4, list(trial.loss.classes), trial.passed) == (True, ["circle"], False)
 
 
-def test_the_uncertainty_is_two_standard_errors_over_the_pictures(bundle):
-    """A candidate that is blind on every other picture loses a share of the boxes, which varies like a coin's heads."""
-    validator = validator_of(open_bundle(bundle).read_model(), 0.01)
-    outcomes = validator.original.outcomes
+def test_the_interval_reaches_two_standard_errors_over_the_images(bundle):
+    """A candidate that is blind on every other image loses a share of the boxes, which varies like a coin's heads."""
+    outcomes = validator_of(open_bundle(bundle).read_model(), 0.01).gate.reference
     blind = outcomes.with_found(outcomes.found[outcomes.found.images % 2 == 0])
-    assert validator.uncertainty(validator.original) == 0
-    assert validator.uncertainty(replace(validator.original, outcomes=blind)) == pytest.approx(
-        2 * 0.5 / len(outcomes.samples) ** 0.5, rel=0.4
-    )
+    assert Estimate.measured(outcomes, outcomes) == Estimate(0, 1 / outcomes.box_counts.sum())
+    assert Estimate.measured(outcomes, blind).reach == pytest.approx(2 * 0.5 / len(outcomes.samples) ** 0.5, rel=0.4)
 
 
-def test_no_judged_picture_is_fitted_on(bundle):
-    fitted, judged = _fitted_and_judged(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
-    assert sorted(fitted.paths + judged.paths) == sorted((SHAPES / "images").iterdir())
+def test_two_estimates_count_by_their_certainty():
+    joined = Estimate(0, 0.03).joined(Estimate(0.25, 0.04))
+    assert (joined.drop, joined.error) == pytest.approx((0.09, 0.024))
+
+
+def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_loss(bundle):
+    model = open_bundle(bundle).read_model()
+    smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.anchors))
+    images = ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, "").part(range(6))
+    validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
+    trial = validator(replace(model, settings=replace(model.settings, network=smaller_boxes)))
+    assert (trial.loss.passed, trial.passed, validator.original.passed) == (True, False, True)
+    assert "unlike the original" in replace(trial, expected=Estimate(0.03, 0.01)).objections[0]
+    assert "AP50 fell" in replace(trial, watched_drop=0.04).objections[0]
+    assert validator.images_to_tell(validator.original) > 100
+
+
+def test_a_class_with_one_box_does_not_block_a_model_that_agrees_on_the_rest(bundle):
+    model = open_bundle(bundle).read_model()
+    images = ImageSet.read(model.settings.labels, COCO, SHAPES / "images", None, "")
+    without = [sample for sample in images.samples if 0 not in sample.class_ids]
+    with_one = next(sample for sample in images.samples if (sample.class_ids == 0).sum() == 1)
+    validator = Validator(model, replace(images, samples=[*without, with_one]), Limits(0.01, given_ap_drop=1), "it")
+    trial = validator(class_shifted(model.folded(), 0, -30))
+    assert (trial.measured.drop > 0.3, trial.passed, trial.objections) == (True, True, [])
+
+
+def test_fitting_searching_and_reporting_share_no_image(bundle):
+    sets = _image_sets(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
+    assert sorted(path for one in sets for path in one.paths) == sorted((SHAPES / "images").iterdir())
+    assert [len(one.paths) for one in sets] == [9, 9, 6]
+
+
+def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli, bundle, tmp_path, monkeypatch):
+    def flattered(search, _):
+        original = search._validator.original
+        search.trials.append(replace(original, model=original.model.at_size((32, 32))))
+
+    monkeypatch.setattr(Search, "run", flattered)
+    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
+    assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 
 
 @pytest.mark.parametrize(
-    ("weights", "uncertainty"), [("demo", 0), (MOBILENET / "export", 1)], ids=["demo", "mobilenet"]
+    ("weights", "needed"),
+    [("demo", None), (MOBILENET / "export", 70), (PICODET / "export", None)],
+    ids=["demo", "mobilenet", "picodet"],
 )
-def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, uncertainty, monkeypatch):
-    monkeypatch.setattr(Validator, "uncertainty", lambda *_: uncertainty)
+def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, needed, monkeypatch):
+    monkeypatch.setattr(Validator, "images_to_tell", lambda *_: needed)
     original, new = tmp_path / "original", tmp_path / "new"
     yolotiny.freeze(weights, original, onnx_only=True, size=256)
     before = snapshot(original)
-    pictures = ("--data", COCO, "--images", SHAPES / "images")
-    outcome = cli("slim", original, "--out", new, *pictures, "--max-drop", 0.3, "--minutes", 0, "--json")
+    images = ("--data", COCO, "--images", SHAPES / "images")
+    outcome = cli("slim", original, "--out", new, *images, "--max-drop", 0.3, "--minutes", 0, "--json")
     result = outcome.json
-    assert ("above --max-drop 0.3" in outcome.err) == bool(uncertainty)
+    assert ("above --max-drop 0.3. About 70 could tell" in outcome.err) == bool(needed)
     assert result["flops_after"] < result["flops_before"]
     assert result["ap50_before"] - result["ap50_after"] <= 0.3
     assert snapshot(original) == before
     assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
     assert yolotiny.verify(new).passed
-    judged = _fitted_and_judged(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None)[1]
-    image_ids = [int(path.stem) for path in judged.paths]
+    validation = _image_sets(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None).report
+    image_ids = [int(path.stem) for path in validation.paths]
     (ap_before, ap50_before), (ap_after, ap50_after) = (
-        pycocotools_ap(COCO, coco_results(one, judged.paths), image_ids) for one in (original, new)
+        pycocotools_ap(COCO, coco_results(one, validation.paths), image_ids) for one in (original, new)
     )
     assert [result["ap50_before"], result["ap50_after"]] == pytest.approx([ap50_before, ap50_after], abs=1e-3)
     assert ap_before - ap_after <= 0.6
-    assert yolotiny.freeze(new, tmp_path / "again", onnx_only=True)["audit"]["result"] != "suspect"
+    again = yolotiny.freeze(new, tmp_path / "again", onnx_only=True)
+    assert again["audit"] == json.loads((original / "manifest.json").read_text())["audit"]
+    assert again["slimmed"]["flops_after"] == result["flops_after"]
 
 
-def test_nothing_is_written_when_nothing_can_be_cut(cli, letterboxed, tmp_path):
+def test_nothing_is_written_when_nothing_can_be_pruned(cli, letterboxed, tmp_path):
     """Every cut moves some box, and here none may."""
     flags = ("--images", SHAPES / "images", "--minutes", 0, "--max-drop", 0.2, "--max-ap-drop", 0)
     outcome = cli("slim", letterboxed, "--out", tmp_path / "new", *flags)
-    assert (outcome.status, "Nothing can be cut" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+    assert (outcome.status, "No channels can be pruned" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
     assert "agreement with the original" in outcome.err
     assert "kept AP50, but AP fell by" in outcome.err
 
@@ -273,9 +389,9 @@ def test_a_smaller_cut_is_found_when_distillation_falls_short(tmp_path, monkeypa
 
 
 def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):
-    pictures = ("--images", SHAPES / "images")
+    images = ("--images", SHAPES / "images")
     (tmp_path / "mine.txt").touch()
-    cli("slim", bundle, "--out", bundle, *pictures).refused(bundle)
-    cli("slim", bundle, "--out", tmp_path, *pictures).refused(tmp_path)
+    cli("slim", bundle, "--out", bundle, *images).refused(bundle)
+    cli("slim", bundle, "--out", tmp_path, *images).refused(tmp_path)
     cli("slim", bundle, "--out", tmp_path / "new").refused("--data", "--images")
-    cli("slim", bundle, "--out", tmp_path / "new", *pictures, "--minutes", -1).refused("--minutes")
+    cli("slim", bundle, "--out", tmp_path / "new", *images, "--minutes", -1).refused("--minutes")

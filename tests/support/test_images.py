@@ -13,10 +13,11 @@ from PIL import Image
 from tests.helpers import IMAGES
 from yolotiny import YolotinyError
 from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing
-from yolotiny.support.images import list_images, load_image, load_with_size, read_image_header
+from yolotiny.support.image_files import list_images
+from yolotiny.support.images import load_image, load_with_size, read_image_header
 
-PICTURE = Image.open(IMAGES[1]).convert("RGB")
-BGR = np.asarray(PICTURE)[..., ::-1]
+IMAGE = Image.open(IMAGES[1]).convert("RGB")
+BGR = np.asarray(IMAGE)[..., ::-1]
 
 
 def encoded(image, kind, **options):
@@ -33,14 +34,14 @@ def gap(pixels, expected=BGR):
     [("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG"), ("RGB", "BMP"), ("RGB", "WEBP"), ("RGB", "TIFF")],
 )
 def test_colour_modes(mode, kind):
-    image = PICTURE.quantize() if mode == "P" else PICTURE.convert(mode)
+    image = IMAGE.quantize() if mode == "P" else IMAGE.convert(mode)
     assert gap(load_image(encoded(image, kind))) < 4
     assert gap(load_image(image)) < 4
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_grey(kind):
-    grey = PICTURE.convert("L")
+    grey = IMAGE.convert("L")
     assert gap(load_image(encoded(grey, kind)), np.asarray(grey)[..., None]) < 2
 
 
@@ -61,9 +62,9 @@ def test_a_jpeg_has_the_very_pixels_that_opencv_reads(sampling, progressive, siz
 def test_exif_rotation(kind, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    (path := tmp_path / "turned").write_bytes(encoded(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif))
+    (path := tmp_path / "turned").write_bytes(encoded(IMAGE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif))
     assert gap(load_image(path)) < 3
-    assert read_image_header(path).upright_size == PICTURE.size
+    assert read_image_header(path).upright_size == IMAGE.size
 
 
 @pytest.mark.parametrize("bits", [12, 16])
@@ -76,13 +77,13 @@ def test_sixteen_bit_files(bits, pixels):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.98])
 def test_a_truncated_file_is_an_error(kind, share):
-    data = encoded(PICTURE, kind)
+    data = encoded(IMAGE, kind)
     with pytest.raises(YolotinyError, match="damaged"):
         load_image(data[: int(len(data) * share)])
 
 
 @pytest.mark.parametrize("side", [10000, 20000])
-def test_a_huge_picture_is_refused_from_its_header(side):
+def test_a_huge_image_is_refused_from_its_header(side):
     data = bytearray(encoded(Image.new("L", (1, 1)), "PNG"))
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
@@ -118,8 +119,8 @@ def test_any_file_name(tmp_path):
     ],
 )
 def test_reduced_decoding_keeps_nearly_the_needed_size_and_knows_the_source(steps, shape):
-    picture = load_with_size(IMAGES[1], steps.scaled_size)
-    assert (picture.pixels.shape[:2], picture.width, picture.height) == (shape, 400, 320)
+    image = load_with_size(IMAGES[1], steps.scaled_size)
+    assert (image.pixels.shape[:2], image.width, image.height) == (shape, 400, 320)
 
 
 @given(st.sampled_from([1, 10, 333, 10000]), st.sampled_from([1, 10, 777]), st.sampled_from([0, 32]))

@@ -109,7 +109,7 @@ def test_the_docker_context_has_no_paddle_and_a_wheel_that_runs(cli, bundle, tmp
 
 def test_refusals(cli, letterboxed, own_bundle, tmp_path):
     cli("deploy", letterboxed, "--target", "triton", "--out", tmp_path / "d").refused("--end-to-end")
-    cli("deploy", letterboxed, "--target", "docker", "--out", own_bundle).refused("not an empty folder")
+    cli("deploy", letterboxed, "--target", "docker", "--out", own_bundle).refused("is not empty")
     flip_bit(own_bundle / "model.onnx")
     assert cli("deploy", own_bundle, "--target", "docker", "--out", tmp_path / "d").status == 1
     assert not (tmp_path / "d").exists()

@@ -104,7 +104,7 @@ def test_backbone_leaves_out_the_heads(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("out", "words"), [("in.pdparams", "overwrite"), ("taken", "not an empty folder"), ("x.onnx", "--to")]
+    ("out", "words"), [("in.pdparams", "overwrite"), ("taken", "is not empty"), ("x.onnx", "--to")]
 )
 def test_convert_overwrites_no_input_and_no_folder(cli, tmp_path, out, words):
     source = shutil.copy(WRAPPED, tmp_path / "in.pdparams")

@@ -9,9 +9,10 @@ import pytest
 import simplejpeg
 
 import yolotiny
+from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
-from yolotiny.exporting import quantization
+from yolotiny.exporting.int8 import attempts
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
 from yolotiny.predicting.engine import Engine, EngineChoices
@@ -33,10 +34,10 @@ def optimized(letterboxed, tmp_path_factory):
     return out
 
 
-def test_calibration_and_judging_are_disjoint():
-    calibrated, judged = divide(206)
+def test_calibration_and_validation_are_disjoint():
+    calibrated, validation = divide(206)
     assert calibrated
-    assert sorted(calibrated + judged) == list(range(206))
+    assert sorted(calibrated + validation) == list(range(206))
 
 
 def test_auto_uses_the_fastest_kept_choice(optimized, letterboxed):
@@ -66,17 +67,30 @@ def test_int8_that_is_wrong_on_this_machine_falls_back_aloud(optimized, tmp_path
 
 
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):
-    quantize = quantization.quantize
+    int8_attempts = attempts.int8_attempts
 
-    def spoiling(model, *rest, **options):
+    def spoiling(model, calibration):
         flipped = {name: np.flip(array, 0) if array.ndim == 4 else array for name, array in model.weights.items()}
-        return quantize(replace(model, weights=flipped), *rest, **options)
+        yield next(int8_attempts(replace(model, weights=flipped), calibration))
 
-    monkeypatch.setattr(quantization, "quantize", spoiling)
+    monkeypatch.setattr(attempts, "int8_attempts", spoiling)
     rows = {row["precision"]: row for row in cli("optimize", own_bundle, "--images", SHAPES / "images", "--json").json}
     assert (rows["fp32"]["kept"], rows["fp32"]["ap50"], rows["int8"]["kept"]) == (True, pytest.approx(1), False)
     assert "int8" not in json.dumps(json.loads((own_bundle / "manifest.json").read_text())["files"])
     assert not (own_bundle / "model.int8.onnx").exists()
+
+
+def test_attempts_go_on_until_one_passes(own_bundle, monkeypatch):
+    int8_attempts = attempts.int8_attempts
+
+    def spoilt_then_sound(model, calibration):
+        yield next(int8_attempts(class_shifted(model.folded(), 0, -30), calibration))
+        yield next(int8_attempts(model, calibration))
+        pytest.fail("an attempt has passed already")
+
+    monkeypatch.setattr(attempts, "int8_attempts", spoilt_then_sound)
+    assert "int8" in [row.precision for row in yolotiny.optimize(own_bundle, data=DATA, max_drop=0.05) if row.kept]
+    assert yolotiny.evaluate(own_bundle, DATA, precision="int8").ap50 > 0.95
 
 
 def test_too_few_images_change_nothing(cli, own_bundle, tmp_path):
@@ -121,7 +135,7 @@ def only_fp32(monkeypatch):
 
 
 @pytest.mark.usefixtures("only_fp32")
-def test_reduced_decoding_is_used_once_judged_and_saved_pictures_keep_their_size(cli, own_bundle, large_photos):
+def test_reduced_decoding_is_used_once_validated_and_saved_images_keep_their_size(cli, own_bundle, large_photos):
     rows = yolotiny.optimize(own_bundle, images=large_photos, max_drop=0.05)
     assert {row.precision: row.kept for row in rows} == {"fp32": True, "fp32+reduced": True}
 
@@ -140,7 +154,7 @@ def test_reduced_decoding_is_used_once_judged_and_saved_pictures_keep_their_size
 
 
 @pytest.mark.usefixtures("only_fp32")
-def test_pictures_that_cannot_be_reduced_do_not_vouch_for_it(own_bundle, large_photos):
+def test_images_that_cannot_be_reduced_do_not_vouch_for_it(own_bundle, large_photos):
     for path in list(large_photos.iterdir()):
         path.write_bytes(cv2.imencode(".bmp", cv2.imread(str(path)))[1].tobytes())
     assert [row.precision for row in yolotiny.optimize(own_bundle, images=large_photos)] == ["fp32"]

@@ -41,7 +41,7 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, bundle, tmp_path):
     for name in ("a.jpg", os.fsdecode(b"c\xff.jpg")):
         shutil.copy(IMAGES[0], tmp_path / name)
     (tmp_path / "b.jpg").write_bytes(IMAGES[0].read_bytes()[:3000])
-    outcome = cli("predict", bundle, tmp_path, "--json", "--out", tmp_path / "out", "--format", "pictures,parquet")
+    outcome = cli("predict", bundle, tmp_path, "--json", "--out", tmp_path / "out", "--format", "images,parquet")
     outcome.refused("b.jpg is truncated")
     assert [(len(row["detections"]), "error" in row) for row in outcome.lines] == [(2, False), (0, True), (2, False)]
     assert len(list((tmp_path / "out").glob("*.jpg"))) == 2
@@ -50,8 +50,7 @@ def test_a_bad_image_is_reported_and_the_rest_go_on(cli, bundle, tmp_path):
 def test_every_output_format(cli, bundle, tmp_path):
     out = tmp_path / "out"
     assert (
-        cli("predict", bundle, FOLDER, "--out", out, "--format", "pictures,coco", "--format", "yolo,parquet").status
-        == 0
+        cli("predict", bundle, FOLDER, "--out", out, "--format", "images,coco", "--format", "yolo,parquet").status == 0
     )
     written = rows(out / "detections.jsonl")
     results = COCO(SHAPES / "instances.json").loadRes(str(out / "detections.coco.json"))

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.tasks.train import train
-from yolotiny.training.detection import Detection
+from yolotiny.tasks.train import run_training
+from yolotiny.training.detection import DetectionTask
 from yolotiny.training.options import Options
 
 data, out = sys.argv[1], Path(sys.argv[2])
-seen, example = {}, Detection.example
+seen, example = {}, DetectionTask.example
 
 
 def recording(task, index, epoch):
@@ -19,9 +19,9 @@ def recording(task, index, epoch):
     return example(task, index, epoch)
 
 
-Detection.example = recording
+DetectionTask.example = recording
 # 23 images in steps of 22 leave the second rank with an empty last batch.
-learner = train(
+_, learner = run_training(
     Options(data=data, weights="demo", epochs=2, batch=11, size="128", holdout=0.01), out / "run", workers=0
 )
 np.savez(out / f"rank{learner.session.rank}.npz", **learner.weights())

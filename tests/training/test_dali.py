@@ -1,4 +1,4 @@
-"""The real DALI and nvImageCodec, on their CPU back ends. `tests/gpu` runs the same on a card."""
+"""The real DALI and nvImageCodec, on their CPU back ends. `tests/gpu` runs the same on a GPU."""
 
 import io
 
@@ -49,7 +49,7 @@ def test_both_loaders_give_the_same_validation_tensors(channels, planes):
 
 
 @needs_dali
-def test_the_shards_cover_each_picture_once():
+def test_the_shards_cover_each_image_once():
     loader = DaliLoader(Preprocessing(32, 32), (32, 32), None, 1)
     seen = []
     for rank in range(3):
@@ -62,7 +62,7 @@ def test_the_shards_cover_each_picture_once():
 
 
 @needs_dali
-def test_pretraining_learns_and_names_a_damaged_picture(cli, tmp_path):
+def test_pretraining_learns_and_names_a_damaged_image(cli, tmp_path):
     for name, level in (("dark", 40), ("light", 215)):
         (tmp_path / "data" / name).mkdir(parents=True)
         for number in range(8):

@@ -9,7 +9,7 @@ import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import REAL, SHAPES, check_named, edited_shapes, needs_real_data, rotate_names, snapshot
 from yolotiny.datasets.dataset import Sample
-from yolotiny.exporting import quantization
+from yolotiny.exporting.int8 import quantization
 from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
@@ -33,9 +33,9 @@ def exchange_two_names(content):
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
-    [(as_shares, "shares of the image"), (rotate_names, "another order"), (exchange_two_names, "another order")],
+    [(as_shares, "fractions of the image"), (rotate_names, "another order"), (exchange_two_names, "another order")],
 )
-def test_no_command_judges_on_data_that_does_not_fit(cli, letterboxed, quick_freeze, tmp_path, spoil, cause):
+def test_no_command_validates_on_data_that_does_not_fit(cli, letterboxed, quick_freeze, tmp_path, spoil, cause):
     data = edited_shapes(tmp_path, spoil)
     broken = quick_freeze(normalize="none")
     baseline = check_named(cli("verify", broken, "--baseline", letterboxed, *data, "--json"), "baseline")
@@ -69,7 +69,7 @@ def test_labels_in_another_order_fail_without_any_floor(cli, quick_freeze):
 def test_an_export_is_held_to_the_bundle_at_its_own_size(cli, letterboxed, tmp_path, outputs):
     export = ("export", letterboxed, "--to", "onnx", "--outputs", outputs, "--out", tmp_path / "e")
     outcome = cli(*export, "--size", 64, *DATA)
-    assert (outcome.status, "against the bundle's 0.9" in outcome.err, (tmp_path / "e").exists()) == (1, True, False)
+    assert (outcome.status, ", from 0.9" in outcome.err, (tmp_path / "e").exists()) == (1, True, False)
     cli(*export, "--data", tmp_path / "absent.json").refused("absent.json")
 
 
@@ -127,6 +127,7 @@ def test_a_herd_that_is_missed_counts_as_one_image(images, missed_in, is_lost):
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_on_bccd_smaller_anchors_and_one_weak_class_fail(cli, tmp_path):
     options = {"labels": REAL / "bccd/labels.txt", "onnx_only": True}
     yolotiny.freeze(REAL / "bccd/yolo-v3-tiny", tmp_path / "right", **options)

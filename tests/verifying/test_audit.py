@@ -44,25 +44,25 @@ def pruned(arrays):
 
 @pytest.fixture(params=["shapes", pytest.param("bccd", marks=needs_real_data)])
 def freeze_with(request, cli, tmp_path):
-    """Freeze a model after a change, with its own pictures if asked."""
+    """Freeze a model after a change, with its own images if asked."""
     source, own = {
         "shapes": (FLUID / "folder", SHAPES / "images"),
         "bccd": (BCCD / "yolo-v3-tiny", BCCD / "JPEGImages"),
     }[request.param]
 
-    def freeze(change, *flags, pictures=False):
+    def freeze(change, *flags, images=False):
         arrays = yolotiny.read_checkpoint(source)
         arrays = {name: np.array(values) for name, values in arrays.items() if name.endswith(("_0", "_1", "_2"))}
         change(arrays)
         save_file(arrays, tmp_path / "w.safetensors")
-        flags += ("--images", own) if pictures else ()
+        flags += ("--images", own) if images else ()
         return cli("freeze", "--weights", tmp_path / "w.safetensors", "--onnx-only", "--out", tmp_path / "b", *flags)
 
     return freeze
 
 
 @pytest.mark.parametrize(
-    ("change", "pictures", "words"),
+    ("change", "images", "words"),
     [
         (reversed_filters, False, ("conv2d_4.w_0", "shuffled")),
         (exchanged_scale_and_offset, True, ("batch_norm_2", "exchanged")),
@@ -70,18 +70,18 @@ def freeze_with(request, cli, tmp_path):
         (flipped_exponent_bit, False, ("conv2d_3.w_0", "bit")),
     ],
 )
-def test_an_accident_is_refused_with_its_layer(freeze_with, tmp_path, change, pictures, words):
-    freeze_with(change, pictures=pictures).refused(*words)
+def test_an_accident_is_refused_with_its_layer(freeze_with, tmp_path, change, images, words):
+    freeze_with(change, images=images).refused(*words)
     assert not (tmp_path / "b").exists()
 
 
 @pytest.mark.parametrize("change", [unchanged, half_precision, pruned])
 def test_a_harmless_change_freezes(freeze_with, change):
-    assert freeze_with(change, "--json", pictures=True).json["audit"]["result"] in ("sound", "doubtful")
+    assert freeze_with(change, "--json", images=True).json["audit"]["result"] in ("sound", "doubtful")
 
 
 @needs_real_data
-def test_pictures_unlike_the_training_set_are_no_accident(freeze_with):
+def test_images_unlike_the_training_set_are_no_accident(freeze_with):
     assert freeze_with(unchanged, "--images", REAL / "coco/images").status == 0
 
 

@@ -14,7 +14,7 @@ from benchmarks import damages
 from tests.helpers import IMAGES, PICODET, REAL, REPORTED, SHAPES, needs_real_data
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import NumberFormat
-from yolotiny.exporting.quantization import quantize
+from yolotiny.exporting.int8.quantization import quantize
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.measuring.image_sets import ImageSet
@@ -43,7 +43,7 @@ def _without_children(monkeypatch):
     monkeypatch.setattr(export_checks, "in_child", lambda function, *arguments: function(*arguments))
 
 
-def judged(bundle, path, images=None):
+def checked(bundle, path, images=None):
     unlabelled = images and ImageSet.read((), None, images, None, "")
     checks = check_candidate(open_bundle(bundle), path, unlabelled, Limits(0.01))
     return all(check.status == "pass" for check in checks), " ".join(check.detail for check in checks)
@@ -62,7 +62,7 @@ def written(model, folder, target="onnx", outputs=Outputs.HEADS, number_format=N
 )
 def test_damage_is_named(bundle, tmp_path, words, form):
     path = written(DAMAGES[words](open_bundle(bundle).read_model().folded()), tmp_path, **form)
-    passed, detail = judged(bundle, path)
+    passed, detail = checked(bundle, path)
     assert (passed, words in detail) == (words == "is this model", True), detail
 
 
@@ -79,19 +79,20 @@ def test_onnx_runtimes_own_quantization_passes_at_the_heads_and_is_named_after_t
         inputs = ({"image": steps.to_input(steps.fit(cv2.imread(str(path)))[0][None])} for path in IMAGES[:8])
         reader = SimpleNamespace(get_next=partial(next, inputs, None))
         require("onnxruntime.quantization").quantize_static(source, tmp_path / "int8.onnx", reader)
-        assert words in judged(bundle, tmp_path / "int8.onnx")[1]
+        assert words in checked(bundle, tmp_path / "int8.onnx")[1]
 
 
 def test_an_anchor_free_model_in_int8(tmp_path):
     yolotiny.freeze(PICODET / "export", tmp_path / "b", onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model().folded()
     int8 = {"target": "litert", "number_format": NumberFormat.INT8}
-    assert judged(tmp_path / "b", written(model, tmp_path, **int8))[0]
+    assert checked(tmp_path / "b", written(model, tmp_path, **int8))[0]
     for wrong in (damages.classes_exchanged(model, 0, 1), damages.box_exchanged(model, 0, 2)):
-        assert not judged(tmp_path / "b", written(wrong, tmp_path, **int8))[0]
+        assert not checked(tmp_path / "b", written(wrong, tmp_path, **int8))[0]
 
 
 @needs_real_data
+@pytest.mark.slow
 def test_yolov3_tiny_in_int8_with_person_and_car_exchanged_or_its_box_channels_zeroed(tmp_path):
     yolotiny.freeze(REAL / "darknet/yolov3-tiny.weights", tmp_path / "b", arch="yolov3-tiny", size=256, onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model()
@@ -113,7 +114,7 @@ def test_yolov3_tiny_in_int8_with_person_and_car_exchanged_or_its_box_channels_z
             )
             output.name += "!"
         onnx.save(copy, tmp_path / "m.onnx")
-        passed, detail = judged(tmp_path / "b", tmp_path / "m.onnx")
+        passed, detail = checked(tmp_path / "b", tmp_path / "m.onnx")
         assert (passed, words in detail) == (words == "is this model", True), detail
 
 
@@ -132,21 +133,23 @@ def test_yolov3_tiny_in_int8_with_person_and_car_exchanged_or_its_box_channels_z
     ],
 )
 def test_reported_files_get_their_true_cause(bundle, name, is_right, words):
-    passed, detail = judged(bundle, REPORTED / f"candidate-{name}")
+    passed, detail = checked(bundle, REPORTED / f"candidate-{name}")
     assert (passed, words in detail, "other weights" in detail) == (is_right, True, False), detail
 
 
-def test_final_boxes_that_show_too_little_cannot_be_judged_until_images_show_more(quick_freeze, tmp_path):
+def test_final_boxes_that_show_too_little_cannot_be_verified_until_images_show_more(quick_freeze, tmp_path):
     """Under these thresholds the drawn scenes show hardly a square, and the two files differ in nothing else."""
     bundle = quick_freeze(class_score={"square": 0.99})
     model = open_bundle(bundle).read_model().folded()
     path = written(damages.class_shifted(model, 1, -20), tmp_path, outputs=Outputs.BOXES)
-    assert not judged(bundle, path)[0]
-    assert not judged(bundle, path, SHAPES / "images")[0]
-    assert judged(bundle, written(model, tmp_path, outputs=Outputs.BOXES), SHAPES / "images")[0]
+    assert not checked(bundle, path)[0]
+    assert not checked(bundle, path, SHAPES / "images")[0]
+    assert checked(bundle, written(model, tmp_path, outputs=Outputs.BOXES), SHAPES / "images")[0]
     silent = quick_freeze(name="silent", score=1)
-    passed, detail = judged(silent, written(open_bundle(silent).read_model().folded(), tmp_path, outputs=Outputs.BOXES))
-    assert (passed, "cannot be judged without images" in detail) == (False, True)
+    passed, detail = checked(
+        silent, written(open_bundle(silent).read_model().folded(), tmp_path, outputs=Outputs.BOXES)
+    )
+    assert (passed, "cannot be verified without images" in detail) == (False, True)
 
 
 def test_outputs_that_cannot_be_read_are_not_called_another_model(bundle, tmp_path):
@@ -155,8 +158,8 @@ def test_outputs_that_cannot_be_read_are_not_called_another_model(bundle, tmp_pa
     del model.graph.output[:]
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info("peak"))
     onnx.save(model, tmp_path / "m.onnx")
-    passed, detail = judged(bundle, tmp_path / "m.onnx")
-    assert (passed, "cannot be judged" in detail, "is not this model" in detail) == (False, True, False)
+    passed, detail = checked(bundle, tmp_path / "m.onnx")
+    assert (passed, "cannot be verified" in detail, "is not this model" in detail) == (False, True, False)
 
 
 def test_images_catch_a_loss_that_is_spread_over_all_weights(bundle, tmp_path):
@@ -175,6 +178,6 @@ def test_an_export_that_has_lost_its_record_is_no_bare_model(cli, letterboxed, t
         (folder / "export.json").unlink()
         if record is not None:
             (folder / "export.json").write_text(record)
-        passed, detail = judged(letterboxed, folder)
+        passed, detail = checked(letterboxed, folder)
         assert (passed, f"export.json {words}" in detail) == (False, True)
         cli("predict", folder, IMAGES[0]).refused(words)

@@ -1,7 +1,6 @@
 """`verify --candidate`, on files that carry none of our metadata."""
 
 import os
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -38,7 +37,7 @@ def with_front(model, dtype, shape, *steps):
     return model
 
 
-def judged(bundle, model, folder):
+def checked(bundle, model, folder):
     onnx.save(model, folder / "theirs.onnx")
     (check,) = check_candidate(open_bundle(bundle), folder / "theirs.onnx", None, Limits(0))
     return check
@@ -50,7 +49,7 @@ def test_our_own_file_passes_with_both_aps_and_one_changed_activation_fails(cli,
         "verify", letterboxed, "--candidate", tmp_path / "a.onnx", "--data", SHAPES / "instances.json", "--json"
     )
     assert outcome.status == 0
-    assert re.search(r"AP50 (\S+) against the bundle's \1", outcome.json["checks"][-1]["detail"])
+    assert "AP50 stayed at 0.9" in outcome.json["checks"][-1]["detail"]
     [node for node in model.graph.node if node.op_type == "Relu"][2].op_type = "LeakyRelu"
     onnx.save(model, tmp_path / "a.onnx")
     outcome = cli("verify", letterboxed, "--candidate", tmp_path / "a.onnx")
@@ -67,7 +66,7 @@ def test_the_layout_the_input_and_the_order_of_outputs_are_worked_out(letterboxe
     ]
     model = with_front(stripped(letterboxed), onnx.TensorProto.UINT8, [1, 96, 128, 3], *steps)
     model.graph.output.reverse()
-    check = judged(letterboxed, model, tmp_path)
+    check = checked(letterboxed, model, tmp_path)
     assert (check.status, "uint8 NHWC at 128x96, in rgb with pixel values" in check.detail) == ("pass", True)
 
 
@@ -79,7 +78,7 @@ def test_the_layout_the_input_and_the_order_of_outputs_are_worked_out(letterboxe
     ],
 )
 def test_the_cause_is_named(letterboxed, tmp_path, steps, words):
-    check = judged(letterboxed, with_front(stripped(letterboxed), 1, [1, 3, 64, 64], *steps), tmp_path)
+    check = checked(letterboxed, with_front(stripped(letterboxed), 1, [1, 3, 64, 64], *steps), tmp_path)
     assert (check.status, words in check.detail) == ("fail", True)
 
 

@@ -1,4 +1,4 @@
-"""The gate judges the model as it ships."""
+"""The gate checks the model at its own thresholds."""
 
 import json
 

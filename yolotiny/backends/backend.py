@@ -1,5 +1,6 @@
 """What every backend provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,13 +12,14 @@ import numpy as np
 
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.model.heads.cells import Cells
+from yolotiny.model.layers import grid_of
 from yolotiny.model.preprocessing import GREY, Preprocessing
 from yolotiny.model.settings import Settings
 
 Heads = list[np.ndarray]
 # Returns, for each image and head, the likely cells of a run that was started. Call it once.
 PendingCells = Callable[[], list[list[Cells]]]
-# The most pictures that go to a card at once.
+# The most images that go to a GPU at once.
 GPU_BATCH = 16
 
 
@@ -44,7 +46,7 @@ class Backend(ABC):
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
-        # Whether many pictures will come one at a time, so that a slower start that makes each one faster pays.
+        # Whether many images will come one at a time, so that a slower start that makes each one faster pays.
         self.expects_many = False
         # Which GPU was taken, where the device's name does not say.
         self.adapter_name: str | None = None
@@ -70,11 +72,23 @@ class Backend(ABC):
         with self.borrow_heads(canvases, streaming=streaming) as outputs:
             return self._cells_above(outputs, score)
 
+    def _heads_from_cells(self, canvases: np.ndarray, streaming: bool) -> Heads:
+        """Put whole heads together from all their cells, so that checks see the very route that predictions take."""
+        found = self.likely_cells(canvases, -math.inf, streaming=streaming)
+        size = canvases.shape[2], canvases.shape[1]
+        outputs = []
+        for number, head in enumerate(self.options.settings.network.heads):
+            output = np.full((len(canvases), head.layer.width, *grid_of(head.stride, size)), np.nan, np.float32)
+            for image, cells in zip(output, found, strict=True):
+                cells[number].write_into(image, head.layer)
+            outputs.append(output)
+        return outputs
+
     def start(self, canvases: np.ndarray, score: float) -> PendingCells:
         """Begin `likely_cells` for a stream. A backend with no queue of its own does the work when it is asked for."""
         return partial(self.likely_cells, canvases, score, streaming=True)
 
     def run_blank(self) -> None:
-        """Run one grey picture. Some libraries load lazily, so only this shows that they work."""
+        """Run one grey image. Some libraries load lazily, so only this shows that they work."""
         width, height = self.options.settings.size
         self.likely_cells(np.full((1, height, width, 3), GREY, np.uint8), 0.5)

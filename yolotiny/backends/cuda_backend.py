@@ -33,7 +33,7 @@ _OR_WEBGPU = "Or use --device webgpu, which needs no CUDA."
 
 
 class CudaBackend(Backend):
-    """Sends bytes to the card, normalises and filters there, and gets back only the cells that may hold an object."""
+    """Sends bytes to the GPU, normalises and filters there, and gets back only the cells that may hold an object."""
 
     provider = CUDA
 
@@ -51,14 +51,14 @@ class CudaBackend(Backend):
         self._session = self._open(wrap_for_gpu(self._model(), options.settings), PIXELS)
         try:
             self.run_blank()
-        except Exception as error:  # cuDNN is loaded only now, and may be missing or have no code for this card.
+        except Exception as error:  # cuDNN is loaded only now, and may be missing or have no code for this GPU.
             raise self._unusable(f"{self.provider} started, but cannot compute ({gist(error)})") from error
 
     def _unusable(self, cause: str) -> UnavailableError:
         cuda = getattr(self._runtime, "cuda_version", "")
         build = f"onnxruntime {self._runtime.__version__}" + (f" for CUDA {cuda}" if cuda else "")
-        card = describe_gpu(self.options.gpu or 0)
-        return UnavailableError(f"{card} is not usable with {build}: {cause}. {self._advice()}")
+        gpu = describe_gpu(self.options.gpu or 0)
+        return UnavailableError(f"{gpu} is not usable with {build}: {cause}. {self._advice()}")
 
     def _advice(self) -> str:
         gpu = nvidia_gpu(self.options.gpu or 0)
@@ -133,17 +133,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
-        """Put whole heads together from the cells, so that the checks see the very route that predictions take."""
-        found = self.likely_cells(canvases, -math.inf)
-        outputs = []
-        for number, (head, grid) in enumerate(
-            zip(self.options.settings.network.heads, self._grids(canvases), strict=True)
-        ):
-            output = np.full((len(canvases), head.layer.width, *grid[:2]), np.nan, np.float32)
-            for image, cells in zip(output, found, strict=True):
-                cells[number].write_into(image, head.layer)
-            outputs.append(output)
-        yield outputs
+        yield self._heads_from_cells(canvases, streaming)
 
 
 class TensorRtBackend(CudaBackend):

@@ -19,6 +19,7 @@ from yolotiny.model.heads.anchors import Anchors
 from yolotiny.support.ascii_paths import ascii_source
 from yolotiny.support.extras import require
 from yolotiny.support.machine import usable_cores
+from yolotiny.support.openvino_runtime import core
 from yolotiny.support.paddle_runtime import let_crashes_end_the_process, open_predictor, run_named
 
 Named = dict[str, np.ndarray]
@@ -26,7 +27,7 @@ _NCNN_HALF_TAG = b"\x47\x6b\x30\x01"
 
 
 class ModelFile(ABC):
-    """A loaded model with one picture as its input."""
+    """A loaded model with one image as its input."""
 
     input: Port
     # The lowest precision in which it stores its weights.
@@ -47,7 +48,7 @@ def _lowest(has_int8: bool, has_half: bool) -> NumberFormat:
 
 def _only(inputs: Sequence[Any]) -> Any:
     if len(inputs) != 1:
-        raise ValueError(f"it has {len(inputs)} inputs, where one picture is expected")
+        raise ValueError(f"it has {len(inputs)} inputs, where one image is expected")
     return inputs[0]
 
 
@@ -106,8 +107,7 @@ def _output_name(port: Any, place: int) -> str:
 
 class _OpenVinoFile(ModelFile):
     def __init__(self, path: Path) -> None:
-        core = require("openvino").Core()
-        model = core.read_model(path)
+        model = core().read_model(path)
         port = _only(model.inputs)
         shape = tuple(side.get_length() if side.is_static else -1 for side in port.partial_shape)
         self.input = Port(INPUT_NAME, shape, port.element_type.to_dtype().name)
@@ -122,7 +122,7 @@ class _OpenVinoFile(ModelFile):
             limits = [one.get_node() for one in reader.input_values()[1:3]]
             if reader.get_type_name() == "FakeQuantize" and all(one.get_type_name() == "Constant" for one in limits):
                 self.quantized_range = float(limits[0].data.min()), float(limits[1].data.max())
-        self._model = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        self._model = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def run(self, tensor: np.ndarray) -> Named:
         results = self._model(tensor).items()

@@ -25,7 +25,7 @@ def open_session(model: Path | bytes, threads: int, providers: list[Any] | None 
 
 
 class OnnxRuntimeBackend(Backend):
-    """One session that uses every core for a picture, and one that uses a single core, each made on first use."""
+    """One session that uses every core for an image, and one that uses a single core, each made on first use."""
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)

@@ -1,4 +1,4 @@
-"""Choose a backend, a device and a precision, and prove any fast choice on this machine before using it."""
+"""Choose a backend, a device and a precision, and check any fast choice on this machine before using it."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from yolotiny.support.gpus import has_gpu_driver
 from yolotiny.support.machine import is_x86
 
 AUTO = "auto"
-# How much further from the reference a lower precision may be here than where it was judged.
+# How much further from the reference a lower precision may be here than where it was validated.
 _ERROR_MARGIN = 1.5
 
 
@@ -33,14 +33,14 @@ def reference_error(bundle: Bundle, backend: Backend) -> float:
 
 
 def variant_fault(bundle: Bundle, variant: Variant, backend: Backend) -> str | None:
-    """Say how a lower precision is worse here than where it was judged, as int8 can be on a CPU without VNNI."""
+    """Say how a lower precision is worse here than where it was validated, as int8 can be on a CPU without VNNI."""
     if variant.precision.number_format is NumberFormat.FP32:
         return None
     error = reference_error(bundle, backend)
     if error <= _ERROR_MARGIN * variant.reference_error + 1e-3:
         return None
-    judged = variant.reference_error
-    return f"its outputs are {error:.1%} off the reference here, against {judged:.1%} where it was judged"
+    expected = variant.reference_error
+    return f"its outputs are {error:.1%} off the reference here, against {expected:.1%} where it was validated"
 
 
 def _require_reference_outputs(bundle: Bundle, backend: Backend) -> None:
@@ -110,12 +110,12 @@ def _open_on(
     if precision is None:
         return _open_fastest_kept(bundle, backend, wanted, threads)
     opened = _open_first(bundle, backend, wanted, threads)
-    judged = [
+    validated = [
         variant
         for variant in bundle.manifest.variants
         if variant.device is wanted.device.kind and variant.precision.number_format is wanted.number_format
     ]
-    if judged and (fault := variant_fault(bundle, judged[0], opened.backends[0])):
+    if validated and (fault := variant_fault(bundle, validated[0], opened.backends[0])):
         raise YolotinyError(f"{bundle.path} is not right in {precision} on this machine: {fault}. Use fp32 or auto.")
     return opened
 

@@ -97,7 +97,7 @@ def seeded_images(count: int, width: int, height: int) -> np.ndarray:
 
 
 def seeded_case(model: Model, size: tuple[int, int]) -> Case:
-    """Run one seeded picture of this size through the NumPy forward pass."""
+    """Run one seeded image of this size through the NumPy forward pass."""
     image = model.settings.preprocessing.to_input(seeded_images(1, *size))
     return Case(image, forward(model.network, model.weights, image))
 

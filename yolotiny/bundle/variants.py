@@ -69,7 +69,7 @@ class Precision:
         number_format = name.removesuffix(_REDUCED).removesuffix(_TRIM)
         if number_format not in tuple(NumberFormat):
             raise YolotinyError(
-                f"precision cannot be {text!r}. Use one of: auto, {', '.join(NumberFormat)}. "
+                f"The number format (precision) cannot be {text!r}. Use one of: auto, {', '.join(NumberFormat)}. "
                 f"All but auto may end in {_TRIM}, {_REDUCED} or {_TRIM}{_REDUCED}."
             )
         return cls(NumberFormat(number_format), _TRIM in name, _REDUCED in name)
@@ -93,7 +93,7 @@ class Variant:
     images_per_second: float
     ap50: float
     drop: float
-    # How far its heads were from the reference, relatively, on the machine where it was judged.
+    # How far its heads were from the reference, relatively, on the machine where it was validated.
     reference_error: float
     judged_by: str
     cpu_features: str

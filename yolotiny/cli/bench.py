@@ -5,26 +5,32 @@ from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import figure, print_json, table
 
+# The milliseconds of each, in the order of `stages_ms`.
+_STAGES = ("decoding", "preprocessing", "network", "post-processing")
+
 
 def command(
     bundle: flags.Bundle,
-    images: Annotated[str | None, option("--images", "DIR", "Pictures to time; by default the demo's.")] = None,
+    images: Annotated[str | None, option("--images", "DIR", "Images to time; by default the demo's.")] = None,
     runs: Annotated[int, option("--runs", "N", "Images to time for each row.")] = 100,
     backend: Annotated[str | None, option("--backend", "NAME", "Only this backend.", flags.RUNNING)] = None,
     device: flags.Device = "cpu",
-    precision: Annotated[str | None, option("--precision", "NAME", "Only this precision.", flags.RUNNING)] = None,
+    precision: Annotated[
+        str | None, option(flags.NUMBER_FORMAT, "NAME", "Only this number format.", flags.RUNNING)
+    ] = None,
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Time each backend and kept precision: latency, throughput, stages, cold start and memory."""
-    from yolotiny.measuring.timing import STAGES
+    """Measure latency, throughput, time per stage and memory on each backend."""
     from yolotiny.tasks.bench import bench
 
-    report = bench(bundle, images, runs, backend, device, precision, threads)
+    report = bench(
+        bundle, images=images, runs=runs, backend=backend, device=device, precision=precision, threads=threads
+    )
     if as_json:
         print_json(asdict(report))
         return
-    header = ("backend", "precision", "median ms", "p99 ms", "images/s", *STAGES, "cold start s", "MB")
+    header = ("backend", "number format", "median ms", "p99 ms", "images/s", *_STAGES, "cold start s", "MB")
     rows = []
     for row in report.rows:
         speeds = [figure(value, ".1f") for value in (row.median_ms, row.p99_ms, row.images_per_second)]

@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,19 @@ _COMMANDS = ("freeze", "verify")
 # These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
 _PATHS = frozenset({"out", "bundle", "images", "data", "baseline", "candidate", "junit", "markdown"})
 _PATHS_OR_WORDS = frozenset({"weights", "arch", "labels"})
+_QUOTED_VALUE = re.compile(r'^[ \t]*(?:\w+\.)?([\w-]+)[ \t]*=[ \t]*"([^"\n]*)"', re.MULTILINE)
+# What a backslash in a path may be meant as: itself, or a letter by its number.
+_MEANT_ESCAPES = re.compile(r"\\\\|\\u[0-9a-fA-F]{4}")
+
+
+def _refuse_windows_paths(path: str, text: str) -> None:
+    """Refuse a path with backslashes in double quotes. Some are valid TOML, and would name another file."""
+    for key, value in _QUOTED_VALUE.findall(text):
+        if key in _PATHS | _PATHS_OR_WORDS and "\\" in _MEANT_ESCAPES.sub("", value):
+            raise YolotinyError(
+                f"{path}: {key} has backslashes in double quotes, which TOML reads as escapes. "
+                f"Use forward slashes, or single quotes: {key} = '{value}'"
+            )
 
 
 def _read(path: str) -> Mapping[str, Any]:
@@ -29,8 +43,10 @@ def _read(path: str) -> Mapping[str, Any]:
     else:
         import tomli as tomllib
 
+    text = read_text(path)
+    _refuse_windows_paths(path, text)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise YolotinyError(f'{path} is not usable TOML: {gist(error)}. Write lines such as: size = "416"') from error
 
@@ -40,7 +56,8 @@ def _flags(command: str) -> dict[str, Any]:
     from yolotiny.cli.main import build_app
 
     group: Any = typer.main.get_command(build_app())
-    return {one.opts[0].lstrip("-"): one for one in group.commands[command].params if one.name != "config"}
+    parameters = (one for one in group.commands[command].params if one.name != "config")
+    return {one.opts[0].lstrip("-"): one for one in parameters}
 
 
 def _spelled(key: str, value: object, parameter: Any, path: str) -> object:
@@ -69,13 +86,21 @@ def _require_known(path: str, key: str, known: Mapping[str, Any], where: str) ->
         raise YolotinyError(f"{path} has the unknown key {key!r}{where}. The nearest flag is {nearest!r}.")
 
 
+def _is_table(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+
+
 def _values(path: str) -> dict[str, dict[str, object]]:
     """Read each command's values, by their flags. A key outside any table goes to each command that has that flag."""
     content = _read(path)
     flags = {name: _flags(name) for name in _COMMANDS}
     values: dict[str, dict[str, object]] = {name: {} for name in _COMMANDS}
     for key, value in content.items():
-        if not (key in _COMMANDS and isinstance(value, dict)):
+        if key in _COMMANDS and not isinstance(value, dict):
+            raise YolotinyError(f"{path}: {key} must be one table. Write its heading as [{key}], in single brackets.")
+        if key not in _COMMANDS and _is_table(value):
+            raise YolotinyError(f"{path} has the unknown table [{key}]. Only [freeze] and [verify] are read.")
+        if key not in _COMMANDS:
             key = key.replace("_", "-")
             _require_known(path, key, flags["freeze"] | flags["verify"], "")
             for table in (name for name in _COMMANDS if key in flags[name]):

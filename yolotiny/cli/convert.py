@@ -5,7 +5,7 @@ from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json, table
 
-_KEYS = "Key surgery, on the stored names"
+_KEYS = "Choosing and renaming tensors"
 
 
 def command(
@@ -25,12 +25,23 @@ def command(
         list[str] | None, option("--drop", "PART", "Drop names with this dot-separated part.", _KEYS)
     ] = None,
     backbone: Annotated[bool, option("--backbone", None, "Leave out the heads and a classifier's fc.", _KEYS)] = False,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another format, without its optimizer state."""
-    from yolotiny.tasks.convert import Surgery, convert
+    from yolotiny.tasks.convert import convert
 
-    report = convert(path, out, Surgery(select or (), strip or (), drop or (), backbone), arch=arch, to=to)
+    report = convert(
+        path,
+        out,
+        to=to,
+        arch=arch,
+        select=select or (),
+        strip=strip or (),
+        drop=drop or (),
+        backbone=backbone,
+        overwrite=overwrite,
+    )
     if as_json:
         print_json(asdict(report))
         return

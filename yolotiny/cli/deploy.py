@@ -12,16 +12,17 @@ _USUAL_CONFIG = "yolotiny.toml"
 def command(
     bundle: flags.Bundle,
     target: Annotated[str, option("--target", "NAME", "github-actions, docker, triton or ray-serve.")],
-    out: Annotated[str, option("--out", "DIR", "A new or empty folder to write to.")],
+    out: Annotated[str, option("--out", "DIR", "The folder to write; for github-actions, your repository.")],
     config: DeployConfig = None,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Verify a bundle, and write what a deployment target needs."""
+    """Write the files for Docker, Triton, Ray Serve or GitHub Actions."""
     from yolotiny.tasks.deploy import deploy
 
     if config is None and target.strip().lower() == "github-actions" and os.path.isfile(_USUAL_CONFIG):
         config = _USUAL_CONFIG
-    written, next_step = deploy(bundle, target, out, read_project(config) if config else None)
+    written, next_step = deploy(bundle, target, out, read_project(config) if config else None, overwrite=overwrite)
     if as_json:
         print_json({"written": written, "next": next_step})
     else:

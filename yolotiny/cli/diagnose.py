@@ -11,10 +11,10 @@ def command(
     images: flags.Images = None,
     data: flags.Data = None,
     split: flags.Split = None,
-    sheet: Annotated[str | None, option("--sheet", "PNG", "Draw a few pictures under each likely setting.")] = None,
+    sheet: Annotated[str | None, option("--sheet", "PNG", "Draw a few images under each likely setting.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Find wrong anchors, masks, normalisation or label order, and print the command that mends them."""
+    """Find wrong anchors, normalisation or label order, and print the fix."""
     from yolotiny.support.text import printable
     from yolotiny.tasks.diagnose import diagnose
 
@@ -22,6 +22,6 @@ def command(
     if as_json:
         print_json(asdict(result))
         return
-    untested = f"Not tested, or not told apart from another value: {', '.join(result.untested)}."
+    untested = f"These settings were not tested, or the images did not settle them: {', '.join(result.untested)}."
     advice = f"Run: {result.command}" if result.command else "Nothing to change."
     print(printable("\n".join([*result.notes, untested, advice])))

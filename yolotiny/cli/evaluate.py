@@ -11,19 +11,21 @@ from yolotiny.errors import some
 if TYPE_CHECKING:
     from yolotiny.tasks.evaluate import ClassFigures, Confusion, Evaluation, Point
 
+_CUTOFF = "AP ignores boxes below this score. To try a confidence threshold, use --threshold."
+
 
 def _row(label: str, figures: "ClassFigures") -> list[object]:
-    shipped = figures["at_threshold"]
+    current = figures["at_threshold"]
     best = figures["best_threshold"]
     values: list[float | None] = [None] * 8
-    if shipped and best:
+    if current and best:
         values = [
             figures["ap"],
             figures["ap50"],
-            shipped["score"],
-            shipped["precision"],
-            shipped["recall"],
-            shipped["f1"],
+            current["score"],
+            current["precision"],
+            current["recall"],
+            current["f1"],
             best["score"],
             best["f1"],
         ]
@@ -50,13 +52,13 @@ def _confusions(confusion: "Confusion") -> list[str]:
     return [text for _, text in sorted(pairs, reverse=True)]
 
 
-def _shipped_line(result: "Evaluation", is_asked: bool) -> str:
+def _threshold_line(result: "Evaluation", is_asked: bool) -> str:
     point = result.at_threshold
     scores = {figures["at_threshold"]["score"] for figures in result.per_class.values() if figures["at_threshold"]}
     if scores - {point["score"]}:
         return f"At each class's threshold: {_shares(point)}"
     is_bundles = not is_asked and result.backend != "stored"
-    return _point("At the bundle's score of" if is_bundles else "At a confidence threshold of", point)
+    return _point("At the bundle's confidence threshold of" if is_bundles else "At a confidence threshold of", point)
 
 
 def command(
@@ -64,7 +66,7 @@ def command(
     data: flags.RequiredData,
     images: flags.DataImages = None,
     split: flags.Split = None,
-    score: Annotated[float, option("--score", "X", "For AP, count boxes that score above this.")] = 0.005,
+    score: Annotated[float, option("--ap-cutoff --score", "X", _CUTOFF)] = 0.005,
     nms: flags.Nms = None,
     max_boxes: Annotated[int, option("--max-boxes", "N", "The most boxes to count for an image.")] = 100,
     threshold: Annotated[
@@ -73,7 +75,7 @@ def command(
     for_recall: Annotated[
         float | None, option("--for-recall", "X", "Find each class's confidence threshold for this recall.")
     ] = None,
-    report: Annotated[str | None, option("--report", "HTML", "Write a report to sign, as one page.")] = None,
+    report: Annotated[str | None, option("--report", "HTML", "Write a report, as one web page.")] = None,
     outcomes: Annotated[
         str | None, option("--outcomes", "CSV", "Write a row for each true box and each detection.")
     ] = None,
@@ -82,7 +84,10 @@ def command(
     precision: flags.Precision = "auto",
     as_json: flags.Json = False,
 ) -> None:
-    """Measure AP, precision and recall on labelled images, choose thresholds, and find suspect labels."""
+    """Measure mAP, precision and recall on labelled images.
+
+    It also helps to choose confidence thresholds, and finds labels that may be wrong.
+    """
     from yolotiny.support.text import printable
     from yolotiny.tasks.evaluate import evaluate
 
@@ -105,19 +110,18 @@ def command(
     if as_json:
         print_json(asdict(result))
         return
-    header = ("class", "boxes", "AP", "AP50", "threshold", "precision", "recall", "F1", "best score", "F1 there")
+    header = ("class", "boxes", "AP", "AP50", "threshold", "precision", "recall", "F1", "best threshold", "F1 there")
     print(table(header, (_row(*entry) for entry in result.per_class.items()), right=range(1, len(header))))
     if confused := _confusions(result.confusion):
         print(printable(f"Most often confused: {some(confused, 3)}"))
     if suspects := [f"{Path(one['image']).name} ({one['kind']})" for one in result.suspect_labels]:
         print(printable(f"Suspect labels, which --report shows: {some(suspects, 3)}"))
-    print(_shipped_line(result, is_asked=threshold is not None))
-    print(_point("The best F1 is at a score of", result.best_threshold))
-    print(
-        f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({result.backend}, {result.precision})"
-    )
+    print(_threshold_line(result, is_asked=threshold is not None))
+    print(_point("The best F1 is at a threshold of", result.best_threshold))
+    ran_as = f"{result.backend}, {result.number_format}"
+    print(f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({ran_as})")
     low, high = result.ap50_interval
     print(f"The 95% interval of AP50 is {low:.3f} to {high:.3f}.")
     if result.class_scores:
         words = [word for entry in result.class_scores for word in ("--class-score", entry)]
-        print(printable(f"To ship these thresholds, freeze with: {shlex.join(words)}"))
+        print(printable(f"To store these thresholds in a bundle, freeze with: {shlex.join(words)}"))

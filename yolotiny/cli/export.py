@@ -5,7 +5,7 @@ from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json
 
-_LOWER = "Lower precisions"
+_LOWER = "Quantization"
 
 To = Annotated[str, option("--to", "TARGET", "onnx, openvino, ncnn, litert (tflite), paddle-lite, paddledetection.")]
 Out = Annotated[str, option("--out", "DIR", "The folder to make, or an earlier export to replace.")]
@@ -16,9 +16,13 @@ Runner = Annotated[
 Size = Annotated[str | None, option("--size", "416|WxH", "The fixed input size; by default the bundle's.")]
 Batch = Annotated[int, option("--batch", "N", "The fixed batch size.")]
 Opset = Annotated[int | None, option("--opset", "N", "For onnx: 11 to 21; by default 13.")]
-Outputs = Annotated[str | None, option("--outputs", "KIND", "heads, decoded or boxes: how much is in the graph.")]
-Precision = Annotated[str, option("--precision", "NAME", "fp32, fp16, or int8, which needs pictures.", _LOWER)]
-MaxDrop = Annotated[float, option("--max-drop", "X", "The AP50 that it may lose against the bundle.", _LOWER)]
+Outputs = Annotated[
+    str | None, option("--outputs", "KIND", "Where the graph ends: heads (raw), decoded, or boxes (after NMS).")
+]
+Precision = Annotated[
+    str, option(flags.NUMBER_FORMAT, "NAME", "fp32, fp16, or int8, which needs images for calibration.", _LOWER)
+]
+MaxDrop = Annotated[float, option("--max-drop", "X", "The allowed drop in AP50 against the bundle.", _LOWER)]
 
 
 def command(
@@ -36,9 +40,10 @@ def command(
     split: flags.Split = None,
     max_drop: MaxDrop = 0.01,
     max_ap_drop: flags.MaxApDrop = None,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write the model for a device, and prove that very file in the device's runtime."""
+    """Convert a bundle for a device, and check the result in that device's runtime."""
     from yolotiny.tasks.export import export_model
 
     exported = export_model(
@@ -56,10 +61,11 @@ def command(
         max_drop=max_drop,
         max_ap_drop=max_ap_drop,
         runner=runner or (),
+        overwrite=overwrite,
     )
     if as_json:
         print_json(asdict(exported))
         return
     print(checks_table(exported.checks))
     entries = dict.fromkeys("".join(name.partition("/")[:2]) for name in exported.files)
-    print(f"\nWrote {out}: {', '.join(entries)}\nIts README.md says what comes next on the device.")
+    print(f"\nWrote {out}: {', '.join(entries)}\nIts README.md has the next steps on the device.")

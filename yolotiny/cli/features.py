@@ -9,20 +9,23 @@ from yolotiny.cli.output import print_written
 
 def command(
     bundle: flags.Bundle,
-    image: Annotated[str, Argument(metavar="IMAGE", help="The picture to look at.")],
-    out: Annotated[str, option("--out", "PNG", "The picture to write.")],
+    image: Annotated[str, Argument(metavar="IMAGE", help="The image to look at.")],
+    out: Annotated[str, option("--out", "PNG", "The image to write.")],
     layer: Annotated[
         str | None, option("--layer", "LAYER", "A name such as conv2d_4, or a cfg layer's number.")
     ] = None,
     limit: Annotated[int, option("--limit", "N", "The most channels to show.", min=1, max=1024)] = 64,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Draw the network's input, one layer's channels, and each head's confidence."""
     from yolotiny.bundle.bundle import open_bundle
-    from yolotiny.support.files import protect_inputs
-    from yolotiny.support.images import save_image
+    from yolotiny.support.images import encode_image, image_suffix
+    from yolotiny.support.outputs import require_place, writing_file
     from yolotiny.tasks.features import feature_image
 
-    protect_inputs(out, image)
-    save_image(out, feature_image(open_bundle(bundle), image, layer, limit))
+    require_place(out, image)
+    encoded = encode_image(feature_image(open_bundle(bundle), image, layer, limit), image_suffix(out))
+    with writing_file(out, overwrite=overwrite) as draft:
+        draft.write_bytes(encoded)
     print_written(out, as_json)

@@ -79,10 +79,13 @@ def _closing_lines(settings: "Settings", out: str) -> list[str]:
 
     lines = []
     if settings.score < _EVALUATION_SCORE and settings.origins["score"] is Origin.READ:
-        lines.append(f"The score of {settings.score:g} suits measuring AP. To see only sure boxes, use --score 0.5.")
+        lines.append(
+            f"The confidence threshold of {settings.score:g} is meant for measuring AP. For fewer, surer boxes, "
+            "use --score 0.5."
+        )
     if assumed := [name for name in _NEED_CONFIRMING if name in settings.assumed]:
         bundle = shlex.quote(out)
-        lines.append(f"Only assumed, since weights do not store them: {', '.join(assumed)}.")
+        lines.append(f"These settings were assumed, since weights do not store them: {', '.join(assumed)}.")
         lines.append(
             f"To confirm them: yolotiny diagnose {bundle} --data DATA  (no labels: --images DIR --sheet sheet.png)"
         )
@@ -116,40 +119,47 @@ def command(
     end_to_end: EndToEnd = False,
     paddle_format: PaddleFormat = "pdmodel",
     config: FreezeConfig = None,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Turn a checkpoint into a proven bundle, or refuse and name the cause."""
-    from yolotiny.bundle.manifest import manifest_to_plain
-    from yolotiny.importing.choosing import Choices
-    from yolotiny.tasks.freeze import choose_formats, freeze_checkpoint
+    """Turn a checkpoint into a verified bundle, or refuse and name the cause."""
+    from yolotiny.bundle.manifest import manifest_from_plain
+    from yolotiny.tasks.freeze import freeze
 
-    choices = Choices(
-        arch,
-        labels,
-        size,
-        anchors,
-        masks,
-        normalize,
-        channels,
-        resize,
-        score,
-        nms,
-        interpolation,
-        mean,
-        std,
-        formula,
-        padding,
-        multilabel,
-        class_score,
+    frozen = freeze(
+        weights,
+        out,
+        arch=arch,
+        labels=labels,
+        size=size,
+        anchors=anchors,
+        masks=masks,
+        normalize=normalize,
+        channels=channels,
+        resize=resize,
+        score=score,
+        nms=nms,
+        interpolation=interpolation,
+        mean=mean,
+        std=std,
+        formula=formula,
+        padding=padding,
+        multilabel=multilabel,
+        class_score=class_score,
+        images=images,
+        accept_suspect=accept_suspect,
+        onnx=onnx,
+        onnx_only=onnx_only,
+        end_to_end=end_to_end,
+        paddle_format=paddle_format,
+        overwrite=overwrite,
     )
-    formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
-    frozen = freeze_checkpoint(weights, out, choices, formats, images, accept_suspect)
-    manifest = frozen.manifest
     if as_json:
-        print_json(manifest_to_plain(manifest))
+        print_json(frozen)
         return
+    manifest = manifest_from_plain(frozen)
     parts = [_settings_table(manifest.settings), _parameters_table(manifest)]
     if manifest.pruned:
-        parts.append(f"Pruned, since nothing reads them: {some(manifest.pruned)}")
+        parts.append(f"Left out, since no output depends on them: {some(manifest.pruned)}")
     parts += [checks_table(frozen.checks), f"Wrote {out}: {', '.join(sorted(manifest.files))}"]
     print("\n\n".join(parts), *_closing_lines(manifest.settings, out), sep="\n")

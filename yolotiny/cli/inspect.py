@@ -8,7 +8,7 @@ from yolotiny.errors import YolotinyError, gist, some
 
 if TYPE_CHECKING:
     from yolotiny.formats.onnx_graphs import OnnxSummary
-    from yolotiny.tasks.inspect import Comparison, Listing
+    from yolotiny.tasks.inspect import CheckpointDiff, Inspection
 
 
 def _onnx_lines(summary: "OnnxSummary") -> list[str]:
@@ -19,7 +19,7 @@ def _onnx_lines(summary: "OnnxSummary") -> list[str]:
     return lines + [f"  {key}: {gist(value) if value else ''}" for key, value in summary.metadata.items()]
 
 
-def _listing(report: "Listing") -> list[str]:
+def _listing(report: "Inspection") -> list[str]:
     header = ("name", "role", "shape", "dtype", "payload", "stored", "min", "max", "mean", "std")
     rows = []
     for row in report.tensors:
@@ -52,7 +52,7 @@ def _listing(report: "Listing") -> list[str]:
     return lines + report.notes
 
 
-def _differences(report: "Comparison", first: str, second: str) -> list[str]:
+def _differences(report: "CheckpointDiff", first: str, second: str) -> list[str]:
     rows = [(change.name, change.detail) for change in report.changed]
     rows += [(name, f"only in {first}") for name in report.only_in_first]
     rows += [(name, f"only in {second}") for name in report.only_in_second]
@@ -71,16 +71,16 @@ def command(
     """List a checkpoint's tensors, the network it fits, and its problems."""
     from yolotiny.support.files import write_file
     from yolotiny.support.text import printable
-    from yolotiny.tasks.inspect import compare_checkpoints, list_checkpoint, protect_checkpoints
+    from yolotiny.tasks.inspect import inspect, protect_checkpoints
 
     if log_file:
         protect_checkpoints(log_file, path, diff)
-    report: Comparison | Listing
+    report: CheckpointDiff | Inspection
     if diff:
-        report = compare_checkpoints(path, diff, arch)
+        report = inspect(path, arch=arch, diff=diff)
         lines = _differences(report, path, diff)
     else:
-        report = list_checkpoint(path, arch, values=values)
+        report = inspect(path, arch=arch, values=values)
         lines = _listing(report)
     text = printable(json.dumps(report.to_json(), allow_nan=False) if as_json else "\n".join(lines))
     if log_file:

@@ -10,31 +10,12 @@ from typing import Annotated
 import typer
 
 from yolotiny import __version__
-from yolotiny.cli import (
-    bench,
-    compare,
-    convert,
-    deploy,
-    diagnose,
-    evaluate,
-    export,
-    features,
-    freeze,
-    inspect,
-    optimize,
-    predict,
-    serve,
-    slim,
-    train,
-    verify,
-)
+from yolotiny.cli.commands import COMMANDS_BY_JOB, FREEZE
+from yolotiny.cli.flags import option
+from yolotiny.cli.parsers import GroupParser
+from yolotiny.cli.stopping import sigterm_as_ctrl_c
 from yolotiny.errors import YolotinyError, log
 
-_FREEZE = "Freeze"
-_CHECK = "Check"
-_RUN = "Run"
-_TRAIN = "Train"
-_DEPLOY = "Deploy"
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -56,15 +37,20 @@ def _show_version(asked: bool) -> None:
 
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool, option("--version", None, "Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Freeze, prove, export and run PaddlePaddle YOLOv3-tiny models."""
+    """Freeze, verify, export and run YOLOv3-tiny and other small detectors.
+
+    Start with `freeze`. It writes a bundle: a folder of checked model files, which the other commands take.
+    """
 
 
 def _new_app() -> typer.Typer:
     return typer.Typer(
+        cls=GroupParser,
         add_completion=False,
+        rich_markup_mode="rich",
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
@@ -74,23 +60,18 @@ def build_app() -> typer.Typer:
     """Return the `yolotiny` command."""
     app = _new_app()
     app.callback(no_args_is_help=True, epilog=_EXIT_STATUS)(_options)
-    app.command("freeze", rich_help_panel=_FREEZE)(freeze.command)
-    app.command("inspect", rich_help_panel=_FREEZE)(inspect.command)
-    app.command("convert", rich_help_panel=_FREEZE)(convert.command)
-    app.command("verify", rich_help_panel=_CHECK)(verify.command)
-    app.command("eval", rich_help_panel=_CHECK)(evaluate.command)
-    app.command("compare", rich_help_panel=_CHECK)(compare.command)
-    app.command("diagnose", rich_help_panel=_CHECK)(diagnose.command)
-    app.command("predict", rich_help_panel=_RUN, cls=predict.Command)(predict.command)
-    app.command("optimize", rich_help_panel=_RUN)(optimize.command)
-    app.command("slim", rich_help_panel=_RUN)(slim.command)
-    app.command("bench", rich_help_panel=_RUN)(bench.command)
-    app.command("features", rich_help_panel=_RUN)(features.command)
-    app.command("train", rich_help_panel=_TRAIN)(train.command)
-    app.command("pretrain", rich_help_panel=_TRAIN)(train.pretrain_command)
-    app.command("export", rich_help_panel=_DEPLOY)(export.command)
-    app.command("deploy", rich_help_panel=_DEPLOY)(deploy.command)
-    app.command("serve", rich_help_panel=_DEPLOY)(serve.command)
+    for job, commands in COMMANDS_BY_JOB.items():
+        for command in commands:
+            summary = str(command.run.__doc__).partition("\n")[0]
+            # Without the backspace, the list of commands would join the two lines.
+            listed = f"\b\n{summary}\n[dim]{command.example}[/dim]"
+            app.command(
+                command.name,
+                cls=command.parser,
+                rich_help_panel=job,
+                short_help=listed,
+                epilog=f"Example: {command.example}\n\n{_EXIT_STATUS}",
+            )(command.run)
     return app
 
 
@@ -107,7 +88,8 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
-        app(arguments, prog_name=name)
+        with sigterm_as_ctrl_c():
+            app(arguments, prog_name=name)
     except YolotinyError as error:
         log.error("%s", error)
         sys.exit(error.exit_status)
@@ -132,5 +114,5 @@ def main() -> None:
 
 def freeze_main() -> None:
     app = _new_app()
-    app.command(epilog=_EXIT_STATUS)(freeze.command)
+    app.command(cls=FREEZE.parser, epilog=f"Example: yolotiny-freeze {FREEZE.arguments}\n\n{_EXIT_STATUS}")(FREEZE.run)
     run(app, "yolotiny-freeze")

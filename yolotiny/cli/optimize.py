@@ -11,13 +11,16 @@ def command(
     data: flags.Data = None,
     images: flags.Images = None,
     split: flags.Split = None,
-    max_drop: Annotated[float, option("--max-drop", "X", "The AP50 that a faster choice may lose.")] = 0.01,
+    max_drop: Annotated[float, option("--max-drop", "X", "The allowed drop in AP50.")] = 0.01,
     max_ap_drop: flags.MaxApDrop = None,
     backend: flags.Backend = "auto",
     device: flags.Device = "cpu",
     as_json: flags.Json = False,
 ) -> None:
-    """Try lower precisions, trimmed padding and reduced decoding, and keep in the bundle those that stay accurate."""
+    """Quantize to int8, fp16 or bf16, and keep the fastest that stays accurate.
+
+    It also tries trimmed padding and reduced JPEG decoding. The results are stored in the bundle.
+    """
     from yolotiny.tasks.optimize import optimize
 
     trials = optimize(
@@ -37,4 +40,4 @@ def command(
     for trial in trials:
         figures = figure(trial.ap50), figure(trial.drop, "+.4f"), figure(trial.images_per_second, ".0f")
         rows.append((trial.precision, *figures, "yes" if trial.kept else "no", trial.detail))
-    print(table(("precision", "AP50", "drop", "images/s", "kept", ""), rows, right=(1, 2, 3)))
+    print(table(("number format", "AP50", "drop", "images/s", "kept", ""), rows, right=(1, 2, 3)))

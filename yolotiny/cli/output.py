@@ -43,4 +43,4 @@ def figure(value: float | None, pattern: str = ".3f") -> str:
 
 def checks_table(checks: Iterable["Check"]) -> str:
     """Lay out checks, one on each line."""
-    return table(("status", "check", "detail"), ((check.status, check.name, check.detail) for check in checks))
+    return table(("status", "check", "detail"), ((check.status, check.title, check.detail) for check in checks))

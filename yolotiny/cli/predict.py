@@ -1,36 +1,22 @@
 import json
 from collections import Counter
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
-from typer.core import TyperCommand
 
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
+from yolotiny.cli.parsers import LOCAL_RAY
 from yolotiny.cli.process import prepare_to_predict
 from yolotiny.errors import YolotinyError, log
 
 _MANY = "Large jobs"
-_LOCAL = "local"
 _MOST_LISTED = 20
 
 
 if TYPE_CHECKING:
-    from yolotiny.predicting.results import Row
-
-
-class Command(TyperCommand):
-    """Typer has no flag whose value is optional, so a bare `--ray` is given its default here."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        def is_address(word: str) -> bool:
-            return word in ("auto", _LOCAL) or (":" in word and word.rpartition(":")[2].isdecimal())
-
-        pairs = zip(args, [*args[1:], ""], strict=False)
-        return super().parse_args(
-            ctx, [f"--ray={_LOCAL}" if w == "--ray" and not is_address(n) else w for w, n in pairs]
-        )
+    from yolotiny.predicting.results.formats import Row
 
 
 def _summary(row: "Row") -> str:
@@ -53,7 +39,7 @@ def _show(row: "Row", as_json: bool, listed: bool) -> None:
 def command(
     bundle: flags.Runnable,
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N, stream URLs or demo.")
+        list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N, URLs or demo.")
     ],
     score: flags.Score = None,
     nms: flags.Nms = None,
@@ -63,12 +49,14 @@ def command(
     agnostic: Annotated[
         bool, option("--agnostic", None, "Let boxes of different classes suppress each other.")
     ] = False,
-    tile: Annotated[int | None, option("--tile", "PIXELS", "Cut pictures into tiles, to find small objects.")] = None,
+    tile: Annotated[int | None, option("--tile", "PIXELS", "Cut images into tiles, to find small objects.")] = None,
     out: Annotated[str | None, option("--out", "DIR", "Write detections.jsonl and each --format here.")] = None,
     formats: Annotated[
         list[str] | None,
         option(
-            "--format", "NAME", "pictures (the default without --ray), jsonl, csv, coco, yolo, voc, crops or parquet."
+            "--format",
+            "NAME",
+            "images (or pictures; the default), jsonl, csv, coco, coco-dataset, yolo, voc, crops or parquet.",
         ),
     ] = None,
     frames: Annotated[
@@ -90,6 +78,7 @@ def command(
     actors: Annotated[
         int | None, option("--actors", "N", "Ray actors; by default as many as fit.", _MANY, min=1)
     ] = None,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Detect objects in images, videos or a camera."""
@@ -104,19 +93,24 @@ def command(
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
     if ray and out and not formats:
         formats = ["jsonl"]
-    job = Job.plan(opened, query, sources, out, formats or (), shard, resume)
-    if ray:
-        from yolotiny.cluster.batch import ray_rows
+    with Job.planned(opened, query, sources, out, formats or (), shard, resume=resume, overwrite=overwrite) as job:
+        if ray:
+            from yolotiny.cluster.batch import ray_rows
 
-        rows = ray_rows(job, choices, None if ray == _LOCAL else ray, actors)
-    else:
-        rows = local_rows(job, choices, frames, every)
-    with closing(job.record(rows)) as recorded:
-        for row in recorded:
-            _show(row, as_json, listed=out is None or len(job.sources) <= _MOST_LISTED)
+            rows = ray_rows(job, choices, None if ray == LOCAL_RAY else ray, actors)
+        else:
+            rows = local_rows(job, choices, frames, every)
+        try:
+            with closing(job.record(rows)) as recorded:
+                for row in recorded:
+                    _show(row, as_json, listed=out is None or len(job.sources) <= _MOST_LISTED)
+        except KeyboardInterrupt:
+            log.info("Stopped early. %s", job.tally)
+            raise
     if out:
         log.info("Wrote %s", out)
-    if job.failures and (resume or len(job.sources) > 1):
-        log.info("%d of the sources could not be read.", job.failures)
+    log.info("%s", job.tally)
+    if job.earlier.failures:
+        log.info("%d of the sources could not be read before --resume.", job.earlier.failures)
     if job.failures:
         raise Exit(YolotinyError.exit_status)

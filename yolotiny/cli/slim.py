@@ -7,10 +7,11 @@ from yolotiny.cli.output import checks_table, print_json
 
 Out = Annotated[str, option("--out", "DIR", "The new bundle.")]
 ValSplit = Annotated[
-    str | None, option("--val-split", "NAME", "The split to judge on; by default a quarter is held out.")
+    str | None,
+    option("--val-split", "NAME", "The split that gives the reported drop; by default a quarter is held out."),
 ]
-MaxDrop = Annotated[float, option("--max-drop", "X", "The AP50 that the new model may lose.")]
-Minutes = Annotated[float, option("--minutes", "N", "The time for recovery by training; 0 only refits.")]
+MaxDrop = Annotated[float, option("--max-drop", "X", "The allowed drop in AP50.")]
+Minutes = Annotated[float, option("--minutes", "N", "The time for distillation; 0 skips it.")]
 
 
 def command(
@@ -23,9 +24,10 @@ def command(
     max_drop: MaxDrop = 0.01,
     max_ap_drop: flags.MaxApDrop = None,
     minutes: Minutes = 12.0,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Remove the channels that your task does not need, and write the faster model as a new bundle."""
+    """Prune channels and distil, into a smaller and faster bundle."""
     from yolotiny.tasks.slim import slim
 
     result = slim(
@@ -38,6 +40,7 @@ def command(
         max_drop=max_drop,
         max_ap_drop=max_ap_drop,
         minutes=minutes,
+        overwrite=overwrite,
     )
     if as_json:
         print_json(asdict(result))
@@ -45,7 +48,8 @@ def command(
     width, height = result.size
     print(checks_table(result.checks))
     print(f"\nWrote {out}, with an input of {width}x{height}.")
-    print(f"Work: {result.flops_before / 1e9:.3g} GFLOPs before, {result.flops_after / 1e9:.3g} after.")
+    print(f"Computation: {result.flops_before / 1e9:.3g} GFLOPs before, {result.flops_after / 1e9:.3g} after.")
     print(f"The network runs {result.speedup:.1f} times as fast here.")
-    print(f"AP50: {result.ap50_before:.4f} before, {result.ap50_after:.4f} after, by {result.judged_by}.")
-    print(f"The drop is uncertain by {result.uncertainty:.3f} either way. Next: yolotiny optimize")
+    print(f"AP50: {result.ap50_before:.4f} before, {result.ap50_after:.4f} after, by {result.measured_by}.")
+    change = result.ap50_after - result.ap50_before
+    print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval). Next: yolotiny optimize")

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from yolotiny.cli import flags
@@ -79,8 +78,13 @@ _BOTH = [
 ]
 
 
+def _options(task: TaskKind, given: Mapping[str, Any]) -> Options:
+    return Options(task=task, **{name: _parsed(name, value) for name, value in given.items()})
+
+
 def _run(
-    options: Options,
+    task: TaskKind,
+    given: Mapping[str, Any],
     *,
     out: Annotated[str, option("--out", "RUN", "The run's folder.")] = "runs/run",
     preview: Annotated[
@@ -92,22 +96,24 @@ def _run(
     as_json: flags.Json = False,
 ) -> None:
     """Train, or draw the preview, and print what comes next. These flags do not decide the result."""
-    from yolotiny.tasks.train import train, write_preview
+    from yolotiny.tasks.train import run_training, train, write_preview
     from yolotiny.training.run_folder import read_record
 
     if preview:
-        write_preview(options, preview)
+        write_preview(_options(task, given), preview)
         print_written(preview, as_json)
         return
-    learner = train(options, out, resume=resume, device=device, workers=workers)
-    if learner.session.rank != 0:
-        return
-    if as_json:
-        print_json(read_record(Path(out)))
-    elif options.task is TaskKind.DETECT:
-        print(f'Next: yolotiny-freeze --weights "{out}" --onnx')
+    if task is TaskKind.DETECT:
+        run = train(**given, out=out, resume=resume, device=device, workers=workers)
+        next_step = f'yolotiny-freeze --weights "{out}" --onnx'
     else:
-        print(f'Next: yolotiny convert "{out}" --backbone --out backbone.safetensors')
+        run, _ = run_training(_options(task, given), out, resume=resume, device=device, workers=workers)
+        next_step = f'yolotiny convert "{out}" --backbone --out backbone.safetensors'
+    # Of several processes, only the first reports.
+    if run.history and as_json:
+        print_json(read_record(run.path))
+    elif run.history:
+        print(f"Next: {next_step}")
 
 
 def _parameter(name: str, flag: Any) -> inspect.Parameter:
@@ -126,10 +132,10 @@ def _command(task: TaskKind, explained: Mapping[str, Any], summary: str) -> Call
     """Make a command whose parameters, which typer reads, are the explained fields and those of `_run`."""
 
     def command(**given: Any) -> None:
-        options = Options(task=task, **{name: _parsed(name, given.pop(name)) for name in explained})
-        _run(options, **given)
+        options = {name: given.pop(name) for name in explained}
+        _run(task, options, **given)
 
-    _, *running = inspect.signature(_run).parameters.values()
+    _, _, *running = inspect.signature(_run).parameters.values()
     parameters = [*(_parameter(name, flag) for name, flag in explained.items()), *running]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

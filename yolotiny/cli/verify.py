@@ -8,7 +8,7 @@ from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json
 from yolotiny.errors import CheckFailedError, YolotinyError
 
-_GATES = "Further gates"
+_GATES = "Further checks"
 _REPORTS = "Reports"
 
 
@@ -21,19 +21,20 @@ def command(
     images: flags.Images = None,
     split: flags.Split = None,
     min_ap50: Annotated[
-        float | None, option("--min-ap50", "X", "The least AP50 on --data, from 0 to 1.", _GATES)
+        float | None, option("--min-ap50", "X", "The lowest allowed AP50 on --data, from 0 to 1.", _GATES)
     ] = None,
     min_ap: Annotated[
-        float | None, option("--min-ap", "X", "The least AP, which also asks for tight boxes.", _GATES)
+        float | None, option("--min-ap", "X", "The lowest allowed AP, which also needs tight boxes.", _GATES)
     ] = None,
     min_class_recall: Annotated[
-        float | None, option("--min-class-recall", "X", "The least recall of every class.", _GATES)
+        float | None, option("--min-class-recall", "X", "The lowest allowed recall of any class.", _GATES)
     ] = None,
     min_recall: Annotated[
-        float | None, option("--min-recall", "X", "The least recall at the bundle's own score.", _GATES)
+        float | None, option("--min-recall", "X", "The lowest allowed recall at the confidence threshold.", _GATES)
     ] = None,
     min_precision: Annotated[
-        float | None, option("--min-precision", "X", "The least precision at the bundle's own score.", _GATES)
+        float | None,
+        option("--min-precision", "X", "The lowest allowed precision at the confidence threshold.", _GATES),
     ] = None,
     candidate: Annotated[
         str | None,
@@ -43,17 +44,17 @@ def command(
         str | None, option("--baseline", "PATH", "A bundle or another detector that it must not fall behind.", _GATES)
     ] = None,
     max_drop: Annotated[
-        float, option("--max-drop", "X", "The AP50 that it may lose to --baseline, or --candidate to it.", _GATES)
+        float, option("--max-drop", "X", "The allowed drop in AP50, for --baseline and --candidate.", _GATES)
     ] = 0.01,
     max_ap_drop: flags.MaxApDrop = None,
     max_class_drop: Annotated[
-        float | None, option("--max-class-drop", "X", "The AP50 that any one class may lose; by default 0.1.", _GATES)
+        float | None, option("--max-class-drop", "X", "The allowed drop in any class's AP50; by default 0.1.", _GATES)
     ] = None,
     max_size_mb: Annotated[
-        float | None, option("--max-size-mb", "MB", "The most that one model may weigh.", _GATES)
+        float | None, option("--max-size-mb", "MB", "The largest allowed size of the model.", _GATES)
     ] = None,
     max_latency_ms: Annotated[
-        float | None, option("--max-latency-ms", "MS", "The most median time for an image.", _GATES)
+        float | None, option("--max-latency-ms", "MS", "The longest allowed median time for an image.", _GATES)
     ] = None,
     require: Annotated[
         list[str] | None, option("--require", "BACKEND", "Fail if this backend is skipped.", _GATES)
@@ -64,8 +65,12 @@ def command(
     config: VerifyConfig = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Prove that a bundle is intact and right. Also checks a Paddle inference model against its own graph."""
-    from yolotiny.support.files import protect_inputs, write_file
+    """Check that a bundle is intact and accurate enough, as a gate for CI.
+
+    It also checks any Paddle inference model against its own graph.
+    """
+    from yolotiny.support.files import write_file
+    from yolotiny.support.outputs import require_place
     from yolotiny.tasks.inspect import protect_checkpoints
     from yolotiny.tasks.verify import verify
 
@@ -73,7 +78,7 @@ def command(
         raise YolotinyError(f"--junit and --markdown both name {junit}. Give each its own file.")
     for target in filter(None, (junit, markdown)):
         protect_checkpoints(target, bundle, weights, baseline)
-        protect_inputs(target, data, candidate)
+        require_place(target, data, candidate)
     report = verify(
         bundle,
         weights=weights,

@@ -14,17 +14,16 @@ from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.query import Query
-from yolotiny.predicting.result_folder import Rows
-from yolotiny.predicting.results import ResultFormat
+from yolotiny.predicting.results.folder import Rows
+from yolotiny.predicting.results.formats import ResultFormat
 from yolotiny.predicting.sources import InputSource
 from yolotiny.support.extras import require
-from yolotiny.support.overlap import ordered_map
-from yolotiny.tasks.predict import Job, image_row
+from yolotiny.tasks.predict import Job, row_task
 
 _IMAGES_PER_TASK = 16
 
 
-class Detector:
+class PredictingActor:
     """A Ray actor that opens the model at its first batch."""
 
     def __init__(self, files: bytes, choices: EngineChoices, query: Query) -> None:
@@ -39,18 +38,13 @@ class Detector:
         except YolotinyError as error:
             # Ray would restart a failing actor and bury the cause.
             return {"row": [json.dumps({"refusal": str(error)})]}
-
-        def work(entry: str) -> str:
-            label, path = json.loads(entry)
-            return json.dumps(
-                image_row(engine, self.query, InputSource(label, "", is_image=True), path, streaming=True)
-            )
-
-        return {"row": list(ordered_map(work, batch["item"], self.query.workers(engine)))}
+        entries = map(json.loads, batch["item"])
+        tasks = [row_task(engine, InputSource(label, "", is_image=True), path) for label, path in entries]
+        return {"row": [json.dumps(row) for row in self.query.work_through(engine, tasks)]}
 
 
 def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int | None) -> Rows:
-    """Yield a row for each picture, computed on Ray.
+    """Yield a row for each image, computed on Ray.
 
     The rows come back to this process, which alone writes them: Ray hands over each once, even after a retry.
     """
@@ -60,8 +54,8 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         raise YolotinyError(
             f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it."
         )
-    if job.formats & {ResultFormat.PICTURES, ResultFormat.CROPS}:
-        raise YolotinyError("--ray draws no pictures. Use --format jsonl, csv, parquet, coco, voc or yolo.")
+    if job.formats & {ResultFormat.IMAGES, ResultFormat.CROPS}:
+        raise YolotinyError("--ray draws no images. Use --format jsonl, csv, parquet, coco, voc or yolo.")
     if not job.sources:
         return
     (gpus, device) = gpus_for(choices.device)
@@ -88,7 +82,7 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
         # Pickled, the reference pins the bundle in Ray's store, where a restarted actor finds it again.
         files = ray.cloudpickle.dumps(ray.put(pack(job.model)))
         results = data.from_items(items, override_num_blocks=tasks).map_batches(
-            Detector,
+            PredictingActor,
             fn_constructor_args=(
                 files,
                 replace(choices, device=device, threads=threads),

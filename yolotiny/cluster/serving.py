@@ -13,7 +13,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.predicting.engine import EngineChoices
-from yolotiny.serving.options import Limits, ServeOptions
+from yolotiny.serving.options import RequestLimits, ServeOptions
 from yolotiny.serving.server import announce, listen
 from yolotiny.support.extras import require, require_installed
 from yolotiny.support.images import LoadedImage
@@ -32,7 +32,7 @@ def _keep_replica_port_private() -> None:
         replica.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", "127.0.0.1"))
 
 
-def _replica_class(limits: Limits) -> Any:
+def _replica_class(limits: RequestLimits) -> Any:
     class Detector:
         def __init__(self, files: dict[str, bytes], choices: EngineChoices, one_machine: bool) -> None:
             if one_machine:
@@ -85,9 +85,9 @@ def serve_replicas(options: ServeOptions, host: str, port: int) -> None:
         # Requests are answered a moment before `run` returns, so a signal may come at any time from here.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        if gpus * options.replicas > (cards := ray.cluster_resources().get("GPU", 0)):
+        if gpus * options.replicas > (available := ray.cluster_resources().get("GPU", 0)):
             raise YolotinyError(
-                f"{options.replicas} replicas need a GPU each, and there are {cards:g}. Lower --replicas."
+                f"{options.replicas} replicas need a GPU each, and there are {available:g}. Lower --replicas."
             )
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         try:

@@ -79,7 +79,7 @@ def _session_folder() -> str | None:
 
 
 def gpus_for(device: str | int) -> tuple[int, str]:
-    """How many GPUs to reserve for an actor, and the device it then sees. Ray chooses the cards."""
+    """How many GPUs to reserve for an actor, and the device it then sees. Ray chooses the GPUs."""
     asked = parse_device(device) or CPU
     # Ray cannot hand out WebGPU's adapters, so a node's actors share its best one.
     return (1, str(FIRST_CUDA)) if asked.gpus else (0, str(asked))

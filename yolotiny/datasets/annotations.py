@@ -1,4 +1,4 @@
-"""What an annotation format yields: pictures as the files name them, and boxes as the files state them."""
+"""What an annotation format yields: images as the files name them, and boxes as the files state them."""
 
 import math
 import os
@@ -25,15 +25,15 @@ class Mark:
 
 @dataclass(frozen=True)
 class Entry:
-    """One picture and its boxes."""
+    """One image and its boxes."""
 
-    # The picture's path as it is written, perhaps on another machine; and the folders that it may be relative to.
-    picture: str
+    # The image's path as it is written, perhaps on another machine; and the folders that it may be relative to.
+    image: str
     bases: Sequence[Path]
     marks: Sequence[Mark]
     # The width and height that the boxes were drawn on, where the file says.
     size: tuple[float, float] | None = None
-    # Whether the corners are shares of the upright picture's sides.
+    # Whether the corners are shares of the upright image's sides.
     relative: bool = False
     # The file to blame for it.
     file: Path | None = None
@@ -63,7 +63,7 @@ class Annotations:
 
 
 @dataclass(frozen=True)
-class Request:
+class DataLocation:
     """What the user pointed at."""
 
     path: Path
@@ -88,7 +88,7 @@ def class_number(text: object) -> int:
 
 
 def stated_size(width: object, height: object) -> tuple[float, float] | None:
-    """Read a picture's size. Tools write 0, or nothing, where they did not know it."""
+    """Read an image's size. Tools write 0, or nothing, where they did not know it."""
     try:
         size = number(width), number(height)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Labelled pictures in memory, and the matching of their classes to a model's."""
+"""Labelled images in memory, and the matching of their classes to a model's."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ BoxRow = tuple[float, float, float, float, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One picture, with its true boxes in its upright pixels."""
+    """One image, with its true boxes in its upright pixels."""
 
     path: Path
     boxes: np.ndarray
@@ -36,7 +36,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Labelled pictures, and the names of their classes."""
+    """Labelled images, and the names of their classes."""
 
     source: str
     # None where the files only number their classes.

@@ -7,7 +7,7 @@ from pathlib import Path
 from yolotiny.datasets.annotations import (
     Annotations,
     ClassList,
-    Request,
+    DataLocation,
     content_lines,
     local_path,
     no_split,
@@ -42,7 +42,9 @@ def _locate(text: str, description: Path, root: str) -> Path:
     )
 
 
-def _read_split(request: Request, values: Mapping[str, object], form: str, classes: ClassList | None) -> Annotations:
+def _read_split(
+    request: DataLocation, values: Mapping[str, object], form: str, classes: ClassList | None
+) -> Annotations:
     path = request.path
     known = [name for name in _SPLITS if values.get(name)]
     wanted = split_names(request.split) if request.split is not None else known
@@ -52,7 +54,7 @@ def _read_split(request: Request, values: Mapping[str, object], form: str, class
     listed = values[split]
     found = Annotations(f"{form}, split {split}", classes=classes)
     for text in listed if isinstance(listed, list) else [listed]:
-        inner = Request(_locate(str(text), path, str(values.get("path") or "")), request.images)
+        inner = DataLocation(_locate(str(text), path, str(values.get("path") or "")), request.images)
         part = read_list(inner) or read_yolo_folder(inner)
         if part is None:
             raise YolotinyError(
@@ -63,7 +65,7 @@ def _read_split(request: Request, values: Mapping[str, object], form: str, class
     return found
 
 
-def read_data_yaml(request: Request) -> Annotations | None:
+def read_data_yaml(request: DataLocation) -> Annotations | None:
     """Read a split of a `data.yaml`: by default the one for validation."""
     path = request.path
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
@@ -75,7 +77,7 @@ def read_data_yaml(request: Request) -> Annotations | None:
     return _read_split(request, content, "YOLO data.yaml", classes)
 
 
-def read_obj_data(request: Request) -> Annotations | None:
+def read_obj_data(request: DataLocation) -> Annotations | None:
     """Read a split of an `obj.data`: by default the one for validation."""
     path = request.path
     if path.suffix.lower() != ".data" or path.is_dir():

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from yolotiny.datasets.annotations import Entry, Request, children, local_path
+from yolotiny.datasets.annotations import DataLocation, Entry, children, local_path
 from yolotiny.errors import YolotinyError, some
-from yolotiny.support.images import IMAGE_SUFFIXES
+from yolotiny.support.image_files import IMAGE_SUFFIXES
 from yolotiny.support.text import clean_name
 
 MAX_FILES_SEARCHED = 2_000_000
 # Label Studio puts eight hex digits before the name of each file that is uploaded.
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-# The folders in which annotations lie apart from their pictures, so that the search must start above them.
+# The folders in which annotations lie apart from their images, so that the search must start above them.
 _ANNOTATION_FOLDERS = ("annotations", "labels", "imagesets", "main")
 
 _Parts = tuple[str, ...]
@@ -34,7 +34,7 @@ def _ends(parts: _Parts) -> list[_Parts]:
 class Finder:
     """Looks where a path points, and failing that for the file whose path ends in the same way for longest."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: DataLocation) -> None:
         self.request = request
         root = (request.path if request.path.is_dir() else request.path.parent).resolve()
         while root.name.lower() in _ANNOTATION_FOLDERS:
@@ -70,7 +70,7 @@ class Finder:
             if len(found) > 1:
                 raise YolotinyError(
                     f"{self.request.path} names {written}, which is ambiguous: it may be {some(sorted(found), 3)}. "
-                    "Give the folder of its pictures with --images."
+                    "Give the folder of its images with --images."
                 )
             if found:
                 return Path(found[0])
@@ -91,25 +91,25 @@ class Finder:
         return self._where_it_points(written, bases) or self._by_its_end(written)
 
     def _with_same_stem(self, file: Path, bases: Sequence[Path]) -> Path | None:
-        """Return the picture that has the stem of its annotation file. People rename both, and leave the content."""
+        """Return the image that has the stem of its annotation file. People rename both, and leave the content."""
         for base in [self.request.images] if self.request.images else bases:
             if base not in self._stems:
                 names = sorted(os.listdir(base)) if base.is_dir() else []
-                pictures = (name for name in names if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES)
-                self._stems[base] = {os.path.splitext(name)[0]: name for name in pictures}
+                images = (name for name in names if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES)
+                self._stems[base] = {os.path.splitext(name)[0]: name for name in images}
             if name := self._stems[base].get(file.stem):
                 return base / name
         return None
 
-    def pictures_of(self, entries: Sequence[Entry]) -> list[Path | None]:
-        """Return each entry's picture, or None for one that is missing."""
-        written = [local_path(entry.picture) for entry in entries]
+    def images_of(self, entries: Sequence[Entry]) -> list[Path | None]:
+        """Return each entry's image, or None for one that is missing."""
+        written = [local_path(entry.image) for entry in entries]
         found = [
             (entry.file and self._with_same_stem(entry.file, entry.bases)) or self._where_it_points(path, entry.bases)
             for entry, path in zip(entries, written, strict=True)
         ]
-        # Where a folder was found as written, a namesake in another, such as another split's, is not the picture.
-        homes = {path.parent: picture.parent for path, picture in zip(written, found, strict=True) if picture}
+        # Where a folder was found as written, a namesake in another, such as another split's, is not the image.
+        homes = {path.parent: image.parent for path, image in zip(written, found, strict=True) if image}
         listed = cache(children)
         for place, path in enumerate(written):
             if found[place] is None and path.parent in homes:

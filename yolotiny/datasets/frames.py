@@ -1,4 +1,4 @@
-"""Bring each box into the frame of the upright picture as it is today."""
+"""Bring each box into the frame of the upright image as it is today."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.datasets.annotations import Entry
-from yolotiny.support.images import Header
+from yolotiny.support.jpeg import Header
 
 # Two aspect ratios within this share of each other count as the same.
 _ASPECT_TOLERANCE = 0.02
@@ -24,7 +24,7 @@ _TURNS = {
 
 @dataclass
 class Repairs:
-    """The pictures whose boxes were changed, or could not be settled."""
+    """The images whose boxes were changed, or could not be settled."""
 
     resized: list[Path] = field(default_factory=list)
     turned: list[Path] = field(default_factory=list)
@@ -47,7 +47,7 @@ def _aspect_gap(size: tuple[float, float], other: tuple[int, int]) -> float:
 
 
 def _is_stored_frame(size: tuple[float, float] | None, boxes: np.ndarray, header: Header) -> bool | None:
-    """Say whether boxes were drawn on the picture as it is stored. None if that cannot be told."""
+    """Say whether boxes were drawn on the image as it is stored. None if that cannot be told."""
     stored = header.width, header.height
     if not header.turned or _aspect_gap(stored, header.upright_size) < _ASPECT_TOLERANCE:
         return None
@@ -59,15 +59,15 @@ def _is_stored_frame(size: tuple[float, float] | None, boxes: np.ndarray, header
     return fits_stored if fits_stored != fits_upright else None
 
 
-def boxes_on(picture: Path, header: Header | None, entry: Entry, repairs: Repairs) -> np.ndarray:
-    """Return an entry's boxes [N, 4] in the upright picture's pixels, and note what that took.
+def boxes_on(image: Path, header: Header | None, entry: Entry, repairs: Repairs) -> np.ndarray:
+    """Return an entry's boxes [N, 4] in the upright image's pixels, and note what that took.
 
-    Without the picture's header, they stay as they are written.
+    Without the image's header, they stay as they are written.
     """
     written = np.array([mark.corners for mark in entry.marks], float).reshape(-1, 2, 2)
     if not len(written):
         return written.reshape(0, 4)
-    repairs.swapped += [entry.file or picture] * int((written[:, 0] > written[:, 1]).any(1).sum())
+    repairs.swapped += [entry.file or image] * int((written[:, 0] > written[:, 1]).any(1).sum())
     boxes = np.sort(written, 1).reshape(-1, 4)
     if header is None:
         return boxes
@@ -76,14 +76,14 @@ def boxes_on(picture: Path, header: Header | None, entry: Entry, repairs: Repair
         return boxes * np.tile(upright, 2)
     stored_frame = _is_stored_frame(entry.size, boxes, header) if header.orientation != 1 else False
     if stored_frame:
-        repairs.turned.append(picture)
+        repairs.turned.append(image)
         shares = boxes / np.tile(entry.size or (header.width, header.height), 2)
         return _turned(shares, header.orientation) * np.tile(upright, 2)
     # With the sides exchanged and no EXIF to say which way it was turned, scaling would only make things worse.
     exchanged = entry.size is not None and entry.size != upright and entry.size == upright[::-1]
     if stored_frame is None or exchanged:
-        repairs.unsettled.append(picture)
+        repairs.unsettled.append(image)
     if entry.size is None or entry.size == upright or exchanged:
         return boxes
-    repairs.resized.append(picture)
+    repairs.resized.append(image)
     return boxes * np.tile(np.divide(upright, entry.size), 2)

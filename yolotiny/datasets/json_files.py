@@ -8,7 +8,7 @@ from typing import Any
 from yolotiny.datasets.annotations import (
     MAX_ANNOTATION_BYTES,
     Annotations,
-    Request,
+    DataLocation,
     child,
     files_in,
     no_split,
@@ -36,7 +36,7 @@ def _read(content: Any, path: Path) -> Annotations:
     return read_label_studio(content, path) if is_label_studio(content) else read_coco(content, path)
 
 
-def read_json_file(request: Request) -> Annotations | None:
+def read_json_file(request: DataLocation) -> Annotations | None:
     """Read one JSON file."""
     path = request.path
     if path.is_dir():
@@ -53,7 +53,7 @@ def _mentions(path: Path, key: str) -> bool:
     return f'"{key}"' in read_text(path, MAX_ANNOTATION_BYTES)
 
 
-def read_json_folder(request: Request) -> Annotations | None:
+def read_json_folder(request: DataLocation) -> Annotations | None:
     """Read a folder of LabelMe files, or the one COCO or Label Studio file that a folder holds for a split."""
     folder = request.path
     files = files_in(folder, ".json")

@@ -1,4 +1,4 @@
-"""Label Studio's own JSON export, in full and in its short form. Its boxes are in percent of the picture."""
+"""Label Studio's own JSON export, in full and in its short form. Its boxes are in percent of the image."""
 
 import math
 from pathlib import Path
@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from yolotiny.datasets.annotations import Annotations, Entry, Mark, around, number
 from yolotiny.datasets.class_lists import find_class_list
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.support.images import IMAGE_SUFFIXES
+from yolotiny.support.image_files import IMAGE_SUFFIXES
 from yolotiny.support.text import clean_name
 
 
@@ -32,7 +32,7 @@ def _mark(value: Any, aspect: float) -> Mark:
 
 
 def _boxes(task: Any) -> list[Any]:
-    """Return each box's value, with the size of the picture that it was drawn on."""
+    """Return each box's value, with the size of the image that it was drawn on."""
     if "data" not in task:
         return [box for value in task.values() if isinstance(value, list) for box in value if "rectanglelabels" in box]
     finished = [one for one in task.get("annotations") or task.get("completions") or () if not one.get("was_cancelled")]
@@ -46,9 +46,9 @@ def _entry(task: Any, path: Path) -> Entry:
         text for text in data.values() if Path(str(text)).suffix.lower() in IMAGE_SUFFIXES
     )
     # Files on the tool's own disk are named as in /data/local-files/?d=photos/01.jpg
-    picture = unquote(address.rpartition("?d=")[2].partition("?")[0])
+    image = unquote(address.rpartition("?d=")[2].partition("?")[0])
     marks = [_mark(box, box.get("original_width", 1) / box.get("original_height", 1)) for box in _boxes(task)]
-    return Entry(picture, [path.parent, path.parent / "images"], marks, relative=True)
+    return Entry(image, [path.parent, path.parent / "images"], marks, relative=True)
 
 
 def read_label_studio(tasks: Any, path: Path) -> Annotations:

@@ -1,4 +1,4 @@
-"""LabelMe: one JSON file for each picture. A polygon or a circle counts as the box around it."""
+"""LabelMe: one JSON file for each image. A polygon or a circle counts as the box around it."""
 
 import math
 from collections.abc import Iterable
@@ -36,8 +36,8 @@ def read_labelme(documents: Iterable[tuple[Path, Any]], folder: Path) -> Annotat
             areas = [shape for shape in content["shapes"] if shape.get("shape_type") not in _NOT_AREAS]
             left_out += len(content["shapes"]) - len(areas)
             size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
-            picture = content.get("imagePath") or path.stem
-            found.entries.append(Entry(picture, [path.parent], list(map(_mark, areas)), size, file=path))
+            image = content.get("imagePath") or path.stem
+            found.entries.append(Entry(image, [path.parent], list(map(_mark, areas)), size, file=path))
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise YolotinyError(
                 f"{path} is not a usable LabelMe file ({gist(error)}). Each shape needs a label and points."

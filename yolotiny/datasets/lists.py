@@ -1,6 +1,6 @@
-"""Text files with one picture on each line, in four forms.
+"""Text files with one image on each line, in four forms.
 
-- The path alone, with YOLO label files beside the pictures (Darknet, CVAT).
+- The path alone, with YOLO label files beside the images (Darknet, CVAT).
 - The path, then that of a VOC XML file (PaddleDetection).
 - The path, then JSON boxes between tabs (AI Studio).
 - The path, then `x1,y1,x2,y2,class` for each box (Keras).
@@ -13,9 +13,9 @@ from pathlib import Path
 
 from yolotiny.datasets.annotations import (
     Annotations,
+    DataLocation,
     Entry,
     Mark,
-    Request,
     child,
     class_number,
     content_lines,
@@ -32,7 +32,7 @@ from yolotiny.errors import YolotinyError
 from yolotiny.support.text import clean_name
 
 _BOX_TOKEN = re.compile(r"[-+\d.eE]+(,[-+\d.eE]*)+")
-_PICTURE_THEN_XML = re.compile(r"(.+?\.\w{3,4})\"?[\s,;]+(.+\.xml)\"?", re.IGNORECASE)
+_IMAGE_THEN_XML = re.compile(r"(.+?\.\w{3,4})\"?[\s,;]+(.+\.xml)\"?", re.IGNORECASE)
 
 
 def _json_marks(text: str) -> list[Mark]:
@@ -68,23 +68,23 @@ class _ListReader:
         if start := re.search(r'\s\{\s*"', line):
             self.form = "a list with JSON boxes"
             return Entry(line[: start.start()], self.bases, _json_marks(line[start.start() :]))
-        if pair := _PICTURE_THEN_XML.fullmatch(line):
-            self.form = "a list of pictures and VOC files"
+        if pair := _IMAGE_THEN_XML.fullmatch(line):
+            self.form = "a list of images and VOC files"
             xml = self.finder.find(pair[2], self.bases)
             if xml is None:
                 raise YolotinyError(f"{self.path} names {pair[2]}, which is missing. Restore it, or remove its line.")
             return voc_entry(xml, self.bases, pair[1])
-        picture, marks = _plain_marks(line)
+        image, marks = _plain_marks(line)
         if marks:
             self.form = "a list with boxes"
-        return Entry(picture, self.bases, marks)
+        return Entry(image, self.bases, marks)
 
     def with_own_labels(self, entry: Entry, xml_files: dict[str, Path]) -> Entry:
-        """Give a picture that is listed alone the boxes of its label file."""
-        if xml := xml_files.get(local_path(entry.picture).stem) or xml_files.get(entry.picture):
+        """Give an image that is listed alone the boxes of its label file."""
+        if xml := xml_files.get(local_path(entry.image).stem) or xml_files.get(entry.image):
             return voc_entry(xml, [*self.bases, *(xml.parent.parent / name for name in ("JPEGImages", "images"))])
-        picture = self.finder.find(entry.picture, entry.bases)
-        return entry if picture is None else yolo_entry(picture, self.labels.of(picture))
+        image = self.finder.find(entry.image, entry.bases)
+        return entry if image is None else yolo_entry(image, self.labels.of(image))
 
 
 def _voc_files(listing: Path) -> dict[str, Path]:
@@ -95,7 +95,7 @@ def _voc_files(listing: Path) -> dict[str, Path]:
     return {path.stem: path for path in files_in(annotations, ".xml")} if annotations else {}
 
 
-def read_list(request: Request) -> Annotations | None:
+def read_list(request: DataLocation) -> Annotations | None:
     """Read a list file."""
     path = request.path
     if path.is_dir():
@@ -112,14 +112,14 @@ def read_list(request: Request) -> Annotations | None:
                 f"{path}, line {place}: {line[:80]!r} is not a path with boxes as x1,y1,x2,y2,class or as JSON. "
                 "Correct it."
             ) from None
-        earlier = entries.get(entry.picture)
+        earlier = entries.get(entry.image)
         if earlier and earlier.marks != entry.marks:
             entry = replace(entry, marks=[*earlier.marks, *entry.marks])
-        entries[entry.picture] = entry
+        entries[entry.image] = entry
     classes = None if path.name.lower() in NAME_FILES else find_class_list(path.parent)
     if reader.form:
         return Annotations(reader.form, list(entries.values()), classes)
     xml_files = _voc_files(path)
     return Annotations(
-        "a list of pictures", [reader.with_own_labels(entry, xml_files) for entry in entries.values()], classes
+        "a list of images", [reader.with_own_labels(entry, xml_files) for entry in entries.values()], classes
     )

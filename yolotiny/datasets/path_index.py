@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from yolotiny.datasets.annotations import local_path
-from yolotiny.support.images import IMAGE_SUFFIXES
+from yolotiny.support.image_files import IMAGE_SUFFIXES
 from yolotiny.support.text import clean_name
 
 # A path backwards: the name without its extension, and then each folder.

@@ -15,6 +15,8 @@ from yolotiny.errors import YolotinyError
 MARKER = ".yolotiny-predictions"
 # The frames of a video are saved here as they are.
 FRAMES = "JPEGImages"
+# A COCO data set, whose images are as they came too.
+DATA_SET = "dataset"
 
 
 def result_files(folder: Path) -> list[Path]:
@@ -35,7 +37,7 @@ class _Originals:
 
     def of(self, copy: Path, entry: Entry) -> Path:
         places = self._index.nearest(copy.relative_to(self._folder))
-        for path in (entry.picture, *([self._sources[places[0]]] if len(places) == 1 else [])):
+        for path in (entry.image, *([self._sources[places[0]]] if len(places) == 1 else [])):
             if os.path.isfile(path) and not Path(path).resolve().is_relative_to(self._folder):
                 return Path(path)
         raise YolotinyError(
@@ -54,7 +56,7 @@ def undrawn(found: Sequence[Path | None], entries: Sequence[Entry], given: Path 
         folder = next((one for one in (home, *home.parents) if (one / MARKER).is_file()), None)
         if folder is None or (given and home.is_relative_to(given.resolve())):
             return None
-        return None if home.is_relative_to(folder / FRAMES) else folder
+        return None if any(home.is_relative_to(folder / plain) for plain in (FRAMES, DATA_SET)) else folder
 
     def original(path: Path | None, entry: Entry) -> Path | None:
         folder = path and filled_folder(path.parent)

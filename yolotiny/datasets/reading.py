@@ -9,9 +9,9 @@ import numpy as np
 
 from yolotiny.datasets.annotations import (
     Annotations,
+    DataLocation,
     Entry,
     NoSuchSplitError,
-    Request,
     child,
     local_path,
     no_split,
@@ -32,30 +32,30 @@ from yolotiny.support.files import PathLike
 from yolotiny.support.images import read_image_header
 
 # Returns None for what is not in its format.
-_Reader = Callable[[Request], Annotations | None]
+_Reader = Callable[[DataLocation], Annotations | None]
 _FILE_FORMATS: tuple[_Reader, ...] = (read_data_yaml, read_obj_data, read_json_file, read_list)
 _FOLDER_FORMATS: tuple[_Reader, ...] = (read_voc, read_json_folder, read_yolo_folder)
 _USUAL_SPLITS = ("val", "valid", "validation", "test", "train")
 
 
-def _first(readers: Sequence[_Reader], request: Request) -> Annotations | None:
+def _first(readers: Sequence[_Reader], request: DataLocation) -> Annotations | None:
     return next(filter(None, (read(request) for read in readers)), None)
 
 
-def _split_of_folder(request: Request, split: str) -> Annotations | None:
+def _split_of_folder(request: DataLocation, split: str) -> Annotations | None:
     """Read a split that has a folder, a list or a line in a description of its own."""
     folder = request.path
     names = split_names(split)
     inner = child(folder, *names, *(f"obj_{name}_data" for name in names))
-    if inner and inner.is_dir() and (found := _first(_FOLDER_FORMATS, Request(inner, request.images))):
+    if inner and inner.is_dir() and (found := _first(_FOLDER_FORMATS, DataLocation(inner, request.images))):
         return found
     if listing := child(folder, *(f"{name}{ending}.txt" for name in names for ending in ("", "_list"))):
-        return _first(_FILE_FORMATS, Request(listing, request.images))
+        return _first(_FILE_FORMATS, DataLocation(listing, request.images))
     description = child(folder, *YAML_FILES, "obj.data")
-    return _first(_FILE_FORMATS, Request(description, request.images, split)) if description else None
+    return _first(_FILE_FORMATS, DataLocation(description, request.images, split)) if description else None
 
 
-def _read_folder(request: Request) -> Annotations:
+def _read_folder(request: DataLocation) -> Annotations:
     folder = request.path
     if request.split is not None:
         try:
@@ -82,7 +82,7 @@ def _read_folder(request: Request) -> Annotations:
     )
 
 
-def _read_annotations(request: Request) -> Annotations:
+def _read_annotations(request: DataLocation) -> Annotations:
     if request.path.is_dir():
         return _read_folder(request)
     found = _first(_FILE_FORMATS, request)
@@ -93,7 +93,7 @@ def _read_annotations(request: Request) -> Annotations:
 def has_split(source: PathLike, split: str, images: PathLike | None = None) -> bool:
     """Say whether a data set has a split of this name, in any usual spelling."""
     try:
-        _read_annotations(Request(Path(source), Path(images) if images else None, split))
+        _read_annotations(DataLocation(Path(source), Path(images) if images else None, split))
     except NoSuchSplitError:
         return False
     return True
@@ -118,11 +118,11 @@ def _class_names(annotations: Annotations, source: PathLike) -> tuple[str, ...] 
     return (*listed, *sorted(name for name in named if name_key(name) not in keys)) or None
 
 
-def _pictures(request: Request, entries: Sequence[Entry], *, needed: bool) -> list[Path | None]:
+def _images(request: DataLocation, entries: Sequence[Entry], *, needed: bool) -> list[Path | None]:
     """Find each entry's image. One that is not `needed` may be missing, unless its boxes are shares of it."""
-    found = undrawn(Finder(request).pictures_of(entries), entries, request.images)
+    found = undrawn(Finder(request).images_of(entries), entries, request.images)
     absent = (entry for entry, path in zip(entries, found, strict=True) if path is None)
-    if missing := [entry.picture for entry in absent if needed or entry.relative]:
+    if missing := [entry.image for entry in absent if needed or entry.relative]:
         raise YolotinyError(
             f"{request.path} names {len(missing)} images that are missing: {some(missing, 20)}. "
             "Restore them, or give their folder with --images."
@@ -138,13 +138,13 @@ def _say_what_was_read(dataset: Dataset, annotations: Annotations, repairs: Repa
             f"in {annotations.classes.file}" if annotations.classes else "by the boxes"
         )
     log.info(
-        "%s: %s; %d pictures, %d boxes, %d classes (%s).",
+        "%s: %s; %d images, %d boxes, %d classes (%s).",
         *(dataset.source, annotations.form, len(dataset.samples), boxes, dataset.class_count, names),
     )
     done = list(annotations.notes)
     for words, paths in (
-        ("scaled the boxes of {} pictures that were resized since", repairs.resized),
-        ("turned the boxes of {} pictures by their EXIF orientation", repairs.turned),
+        ("scaled the boxes of {} images that were resized since", repairs.resized),
+        ("turned the boxes of {} images by their EXIF orientation", repairs.turned),
         ("put the swapped corners of {} boxes in order", repairs.swapped),
     ):
         if paths:
@@ -155,8 +155,8 @@ def _say_what_was_read(dataset: Dataset, annotations: Annotations, repairs: Repa
         log.warning("%s: %s.", dataset.source, "; ".join(done))
     if repairs.unsettled:
         log.warning(
-            "%s: %d pictures are turned, and nothing tells whether their boxes were drawn before or after that: %s. "
-            "They are taken as drawn on the upright picture; `eval --report` shows them.",
+            "%s: %d images are turned, and nothing tells whether their boxes were drawn before or after that: %s. "
+            "They are taken as drawn on the upright image; `eval --report` shows them.",
             *(dataset.source, len(repairs.unsettled), some((path.name for path in repairs.unsettled), 10)),
         )
 
@@ -164,8 +164,8 @@ def _say_what_was_read(dataset: Dataset, annotations: Annotations, repairs: Repa
 def read_dataset(
     source: PathLike, images: PathLike | None = None, split: str | None = None, *, needs_images: bool = True
 ) -> Dataset:
-    """Read a data set in any supported format, with every box in its upright picture's pixels."""
-    request = Request(Path(source), None if images is None else Path(images), split)
+    """Read a data set in any supported format, with every box in its upright image's pixels."""
+    request = DataLocation(Path(source), None if images is None else Path(images), split)
     annotations = _read_annotations(request)
     names = _class_names(annotations, source)
     numbers = {name_key(name): place for place, name in enumerate(names or ())}
@@ -173,18 +173,18 @@ def read_dataset(
     repairs = Repairs()
     samples = []
     skipped = 0
-    pictures = _pictures(request, annotations.entries, needed=needs_images)
-    for entry, found in zip(annotations.entries, pictures, strict=True):
-        picture = found or local_path(entry.picture)
+    located = _images(request, annotations.entries, needed=needs_images)
+    for entry, found in zip(annotations.entries, located, strict=True):
+        image = found or local_path(entry.image)
         header = read_image_header(found) if found and entry.marks else None
-        boxes = boxes_on(picture, header, entry, repairs)
+        boxes = boxes_on(image, header, entry, repairs)
         labels = (mark.label for mark in entry.marks)
         class_ids = [
             label if isinstance(label, int) else exact.get(label, numbers[name_key(label)]) for label in labels
         ]
         ignored = np.array([mark.ignored for mark in entry.marks], bool)
         size = header.upright_size if header else None if found else entry.size
-        sample = Sample(picture, boxes, np.array(class_ids, int), ignored, size, entry.coco_id)
+        sample = Sample(image, boxes, np.array(class_ids, int), ignored, size, entry.coco_id)
         has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         skipped += int((~has_area).sum())
         samples.append(sample.only(has_area))

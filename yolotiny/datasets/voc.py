@@ -1,4 +1,4 @@
-"""Pascal VOC: Annotations/*.xml, JPEGImages/ and ImageSets/Main/<split>.txt, or XML files beside their pictures."""
+"""Pascal VOC: Annotations/*.xml, JPEGImages/ and ImageSets/Main/<split>.txt, or XML files beside their images."""
 
 import re
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from defusedxml import ElementTree
 
 from yolotiny.datasets.annotations import (
     Annotations,
+    DataLocation,
     Entry,
     Mark,
-    Request,
     child,
     content_lines,
     files_in,
@@ -48,16 +48,16 @@ def _mark(element: Element) -> Mark:
     return Mark([number(side) for side in sides], name, difficult)
 
 
-def voc_entry(path: Path, bases: Sequence[Path], picture: str | None = None) -> Entry:
-    """Read one XML file. Unless a `picture` is given, that is the one with the file's stem or the one that it names."""
+def voc_entry(path: Path, bases: Sequence[Path], image: str | None = None) -> Entry:
+    """Read one XML file. Unless a `image` is given, that is the one with the file's stem or the one that it names."""
     try:
         root = _parse(path)
         marks = [_mark(element) for element in root.findall("object")]
     except (ParseError, ValueError) as error:
         raise YolotinyError(f"{path} is not usable VOC XML: {gist(error)}. Correct or remove it.") from error
     size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
-    if picture:
-        return Entry(picture, bases, marks, size)
+    if image:
+        return Entry(image, bases, marks, size)
     return Entry(
         root.findtext("path") or root.findtext("filename") or f"{path.stem}.jpg", bases, marks, size, file=path
     )
@@ -73,11 +73,11 @@ def _split_files(folder: Path, files: list[Path], split: str) -> list[Path] | No
     by_stem = {path.stem: path for path in files}
     stems = dict.fromkeys(line if line in by_stem else local_path(line).stem for _, line in content_lines(listing))
     if absent := [stem for stem in stems if stem not in by_stem]:
-        raise YolotinyError(f"{listing} lists pictures with no annotation: {some(absent)}. Add or unlist them.")
+        raise YolotinyError(f"{listing} lists images with no annotation: {some(absent)}. Add or unlist them.")
     return [by_stem[stem] for stem in stems]
 
 
-def read_voc(request: Request) -> Annotations | None:
+def read_voc(request: DataLocation) -> Annotations | None:
     """Read a VOC folder."""
     folder = request.path
     own = child(folder, "Annotations")
@@ -86,7 +86,7 @@ def read_voc(request: Request) -> Annotations | None:
         files = _split_files(folder, files, request.split)
     if not files:
         return None
-    # The user may have pointed at Annotations/ itself. Otherwise, pictures above belong to another data set.
+    # The user may have pointed at Annotations/ itself. Otherwise, images above belong to another data set.
     inside = child(folder, "JPEGImages", "images")
     homes = [inside, folder, None if inside else child(folder / "..", "JPEGImages", "images")]
     bases = [home for home in homes if home]

@@ -1,4 +1,4 @@
-"""YOLO text labels: one file for each picture, beside it or in a `labels` folder, with a line for each box."""
+"""YOLO text labels: one file for each image, beside it or in a `labels` folder, with a line for each box."""
 
 import os
 import re
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from yolotiny.datasets.annotations import (
     Annotations,
+    DataLocation,
     Entry,
     Mark,
-    Request,
     around,
     child,
     class_number,
@@ -19,9 +19,9 @@ from yolotiny.datasets.annotations import (
 )
 from yolotiny.datasets.class_lists import NAME_FILES, find_class_list
 from yolotiny.errors import YolotinyError
-from yolotiny.support.images import list_images
+from yolotiny.support.image_files import list_images
 
-# A value in a label file is a share of a side. Some tools leave boxes a little outside the picture.
+# A value in a label file is a share of a side. Some tools leave boxes a little outside the image.
 LARGEST_SHARE = 2
 
 
@@ -29,7 +29,7 @@ def _mark(line: str) -> Mark:
     label, *rest = re.split(r"[\s,;]+", line)
     values = [number(value) for value in rest]
     if max(values, default=0) > LARGEST_SHARE:
-        raise ValueError("its numbers are not shares")
+        raise ValueError("its numbers are not fractions")
     # A fifth number is a detection's score. Six or more are a polygon's points.
     if len(values) > 5:
         return Mark(around(list(zip(values[::2], values[1::2], strict=True))), class_number(label))
@@ -46,7 +46,7 @@ def yolo_marks(path: Path) -> list[Mark]:
         except ValueError:
             raise YolotinyError(
                 f"{path}, line {place}: {line[:60]!r} is not `class x y width height`, "
-                "in fractions of the picture. Correct it."
+                "in fractions of the image. Correct it."
             ) from None
     return marks
 
@@ -62,22 +62,22 @@ def _labels_twin(folder: Path) -> Path | None:
 
 
 class LabelFiles:
-    """Finds each picture's label file, and lists each folder only once."""
+    """Finds each image's label file, and lists each folder only once."""
 
     def __init__(self) -> None:
         self._by_folder: dict[Path, dict[str, Path]] = {}
 
-    def of(self, picture: Path) -> Path | None:
-        folder = picture.parent
+    def of(self, image: Path) -> Path | None:
+        folder = image.parent
         if folder not in self._by_folder:
             homes = [home for home in (folder, _labels_twin(folder)) if home]
             self._by_folder[folder] = {path.stem: path for home in homes for path in files_in(home, ".txt")}
-        return self._by_folder[folder].get(picture.stem)
+        return self._by_folder[folder].get(image.stem)
 
 
-def yolo_entry(picture: Path, labels: Path | None) -> Entry:
-    """A picture without a label file shows nothing, by the convention of this format."""
-    return Entry(os.path.abspath(picture), (), yolo_marks(labels) if labels else [], relative=True)
+def yolo_entry(image: Path, labels: Path | None) -> Entry:
+    """An image without a label file shows nothing, by the convention of this format."""
+    return Entry(os.path.abspath(image), (), yolo_marks(labels) if labels else [], relative=True)
 
 
 def holds_boxes(path: Path) -> bool:
@@ -85,21 +85,21 @@ def holds_boxes(path: Path) -> bool:
     return re.match(r"\d+(\.0*)?[\s,;]+[\d.e-]+[\s,;]", next(content_lines(path), (0, ""))[1]) is not None
 
 
-def _folders(request: Request) -> tuple[Path, Path] | None:
-    """Return the folder of the pictures, and that of the label files."""
+def _folders(request: DataLocation) -> tuple[Path, Path] | None:
+    """Return the folder of the images, and that of the label files."""
     folder = request.path
-    pictures = child(folder, "images", "JPEGImages") or folder
-    labels = child(folder, "labels") or _labels_twin(folder) or pictures
+    images = child(folder, "images", "JPEGImages") or folder
+    labels = child(folder, "labels") or _labels_twin(folder) or images
     if folder.name.lower() == "labels":
-        pictures = child(folder / "..", "images", "JPEGImages") or folder
+        images = child(folder / "..", "images", "JPEGImages") or folder
     if request.split is None:
-        return request.images or pictures, labels
-    own = child(pictures, *split_names(request.split))
+        return request.images or images, labels
+    own = child(images, *split_names(request.split))
     return None if own is None else (request.images or own, labels / own.name)
 
 
-def read_yolo_folder(request: Request) -> Annotations | None:
-    """Read a folder of pictures and label files."""
+def read_yolo_folder(request: DataLocation) -> Annotations | None:
+    """Read a folder of images and label files."""
     if (folders := _folders(request)) is None:
         return None
     home, labels = folders
@@ -108,11 +108,11 @@ def read_yolo_folder(request: Request) -> Annotations | None:
         for path in files_in(labels, ".txt", deep=True)
         if path.name.lower() not in NAME_FILES
     }
-    pictures = list_images(home)
+    images = list_images(home)
     elsewhere = LabelFiles()
     pairs = [
-        (picture, files.pop(os.path.splitext(os.path.relpath(picture, home))[0], None) or elsewhere.of(picture))
-        for picture in pictures
+        (image, files.pop(os.path.splitext(os.path.relpath(image, home))[0], None) or elsewhere.of(image))
+        for image in images
     ]
     used = {path for _, path in pairs if path}
     orphans = [
@@ -120,6 +120,6 @@ def read_yolo_folder(request: Request) -> Annotations | None:
     ]
     if not used and not orphans:
         return None
-    entries = [yolo_entry(picture, path) for picture, path in pairs]
+    entries = [yolo_entry(image, path) for image, path in pairs]
     entries += [Entry(os.path.abspath(home / f"{stem}.*"), (), []) for stem in orphans]
     return Annotations("YOLO labels", entries, find_class_list(request.path, labels))

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
 from yolotiny.exporting.onnx_arrays import OnnxArrays
-from yolotiny.exporting.onnx_writer import OnnxGraph, declare
+from yolotiny.exporting.onnx_writer import OnnxLayers, declare
 from yolotiny.model.heads.in_graphs import decode_in_graph
 from yolotiny.model.network import Network
 from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
@@ -16,7 +16,7 @@ from yolotiny.model.walk import walk
 SCORE_CONSTANT = "score_threshold"
 
 
-def _from_rgb(graph: OnnxGraph, steps: Preprocessing) -> str:
+def _from_rgb(graph: OnnxLayers, steps: Preprocessing) -> str:
     x = graph.node("Cast", graph.node("Transpose", INPUT_NAME, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
     if steps.planes == 1:
         weighted = graph.multiply(x, graph.constant(np.reshape(GREY_WEIGHTS, (3, 1, 1))))
@@ -28,7 +28,7 @@ def _from_rgb(graph: OnnxGraph, steps: Preprocessing) -> str:
 
 
 def add_decoding(
-    graph: OnnxGraph, outputs: list[str], network: Network, size: tuple[int, int] | None = None
+    graph: OnnxLayers, outputs: list[str], network: Network, size: tuple[int, int] | None = None
 ) -> tuple[str, str]:
     """Return boxes [N, rows, 4] and scores [N, rows, classes] for the raw heads of a free or a fixed size."""
     ops = OnnxArrays(graph)
@@ -36,14 +36,14 @@ def add_decoding(
     return boxes.name, scores.name
 
 
-def _best_class_only(graph: OnnxGraph, scores: str) -> str:
+def _best_class_only(graph: OnnxLayers, scores: str) -> str:
     """Set all but each row's best score to zero."""
     ops = OnnxArrays(graph)
     best = ops.largest(ops.array(scores)).name
     return graph.node("Where", graph.node("Less", scores, best), graph.constant(0), scores)
 
 
-def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
+def _suppress(graph: OnnxLayers, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
     most = settings.max_boxes
     lowest = graph.constant([settings.lowest_score], name=SCORE_CONSTANT)
@@ -58,7 +58,7 @@ def _suppress(graph: OnnxGraph, boxes: str, scores: str, settings: Settings) -> 
 
 
 def add_suppression(
-    graph: OnnxGraph, decoded: tuple[str, str], settings: Settings, sides: str, batch: int | str = "batch"
+    graph: OnnxLayers, decoded: tuple[str, str], settings: Settings, sides: str, batch: int | str = "batch"
 ) -> list[onnx.ValueInfoProto]:
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
     clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)
@@ -91,7 +91,7 @@ def add_suppression(
 
 def build_end_to_end(model: Model) -> onnx.ModelProto:
     """Return the model from uint8 RGB pixels of any size to final boxes."""
-    graph = OnnxGraph(model.weights)
+    graph = OnnxLayers(model.weights)
     heads = walk(model.network, graph, _from_rgb(graph, model.settings.preprocessing))
     sides = graph.node("Gather", graph.node("Shape", INPUT_NAME), graph.integers(2, 1, 2, 1))
     outputs = add_suppression(

@@ -92,7 +92,7 @@ def _geometry(window: Window) -> dict[str, list[int]]:
     return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": [before, before, after, after]}
 
 
-class OnnxGraph(OnnxNodes, Operations[str]):
+class OnnxLayers(OnnxNodes, Operations[str]):
     """A network's layers as plain operators, which every opset from 11 on has."""
 
     def __init__(self, weights: Weights, *, opset: int = OPSET, size: tuple[int, int] | None = None) -> None:
@@ -233,7 +233,7 @@ def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
 
 def build_onnx(model: Model, *, opset: int = OPSET, size: tuple[int, int] | None = None) -> onnx.ModelProto:
     """Return the ONNX model from normalised input to raw heads. With a `size`, it runs at that one only."""
-    graph = OnnxGraph(model.weights, opset=opset, size=size)
+    graph = OnnxLayers(model.weights, opset=opset, size=size)
     heads = walk(model.network, graph, INPUT_NAME)
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 

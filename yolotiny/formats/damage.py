@@ -16,7 +16,7 @@ def zero_tail_problem(path: str, count: int, place: str = "") -> str:
 
 
 def text_mode_problem(data: bytes, path: str) -> str | None:
-    """Recognise converted line ends in a file that has already proved unreadable."""
+    """Recognise converted line ends in a file that could not be read."""
     feeds = data.count(b"\n")
     pairs = data.count(b"\r\n")
     # In binary data a CR stands before an LF by chance, about once in 65,536 bytes, and as often after one.

@@ -47,7 +47,7 @@ class Kind(Enum):
     OPENVINO = auto()
     COMPILED = auto()
     NPY = auto()
-    PICTURE = auto()
+    IMAGE = auto()
     CFG = auto()
     UNKNOWN = auto()
 
@@ -76,7 +76,7 @@ _SIGNATURES = {
     Kind.OPENVINO: rb"<\?xml[^>]*>\s*<net\b",
     Kind.COMPILED: rb"GGUF|RKNN|[pf]trt",
     Kind.NPY: rb"\x93NUMPY",
-    Kind.PICTURE: rb"\xff\xd8\xff|\x89PNG",
+    Kind.IMAGE: rb"\xff\xd8\xff|\x89PNG",
     Kind.CFG: _BOM + rb"(\s*#[^\n]*\n)*\s*\[net",
 }
 _DARKNET_HEADER = rb"[\x00-\x02]\0{3}[\x00-\x09]\0{3}[\x00-\x63]\0{3}"
@@ -102,7 +102,7 @@ NOT_CHECKPOINTS = {
     Kind.OPENVINO: f"is an OpenVINO model. {_MADE_FROM}",
     Kind.COMPILED: "is a TensorRT, RKNN or GGUF model. Give the checkpoint that it was made from.",
     Kind.NPY: "is a single NumPy array, not a checkpoint. Save all the tensors by name, as npz.",
-    Kind.PICTURE: "is a picture, not a checkpoint. Check the order of the arguments.",
+    Kind.IMAGE: "is an image, not a checkpoint. Check the order of the arguments.",
     Kind.CFG: "is a cfg file, not a checkpoint. Give it as --arch, and the weights as --weights.",
     Kind.UNKNOWN: "is not a checkpoint in any known format "
     "(Paddle, ONNX, Darknet, PyTorch, safetensors, npz, zip, tar). Check the path.",
@@ -159,7 +159,7 @@ def locate(source: PathLike) -> Path:
     if source == DEMO:
         return packaged("demo/single-sgd-schedule")
     for suffix in ("", *GRAPH_SUFFIXES, *VALUE_SUFFIXES):
-        candidate = os.fspath(source) + suffix
-        if os.path.exists(candidate):
-            return Path(candidate)
+        with_suffix = os.fspath(source) + suffix
+        if os.path.exists(with_suffix):
+            return Path(with_suffix)
     raise YolotinyError(f"{source} does not exist. Check the path.")

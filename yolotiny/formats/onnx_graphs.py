@@ -97,7 +97,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Port:
+class DeclaredPort:
     """An input or an output, as the file declares it. A free side is its name, or `?`."""
 
     name: str
@@ -105,7 +105,7 @@ class Port:
     shape: tuple[int | str, ...]
 
     @classmethod
-    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+    def of(cls, value: onnx.ValueInfoProto) -> "DeclaredPort":
         tensor = value.type.tensor_type
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type)).name if tensor.elem_type else "?"
         sides = (side.dim_value if side.dim_value > 0 else _text(side.dim_param) or "?" for side in tensor.shape.dim)
@@ -121,8 +121,8 @@ class OnnxSummary:
 
     producer: str
     opset: int
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[DeclaredPort]
+    outputs: list[DeclaredPort]
     # How often each operator occurs, the commonest first.
     operators: dict[str, int]
     metadata: dict[str, str]
@@ -140,8 +140,8 @@ def summarise(model: onnx.ModelProto) -> OnnxSummary:
     return OnnxSummary(
         producer=f"{_text(model.producer_name)} {_text(model.producer_version)}".strip(),
         opset=max(opsets),
-        inputs=[Port.of(value) for value in graph.input if value.name not in stored],
-        outputs=list(map(Port.of, graph.output)),
+        inputs=[DeclaredPort.of(value) for value in graph.input if value.name not in stored],
+        outputs=list(map(DeclaredPort.of, graph.output)),
         operators=dict(kinds.most_common()),
         metadata={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
     )

@@ -19,7 +19,7 @@ _MAX_RANK = 9
 
 
 @dataclass(frozen=True)
-class Cut:
+class BrokenEnd:
     """Where and how a run of records stops making sense."""
 
     position: int
@@ -72,7 +72,7 @@ def read_header(data: Buffer, position: int) -> tuple[str, Shape, int]:
     return dtype, shape, position + 8 + length
 
 
-def read_records(data: bytes) -> tuple[list[Tensor], Cut | None]:
+def read_records(data: bytes) -> tuple[list[Tensor], BrokenEnd | None]:
     """Read records from the start for as long as they are whole, and say where that ended if it was early."""
     view = memoryview(data)
     position = 0
@@ -82,14 +82,14 @@ def read_records(data: bytes) -> tuple[list[Tensor], Cut | None]:
         try:
             dtype, shape, start = read_header(view, position)
         except (ValueError, struct.error) as error:
-            return tensors, Cut(position, left, in_header=isinstance(error, struct.error))
+            return tensors, BrokenEnd(position, left, in_header=isinstance(error, struct.error))
         end = start + math.prod(shape) * item_size(dtype)
         if end > len(data):
-            return tensors, Cut(position, left, dtype=dtype, shape=shape, missing=end - len(data))
+            return tensors, BrokenEnd(position, left, dtype=dtype, shape=shape, missing=end - len(data))
         array = array_from(view[start:end], dtype, shape)
         tensors.append(Tensor(None, array, dtype, end - position, position, ends_file=end == len(data)))
         position = end
-    return tensors, Cut(position, len(data) - position) if position < len(data) else None
+    return tensors, BrokenEnd(position, len(data) - position) if position < len(data) else None
 
 
 def _header(dtype: str, shape: Shape) -> bytes:

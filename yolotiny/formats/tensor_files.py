@@ -42,7 +42,7 @@ def _read_safetensors(data: bytes, checkpoint: Checkpoint) -> None:
     total = start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"].startswith(("F8", "F6", "F4")):
-            checkpoint.problems.append(f"{path} holds {entry['dtype']} values. Use the unquantised checkpoint.")
+            checkpoint.problems.append(f"{path} holds {entry['dtype']} values. Use the unquantized checkpoint.")
             return
         dtype = _SAFETENSORS_DTYPES[entry["dtype"]]
         shape = tuple(entry["shape"])

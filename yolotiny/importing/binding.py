@@ -209,7 +209,7 @@ def bind(architecture: Architecture, checkpoint: Checkpoint, *, partial: bool = 
     if problems := _mismatches(found, unexplained, checkpoint):
         raise _misfit(found, checkpoint, problems, len(unexplained))
     if odd := [f"{name} ({tensor.dtype})" for name, tensor in found.reading.items() if tensor.dtype not in _FLOATS]:
-        raise MisfitError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantised checkpoint.")
+        raise MisfitError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantized checkpoint.")
     if not partial:
         _require_classes(architecture.network, found, path)
     if problems := value_problems(found.network, found.reading, path):

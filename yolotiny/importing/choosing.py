@@ -125,7 +125,7 @@ def _find_published(binding: Binding) -> _Published | None:
     digest = hashlib.sha256()
     for array in binding.live.values():
         digest.update(payload(array))
-    for known in json.loads(packaged("cards.json").read_bytes()):
+    for known in json.loads(packaged("published.json").read_bytes()):
         if known["values_sha256"] == digest.hexdigest():
             flags = {name: known[name] for name in ("anchors", "masks", "normalize", "channels")}
             return _Published(known["name"], Choices(labels=packaged(known["labels"]), **flags).stated())

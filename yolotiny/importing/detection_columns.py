@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.importing.outputs import Frame, as_corners
+from yolotiny.importing.outputs import InputScale, as_corners
 from yolotiny.model.heads.cells import ScoredBoxes
 
 # A box, a score, a class and an image's number, with one to spare.
@@ -46,7 +46,9 @@ class DetectionColumns:
         return rows[:, :4], rows[:, 4], rows[:, 5]
 
 
-def possible_columns(runs: Sequence[Mapping[str, np.ndarray]], frame: Frame, batch: int) -> Iterator[DetectionColumns]:
+def possible_columns(
+    runs: Sequence[Mapping[str, np.ndarray]], frame: InputScale, batch: int
+) -> Iterator[DetectionColumns]:
     """Yield each way to read outputs that hold many detections. Those with one number for each image are counts."""
     outputs = max(runs, key=lambda run: sum(output.size for output in run.values()))
     widths = {

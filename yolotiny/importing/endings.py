@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.importing.nodes import Node, joined
-from yolotiny.importing.outputs import Account, Frame, account_for
+from yolotiny.importing.outputs import Account, InputScale, account_for
 from yolotiny.model.heads import FORMULAS, HEAD_KINDS
 from yolotiny.model.heads.anchors import AnchorHead, Masks
 from yolotiny.model.heads.head import Head
@@ -142,7 +142,7 @@ def _nearness(account: Account) -> tuple[int, float]:
 
 
 def recognise_ending(
-    sources: Sequence[Node], run: RunEnding, frame: Frame, hints: Hints, spare: Collection[str] = ()
+    sources: Sequence[Node], run: RunEnding, frame: InputScale, hints: Hints, spare: Collection[str] = ()
 ) -> Recognised:
     """Return the heads that give what the ending does, or raise UnknownEndingError.
 

@@ -1,4 +1,4 @@
-"""Infer the normalisation from pictures: the first batch norm remembers what the training input looked like."""
+"""Infer the normalisation from images: the first batch norm remembers what the training input looked like."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from yolotiny.support.images import load_image
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
 _CLEAR_RATIO = 3
-# Pictures unlike the training set favour some candidate too, but fit none as well as this.
+# Images unlike the training set favour some candidate too, but fit none as well as this.
 _WORST_FIT = 0.5
 
 
@@ -33,7 +33,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Inference:
-    """What the pictures say about the input. None stands for a setting that they do not make clear."""
+    """What the images say about the input. None stands for a setting that they do not make clear."""
 
     normalize: Normalization | None
     channels: Channels | None
@@ -48,7 +48,7 @@ class Inference:
 
 
 def load_canvases(steps: Preprocessing, paths: Sequence[Path], most: int) -> np.ndarray:
-    """Load an even sample of pictures at the input size. Stretching keeps letterbox grey out of their statistics."""
+    """Load an even sample of images at the input size. Stretching keeps letterbox grey out of their statistics."""
     stretch = replace(steps, resize=Resize.STRETCH)
     canvases = []
     for path in evenly_spaced(paths, most):
@@ -75,7 +75,7 @@ def _mismatch(model: Model, steps: Preprocessing, canvases: np.ndarray) -> float
 
 
 def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
-    """Try each normalisation and channel order on the pictures, and keep what fits clearly best."""
+    """Try each normalisation and channel order on the images, and keep what fits clearly best."""
     block = model.network.live_blocks[0]
     if block.norm is None or block.conv.sources != (IMAGE,):
         note = Note("The network does not start with a batch norm, so its input cannot be inferred.", clear=False)
@@ -96,7 +96,7 @@ def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
     text = f"On {len(canvases)} images, normalize={normalize.name} fits {lead:.1f} times better than the next"
     if best >= _WORST_FIT:
         text += ", and none fits well"
-    notes = [Note(text + ("." if clear else ": not clear. Give pictures more like the training set."), clear)]
+    notes = [Note(text + ("." if clear else ": not clear. Give images more like the training set."), clear)]
     if steps.planes == 3:
         text = f"channels={order} fits {order_lead:.1f} times better than the other order"
         ending = (

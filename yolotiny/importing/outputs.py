@@ -32,13 +32,19 @@ _HUGE_BOX = 1e6
 
 
 @dataclass(frozen=True)
-class Frame:
+class InputScale:
     """The input's width and height, and the factors from its pixels to those that the graph's boxes may be in."""
 
     size: tuple[int, int]
     scales: Sequence[tuple[float, float]] = ((1, 1),)
     # How far the runtime's sigmoid may be off in absolute terms, however small its result.
     sigmoid_step: float = 0
+
+    @classmethod
+    def of_onnx(cls, size: tuple[int, int]) -> "InputScale":
+        """Return an ONNX graph's scale. Its boxes may be in the input's pixels, or in fractions of its sides."""
+        width, height = size
+        return cls(size, ((1, 1), (1 / width, 1 / height)), ONNXRUNTIME_SIGMOID_STEP)
 
 
 @dataclass(frozen=True, order=True)
@@ -134,7 +140,7 @@ class _Level:
     """One head, and its rows in several runs, as [runs, rows per cell, cells, row width]."""
 
     def __init__(
-        self, head: Head, stride: int, rows: np.ndarray, cell: np.ndarray, frame: Frame, may_fit: bool
+        self, head: Head, stride: int, rows: np.ndarray, cell: np.ndarray, frame: InputScale, may_fit: bool
     ) -> None:
         self.head = head
         self.stride = stride
@@ -149,7 +155,7 @@ class _Level:
         self._step = max(len(cell) // math.ceil(_FEW_CELLS / len(rows)), 1)
 
     @classmethod
-    def of(cls, head: Head, stride: int, raw: np.ndarray, frame: Frame, may_fit: bool) -> "_Level":
+    def of(cls, head: Head, stride: int, raw: np.ndarray, frame: InputScale, may_fit: bool) -> "_Level":
         rows = raw.reshape(len(raw), head.rows_per_cell, head.row_width, -1).transpose(0, 1, 3, 2)
         return cls(head, stride, rows, cell_places(*raw.shape[2:]), frame, may_fit)
 
@@ -308,7 +314,7 @@ def account_for(
     outputs: Mapping[str, np.ndarray],
     heads: Sequence[Head],
     raws: Sequence[tuple[int, np.ndarray]],
-    frame: Frame,
+    frame: InputScale,
     *,
     may_fit: bool = False,
     spare: Collection[str] = (),

@@ -23,7 +23,7 @@ _MOST_SLICES = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class SampleValues:
     """What some operators make of the sample values of `sources`, while that is not yet a layer."""
 
     sources: frozenset[Node]
@@ -108,7 +108,7 @@ class Sampler:
         is_repeated = np.array_equal(values, NumpyOperations({}).upsample(inputs, factor))
         return enlarged(sources[0], Upsample((), factor)) if is_repeated else None
 
-    def _as_layer(self, sample: Sample) -> Node | None:
+    def _as_layer(self, sample: SampleValues) -> Node | None:
         """Return the layer that gives a sample's values, if there is one."""
         sources = sorted(sample.sources, key=lambda node: node.order)
         values = sample.values
@@ -124,11 +124,13 @@ class Sampler:
             return None
         return self._layer(sources, values, shrink)
 
-    def results(self, operands: Sequence[object], arrays: Iterable[np.ndarray], place: str) -> list[Node | Sample]:
+    def results(
+        self, operands: Sequence[object], arrays: Iterable[np.ndarray], place: str
+    ) -> list[Node | SampleValues]:
         """Return what an operator made of some layers and samples: a layer where it is one, and else a sample."""
-        samples = [operand for operand in operands if isinstance(operand, Sample)]
+        samples = [operand for operand in operands if isinstance(operand, SampleValues)]
         nodes = [operand for operand in operands if isinstance(operand, Node)]
         sources = frozenset(nodes).union(*(sample.sources for sample in samples))
         start = samples[0].place if samples else place
-        found = [Sample(sources, array.astype(np.float32, copy=False), start) for array in arrays]
+        found = [SampleValues(sources, array.astype(np.float32, copy=False), start) for array in arrays]
         return [self._as_layer(sample) or sample for sample in found]

@@ -74,7 +74,7 @@ def _name_by_place(shapes: list[Shape]) -> str:
 
 
 def _add_variable(checkpoint: Checkpoint, file: Path, expected: bool) -> bool:
-    """Read a file that should hold one tensor. Returns False if it proves to be something else."""
+    """Read a file that should hold one tensor. Returns False if it turns out to be something else."""
     kind = kind_of(file)
     if kind is not Kind.RECORDS:
         checkpoint.problems.append(f"{file} {NOT_CHECKPOINTS.get(kind, NOT_CHECKPOINTS[Kind.UNKNOWN])}")
@@ -257,10 +257,12 @@ def _folder(folder: Path, nesting: int) -> Checkpoint:
     found = list(graphs.values()) or records + whole or folders or broken
     if len(found) > 1:
         raise YolotinyError(
-            f"{folder} holds several candidates: {some(path.name for path in found)}. Give one of them."
+            f"{folder} holds several checkpoints: {some(path.name for path in found)}. Give one of them."
         )
     if not found or len(folder.parts) > _MAX_DEPTH:
-        raise YolotinyError(f"{folder} is empty of checkpoints: no file in it has a known format. Check the path.")
+        raise YolotinyError(
+            f"{folder} holds no checkpoint: it is empty, or no file in it has a known format. Check the path."
+        )
     return _scan(found[0], nesting)
 
 

@@ -14,7 +14,7 @@ from yolotiny.boxes import iou
 from yolotiny.importing.detection_columns import DetectionColumns, possible_columns
 from yolotiny.importing.endings import Recognised, TracedHead, UnknownEndingError
 from yolotiny.importing.nodes import Node
-from yolotiny.importing.outputs import Frame
+from yolotiny.importing.outputs import InputScale
 from yolotiny.model.heads.cells import CellDecoder, ScoredBoxes, rows_of
 from yolotiny.model.heads.head import CLASSES, PlacedHead
 from yolotiny.model.layers import grid_of
@@ -217,7 +217,7 @@ def _with_limits(rule: Rule, numbers: SelectionNumbers, found: Sequence[ScoredBo
 
 
 def recognise_selection(
-    recognised: Recognised, run: RunSelection, numbers: SelectionNumbers, frame: Frame, batch: int
+    recognised: Recognised, run: RunSelection, numbers: SelectionNumbers, frame: InputScale, batch: int
 ) -> Selection:
     """Return the rule by which a graph chooses among its heads' boxes, or raise UnknownEndingError."""
     heads = recognised.heads
@@ -237,5 +237,5 @@ def recognise_selection(
         raise UnknownEndingError("the outputs after its top-k or NMS are not rows of a box, a score and a class")
     raise UnknownEndingError(
         f"its boxes and scores agree with {heads[0].layer.title} heads, but after its top-k or NMS "
-        f"{min(failures):g} detections differ from ours"
+        f"{min(failures):g} detections differ from yolotiny's"
     )

@@ -11,6 +11,7 @@ from yolotiny.importing.architectures import architectures_for, given_architectu
 from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.checkpoints.by_order import names_so_far
 from yolotiny.importing.scanning import scan
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.files import PathLike
 from yolotiny.support.string_enum import StringEnum
 
@@ -66,7 +67,7 @@ class Survey:
 
 
 def survey(source: PathLike, arch: PathLike | None = None, *, partial: bool = False) -> Survey:
-    """Read a checkpoint and try to bind it, keeping any refusal for the caller to judge."""
+    """Read a checkpoint and try to bind it, keeping any refusal for the caller."""
     checkpoint = scan(source)
     if checkpoint.problems:
         return Survey(checkpoint, None, None)
@@ -79,6 +80,7 @@ def survey(source: PathLike, arch: PathLike | None = None, *, partial: bool = Fa
         return Survey(checkpoint, None, misfit)
 
 
+@checks_arguments
 def read_checkpoint(path: PathLike, *, arch: PathLike | None = None) -> dict[str, np.ndarray]:
     """Return a checkpoint's arrays by name, in the file's order, without Paddle and without running any of it.
 

@@ -36,7 +36,7 @@ def as_truth(paths: Sequence[Path], found: Iterable[Detections], score: float) -
 
 
 def agreement_score(settings: Settings) -> float:
-    """Return the score above which a model's detections can stand in for labels. Some ship with one near zero."""
+    """Return the score above which a model's detections can stand in for labels. Some models' is near zero."""
     return max(settings.lowest_score, USUAL_THRESHOLD)
 
 
@@ -69,7 +69,7 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """What a detector found on labelled images: as AP counts it, and as the detector ships."""
+    """What a detector found on labelled images: as AP counts it, and at its own confidence threshold."""
 
     # At the settings for AP.
     outcomes: Outcomes
@@ -81,16 +81,16 @@ class Accuracy:
     @classmethod
     def measure(cls, engine: BoxEngine, samples: Sequence[Sample], scored_with: Settings | None = None) -> "Accuracy":
         """Run a model. The samples' classes must already be matched to its own."""
-        shipped = engine.settings
-        scored = scored_with or for_scoring(shipped)
-        lowest = min(scored.score, shipped.lowest_score)
-        widest = scored.with_thresholds(lowest, None, max(scored.max_boxes, shipped.max_boxes))
-        runs = [widest] if shipped.multilabel else [widest, replace(widest, multilabel=False)]
+        own = engine.settings
+        scored = scored_with or for_scoring(own)
+        lowest = min(scored.score, own.lowest_score)
+        widest = scored.with_thresholds(lowest, None, max(scored.max_boxes, own.max_boxes))
+        runs = [widest] if own.multilabel else [widest, replace(widest, multilabel=False)]
         paths = [sample.path for sample in samples]
         results = list(track(engine.stream_under(paths, runs), "Evaluating", len(paths)))
         tables = [FoundBoxes.of(found) for found in zip(*results, strict=True)]
-        outcomes = Outcomes.of(samples, shipped.labels, tables[0].above(scored.score).best(scored.max_boxes))
-        return cls(outcomes, tables[-1].best(shipped.max_boxes), Thresholds.of(shipped), lowest)
+        outcomes = Outcomes.of(samples, own.labels, tables[0].above(scored.score).best(scored.max_boxes))
+        return cls(outcomes, tables[-1].best(own.max_boxes), Thresholds.of(own), lowest)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -117,7 +117,7 @@ class Accuracy:
         return self.outcomes.with_found(self.unthresholded)
 
     @cached_property
-    def shipped(self) -> Outcomes:
+    def thresholded(self) -> Outcomes:
         """The outcomes of the detections that pass their class's threshold."""
         found = self.unthresholded
         return self.outcomes.with_found(found[found.scores > self.thresholds.floors[found.class_ids]])
@@ -132,8 +132,8 @@ class Accuracy:
         return replace(self, thresholds=thresholds)
 
     def at_threshold(self, class_id: int | None = None) -> OperatingPoint:
-        """Return the figures as shipped, for one class or for all boxes together."""
-        ranking = Ranking.of(self.shipped, class_id)
+        """Return the figures at the confidence threshold, for one class or for all boxes together."""
+        ranking = Ranking.of(self.thresholded, class_id)
         score = self.thresholds.score if class_id is None else self.thresholds.of_class[class_id]
         return OperatingPoint.of(score, int(ranking.right.sum()), len(ranking.right), ranking.true_boxes)
 

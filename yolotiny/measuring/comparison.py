@@ -153,7 +153,7 @@ class Changes:
 
     @cached_property
     def most_changed(self) -> dict[int, float]:
-        """The images that changed most as shipped, by their places, with how many mistakes fewer each has now."""
-        gains = (_mistakes_at_all_levels(self.old.shipped) - _mistakes_at_all_levels(self.new.shipped)).round(1)
+        """The images that changed most at the threshold, by their places, with how many mistakes fewer each has now."""
+        gains = (_mistakes_at_all_levels(self.old.thresholded) - _mistakes_at_all_levels(self.new.thresholded)).round(1)
         order = np.argsort(-np.abs(gains), kind="stable")[:MOST_CHANGED_IMAGES]
         return {place: float(gains[place]) for place in order.tolist() if gains[place]}

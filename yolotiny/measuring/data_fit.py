@@ -110,7 +110,7 @@ def misfit(outcomes: Outcomes, ap50: float, source: str) -> str | None:
     if ap50 >= NEAR_NOTHING:
         return None
     if len(outcomes.truth) and outcomes.truth.boxes.max() <= LARGEST_SHARE:
-        cause = "its boxes are shares of the image, from 0 to 1, where this format has pixels. Convert them."
+        cause = "its boxes are fractions of the image, from 0 to 1, where this format has pixels. Convert them."
     elif not len(outcomes.truth) or not len(outcomes.found):
         cause = "the model finds nothing there. Check that the images suit it, and run `yolotiny diagnose`."
     else:

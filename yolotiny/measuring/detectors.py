@@ -20,6 +20,7 @@ from yolotiny.measuring.stored.images import on_images
 from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.predicting.opening import Runnable, built_in_score, load_engine, open_runnable
+from yolotiny.predicting.predictor import Predictor, engine_of
 from yolotiny.support.files import PathLike
 
 # Stored detections that all score above this were cut at a threshold that costs AP.
@@ -109,6 +110,15 @@ class ModelDetector(Detector):
         return Measured(self, matched, accuracy, runs_on.backend, str(runs_on.precision))
 
 
+class PredictorDetector(ModelDetector):
+    """A bundle as the user has already loaded it."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        engine = engine_of(predictor)
+        super().__init__(engine.bundle, EngineChoices())
+        self.engine = engine
+
+
 class StoredDetector(Detector):
     """Detections in files."""
 
@@ -138,7 +148,7 @@ class StoredDetector(Detector):
         found = found.renumbered(places).above(lowest_score)
         scored = found.above(scoring.score).best(scoring.max_boxes)
         if len(scored) < count:
-            log.info("AP leaves out %d of them, by --score and --max-boxes.", count - len(scored))
+            log.info("AP leaves out %d of them, by --ap-cutoff and --max-boxes.", count - len(scored))
         matched = dataset.renumbered(range(dataset.class_count), labels)
         outcomes = Outcomes.of(matched.samples, labels, scored)
         accuracy = Accuracy(outcomes, found, Thresholds.same(USUAL_THRESHOLD, len(labels)), lowest_score)
@@ -155,12 +165,16 @@ def holds_detections(path: PathLike) -> bool:
     return _form_of_detections(path) is not None
 
 
-def open_detector(path: PathLike, choices: EngineChoices, *, only_for_bundles: bool = False) -> Detector:
+def open_detector(path: PathLike | Predictor, choices: EngineChoices, *, only_for_bundles: bool = False) -> Detector:
     """Open whatever detector a path holds. It refuses choices that it cannot follow, unless `only_for_bundles`."""
+    if isinstance(path, Predictor):
+        if not only_for_bundles and choices != EngineChoices():
+            raise YolotinyError(f"{path} is already loaded. Leave out backend, device and precision.")
+        return PredictorDetector(path)
     if form := _form_of_detections(path):
         if not only_for_bundles and replace(choices, device="auto") != EngineChoices():
             raise YolotinyError(
-                f"{path} holds stored detections, so nothing is run. Leave out --backend and --precision."
+                f"{path} holds stored detections, so nothing is run. Leave out --backend and --number-format."
             )
         return StoredDetector(Path(path), form)
     try:

@@ -1,4 +1,4 @@
-"""The other settings that a model may have been trained with, and how well each does on labelled pictures."""
+"""The other settings that a model may have been trained with, and how well each does on labelled images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

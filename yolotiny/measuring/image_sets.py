@@ -1,4 +1,4 @@
-"""The pictures on which a smaller or faster model is made, and the others on which it is judged."""
+"""The images on which a smaller or faster model is made, and the others on which it is validated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,19 +13,19 @@ from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.predicting.engine import Engine
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import PathLike
-from yolotiny.support.images import find_images
+from yolotiny.support.image_files import find_images
 from yolotiny.support.progress import track
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100
-_MOST_JUDGED = 2000
+_MOST_VALIDATED = 2000
 
 
 def divide(count: int) -> tuple[list[int], list[int]]:
-    """Return indices to calibrate on, and other indices to judge on."""
+    """Return indices to calibrate on, and other indices to validate on."""
     order = np.random.default_rng(0).permutation(count).tolist()
     cut = min(count // 4, _MOST_CALIBRATED)
-    return order[:cut], sorted(order[cut : cut + _MOST_JUDGED])
+    return order[:cut], sorted(order[cut : cut + _MOST_VALIDATED])
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ class ImageSet:
         fewest: int = FEWEST_IMAGES,
     ) -> "ImageSet":
         if data is None and images is None:
-            raise YolotinyError(f"{purpose} needs pictures to judge by. Give --data, or unlabelled ones with --images.")
+            raise YolotinyError(
+                f"{purpose} needs images to validate on. Give --data, or unlabelled ones with --images."
+            )
         if data is None:
             samples: Sequence[Sample] = [Sample.of(path, []) for path in find_images(images or "")]
         else:
@@ -66,7 +68,7 @@ class ImageSet:
         """Return the same images under paths that a child process finds too."""
         return replace(self, samples=[replace(sample, path=sample.path.absolute()) for sample in self.samples])
 
-    def at_most(self, count: int = _MOST_JUDGED) -> "ImageSet":
+    def at_most(self, count: int = _MOST_VALIDATED) -> "ImageSet":
         return replace(self, samples=evenly_spaced(self.samples, count))
 
     def part(self, places: Sequence[int]) -> "ImageSet":
@@ -79,6 +81,6 @@ class ImageSet:
         found = track(engine.stream(self.paths, for_scoring(engine.settings)), "Running the original", len(self.paths))
         return as_truth(self.paths, found, agreement_score(engine.settings))
 
-    def judged_by(self, standard: str) -> str:
-        """Say what a figure on these pictures was measured against."""
+    def measured_by(self, standard: str) -> str:
+        """Say what a figure on these images was measured against."""
         return f"{'labels' if self.labelled else f'agreement with {standard}'} on {len(self.samples)} images"

@@ -12,7 +12,7 @@ from yolotiny.measuring.scoring import average_precisions, mean_of_classes
 from yolotiny.support.arrays import sigmoid
 
 DRAWS = 200
-_NORMAL_REACH = NormalDist().inv_cdf(0.975)
+NORMAL_REACH = NormalDist().inv_cdf(0.975)
 Interval = tuple[float, float]
 
 
@@ -61,7 +61,7 @@ def standard_error(draws: np.ndarray) -> float:
 def _reach(draws: np.ndarray, images: int) -> float:
     """Return half the width of a 95% interval. Few images understate the spread, and leave it unsure."""
     freedom = images - 1
-    z = _NORMAL_REACH
+    z = NORMAL_REACH
     # Student's t, to the second order.
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     return student * standard_error(draws) * math.sqrt(images / freedom)
@@ -79,7 +79,7 @@ def change_interval(change: float, draws: np.ndarray, images: int) -> Interval:
 
 
 def ap_interval(value: float, draws: np.ndarray, images: int) -> Interval:
-    """Return the 95% interval of an AP. One that is 0 or 1 is so in every draw, which proves little on few images."""
+    """Return the 95% interval of an AP. One that is 0 or 1 is so in every draw, which says little on few images."""
     if images and value in (0, 1):
         # The share of images that could go the other way, with none of them among these.
         unseen = 1 - 0.05 ** (1 / images)

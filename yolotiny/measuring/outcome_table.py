@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from yolotiny.boxes import iou
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.tables import BoxTable
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import MOST_ROWS_SHOWN, Result, Table
 from yolotiny.support.extras import require
 from yolotiny.support.files import PathLike, replacing
 from yolotiny.support.text import spreadsheet_text
@@ -19,7 +22,7 @@ _ROWS_AT_ONCE = 50_000
 _Columns = dict[str, np.ndarray]
 
 
-class OutcomeTable:
+class OutcomeTable(Result):
     """A row for each true box, and then a row for each detection. The manual lists the columns."""
 
     def __init__(self, outcomes: Outcomes, thresholds: np.ndarray) -> None:
@@ -29,8 +32,14 @@ class OutcomeTable:
     def __len__(self) -> int:
         return len(self._outcomes.truth) + len(self._outcomes.found)
 
-    def __repr__(self) -> str:
-        return f"OutcomeTable({len(self._outcomes.truth)} true boxes, {len(self._outcomes.found)} detections)"
+    def _headline(self) -> str:
+        return f"{len(self._outcomes.truth)} true boxes, {len(self._outcomes.found)} detections"
+
+    def _table(self) -> Table:
+        # There may be millions, and one more than is shown tells the reader so.
+        parts = list(islice(self._parts(), 2))
+        rows = (row for part in parts for row in zip(*(column.tolist() for column in part.values()), strict=True))
+        return Table(list(parts[0]), list(islice(rows, MOST_ROWS_SHOWN + 1)))
 
     @cached_property
     def _names(self) -> tuple[np.ndarray, np.ndarray]:
@@ -82,6 +91,7 @@ class OutcomeTable:
         pandas = require("pandas", "to_pandas")
         return pandas.concat(map(pandas.DataFrame, self._parts()), ignore_index=True)
 
+    @checks_arguments
     def to_csv(self, path: PathLike) -> None:
         """Write the table as CSV. The byte order mark makes Excel read the labels as UTF-8."""
         with (

@@ -1,4 +1,4 @@
-"""Labels that are likely to be wrong, judged by where a detector disagrees with them."""
+"""Labels that are likely to be wrong, found where a detector disagrees with them."""
 
 from collections import Counter
 from collections.abc import Iterator

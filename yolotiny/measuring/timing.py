@@ -11,14 +11,14 @@ import numpy as np
 from yolotiny.formats.kinds import DEMO
 from yolotiny.predicting.engine import Engine
 from yolotiny.support.files import PathLike, packaged
-from yolotiny.support.images import find_images
+from yolotiny.support.image_files import find_images
 
 STAGES = ("decode", "resize", "network", "boxes")
 _WARM_UP_RUNS = 3
 
 
 def sample_images(folder: PathLike | None) -> list[Path]:
-    """Return the pictures in a folder, or the demo's."""
+    """Return the images in a folder, or the demo's."""
     return find_images(packaged(DEMO) if folder is None else folder)
 
 
@@ -32,9 +32,9 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
     rows = []
     for path in _repeated(paths, _WARM_UP_RUNS + runs):
         marks = [time.perf_counter()]
-        picture = engine.load(path)
+        image = engine.load(path)
         marks.append(time.perf_counter())
-        canvas, framing = engine.fit(picture)
+        canvas, framing = engine.fit(image)
         marks.append(time.perf_counter())
         cells = engine.cells(canvas, settings.score)
         marks.append(time.perf_counter())

@@ -71,6 +71,11 @@ class Block:
     def depthwise(self) -> bool:
         return self.conv.is_depthwise(self.inputs)
 
+    @property
+    def window_values(self) -> int:
+        """The number of input values that one filter sees."""
+        return self.inputs // self.conv.groups * self.conv.size**2
+
     def parts(self, weights: Weights) -> dict[Part, np.ndarray]:
         """Pick its own tensors out of a network's."""
         return {part: weights[name] for part, name in self.names.items()}
@@ -91,3 +96,16 @@ class Block:
             return kernel, bias
         gain = self.gain(weights)
         return kernel * gain[:, None, None, None], parts[Part.OFFSET] + (bias - parts[Part.MEAN]) * gain
+
+
+def sample_windows(x: np.ndarray, block: Block, image: np.ndarray, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """Return what a block's kernel sees of [N, C, H, W] at these cells of its output, one row for each."""
+    conv = block.conv
+    height, width = x.shape[2:]
+    windows = np.zeros((len(image), block.inputs, conv.size, conv.size), np.float32)
+    for down, across in np.ndindex(conv.size, conv.size):
+        y = row * conv.stride + down - conv.padding
+        z = column * conv.stride + across - conv.padding
+        inside = (y >= 0) & (y < height) & (z >= 0) & (z < width)
+        windows[inside, :, down, across] = x[image[inside], :, y[inside], z[inside]]
+    return windows.reshape(len(image), -1)

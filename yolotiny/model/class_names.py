@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
+from typing import SupportsInt
 
 from yolotiny.errors import YolotinyError, fraction, some
 from yolotiny.support.text import clean_name
@@ -29,6 +30,8 @@ def _entries(given: ClassesLike, labels: Sequence[str]) -> list[str | int]:
     entries: list[str | int] = []
     for item in [given] if isinstance(given, str | int) else given:
         if not isinstance(item, str):
+            if not isinstance(item, SupportsInt) or int(item) != item:
+                raise YolotinyError(f"A class cannot be {item!r}. Give its name or its number.")
             entries.append(int(item))
         elif item in labels or item.rpartition("=")[0] in labels:
             entries.append(item)
@@ -46,7 +49,7 @@ def _scores(given: ClassScoresLike, labels: Sequence[str]) -> list[tuple[str | i
         try:
             pairs.append((name, float(score if name else "")))
         except ValueError:
-            raise YolotinyError(f"A class's score cannot be {entry!r}. Write it as {labels[0]}=0.5.") from None
+            raise YolotinyError(f"A class's threshold cannot be {entry!r}. Write it as {labels[0]}=0.5.") from None
     return pairs
 
 

@@ -17,7 +17,7 @@ from yolotiny.model.activations import LINEAR, Activation
 NORM_EPSILON = 1e-5
 # The source that stands for the network's input.
 IMAGE = -1
-# The stride of a single cell that spans the whole picture, as after global pooling.
+# The stride of a single cell that spans the whole image, as after global pooling.
 WHOLE = Fraction(0)
 
 # A whole number that a stored layer must keep within these limits.
@@ -151,7 +151,7 @@ class AveragePool(Window):
 
 @dataclass(frozen=True)
 class GlobalPool(BaseLayer):
-    """The mean of each channel over the whole picture."""
+    """The mean of each channel over the whole image."""
 
     def output_stride(self, strides: Sequence[Fraction]) -> Fraction:
         return WHOLE
@@ -219,7 +219,7 @@ class Shortcut(BaseLayer):
 
 @dataclass(frozen=True)
 class Multiply(BaseLayer):
-    """The product of two sources. The second may be one cell for the whole picture, as in squeeze-excite."""
+    """The product of two sources. The second may be one cell for the whole image, as in squeeze-excite."""
 
     def output_width(self, widths: Sequence[int]) -> int:
         if widths[0] != widths[1]:

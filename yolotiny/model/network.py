@@ -122,13 +122,13 @@ class Network:
     def masks(self) -> Masks:
         return self._anchors_and_masks[1]
 
-    def trainable_heads(self, command: str) -> list[TrainableHead]:
+    def trainable_heads(self) -> list[TrainableHead]:
         """Return the heads, coarsest first, or refuse a kind that has no loss."""
         heads = [head.layer for head in self.heads if isinstance(head.layer, TrainableHead)]
         if not heads:
             raise YolotinyError(
-                f"{self.name} has {self.first_head.title} heads, and `{command}` has no loss for that kind of head. "
-                "Train it in the framework that made it; `optimize` can still make it faster."
+                f"{self.name} has {self.first_head.title} heads, and `train` has no loss for that kind of head. "
+                "Train it in the framework that made it; `slim` and `optimize` can still make it faster."
             )
         return heads
 
@@ -246,11 +246,11 @@ class Network:
         stride = int(self.strides[index])
         return math.prod(grid_of(stride, (width, height))) if stride else 1
 
-    def flops(self, width: int, height: int) -> int:
-        """Count the multiplications and additions in the live convolutions, for one image."""
+    def flops(self, width: int, height: int, blocks: Iterable[Block] | None = None) -> int:
+        """Count the multiplications and additions for one image, in these convolutions or in all that are live."""
         return sum(
             2 * math.prod(block.shapes[block.kernel]) * self.cells(block.index, width, height)
-            for block in self.live_blocks
+            for block in (self.live_blocks if blocks is None else blocks)
         )
 
     def resized(self, filters: Mapping[int, int], classes: int | None = None) -> "Network":

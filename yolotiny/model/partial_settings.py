@@ -42,7 +42,7 @@ class PartialSettings:
 
 def parse_size(size: SizeLike) -> tuple[int, int]:
     """Read `416` or `640x352` as a width and a height."""
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list | np.ndarray) else str(size)
     match = re.fullmatch(r"(\d{1,9})(?:\s*[x\xd7]\s*(\d{1,9}))?", text.strip().lower())
     if match is None:
         raise YolotinyError(f"The size {size!r} cannot be read. Write 416, or width and height as 640x352.")

@@ -83,7 +83,7 @@ NORMALIZATIONS = {
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a source picture lies on the network's canvas."""
+    """Where a source image lies on the network's canvas."""
 
     left: int
     top: int
@@ -113,7 +113,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The steps from a picture to the network's input."""
+    """The steps from an image to the network's input."""
 
     width: int
     height: int
@@ -161,7 +161,7 @@ class Preprocessing:
         return canvas, Placement(left, top, width, height)
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
-        """Return the size that a picture of this size has on the canvas."""
+        """Return the size that an image of this size has on the canvas."""
         if not self.keeps_aspect:
             return self.width, self.height
         scale = min(self.width / width, self.height / height)

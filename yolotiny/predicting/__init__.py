@@ -1,1 +1,1 @@
-"""From pictures to detections: the Predictor, its sources and its results."""
+"""From images to detections: the Predictor, its sources and its results."""

@@ -1,4 +1,4 @@
-"""Draw boxes on a picture."""
+"""Draw boxes on an image, with captions that hide no small object."""
 
 import colorsys
 from collections.abc import Sequence
@@ -9,27 +9,74 @@ import numpy as np
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 # OpenCV 5 draws any script; the fonts of 4 have ASCII only.
 _DRAWS_UNICODE = int(cv2.__version__.partition(".")[0]) >= 5
+_SMALLEST_SCALE = 0.4
+# The font's scale is 1 for an image, or for a typical box, with a side of so many pixels.
+_IMAGE_SIDE_OF_SCALE = 1400
+_BOX_SIDE_OF_SCALE = 200
+# A caption may cover this share of another box.
+_MOST_COVERED = 0.12
+# Outlines are at most this share of their box's shorter side.
+_THICKEST_OUTLINE = 0.03
 
 
 def _colour(class_id: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.3 + class_id * 0.618) % 1, 0.7, 1))
 
 
-def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, captions: Sequence[str]) -> np.ndarray:
-    """Return a copy with the boxes on it, the first on top."""
-    canvas = pixels.copy()
-    scale = max(0.4, max(pixels.shape[:2]) / 1400)
+class _Space:
+    """Finds a place for each caption, which covers no earlier caption and little of any box."""
+
+    def __init__(self, boxes: np.ndarray, width: int, height: int) -> None:
+        self._size = np.array([width, height])
+        # The boxes, then the captions, each with the area of it that may be covered.
+        self._taken = boxes
+        self._allowed = _MOST_COVERED * (boxes[:, 2:] - boxes[:, :2]).prod(1)
+
+    def take(self, box: np.ndarray, width: int, height: int) -> tuple[int, int] | None:
+        """Return a caption's top left corner: above its box, else below it, else inside. None if there is no room."""
+        left, top, right, bottom = box
+        places = [(x, y) for y in (top - height, bottom, top) for x in (left, right - width)]
+        for place in np.minimum(places, self._size - (width, height)).clip(0):
+            caption = np.tile(place, 2) + np.array([0, 0, width, height])
+            shared = np.minimum(self._taken[:, 2:], caption[2:]) - np.maximum(self._taken[:, :2], caption[:2])
+            if (shared.clip(0).prod(1) <= self._allowed).all():
+                self._taken = np.vstack([self._taken, caption])
+                self._allowed = np.append(self._allowed, 0)
+                return int(place[0]), int(place[1])
+        return None
+
+
+def _draw_caption(
+    canvas: np.ndarray, space: _Space, box: np.ndarray, class_id: int, caption: str, scale: float
+) -> None:
+    """Draw a caption, or with no room for it its label alone, or nothing."""
     weight = max(1, round(scale * 1.5))
-    entries = list(zip(boxes.round().astype(int).tolist(), class_ids.tolist(), captions, strict=True))
-    for box, class_id, caption in reversed(entries):
-        cv2.rectangle(canvas, box[:2], box[2:], _colour(class_id), weight + 1)
-        if caption:
-            text = caption if _DRAWS_UNICODE or caption.isascii() else f"class {class_id}"
-            (width, height), below = cv2.getTextSize(text, _FONT, scale, weight)
-            left = max(0, min(box[0], canvas.shape[1] - width))
-            bottom = max(box[1], height + below)
-            cv2.rectangle(
-                canvas, (left, bottom - height - below), (left + width, bottom), _colour(class_id), cv2.FILLED
-            )
-            cv2.putText(canvas, text, (left, bottom - below), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
+    whole = caption if _DRAWS_UNICODE or caption.isascii() else f"class {class_id}"
+    label = whole.rpartition(" ")[0] if whole == caption else ""
+    for text in filter(None, (whole, label)):
+        (width, height), below = cv2.getTextSize(text, _FONT, scale, weight)
+        if corner := space.take(box, width, height + below):
+            left, top = corner
+            cv2.rectangle(canvas, corner, (left + width, top + height + below), _colour(class_id), cv2.FILLED)
+            cv2.putText(canvas, text, (left, top + height), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
+            return
+
+
+def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """Return a copy with the boxes on it. The first is on top, and has the first choice of a place for its caption."""
+    canvas = pixels.copy()
+    if not len(boxes):
+        return canvas
+    corners = boxes.round().astype(np.int64)
+    sides = corners[:, 2:] - corners[:, :2]
+    by_image = max(pixels.shape[:2]) / _IMAGE_SIDE_OF_SCALE
+    scale = max(_SMALLEST_SCALE, min(by_image, float(np.median(sides)) / _BOX_SIDE_OF_SCALE))
+    outlines = np.clip(sides.min(1) * _THICKEST_OUTLINE, 1, max(2, round(by_image * 1.5) + 1)).round().astype(int)
+    for box, class_id, outline in reversed(
+        list(zip(corners.tolist(), class_ids.tolist(), outlines.tolist(), strict=True))
+    ):
+        cv2.rectangle(canvas, box[:2], box[2:], _colour(class_id), outline)
+    space = _Space(corners, pixels.shape[1], pixels.shape[0])
+    for box, class_id, caption in zip(corners, class_ids.tolist(), captions, strict=True):
+        _draw_caption(canvas, space, box, class_id, caption, scale)
     return canvas

@@ -1,11 +1,10 @@
-"""A loaded model and the steps from a picture to its detections, which the Predictor and the commands share."""
+"""A loaded model and the steps from an image to its detections, which the Predictor and the commands share."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from yolotiny.errors import YolotinyError, at_least
 from yolotiny.exporting.model_formats import formats_of
 from yolotiny.model.heads.cells import Cells
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.box_engine import BoxEngine, RunsOn
+from yolotiny.predicting.box_engine import BoxEngine, Found, RunsOn, T, Task, plain_tasks
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.gpu_decoding import gpu_decoder
@@ -26,10 +25,13 @@ from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 from yolotiny.support.machine import usable_cores
 from yolotiny.support.overlap import batches, ordered_map
 
-T = TypeVar("T")
 # From how an image lay on the canvas and each head's likely rows, to that image's result.
 Decode = Callable[[Framing, Sequence[Cells]], T]
+# Some tasks' results, and the error that ended them, if one did.
+_Results = tuple[list[T], YolotinyError | None]
 _LONGEST_RUN = 8
+# A run of large images is finished in parts.
+_MOST_HELD_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -43,19 +45,30 @@ class EngineChoices:
     reduced_decode: bool = False
 
 
-def _runs(images: Iterable[ImageLike], workers: int) -> Iterator[Sequence[ImageLike]]:
+def _runs(items: Iterable[T], workers: int) -> Iterator[Sequence[T]]:
     """Cut a list into runs, which get shorter near its end so that all threads finish together.
 
-    Any other source may be slow to give its next image, so none of its images waits for another.
+    Any other source may be slow to give its next item, so none of its items waits for another.
     """
-    if not isinstance(images, list | tuple):
-        yield from ([image] for image in images)
+    if not isinstance(items, list):
+        yield from ([item] for item in items)
         return
     start = 0
-    while left := len(images[start : start + 2 * workers * _LONGEST_RUN]):
+    while left := len(items[start : start + 2 * workers * _LONGEST_RUN]):
         length = max(1, left // (2 * workers))
-        yield images[start : start + length]
+        yield items[start : start + length]
         start += length
+
+
+def _until_failure(results: Iterable[T]) -> _Results[T]:
+    """Collect results. Those before an error are still owed to the caller."""
+    found = []
+    try:
+        for result in results:
+            found.append(result)
+    except YolotinyError as error:
+        return found, error
+    return found, None
 
 
 class Engine(BoxEngine):
@@ -90,7 +103,7 @@ class Engine(BoxEngine):
         return max(self.threads + (self.threads > 1), 2 * len(self.plan.device.gpus))
 
     def next_backend(self) -> Backend:
-        """Return the backend whose turn it is, which spreads the work over several cards."""
+        """Return the backend whose turn it is, which spreads the work over several GPUs."""
         return next(self._turns)
 
     def load(self, image: ImageLike) -> LoadedImage:
@@ -134,11 +147,11 @@ class Engine(BoxEngine):
         cells = self.cells(canvas, rules.lowest_score(settings), streaming=streaming)
         return framing.detections(cells, settings, rules)
 
-    def stream(
-        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
-    ) -> Generator[Detections, None, None]:
+    def work_through(
+        self, tasks: Iterable[Task[Detections, T]], settings: Settings, rules: ClassRules = ANY_CLASS
+    ) -> Generator[T, None, None]:
         decode = partial(Framing.detections, settings=settings, rules=rules)
-        return self.stream_decoded(images, rules.lowest_score(settings), decode)
+        return self._work_through(tasks, rules.lowest_score(settings), decode)
 
     def stream_under(
         self, images: Iterable[ImageLike], choices: Sequence[Settings]
@@ -146,48 +159,72 @@ class Engine(BoxEngine):
         def decode(framing: Framing, cells: Sequence[Cells]) -> list[Detections]:
             return [framing.detections(cells, settings) for settings in choices]
 
-        return self.stream_decoded(images, min(settings.lowest_score for settings in choices), decode)
+        return self._work_through(plain_tasks(images), min(settings.lowest_score for settings in choices), decode)
 
-    def stream_decoded(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
-        """Stream as `stream` does, but yield what `decode` makes of the rows that may reach `score`."""
-        if self.plan.device.gpus:
-            return self._stream_in_batches(images, score, decode)
-        return self._stream_in_runs(images, score, decode)
-
-    def _stream_in_runs(self, images: Iterable[ImageLike], score: float, decode: Decode[T]) -> Generator[T, None, None]:
-        """Give each thread a run of images, and decode boxes only when the whole run has been through the network.
-
-        The network empties the processor's caches, so that step costs much less when it is repeated at once.
-        """
-
-        def work(run: Sequence[ImageLike]) -> tuple[list[T], YolotinyError | None]:
-            started = []
-            failure = None
-            try:
-                for image in run:
-                    canvas, framing = self.fit(self.load(image))
-                    started.append((framing, self.next_backend().start(canvas[None], score)))
-            except YolotinyError as error:
-                failure = error
-            answers = [(one, finish()[0]) for one, finish in started]
-            return [decode(one, cells) for one, cells in answers], failure
-
-        with closing(ordered_map(work, _runs(images, self.workers), self.workers)) as results:
+    def _work_through(
+        self, tasks: Iterable[Task[Found, T]], score: float, decode: Decode[Found]
+    ) -> Generator[T, None, None]:
+        """Give each task what `decode` makes of the rows that may reach `score`."""
+        groups = self._in_batches if self.plan.device.gpus else self._in_runs
+        with closing(groups(tasks, score, decode)) as results:
             for found, failure in results:
                 yield from found
                 if failure:
                     raise failure
 
-    def _stream_in_batches(
-        self, images: Iterable[ImageLike], score: float, decode: Decode[T]
-    ) -> Generator[T, None, None]:
-        """Decode on all cores, or on the card, and give the card whole batches, which pays there."""
+    def _in_runs(
+        self, tasks: Iterable[Task[Found, T]], score: float, decode: Decode[Found]
+    ) -> Generator[_Results[T], None, None]:
+        """Give each thread a run of images, and decode boxes only when the whole run has been through the network.
+
+        The network empties the processor's caches, so that step costs much less when it is repeated at once.
+        """
+
+        def start(task: Task[Found, T]) -> tuple[Callable[[], T], int]:
+            """Return the function that finishes a task, and the bytes that it holds until then."""
+            try:
+                image = self.load(task.image)
+            except YolotinyError as error:
+                return partial(task.failed, error), 0
+            canvas, framing = self.fit(image)
+            cells = self.next_backend().start(canvas[None], score)
+            return lambda: task.done(image, decode(framing, cells()[0])), image.pixels.nbytes
+
+        def at_once(image: LoadedImage) -> Found:
+            canvas, framing = self.fit(image)
+            return decode(framing, self.cells(canvas, score, streaming=True))
+
+        def results(run: Sequence[Task[Found, T]]) -> Iterator[T]:
+            if len(run) == 1:
+                # With nothing to do meanwhile, handing it to the backend's threads would only add a wait.
+                yield run[0].run(self.load, at_once)
+                return
+            started = []
+            for task in run:
+                started.append(start(task))
+                if task is run[-1] or sum(held for _, held in started) > _MOST_HELD_BYTES:
+                    yield from (finish() for finish, _ in started)
+                    started = []
+
+        return ordered_map(lambda run: _until_failure(results(run)), _runs(tasks, self.workers), self.workers)
+
+    def _in_batches(
+        self, tasks: Iterable[Task[Found, T]], score: float, decode: Decode[Found]
+    ) -> Generator[_Results[T], None, None]:
+        """Decode on all cores, or on the GPU, and give the GPU whole batches, which pays there."""
         decoder = gpu_decoder(self.plan.device.gpus[0])
-        pictures = ordered_map(lambda image: load_with_size(image, self._needed, decoder), images, self.workers)
 
-        def work(batch: list[LoadedImage]) -> list[T]:
-            return self._together(batch, score, decode, streaming=True)
+        def load(task: Task[Found, T]) -> tuple[Task[Found, T], LoadedImage | YolotinyError]:
+            try:
+                return task, load_with_size(task.image, self._needed, decoder)
+            except YolotinyError as error:
+                return task, error
 
-        with closing(pictures), closing(ordered_map(work, batches(pictures, GPU_BATCH), 4, ahead=4)) as results:
-            for found in results:
-                yield from found
+        def results(batch: list[tuple[Task[Found, T], LoadedImage | YolotinyError]]) -> Iterator[T]:
+            images = [image for _, image in batch if isinstance(image, LoadedImage)]
+            found = iter(self._together(images, score, decode, streaming=True) if images else ())
+            for task, image in batch:
+                yield task.done(image, next(found)) if isinstance(image, LoadedImage) else task.failed(image)
+
+        with closing(ordered_map(load, tasks, self.workers)) as loaded:
+            yield from ordered_map(lambda batch: _until_failure(results(batch)), batches(loaded, GPU_BATCH), 4, ahead=4)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.exporting.targets.target import Layout, Outputs, Runtime
 from yolotiny.model.heads.cells import ScoredBoxes, passing_classes
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.box_engine import BoxEngine, RunsOn
+from yolotiny.predicting.box_engine import BoxEngine, RunsOn, T, Task
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.decoding import suppress_overlaps
 from yolotiny.predicting.detections import Detections
@@ -122,10 +123,11 @@ class FileEngine(BoxEngine):
     ) -> Detections:
         return self._detect_under(image, [settings], rules)[0]
 
-    def stream(
-        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
-    ) -> Generator[Detections, None, None]:
-        return ordered_map(lambda image: self.detect(self.load(image), settings, rules), images, self.workers)
+    def work_through(
+        self, tasks: Iterable[Task[Detections, T]], settings: Settings, rules: ClassRules = ANY_CLASS
+    ) -> Generator[T, None, None]:
+        detect = partial(self.detect, settings=settings, rules=rules)
+        return ordered_map(lambda task: task.run(self.load, detect), tasks, self.workers)
 
     def stream_under(
         self, images: Iterable[ImageLike], choices: Sequence[Settings]

@@ -15,7 +15,7 @@ _NO_GPU = -99999
 
 
 class GpuDecoder:
-    """Turns a JPEG's bytes into upright BGR pixels. With no card it uses the library's own CPU decoder."""
+    """Turns a JPEG's bytes into upright BGR pixels. With no GPU it uses the library's own CPU decoder."""
 
     def __init__(self, gpu: int | None) -> None:
         self._codec = require("nvidia.nvimgcodec", "Decoding on a GPU")
@@ -42,7 +42,7 @@ class GpuDecoder:
 
 @cache
 def gpu_decoder(gpu: int) -> GpuDecoder | None:
-    """Return a decoder for this card, if nvImageCodec is installed and can use it."""
+    """Return a decoder for this GPU, if nvImageCodec is installed and can use it."""
     if not installed("nvidia.nvimgcodec"):
         return None
     try:

@@ -2,31 +2,59 @@
 
 import os
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
 from typing_extensions import Self
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.errors import YolotinyError, at_least
+from yolotiny.errors import YolotinyError, at_least, log
 from yolotiny.model.class_names import ClassesLike, ClassScoresLike
+from yolotiny.model.preprocessing import Channels
+from yolotiny.predicting.box_engine import Task
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.query import Query
-from yolotiny.predicting.video import detect_frames, open_video
+from yolotiny.predicting.sources import find_sources
+from yolotiny.predicting.tally import Tally
+from yolotiny.predicting.video.opening import detect_frames, open_video
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.files import PathLike
-from yolotiny.support.images import ImageLike
+from yolotiny.support.images import ImageLike, rgb_as_bgr
 
 # The processes in which a model has been opened. A runtime's threads and locks do not survive a fork.
 _OPENED_IN: set[int] = set()
 
 
-def _many(images: Iterable[ImageLike]) -> Iterable[ImageLike]:
-    single = isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4)
-    if single or not isinstance(images, Iterable):
-        raise YolotinyError("A list or an iterator of images is expected. For one image, call the predictor itself.")
+def _images_in(folder: PathLike) -> list[ImageLike]:
+    """List a folder's images as `predict` does, and warn of what is left out."""
+    tally = Tally()
+    # With its separator, a folder named `demo` is not taken for the built-in one.
+    sources = find_sources([os.path.join(folder, "")], None, tally)
+    if tally.skipped:
+        log.warning("In %s, skipped %s.", folder, tally.skipped)
+    return [source.label for source in sources]
+
+
+def _many(images: Iterable[ImageLike] | PathLike) -> Iterable[ImageLike]:
+    if isinstance(images, str | os.PathLike):
+        if os.path.isdir(images):
+            return _images_in(images)
+        raise YolotinyError(
+            f"{images} is not a folder. Give a folder, or a list or an iterator of images. "
+            "For one image, call the predictor itself."
+        )
+    is_single = isinstance(images, bytes) or (isinstance(images, np.ndarray) and images.ndim < 4)
+    if is_single or not isinstance(images, Iterable):
+        raise YolotinyError(
+            "A folder, or a list or an iterator of images is expected. For one image, call the predictor itself."
+        )
     return images
+
+
+def _with_source(image: ImageLike, found: Detections) -> Detections:
+    return replace(found, source=os.fspath(image)) if isinstance(image, str | os.PathLike) else found
 
 
 def _refuse_after_fork() -> None:
@@ -41,17 +69,19 @@ def _refuse_after_fork() -> None:
 class Predictor:
     """Detect objects with a bundle, or with its `model.onnx` alone. One Predictor may be shared between threads.
 
-    An image is a path, encoded bytes, a PIL image or a BGR uint8 array. Thresholds default to the bundle's.
+    An image is a path, encoded bytes, a PIL image or a uint8 array. Arrays are BGR, as OpenCV's are. With
+    `channels="rgb"` they are RGB, as those of PIL, scikit-image and PyAV are. Thresholds default to the bundle's.
     With `reduced_decode`, a JPEG of about twice the input size or more is decoded at a fraction of its own: faster,
     with slightly different pixels.
 
     Every way of detecting takes these too:
     - `classes`: report only these, by name or number.
-    - `class_score`: a score of its own for some classes, such as {"person": 0.6}.
+    - `class_score`: a confidence threshold of its own for some classes, such as {"person": 0.6}.
     - `agnostic`: let boxes of different classes suppress each other.
-    - `tile`: cut the picture into overlapping tiles of this many pixels, to find small objects in it.
+    - `tile`: cut the image into overlapping tiles of this many pixels, to find small objects in it.
     """
 
+    @checks_arguments
     def __init__(
         self,
         bundle: PathLike,
@@ -61,7 +91,9 @@ class Predictor:
         threads: int | None = None,
         *,
         reduced_decode: bool = False,
+        channels: str = "bgr",
     ) -> None:
+        self._takes_rgb = Channels.parse("channels", channels) is Channels.RGB
         self._choices = EngineChoices(backend, device, precision, threads, reduced_decode)
         self._bundle = open_bundle(bundle)
         self._path = self._bundle.path.absolute()
@@ -87,6 +119,21 @@ class Predictor:
             self._plan = self._opened.plan
         return self._opened
 
+    def _as_bgr(self, image: ImageLike) -> ImageLike:
+        return rgb_as_bgr(image) if self._takes_rgb and isinstance(image, np.ndarray) else image
+
+    def _task(self, image: ImageLike) -> Task[Detections, Detections]:
+        return Task(self._as_bgr(image), lambda _, found: _with_source(image, found))
+
+    def _tasks(self, images: Iterable[ImageLike] | PathLike) -> Iterable[Task[Detections, Detections]]:
+        """Return a list of tasks for a list, which an engine may read ahead in, and else a lazy iterator."""
+        images = _many(images)
+        if isinstance(images, list | tuple):
+            # RGB arrays are converted one at a time, or all would be held twice.
+            return map(self._task, images) if self._takes_rgb else list(map(self._task, images))
+        # The source may refill an array as soon as it is asked for the next one.
+        return (self._task(image.copy() if isinstance(image, np.ndarray) else image) for image in images)
+
     def close(self) -> None:
         """Let go of the model and its memory. Closing twice does no harm."""
         self._closed = True
@@ -104,18 +151,22 @@ class Predictor:
 
     @property
     def backend(self) -> str:
+        """The library that runs the network."""
         return self._plan.backend.value
 
     @property
     def device(self) -> str:
+        """The CPU or the GPU that it runs on."""
         return str(self._plan.device)
 
     @property
     def precision(self) -> str:
+        """The number format that it runs in, such as fp32 or int8."""
         return str(self._plan.precision)
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The names of the classes, by class id."""
         return self._bundle.settings.labels
 
     @property
@@ -127,6 +178,7 @@ class Predictor:
         choices = f"backend={self.backend!r}, device={self.device!r}, precision={self.precision!r}"
         return f"Predictor({str(self._bundle.path)!r}, {choices})"
 
+    @checks_arguments
     def __call__(
         self,
         image: ImageLike,
@@ -142,11 +194,12 @@ class Predictor:
         """Return the detections of one image."""
         engine = self._engine
         query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
-        return query.detect(engine, query.load(engine, image))
+        return _with_source(image, query.detect(engine, query.load(engine, self._as_bgr(image))))
 
+    @checks_arguments
     def batch(
         self,
-        images: Iterable[ImageLike],
+        images: Iterable[ImageLike] | PathLike,
         score: float | None = None,
         nms: float | None = None,
         max_boxes: int | None = None,
@@ -156,23 +209,15 @@ class Predictor:
         agnostic: bool = False,
         tile: int | None = None,
     ) -> list[Detections]:
-        """Return the detections of each image, in order."""
+        """Return the detections of each image of a list or a folder, in order."""
         engine = self._engine
         query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
-        listed = list(_many(images))
-        if len(listed) == 1:
-            return [query.detect(engine, query.load(engine, listed[0]))]
-        return list(self._stream(listed, query))
+        return list(query.work_through(engine, list(self._tasks(images))))
 
-    def _stream(self, images: Iterable[ImageLike], query: Query) -> Iterator[Detections]:
-        engine = self._engine
-        if query.tile:
-            return (query.detect(engine, query.load(engine, image)) for image in images)
-        return engine.stream(images, query.settings, query.rules)
-
+    @checks_arguments
     def stream(
         self,
-        images: Iterable[ImageLike],
+        images: Iterable[ImageLike] | PathLike,
         score: float | None = None,
         nms: float | None = None,
         max_boxes: int | None = None,
@@ -182,14 +227,15 @@ class Predictor:
         agnostic: bool = False,
         tile: int | None = None,
     ) -> Iterator[Detections]:
-        """Yield detections lazily and in order, with every core busy. A bad image raises in its turn."""
-        query = Query.of(self._engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
-        if isinstance(images, list | tuple):
-            return self._stream(images, query)
-        # The source may refill an array as soon as it is asked for the next one.
-        owned = (image.copy() if isinstance(image, np.ndarray) else image for image in _many(images))
-        return self._stream(owned, query)
+        """Yield the detections of each image of a list, an iterator or a folder: in order, with every core busy.
 
+        A folder is read at any depth, sorted by path. A bad image raises in its turn.
+        """
+        engine = self._engine
+        query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        return query.work_through(engine, self._tasks(images))
+
+    @checks_arguments
     def video(
         self,
         source: PathLike | int,
@@ -205,24 +251,35 @@ class Predictor:
     ) -> Generator[Detections, None, None]:
         """Yield the detections of every Nth frame, each with its `frame` number, its `time` and its `image`.
 
-        `source` is a file, a camera's number, or a stream's URL. A camera or a stream is read live: frames that
+        `source` is a file, a camera's number, or a URL. A camera or a stream is read live: frames that
         arrive while you are busy are dropped, and a break is bridged by reconnecting.
         """
         engine = self._engine
         query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
         at_least("every", every, 1)
-        video = open_video(source)
+        # A source that cannot be opened raises now, and not at the first frame.
+        opened = ExitStack()
+        video = opened.enter_context(open_video(source))
 
         def results() -> Generator[Detections, None, None]:
-            with closing(video.frames(every)) as frames, closing(detect_frames(engine, query, video, frames)) as found:
-                yield from found
+            with (
+                opened,
+                closing(video.frames(every)) as frames,
+                closing(detect_frames(engine, query, video, frames)) as found,
+            ):
+                for one in found:
+                    assert one.image is not None
+                    yield replace(one, image=rgb_as_bgr(one.image), channels="rgb") if self._takes_rgb else one
 
         return results()
 
     def raw(self, nchw: np.ndarray) -> list[np.ndarray]:
         """Return the raw heads, coarsest first, for normalised float input of shape [N, C, H, W]."""
         network = self._engine.settings.network
-        array = np.asarray(nchw)
+        try:
+            array = np.asarray(nchw)
+        except ValueError:
+            array = np.asarray(nchw, object)
         if array.dtype.kind != "f" or array.ndim != 4 or array.shape[1] != network.planes or not len(array):
             raise YolotinyError(
                 f"raw() got {array.dtype} {list(array.shape)}. "
@@ -230,3 +287,8 @@ class Predictor:
             )
         network.check_size(array.shape[3], array.shape[2])
         return self._engine.next_backend().raw(np.ascontiguousarray(array, np.float32))
+
+
+def engine_of(predictor: Predictor) -> Engine:
+    """Return a Predictor's loaded model, which is no part of its public surface."""
+    return predictor._engine

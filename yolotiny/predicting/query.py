@@ -1,16 +1,18 @@
 """All that one call asks of a model, parsed once."""
 
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from yolotiny.model.class_names import ClassesLike, ClassScoresLike
 from yolotiny.model.settings import Settings
-from yolotiny.predicting.box_engine import BoxEngine
+from yolotiny.predicting.box_engine import BoxEngine, T, Task
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules, class_rules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.tiles import check_tile, detect_tiled
 from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
 
-# A picture that is cut into tiles is held whole only once, so it may be larger than others.
+# An image that is cut into tiles is held whole only once, so it may be larger than others.
 MAX_TILED_PIXELS = 170_000_000
 
 
@@ -21,7 +23,7 @@ class Query:
     settings: Settings
     rules: ClassRules = ANY_CLASS
     tile: int | None = None
-    # The limit on boxes that the user gave. Without one, a tiled picture has the bundle's limit for each tile.
+    # The limit on boxes that the user gave. Without one, a tiled image has the bundle's limit for each tile.
     max_boxes: int | None = None
 
     @classmethod
@@ -40,14 +42,21 @@ class Query:
         return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
 
     def load(self, engine: BoxEngine, image: ImageLike) -> LoadedImage:
-        """Load a picture: in full if it is to be tiled."""
+        """Load an image: in full if it is to be tiled."""
         return load_with_size(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
 
-    def detect(self, engine: BoxEngine, picture: LoadedImage, *, streaming: bool = False) -> Detections:
+    def detect(self, engine: BoxEngine, image: LoadedImage) -> Detections:
         if self.tile:
-            return detect_tiled(engine, picture, self.tile, self.settings, self.rules, self.max_boxes)
-        return engine.detect(picture, self.settings, self.rules, streaming=streaming)
+            return detect_tiled(engine, image, self.tile, self.settings, self.rules, self.max_boxes)
+        return engine.detect(image, self.settings, self.rules)
 
-    def workers(self, engine: BoxEngine) -> int:
-        """Count the pictures to work on at once. One picture's tiles already keep every core busy."""
-        return 1 if self.tile else engine.workers
+    def one_by_one(self, engine: BoxEngine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
+        """Yield each task's result, with every core on one image at a time."""
+        return (task.run(partial(self.load, engine), partial(self.detect, engine)) for task in tasks)
+
+    def work_through(self, engine: BoxEngine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
+        """Yield each task's result in order, by the fastest way."""
+        # One image's tiles already keep every core busy.
+        if self.tile or (isinstance(tasks, list) and len(tasks) == 1):
+            return self.one_by_one(engine, tasks)
+        return engine.work_through(tasks, self.settings, self.rules)

@@ -12,13 +12,11 @@ from pathlib import Path
 
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.kinds import DEMO
-from yolotiny.predicting.video import live_address, live_label
-from yolotiny.support.containers import container_of
+from yolotiny.predicting.tally import Tally
+from yolotiny.predicting.video.containers import is_video_file
+from yolotiny.predicting.video.live import live_address, live_label
 from yolotiny.support.files import packaged
-from yolotiny.support.images import is_image_file, list_images
-
-# A file with one of these suffixes that is no video gets a video's error message.
-_VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"})
+from yolotiny.support.image_files import is_image_file, list_files
 
 
 @dataclass(frozen=True)
@@ -34,23 +32,32 @@ class InputSource:
     live: int | str | None = None
 
 
-def _is_video(path: Path) -> bool:
-    return container_of(path) is not None or (path.suffix.lower() in _VIDEO_SUFFIXES and not is_image_file(path))
-
-
-def _expand(given: str) -> list[tuple[Path, Path]]:
-    """List each file, with its path below the folder or the fixed part of the pattern."""
+def _expand(given: str, results: Path | None, tally: Tally) -> list[tuple[Path, Path]]:
+    """List each file, with its path below the folder or the fixed part of the pattern. The rest is tallied."""
     path = packaged(DEMO) if given == DEMO else Path(given)
-    if os.path.isdir(path):
-        found = [(file, file.relative_to(path)) for file in list_images(path)]
+    is_folder = os.path.isdir(path)
+    if is_folder:
+        root = path
+        files = list_files(path, lambda folder, why: tally.skip("folder", "not entered", example=f"{folder}: {why}"))
     elif os.path.lexists(path) or not glob.has_magic(given):
         return [(path, Path(path.name))]
     else:
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-        files = (Path(name) for name in sorted(glob.glob(given, recursive=True)) if os.path.isfile(name))
-        found = [(file, file.relative_to(root)) for file in files if is_image_file(file) or _is_video(file)]
+        files = [Path(name) for name in sorted(glob.glob(given, recursive=True)) if not os.path.isdir(name)]
+    found = []
+    for file in (file for file in files if not (results and file.resolve().is_relative_to(results))):
+        is_image = is_image_file(file)
+        if is_image or (not is_folder and is_video_file(file)):
+            found.append((file, file.relative_to(root)))
+        elif is_video_file(file):
+            tally.skip(
+                "video", "in a folder, where only images are taken: name it, or use a pattern", example=file.name
+            )
+        elif given != DEMO:
+            tally.skip("file", "of a kind that is not read", example=file.suffix.lower() or file.name)
     if not found:
-        raise YolotinyError(f"{given} holds or matches no images. Check the path.")
+        left_out = f" Skipped {tally.skipped}." if tally.skipped else ""
+        raise YolotinyError(f"{given} holds or matches no images.{left_out} Check the path.")
     return found
 
 
@@ -72,7 +79,7 @@ class _Names:
                 return name
 
 
-def find_sources(given: Sequence[str], out: str | None) -> list[InputSource]:
+def find_sources(given: Sequence[str], out: str | None, tally: Tally) -> list[InputSource]:
     """Expand the command line's sources, leaving out whatever lies in the output folder."""
     sources: dict[str, InputSource] = {}
     names = _Names()
@@ -84,11 +91,11 @@ def find_sources(given: Sequence[str], out: str | None) -> list[InputSource]:
             continue
         if results and Path(entry).resolve().is_relative_to(results):
             raise YolotinyError(f"{entry} is inside --out {out}, where it could be overwritten. Choose another --out.")
-        for path, relative in _expand(entry):
-            if str(path) in sources or (results and path.resolve().is_relative_to(results)):
+        for path, relative in _expand(entry, results, tally):
+            if str(path) in sources:
                 continue
             stem = "/".join(part for part in (*relative.parent.parts, relative.stem[:200]) if part != "..")
-            sources[str(path)] = InputSource(str(path), names.take(stem), is_image=not _is_video(path))
+            sources[str(path)] = InputSource(str(path), names.take(stem), is_image=not is_video_file(path))
     return list(sources.values())
 
 

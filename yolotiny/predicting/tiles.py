@@ -1,4 +1,4 @@
-"""Detect small objects in a large picture, by cutting it into overlapping tiles."""
+"""Detect small objects in a large image, by cutting it into overlapping tiles."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _INSIDE = 0.6
 
 @dataclass(frozen=True)
 class Area:
-    """A rectangle of a picture, in pixels."""
+    """A rectangle of an image, in pixels."""
 
     left: int
     top: int
@@ -46,7 +46,7 @@ def check_tile(tile: int | None) -> int | None:
 
 
 def tile_areas(width: int, height: int, tile: int) -> list[Area]:
-    """Cover a picture with evenly spaced tiles."""
+    """Cover an image with evenly spaced tiles."""
     lefts = _starts(width, tile)
     tops = _starts(height, tile)
     if len(lefts) * len(tops) > MAX_TILES:
@@ -58,7 +58,7 @@ def tile_areas(width: int, height: int, tile: int) -> list[Area]:
 
 
 def _is_cut(boxes: np.ndarray, sides: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Say which boxes reach or cross a side of their tile that is not a side of the picture. Both broadcast."""
+    """Say which boxes reach or cross a side of their tile that is not a side of the image. Both broadcast."""
     is_seam = sides != [0, 0, width, height]
     margin = _EDGE * (sides[..., 2:] - sides[..., :2]).max(-1, keepdims=True)
     return (((boxes - sides) * [1, 1, -1, -1] <= margin) & is_seam).any(-1)
@@ -106,32 +106,32 @@ def _merged(
 
 
 def _tile_detections(
-    engine: BoxEngine, picture: LoadedImage, areas: Sequence[Area], settings: Settings, rules: ClassRules
+    engine: BoxEngine, image: LoadedImage, areas: Sequence[Area], settings: Settings, rules: ClassRules
 ) -> Iterator[Detections]:
     # These are views, so only the tiles in flight are ever copied.
-    tiles = (picture.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
+    tiles = (image.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
     return engine.stream(tiles, settings, rules)
 
 
 def detect_tiled(
-    engine: BoxEngine, picture: LoadedImage, tile: int, settings: Settings, rules: ClassRules, most: int | None
+    engine: BoxEngine, image: LoadedImage, tile: int, settings: Settings, rules: ClassRules, most: int | None
 ) -> Detections:
     """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
-    areas = tile_areas(picture.width, picture.height, tile)
+    areas = tile_areas(image.width, image.height, tile)
     sides = np.array([astuple(area) for area in areas])
     columns = []
     for number, (area, one) in enumerate(
-        zip(areas, _tile_detections(engine, picture, areas, settings, rules), strict=True)
+        zip(areas, _tile_detections(engine, image, areas, settings, rules), strict=True)
     ):
         boxes = one.boxes + np.array([area.left, area.top] * 2, np.float32)
-        cut = _is_cut(boxes, sides[number], picture.width, picture.height)
+        cut = _is_cut(boxes, sides[number], image.width, image.height)
         columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
     boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
     (boxes, scores, class_ids), votes = _merged(
         (boxes, scores, class_ids), cut, numbers, settings.same_object_iou, rules.agnostic
     )
     # Several tiles look at each place. Without a vote, the false alarms of all of them would add up.
-    witnesses = np.array([(~_is_cut(box, sides, picture.width, picture.height)).sum() for box in boxes], int)
+    witnesses = np.array([(~_is_cut(box, sides, image.width, image.height)).sum() for box in boxes], int)
     agreed = 2 * votes >= witnesses
     merged = boxes[agreed], scores[agreed], class_ids[agreed]
-    return labelled(merged, settings, picture.width, picture.height)[:most]
+    return labelled(merged, settings, image.width, image.height)[:most]

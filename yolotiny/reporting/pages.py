@@ -57,7 +57,7 @@ class _Figures:
     ap: float
     ap50: float
     interval: Interval
-    shipped: OperatingPoint
+    at_threshold: OperatingPoint
     best: OperatingPoint
     # SVG points of each figure against the confidence threshold.
     by_score: dict[str, str]
@@ -87,7 +87,7 @@ def _figures(accuracy: Accuracy, class_id: int | None) -> _Figures:
 def _matrix(accuracy: Accuracy) -> tuple[list[str], list[list[int]]]:
     """Return the confusion matrix of the classes with the most mistakes, and their names."""
     labels = accuracy.labels
-    counts = confusion_matrix(accuracy.shipped)
+    counts = confusion_matrix(accuracy.thresholded)
     wrong = (counts.sum(0) + counts.sum(1) - 2 * counts.diagonal())[:-1]
     shown = [*sorted(np.argsort(-wrong, kind="stable")[:_MOST_IN_MATRIX]), len(labels)]
     return [[*labels, "nothing"][place] for place in shown], counts[np.ix_(shown, shown)].tolist()
@@ -130,7 +130,7 @@ def write_evaluation(
         entries=[_figures(accuracy, class_id) for class_id in (None, *_shown_classes(accuracy))],
         curves=_curves(accuracy),
         matrix=_matrix(accuracy),
-        scenes=[scene_of(accuracy.shipped, image) for image in worst_images(accuracy.shipped)],
+        scenes=[scene_of(accuracy.thresholded, image) for image in worst_images(accuracy.thresholded)],
         suspects=[(suspect, close_up(accuracy.for_suspects, suspect)) for suspect in suspects[:_SUSPECTS_SHOWN]],
     )
 
@@ -150,9 +150,10 @@ def write_comparison(
         changes=changes,
         misfit=misfit,
         box_counts=old.accuracy.outcomes.box_counts.tolist(),
-        shipped=[(str(side.thresholds), side.at_threshold()) for side in sides],
+        at_thresholds=[(str(side.thresholds), side.at_threshold()) for side in sides],
         curves=[_curves(side) for side in sides],
         scenes=[
-            (gain, [scene_of(side.shipped, image) for side in sides]) for image, gain in changes.most_changed.items()
+            (gain, [scene_of(side.thresholded, image) for side in sides])
+            for image, gain in changes.most_changed.items()
         ],
     )

@@ -17,7 +17,7 @@ _CHOICES = ("score", "nms", "max_boxes", "multilabel")
 
 
 @dataclass(frozen=True)
-class Subject:
+class DetectorFacts:
     """A detector as a report describes it."""
 
     name: str
@@ -29,7 +29,7 @@ class Subject:
 
     @property
     def failed(self) -> list[str]:
-        return [check.name for check in self.checks if check.status is Status.FAIL]
+        return [check.title for check in self.checks if check.status is Status.FAIL]
 
     @property
     def passed_count(self) -> int:
@@ -41,14 +41,14 @@ def _stored_sha256(detector: StoredDetector) -> str:
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
-def subject_of(measured: Measured) -> Subject:
+def subject_of(measured: Measured) -> DetectorFacts:
     """Describe a detector, and run its checks."""
     detector = measured.detector
     name = detector.path.resolve().name
     checks = check_detector(detector)
     if isinstance(detector, StoredDetector):
         facts = {"Kind": f"Stored detections, as {detector.form}", "SHA-256": _stored_sha256(detector)}
-        return Subject(name, facts, [], [], checks)
+        return DetectorFacts(name, facts, [], [], checks)
     assert isinstance(detector, ModelDetector)
     model = detector.model
     settings = model.settings
@@ -65,7 +65,7 @@ def subject_of(measured: Measured) -> Subject:
         for setting, value in settings.spelled().items()
     ]
     assumed = [setting for setting in settings.assumed if setting not in _CHOICES]
-    return Subject(name, {key: value for key, value in facts.items() if value}, rows, assumed, checks)
+    return DetectorFacts(name, {key: value for key, value in facts.items() if value}, rows, assumed, checks)
 
 
 def data_facts(measured: Measured, split: str | None) -> dict[str, str]:

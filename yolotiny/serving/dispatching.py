@@ -24,7 +24,7 @@ class _Job:
 
 
 class Dispatcher:
-    """Answers the requests that are waiting together: side by side on a CPU's cores, or as one batch on a card."""
+    """Answers the requests that are waiting together: side by side on a CPU's cores, or as one batch on a GPU."""
 
     def __init__(self, engine: Engine, max_batch: int, max_queue: int) -> None:
         self.engine = engine
@@ -38,7 +38,7 @@ class Dispatcher:
             threading.Thread(target=self._work, name="yolotiny-serve", daemon=True).start()
 
     def submit(self, data: bytes, query: Query) -> Future[Detections]:
-        """Accept a picture's bytes, or raise OverloadedError."""
+        """Accept an image's bytes, or raise OverloadedError."""
         job = _Job(data, query)
         with self._changed:
             if self.unanswered >= self._room:
@@ -58,15 +58,15 @@ class Dispatcher:
         return jobs
 
     def _answer(self, jobs: list[_Job]) -> None:
-        pictures = []
+        images = []
         for job in jobs:
             try:
-                pictures.append(self.engine.load(job.data))
+                images.append(self.engine.load(job.data))
             except YolotinyError as error:
                 job.answer.set_exception(error)
         readable = [job for job in jobs if not job.answer.done()]
         query = jobs[0].query
-        found = self.engine.detect_together(pictures, query.settings, query.rules, streaming=True)
+        found = self.engine.detect_together(images, query.settings, query.rules, streaming=True)
         for job, one in zip(readable, found, strict=True):
             job.answer.set_result(one)
 

@@ -13,7 +13,7 @@ def token_digest(token: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     """What one copy of the model takes on, and from whom."""
 
     max_batch: int
@@ -42,7 +42,9 @@ class ServeOptions:
             raise YolotinyError("--token is empty, which would let everyone in. Give a token, or leave the flag out.")
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> RequestLimits:
         """The limits of each replica. They share the queue's length between them."""
         digest = token_digest(self.token) if self.token else None
-        return Limits(self.max_batch, math.ceil(self.max_queue / self.replicas), int(self.max_body_mb * 1e6), digest)
+        return RequestLimits(
+            self.max_batch, math.ceil(self.max_queue / self.replicas), int(self.max_body_mb * 1e6), digest
+        )

@@ -21,7 +21,7 @@ from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.serving.dispatching import Dispatcher, OverloadedError
 from yolotiny.serving.metrics import Metrics
-from yolotiny.serving.options import Limits, token_digest
+from yolotiny.serving.options import RequestLimits, token_digest
 from yolotiny.serving.uploads import read_image
 from yolotiny.support.text import printable
 
@@ -108,7 +108,7 @@ def _word_refusals(api: FastAPI, metrics: Metrics) -> None:
         return refusal(request, 503, "Too many requests are waiting. Try again later.", {"Retry-After": "1"})
 
 
-def build_api(engine: Engine, limits: Limits) -> FastAPI:
+def build_api(engine: Engine, limits: RequestLimits) -> FastAPI:
     """Return the application. A request takes a place in the queue only once all of it has arrived."""
     api = FastAPI(title="yolotiny", version=__version__, redoc_url=None)
     dispatcher = Dispatcher(engine, limits.max_batch, limits.max_queue)
@@ -128,7 +128,9 @@ def build_api(engine: Engine, limits: Limits) -> FastAPI:
         score: Annotated[float | None, Parameter(ge=0, le=1)] = None,
         nms: Annotated[float | None, Parameter(ge=0, le=1)] = None,
         classes: Annotated[list[str] | None, Parameter(description="Report only these: a,b")] = None,
-        class_score: Annotated[list[str] | None, Parameter(description="A score for one class: a=0.6")] = None,
+        class_score: Annotated[
+            list[str] | None, Parameter(description="A confidence threshold for one class: a=0.6")
+        ] = None,
         agnostic: Annotated[bool, Parameter(description="Let different classes suppress each other")] = False,
     ) -> Response:
         """Detect objects in one image, sent as the whole body or as a form's file."""

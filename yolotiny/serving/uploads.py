@@ -1,4 +1,4 @@
-"""Receive a picture, within a size and a deadline."""
+"""Receive an image, within a size and a deadline."""
 
 import asyncio
 import time
@@ -51,7 +51,7 @@ async def _file_in_form(request: Request, body: bytes) -> tuple[str, bytes]:
 
 
 async def read_image(request: Request, limit: int) -> tuple[str, bytes]:
-    """Return the name and the bytes of the picture in a request."""
+    """Return the name and the bytes of the image in a request."""
     body = await _body(request, limit)
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         return await _file_in_form(request, body)

@@ -1,1 +1,1 @@
-"""Make a model do less: choose channels, refit the layers, recover by distillation, and judge the result."""
+"""Channel pruning: choose channels, refit the layers, distil, and validate the result."""

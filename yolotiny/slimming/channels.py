@@ -1,15 +1,18 @@
 """Work out which channels of a network can be removed, and which must go together.
 
-A *space* is the set of channels that one convolution makes. Depthwise layers, pools and activations pass a space on,
-a concat lists several, and a shortcut or a product merges two into one. A space is named by its first convolution.
+Each channel that a convolution makes gets a number, and is followed through the network. Pools, activations and
+depthwise layers pass it on, a concat or a split moves it, and a shortcut or a product merges two into one. A *space* is
+a set of channels that pass through the same layers, such as one half of a C2f block's split. Any of them can go.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from typing_extensions import assert_never
 
+from yolotiny.model.composites.channel_shuffle import ChannelShuffle
 from yolotiny.model.composites.composite import Composite
 from yolotiny.model.heads.head import Head
 from yolotiny.model.layers import (
@@ -30,72 +33,119 @@ from yolotiny.model.layers import (
 )
 from yolotiny.model.network import Network
 
-# For some spaces, the channels that stay. The others stay whole.
+# For some spaces, the places of the channels that stay. The others stay whole.
 Kept = Mapping[int, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Spaces:
-    """The spaces that make up each layer's output, and those that may be narrowed."""
+    """A network's spaces, by number."""
 
     network: Network
-    of_layer: Mapping[int, tuple[int, ...]]
+    widths: Sequence[int]
+    # For each layer, the spaces in its output, each with the channels that it takes up there. One may come twice.
+    places: Mapping[int, Sequence[tuple[int, np.ndarray]]]
+    # Those that may be narrowed.
     free: tuple[int, ...]
-
-    def width(self, space: int) -> int:
-        return self.network.widths[space]
-
-    def places(self, layer: int) -> list[tuple[int, slice]]:
-        """Return each space in a layer's output, with the channels that it takes up there."""
-        found = []
-        start = 0
-        for space in self.of_layer[layer]:
-            found.append((space, slice(start, start + self.width(space))))
-            start += self.width(space)
-        return found
 
     def staying(self, layer: int, kept: Kept) -> np.ndarray:
         """Return the channels of a layer's output that stay."""
-        parts = [place.start + kept.get(space, np.arange(self.width(space))) for space, place in self.places(layer)]
-        return np.concatenate(parts)
+        parts = [channels[kept[space]] if space in kept else channels for space, channels in self.places[layer]]
+        return np.sort(np.concatenate(parts))
 
     def narrowed(self, kept: Kept) -> Network:
         """Return the network with only the channels that stay."""
-        return self.network.resized(
-            {block.index: len(self.staying(block.index, kept)) for block in self.network.blocks}
-        )
+        layers = list(self.network.layers)
+        for block in self.network.blocks:
+            filters = len(self.staying(block.index, kept))
+            groups = filters if block.depthwise else block.conv.groups
+            layers[block.index] = replace(block.conv, filters=filters, groups=groups)
+        for index, layer in enumerate(layers):
+            if isinstance(layer, Slice):
+                start, stop = np.searchsorted(self.staying(layer.sources[0], kept), [layer.start, layer.stop]).tolist()
+                layers[index] = replace(layer, start=start, stop=stop)
+        return replace(self.network, layers=tuple(layers))
 
 
-def find_spaces(network: Network) -> Spaces:
-    """Follow every convolution's channels through the network."""
-    of_layer: dict[int, tuple[int, ...]] = {IMAGE: (IMAGE,)}
-    # Layers whose channels must all stay, because something picks among them by number.
-    whole = {IMAGE}
-    for index, layer in enumerate(network.layers):
-        inputs = [of_layer[source] for source in layer.sources]
-        widths = {tuple(network.widths[space] for space in spaces) for spaces in inputs}
+class _Following:
+    """The number of each channel in each layer's output."""
+
+    def __init__(self, network: Network, through_shuffles: bool) -> None:
+        self._through_shuffles = through_shuffles
+        self.network = network
+        self._count = 0
+        self.channels = {IMAGE: self._new(network.planes)}
+        # Layers whose channels must all stay.
+        self.whole = {IMAGE}
+        for index in range(len(network.layers)):
+            self.channels[index] = self._follow(index)
+
+    def _new(self, width: int) -> np.ndarray:
+        self._count += width
+        return np.arange(self._count - width, self._count)
+
+    def _merge(self, rows: np.ndarray) -> None:
+        """Give the channels in each column one number, everywhere."""
+        numbers = np.arange(self._count)
+        for column in rows.T:
+            first, *others = numbers[column]
+            for other in others:
+                numbers[numbers == other] = first
+        self.channels = {index: numbers[channels] for index, channels in self.channels.items()}
+
+    def _follow(self, index: int) -> np.ndarray:
+        layer = self.network.layers[index]
+        first = layer.sources[0]
+        inputs = [self.channels[source] for source in layer.sources]
         match layer:
-            case Conv() if layer.is_depthwise(network.widths[layer.sources[0]]):
-                of_layer[index] = inputs[0]
+            case Conv() if layer.is_depthwise(len(inputs[0])):
+                return inputs[0]
             case Conv() if layer.groups == 1:
-                of_layer[index] = (index,)
+                return self._new(layer.filters)
             case Route() if layer.groups == 1:
-                of_layer[index] = sum(inputs, ())
-            case Shortcut() | Multiply() if len(widths) == 1:
-                of_layer[index] = inputs[0]
-                for place in range(len(inputs[0])):
-                    joined = {of_layer[source][place] for source in layer.sources}
-                    of_layer = {
-                        key: tuple(min(joined) if space in joined else space for space in spaces)
-                        for key, spaces in of_layer.items()
-                    }
+                return np.concatenate(inputs)
+            case Route():
+                # Equal shares stay equal only if each loses the same places.
+                for source in layer.sources:
+                    self._merge(self.channels[source].reshape(layer.groups, -1))
+                return np.concatenate([self.channels[source].reshape(layer.groups, -1)[0] for source in layer.sources])
+            case ChannelShuffle() if self._through_shuffles:
+                return inputs[0].reshape(layer.groups, -1).T.ravel()
+            case Slice():
+                return inputs[0][layer.start : layer.stop]
+            case Shortcut() | Multiply() if len({len(channels) for channels in inputs}) == 1:
+                self._merge(np.array(inputs))
+                return self.channels[first]
             case MaxPool() | AveragePool() | GlobalPool() | Upsample() | Bilinear() | Tile() | Activate() | Dropout():
-                of_layer[index] = inputs[0]
-            case Conv() | Route() | Shortcut() | Multiply() | Slice() | Composite() | Head():
-                of_layer[index] = (index,)
-                whole.update((index, *layer.sources))
+                return inputs[0]
+            case Conv() | Shortcut() | Multiply() | Composite() | Head():
+                self.whole.update((index, *layer.sources))
+                return self._new(self.network.widths[index])
             case _:
                 assert_never(layer)
-    pinned = {space for index in whole for space in of_layer[index]}
-    live = {space for block in network.live_blocks for space in of_layer[block.index]}
-    return Spaces(network, of_layer, tuple(sorted(live - pinned)))
+
+
+def find_spaces(network: Network, *, through_shuffles: bool = False) -> Spaces:
+    """Follow every convolution's channels through the network.
+
+    A shuffle needs all its channels. `through_shuffles` finds the spaces that there would be without it.
+    """
+    followed = _Following(network, through_shuffles)
+    # For each channel, every layer and place at which it is seen.
+    seen: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for layer, channels in followed.channels.items():
+        for place, channel in enumerate(channels.tolist()):
+            seen[channel].append((layer, place))
+    by_layers = defaultdict(list)
+    for sightings in seen.values():
+        layers, where = zip(*sightings, strict=True)
+        by_layers[layers].append(where)
+    read = {block.conv.sources[0] for block in network.live_blocks if block.conv.groups == 1}
+    places = defaultdict(list)
+    free = []
+    for space, (layers, members) in enumerate(by_layers.items()):
+        for layer, channels in zip(layers, np.array(members).T, strict=True):
+            places[layer].append((space, channels))
+        if followed.whole.isdisjoint(layers) and not read.isdisjoint(layers):
+            free.append(space)
+    return Spaces(network, [len(members) for members in by_layers.values()], dict(places), tuple(free))

@@ -2,23 +2,14 @@
 
 import numpy as np
 
-from yolotiny.model.heads.head import TrainableHead
+from yolotiny.model.heads.head import Head
 from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.support.arrays import sigmoid
 
 
-def distillation_loss(
-    ops: PaddleOperations, output: PaddleTensor, target: np.ndarray, head: TrainableHead
-) -> PaddleTensor:
+def distillation_loss(ops: PaddleOperations, output: PaddleTensor, target: np.ndarray, head: Head) -> PaddleTensor:
     """Return the loss of a raw head against the original's, summed over the batch."""
     tensor = ops.paddle.to_tensor
     entropy, squares = head.distillation_weights(target)
     crossed = ops.functional.binary_cross_entropy_with_logits(output, tensor(sigmoid(target)), reduction="none")
     return (tensor(entropy) * crossed + tensor(squares / 2) * (output - tensor(target)).square()).sum()
-
-
-def curvature(target: np.ndarray, head: TrainableHead) -> np.ndarray:
-    """Return the second derivative of that loss by each value, where the two heads are equal."""
-    entropy, squares = head.distillation_weights(target)
-    chances = sigmoid(target)
-    return entropy * chances * (1 - chances) + squares

@@ -11,15 +11,13 @@ from yolotiny.model.paddle_ops import PaddleTensor
 from yolotiny.model.settings import Model
 from yolotiny.model.walk import walk
 from yolotiny.slimming.channels import Spaces
-from yolotiny.slimming.distillation_loss import curvature
-from yolotiny.slimming.small_batches import SmallBatchOperations
+from yolotiny.slimming.small_batches import SmallBatchOperations, batch_size
 
-_BATCH = 4
 _MOST_CELLS_IN_A_BATCH = 4096
 
 
 @dataclass(frozen=True)
-class Ranking:
+class ChannelRanking:
     """A space's channels, the most needed first."""
 
     order: np.ndarray
@@ -65,20 +63,21 @@ class _Watching(SmallBatchOperations):
 
 
 def _watch(model: Model, pixels: np.ndarray) -> _Watching:
-    """Run the pictures, and send back noise shaped by the loss's curvature: its squares estimate the sensitivity."""
+    """Run the images, and send back noise shaped by the loss's curvature: its squares estimate the sensitivity."""
     ops = _Watching(model)
-    for start in range(0, len(pixels), _BATCH):
-        inputs = model.settings.preprocessing.to_input(pixels[start : start + _BATCH])
+    batch = batch_size(model.settings)
+    for start in range(0, len(pixels), batch):
+        inputs = model.settings.preprocessing.to_input(pixels[start : start + batch])
         outputs = walk(model.network, ops, ops.paddle.to_tensor(inputs, stop_gradient=False))
         terms = []
-        for head, output in zip(model.network.trainable_heads("slim"), outputs, strict=True):
-            noise = np.sqrt(curvature(output.numpy(), head)) * ops.rng.standard_normal(output.shape, np.float32)
+        for head, output in zip(model.network.heads, outputs, strict=True):
+            noise = np.sqrt(head.layer.curvature(output.numpy())) * ops.rng.standard_normal(output.shape, np.float32)
             terms.append((output * ops.paddle.to_tensor(noise)).sum())
         ops.paddle.add_n(terms).backward()
     return ops
 
 
-def rank(needs: list[Need]) -> Ranking:
+def rank(needs: list[Need]) -> ChannelRanking:
     """Take channels one by one: each time the one that explains most of what those before it leave unexplained."""
     width = len(needs[0].covariance)
     residuals = [need.covariance.copy() for need in needs]
@@ -99,11 +98,11 @@ def rank(needs: list[Need]) -> Ranking:
             explained = residual[best] / variance[best]
             product -= np.outer(product[:, best], explained)
             residual -= np.outer(residual[:, best], explained)
-    return Ranking(np.array(order), np.append(np.cumsum(gains[::-1])[::-1], 0))
+    return ChannelRanking(np.array(order), np.append(np.cumsum(gains[::-1])[::-1], 0))
 
 
-def rank_channels(model: Model, spaces: Spaces, pixels: np.ndarray) -> Mapping[int, Ranking]:
-    """Rank every space that may be narrowed, on pictures that are fitted to the input already."""
+def rank_channels(model: Model, spaces: Spaces, pixels: np.ndarray) -> Mapping[int, ChannelRanking]:
+    """Rank every space that may be narrowed, on images that are fitted to the input already."""
     watched = _watch(model, pixels)
     needs = defaultdict(list)
     for block in model.network.live_blocks:
@@ -112,6 +111,7 @@ def rank_channels(model: Model, spaces: Spaces, pixels: np.ndarray) -> Mapping[i
         covariance = watched.covariance(block.index)
         kernel = block.folded(model.weights)[0] * np.sqrt(watched.sensitivity[block.index])[:, None, None, None]
         taps = kernel.transpose(1, 0, 2, 3).reshape(block.inputs, -1)
-        for space, place in spaces.places(block.conv.sources[0]):
-            needs[space].append(Need(covariance[place, place], (taps[place] @ taps[place].T).astype(np.float64)))
+        for space, channels in spaces.places[block.conv.sources[0]]:
+            metric = (taps[channels] @ taps[channels].T).astype(np.float64)
+            needs[space].append(Need(covariance[np.ix_(channels, channels)], metric))
     return {space: rank(needs[space]) for space in spaces.free}

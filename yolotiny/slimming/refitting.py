@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.model.blocks import Block, Part
+from yolotiny.model.blocks import Block, Part, sample_windows
+from yolotiny.model.layers import grid_of
 from yolotiny.model.paddle_ops import PaddleTensor
 from yolotiny.model.settings import Model
 from yolotiny.model.walk import walk
@@ -17,12 +18,12 @@ _MOST_CELLS = 12_000
 _RIDGE = 0.01
 
 
-def _cells(index: int, pictures: int, rows: int, columns: int) -> tuple[np.ndarray, ...]:
-    """Return the picture, row and column of the cells on which a layer is fitted. They are the same on each call."""
+def _cells(index: int, images: int, rows: int, columns: int) -> tuple[np.ndarray, ...]:
+    """Return the image, row and column of the cells on which a layer is fitted. They are the same on each call."""
     rng = np.random.default_rng(index)
-    count = pictures * rows * columns
+    count = images * rows * columns
     chosen = np.sort(rng.choice(count, min(count, _MOST_CELLS), replace=False))
-    return np.unravel_index(chosen, (pictures, rows, columns))
+    return np.unravel_index(chosen, (images, rows, columns))
 
 
 class _Running(TrainingOperations):
@@ -46,34 +47,20 @@ class _Running(TrainingOperations):
 class _Recording(_Running):
     """Keeps each convolution's outputs at the chosen cells."""
 
-    def __init__(self, model: Model, pictures: int) -> None:
+    def __init__(self, model: Model, images: int) -> None:
         super().__init__(model)
-        self.pictures = pictures
+        self.images = images
         self.first = 0
         self.outputs: dict[int, list[np.ndarray]] = {}
 
     def conv(self, x: PaddleTensor, block: Block) -> PaddleTensor:
         y = self.plain(x, block)
         if block.conv.groups == 1:
-            picture, row, column = _cells(block.index, self.pictures, *y.shape[2:])
-            here = (self.first <= picture) & (picture < self.first + y.shape[0])
-            values = y.numpy()[picture[here] - self.first, :, row[here], column[here]]
+            image, row, column = _cells(block.index, self.images, *y.shape[2:])
+            here = (self.first <= image) & (image < self.first + y.shape[0])
+            values = y.numpy()[image[here] - self.first, :, row[here], column[here]]
             self.outputs.setdefault(block.index, []).append(values)
         return y
-
-
-def _patches(x: np.ndarray, block: Block) -> np.ndarray:
-    """Return what the kernel sees at each chosen cell, one row for each."""
-    conv = block.conv
-    pictures, _, height, width = x.shape
-    picture, row, column = _cells(block.index, pictures, height // conv.stride, width // conv.stride)
-    patches = np.zeros((len(picture), block.inputs, conv.size, conv.size), np.float32)
-    for down, across in np.ndindex(conv.size, conv.size):
-        y = row * conv.stride + down - conv.padding
-        z = column * conv.stride + across - conv.padding
-        inside = (y >= 0) & (y < height) & (z >= 0) & (z < width)
-        patches[inside, :, down, across] = x[picture[inside], :, y[inside], z[inside]]
-    return patches.reshape(len(picture), -1)
 
 
 class _Fitting(_Running):
@@ -85,7 +72,9 @@ class _Fitting(_Running):
 
     def conv(self, x: PaddleTensor, block: Block) -> PaddleTensor:
         if block.index in self.targets:
-            self._fit(_patches(x.numpy(), block), block)
+            images, _, height, width = x.shape
+            cells = _cells(block.index, images, *grid_of(block.conv.stride, (width, height)))
+            self._fit(sample_windows(x.numpy(), block, *cells), block)
         return self.plain(x, block)
 
     def _fit(self, patches: np.ndarray, block: Block) -> None:
@@ -107,7 +96,7 @@ class _Fitting(_Running):
 
 
 class Refitter:
-    """Holds the original's outputs on some pictures, and fits any narrowing of it to them."""
+    """Holds the original's outputs on some images, and fits any narrowing of it to them."""
 
     def __init__(self, model: Model, spaces: Spaces, pixels: np.ndarray) -> None:
         self._model = model
@@ -119,7 +108,7 @@ class Refitter:
             recording.run(pixels[start : start + _BATCH])
         self._outputs = {index: np.concatenate(parts) for index, parts in recording.outputs.items()}
 
-    def _cut(self, kept: Kept) -> Model:
+    def _pruned(self, kept: Kept) -> Model:
         weights: dict[str, np.ndarray] = {}
         for block in self._model.network.live_blocks:
             filters = self._spaces.staying(block.index, kept)
@@ -131,11 +120,11 @@ class Refitter:
 
     def narrowed(self, kept: Kept) -> Model:
         """Return the model with only these channels, refitted by least squares."""
-        cut = self._cut(kept)
+        pruned = self._pruned(kept)
         targets = {index: values[:, self._spaces.staying(index, kept)] for index, values in self._outputs.items()}
-        fitting = _Fitting(cut, targets)
+        fitting = _Fitting(pruned, targets)
         fitting.run(self._pixels)
-        return replace(cut, weights=fitting.weights)
+        return replace(pruned, weights=fitting.weights)
 
 
 class _Measuring(_Running):

@@ -18,7 +18,7 @@ from yolotiny.support.machine import usable_cores
 _TIMED_RUNS = 30
 
 
-class Runner:
+class LoadedModel:
     """A model in ONNX Runtime."""
 
     def __init__(self, model: Model, threads: int | None = None) -> None:
@@ -29,7 +29,7 @@ class Runner:
         return self._session.run(None, {INPUT_NAME: inputs})
 
     def detect(self, path: Path) -> Detections:
-        """Detect in a picture, at the thresholds for AP."""
+        """Detect in an image, at the thresholds for AP."""
         return detect_with(self.heads, path, self._settings)
 
     def seconds(self) -> float:
@@ -43,5 +43,5 @@ class Runner:
 
 def best_times(models: Sequence[Model]) -> list[float]:
     """Return each model's best time in seconds. They take turns, so that a busy moment hurts all alike."""
-    runners = [Runner(model) for model in models]
+    runners = [LoadedModel(model) for model in models]
     return np.min([[runner.seconds() for runner in runners] for _ in range(_TIMED_RUNS)], 0).tolist()

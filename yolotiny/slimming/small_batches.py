@@ -1,6 +1,6 @@
-"""Convolutions for training on a few pictures at a time, as one NumPy matrix product.
+"""Convolutions for training on a few images at a time, as one NumPy matrix product.
 
-Paddle's CPU kernel multiplies picture by picture, and takes about twice as long. This keeps every window of the batch
+Paddle's CPU kernel multiplies image by image, and takes about twice as long. This keeps every window of the batch
 in memory, nine times the input for a 3x3 kernel, so it does not suit large batches.
 """
 
@@ -13,9 +13,25 @@ from numpy.lib.stride_tricks import sliding_window_view
 from yolotiny.model.blocks import Block
 from yolotiny.model.layers import Conv
 from yolotiny.model.paddle_ops import PaddleTensor
+from yolotiny.model.settings import Settings
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
 from yolotiny.training.training_ops import TrainingOperations
+
+_LARGEST_BATCH = 4
+# What a batch may hold for its backward pass: the windows of each convolution, and a few copies of each output.
+_MOST_BYTES = 800_000_000
+_COPIES = 3
+
+
+def batch_size(settings: Settings) -> int:
+    """Return how many images a training step has memory for."""
+    network = settings.network
+    values = sum(
+        network.cells(block.index, *settings.size) * (block.window_values + _COPIES * block.conv.filters)
+        for block in network.live_blocks
+    )
+    return min(max(_MOST_BYTES // (4 * values), 1), _LARGEST_BATCH)
 
 
 def _windows(x: np.ndarray, conv: Conv) -> np.ndarray:
@@ -27,10 +43,10 @@ def _windows(x: np.ndarray, conv: Conv) -> np.ndarray:
 
 def _summed_back(windows: np.ndarray, conv: Conv, shape: Shape) -> np.ndarray:
     """Add each window to the place where it was cut from an input of this shape."""
-    pictures, channels, height, width = shape
+    images, channels, height, width = shape
     rows, columns = windows.shape[-2:]
     before, after = conv.pads
-    padded = np.zeros((channels, pictures, before + height + after, before + width + after), windows.dtype)
+    padded = np.zeros((channels, images, before + height + after, before + width + after), windows.dtype)
     for down, across in np.ndindex(conv.size, conv.size):
         padded[:, :, down :: conv.stride, across :: conv.stride][:, :, :rows, :columns] += windows[:, down, across]
     return padded[:, :, before : before + height, before : before + width].swapaxes(0, 1)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from yolotiny.model.activations import Mish, Swish
 from yolotiny.slimming.channels import Kept, Spaces
-from yolotiny.slimming.ranking import Ranking
+from yolotiny.slimming.ranking import ChannelRanking
 
 # Vector units work on 8 or 16 channels at once, so other widths cost as much as the next multiple.
 _NARROW_STEP = 8
@@ -13,6 +14,7 @@ _WIDE_STEP = 16
 _WIDE = 32
 # Writing and reading back one value takes about as long as this many multiplications, which FLOPs do not show.
 _COST_OF_A_VALUE = 30
+_COST_WITH_EXPONENTIAL = 70
 # Each plan does at most this share of the work of the one before.
 _RUNG = 0.88
 
@@ -28,10 +30,10 @@ class _Work:
     def __init__(self, spaces: Spaces, size: tuple[int, int]) -> None:
         network = spaces.network
         blocks = network.live_blocks
-        self.names = sorted({space for listed in spaces.of_layer.values() for space in listed})
 
         def counts(layers: list[int]) -> np.ndarray:
-            return np.array([[spaces.of_layer[layer].count(space) for space in self.names] for layer in layers])
+            listed = ([space for space, _ in spaces.places[layer]] for layer in layers)
+            return np.array([np.bincount(one, minlength=len(spaces.widths)) for one in listed])
 
         self._inputs = counts([block.conv.sources[0] for block in blocks])
         self._outputs = counts([block.index for block in blocks])
@@ -39,17 +41,19 @@ class _Work:
         self._taps = np.array([block.conv.size**2 for block in blocks])
         self._groups = np.array([block.conv.groups for block in blocks])
         self._depthwise = np.array([block.depthwise for block in blocks])
+        is_smooth = [isinstance(block.conv.activation, Swish | Mish) for block in blocks]
+        self._value_costs = np.where(is_smooth, _COST_WITH_EXPONENTIAL, _COST_OF_A_VALUE)
 
     def __call__(self, widths: Mapping[int, int]) -> float:
-        listed = np.array([widths[space] for space in self.names])
+        listed = np.array([widths[space] for space in range(len(widths))])
         inputs = np.where(self._depthwise, 1, self._inputs @ listed / self._groups)
-        return float((self._cells * (self._outputs @ listed) * (inputs * self._taps + _COST_OF_A_VALUE)).sum())
+        return float((self._cells * (self._outputs @ listed) * (inputs * self._taps + self._value_costs)).sum())
 
 
-def ladder(spaces: Spaces, rankings: Mapping[int, Ranking], size: tuple[int, int]) -> list[Kept]:
+def ladder(spaces: Spaces, rankings: Mapping[int, ChannelRanking], size: tuple[int, int]) -> list[Kept]:
     """Return ever narrower plans. The first keeps everything."""
     work = _Work(spaces, size)
-    widths = {space: spaces.width(space) for space in work.names}
+    widths = dict(enumerate(spaces.widths))
 
     def price(space: int) -> float:
         narrower = _next_narrower(widths[space])

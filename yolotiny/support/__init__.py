@@ -1,1 +1,1 @@
-"""Files, text, pictures and optional frameworks. Nothing here knows of models."""
+"""Files, text, images and optional frameworks. Nothing here knows of models."""

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes in its own zlib symbols unless this loads first
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ _EXTRAS = {
     "ncnn": "edge",
     "nvidia": "dali",
     "paddlelite": "edge",
+    "pi_heif": "heic",
     "prometheus_client": "serve",
     "uvicorn": "serve",
     "matplotlib": "cpu",
@@ -52,16 +55,20 @@ def install_line(package: str) -> str:
 
 
 @contextmanager
-def _root_logger_kept() -> Iterator[None]:
-    """Undo what the block does to the root logger.
+def _host_settings_kept() -> Iterator[None]:
+    """Undo what the block does to the root logger and to the handling of SIGTERM.
 
-    Importing Paddle sets it to INFO and gives it a handler, which disables the user's `basicConfig`.
+    Importing Paddle sets the logger to INFO and gives it a handler, which disables the user's `basicConfig`. It also
+    takes over SIGTERM, and would end the process on the spot.
     """
     handlers = logging.root.handlers[:]
     level = logging.root.level
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)
         logging.root.handlers[:] = handlers
         logging.root.setLevel(level)
 
@@ -83,7 +90,7 @@ def require(module: str, purpose: str = "This command") -> Any:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", module=r"(paddle|nncf|openvino|ray)(\.|$)")
     try:
-        with _root_logger_kept() if first else nullcontext():
+        with _host_settings_kept() if first else nullcontext():
             return import_module(module)
     except (ImportError, OSError) as error:
         # NVIDIA's packages share one name, so that one being there says nothing.

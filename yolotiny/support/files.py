@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 Buffer = bytes | memoryview
 
 MODELS = "yolotiny.models"
-_LOCK_SECONDS = 120
+_DRAFT = ".yolotiny-draft-"
 
 
 def packaged(name: str, package: str = MODELS) -> Path:
@@ -61,18 +61,14 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def protect_inputs(target: PathLike, *inputs: PathLike | None) -> None:
-    """Refuse a target that is one of the inputs, or a folder that holds one."""
-    if not os.path.exists(target):
-        return
-    for source in inputs:
-        if source is not None and os.path.exists(source):
-            real = Path(source).resolve()
-            if any(os.path.samefile(target, place) for place in (real, *real.parents)):
-                raise YolotinyError(f"Writing {target} would overwrite the input {source}. Choose another output path.")
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return all but the folders at any depth, by their names within `folder`, with forward slashes."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it is there and can be."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -97,17 +93,21 @@ def _is_running(process_id: int) -> bool:
     return True
 
 
-def _sweep_drafts(target: Path) -> None:
-    """Remove what killed runs left beside `target`."""
-    prefix = _draft_prefix(target)
-    for draft in target.parent.glob(glob.escape(prefix) + "*"):
-        owner = re.match(r"(\d{1,9})-", draft.name.removeprefix(prefix))
+def _remove_abandoned(drafts: Iterator[Path]) -> None:
+    """Remove what killed runs left."""
+    for draft in drafts:
+        owner = re.search(rf"{_DRAFT}(\d{{1,9}})-", draft.name)
         if owner and not _is_running(int(owner[1])):
-            _remove(draft)
+            remove(draft)
+
+
+def sweep_all_drafts(folder: Path) -> None:
+    """Remove what killed runs left anywhere in a folder."""
+    _remove_abandoned(folder.rglob(f".*{_DRAFT}*"))
 
 
 def _draft_prefix(target: Path) -> str:
-    return f".{target.name[:40]}.yolotiny-draft-"
+    return f".{target.name[:40]}{_DRAFT}"
 
 
 def _sync(path: Path) -> None:
@@ -135,7 +135,7 @@ def _move_folder(draft: Path, target: Path) -> None:
         except BaseException:
             previous.rename(target)
             raise
-        _remove(previous)
+        remove(previous)
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def replacing(path: PathLike, *, folder: bool = False, sweep: bool = True) -> It
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         if sweep:
-            _sweep_drafts(target)
+            _remove_abandoned(target.parent.glob(glob.escape(_draft_prefix(target)) + "*"))
         if folder:
             draft.mkdir()
         yield draft
@@ -163,35 +163,13 @@ def replacing(path: PathLike, *, folder: bool = False, sweep: bool = True) -> It
     except OSError as error:
         raise write_error(path, error) from error
     finally:
-        _remove(draft)
-
-
-@contextmanager
-def locked(path: PathLike) -> Iterator[None]:
-    """Keep other yolotiny commands from replacing `path` during the block.
-
-    The lock file lies beside it, where commands of other users and other machines find it too.
-    """
-    from filelock import FileLock, Timeout
-
-    target = Path(os.path.realpath(path))
-    lock = FileLock(target.with_name(f".{target.name[:40]}.yolotiny-lock"), timeout=_LOCK_SECONDS)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise YolotinyError(f"{path} is being replaced by another command. Wait for it, and try again.") from None
-    try:
-        yield
-    finally:
-        # Whoever waits on the removed file notices that, and locks a new one.
-        _remove(Path(lock.lock_file))
-        lock.release()
+        remove(draft)
 
 
 def write_error(path: PathLike, error: OSError) -> YolotinyError:
     """Word a failed write."""
     return YolotinyError(
-        f"{path} could not be written: {error.strerror or error}. Nothing was replaced. "
+        f"{path} could not be written: {error.strerror or error}. Any earlier version of it is still whole. "
         "Check the free space, the file-size limit and the permissions"
         + (", and close any program that has it open." if sys.platform == "win32" else ".")
     )
@@ -203,13 +181,6 @@ def write_file(path: PathLike, content: bytes | str) -> None:
     # Sweeping lists the folder, which is too slow for each of thousands of small results.
     with replacing(path, sweep=len(data) > 1 << 22) as draft:
         draft.write_bytes(data)
-
-
-def require_empty(folder: PathLike) -> None:
-    """Refuse an output folder that holds anything."""
-    path = Path(folder)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise YolotinyError(f"{folder} already exists and is not an empty folder. Remove it, or choose another --out.")
 
 
 def portable_name(text: str) -> str:

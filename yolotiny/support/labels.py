@@ -29,11 +29,11 @@ def coco_classes(content: Any, path: PathLike = "") -> list[Any]:
     used = {float(annotation["category_id"]) for annotation in content.get("annotations", ())}
     # Roboflow's files start with the project itself, whether or not the other categories name it as their parent.
     from_roboflow = Path(path).name.lower().startswith("_annotations")
+    children = Counter(str(category["supercategory"]) for category in categories if category.get("supercategory"))
 
     def is_parent(category: Any) -> bool:
-        others = (other for other in categories if other is not category)
         is_project = from_roboflow and float(category["id"]) == 0 and len(categories) > 1
-        return is_project or any(other.get("supercategory") == category["name"] for other in others)
+        return is_project or children[str(category["name"])] > (category.get("supercategory") == category["name"])
 
     return [category for category in categories if float(category["id"]) in used or not is_parent(category)]
 

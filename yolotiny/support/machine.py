@@ -62,11 +62,6 @@ def features() -> str:
     return " ".join(sorted(cpu_flags() & known)) or platform.machine()
 
 
-def sums_int8_exactly() -> bool:
-    """Say whether this CPU sums int8 products in 32 bits. An x86 one without VNNI saturates at 16."""
-    return not is_x86() or bool(cpu_flags() & {"avx512_vnni", "avx_vnni", "amx_int8"})
-
-
 def describe() -> str:
     """Name the processor, for reports."""
     return f"{cpu_name()}, {usable_cores()} cores ({features()})"

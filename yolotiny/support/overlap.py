@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import count, islice, takewhile
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -50,3 +52,11 @@ def ordered_map(
                 yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
+    """Yield the items, while a thread already makes the next few."""
+    source = iter(items)
+    with closing(ordered_map(lambda _: list(islice(source, 1)), count(), workers=1)) as taken:
+        for one in takewhile(bool, taken):
+            yield one[0]

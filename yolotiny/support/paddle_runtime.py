@@ -34,19 +34,19 @@ def _muted() -> Iterator[None]:
 
 
 def require_gpu(paddle: Any, gpu: int) -> None:
-    """Refuse a card that this build of Paddle cannot compute on."""
+    """Refuse a GPU that this build of Paddle cannot compute on."""
     if not paddle.is_compiled_with_cuda():
         cause = "it is a CPU build"
     elif gpu >= (count := paddle.device.cuda.device_count()):
         cause = f"it sees {count} GPUs"
-    # The build for CUDA 11 counts newer cards, and then aborts on them.
+    # The build for CUDA 11 counts newer GPUs, and then aborts on them.
     elif paddle.version.cuda().startswith("11.") and paddle.device.cuda.get_device_capability(gpu)[0] >= 9:
-        cause = "its build for CUDA 11 has no code for this card"
+        cause = "its build for CUDA 11 has no code for this GPU"
     else:
         return
     raise UnavailableError(
         f"{describe_gpu(gpu)} is not usable with Paddle {paddle.__version__}: {cause}. "
-        'Predict with pip install "yolotiny[cuda]"; to train, install a Paddle build for this card.'
+        'Predict with pip install "yolotiny[cuda]"; to train, install a Paddle build for this GPU.'
     )
 
 

@@ -28,5 +28,5 @@ class StringEnum(str, Enum):
     @classmethod
     def parse_all(cls, setting: str, texts: str | Sequence[str]) -> list[Self]:
         """Return the members named by a flag that may be repeated, and may list several between commas."""
-        entries = [texts] if isinstance(texts, str) else texts
+        entries = [texts] if isinstance(texts, str) else map(str, texts)
         return [cls.parse(setting, name) for entry in entries for name in entry.split(",")]

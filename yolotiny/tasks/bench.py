@@ -1,4 +1,4 @@
-"""Time a bundle on each backend and in each kept precision."""
+"""Time a bundle on each backend and in each kept number format."""
 
 import itertools
 import subprocess
@@ -19,6 +19,8 @@ from yolotiny.errors import DamagedBundleError, YolotinyError, at_least, choose,
 from yolotiny.measuring.timing import STAGES, images_per_second, sample_images, stage_times
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import Result, Table
 from yolotiny.support.files import PathLike
 
 # The peak that getrusage reports would include the parent's.
@@ -51,7 +53,7 @@ def cold_start(engine: Engine, image: Path) -> tuple[float, float | None]:
 
 @dataclass(frozen=True)
 class Timing:
-    """One backend in one precision."""
+    """One backend in one number format, named by `precision`."""
 
     backend: str
     device: str
@@ -64,11 +66,23 @@ class Timing:
     memory_mb: float | None
 
 
-@dataclass(frozen=True)
-class Timings:
+@dataclass(frozen=True, repr=False)
+class Benchmark(Result):
+    """What `bench` measured: a row for each backend and number format, each from `runs` images."""
+
     machine: str
     runs: int
     rows: list[Timing]
+
+    def _headline(self) -> str:
+        best = max(self.rows, key=lambda row: row.images_per_second)
+        speed = f"{best.images_per_second:.0f} images/s, or {best.median_ms:.1f} ms for one"
+        return f"fastest of {len(self.rows)} is {best.backend} in {best.precision}, at {speed}, on {self.machine}"
+
+    def _table(self) -> Table:
+        table = Table.of(Timing, self.rows, without=["stages_ms"])
+        rows = [[*cells, *row.stages_ms.values()] for cells, row in zip(table.rows, self.rows, strict=True)]
+        return Table([*table.columns, *(f"{stage}_ms" for stage in STAGES)], rows)
 
 
 def _time(engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
@@ -102,16 +116,21 @@ def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: E
     return [replace(base, backend=name, precision=word) for name, word in possible or pairs[:1]]
 
 
+@checks_arguments
 def bench(
     bundle: PathLike,
-    images: PathLike | None,
-    runs: int,
-    backend: str | None,
-    device: str,
-    precision: str | None,
-    threads: int | None,
-) -> Timings:
-    """Time every backend and kept precision, or only those that are named."""
+    *,
+    images: PathLike | None = None,
+    runs: int = 100,
+    backend: str | None = None,
+    device: str | int = "cpu",
+    precision: str | None = None,
+    threads: int | None = None,
+) -> Benchmark:
+    """Time a bundle on every backend and in every number format that `optimize` kept, or only in those named.
+
+    The arguments are the flags of `yolotiny bench`.
+    """
     opened = open_bundle(bundle)
     paths = sample_images(images)
     at_least("--runs", runs, 1)
@@ -128,4 +147,4 @@ def bench(
         raise next(iter(refusals.values()))
     for choices, refusal in refusals.items():
         log.warning("Skipped %s in %s: %s", choices.backend, choices.precision, refusal)
-    return Timings(machine.describe(), runs, rows)
+    return Benchmark(machine.describe(), runs, rows)

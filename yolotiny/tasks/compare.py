@@ -9,9 +9,13 @@ from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import require_page_name, write_comparison
-from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike
 from yolotiny.support.labels import distinct_labels
+from yolotiny.support.outputs import require_place
 
 
 class ChangedFigure(TypedDict):
@@ -40,8 +44,8 @@ class ChangedImage(TypedDict):
     change: float
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Result):
     """What `compare` found. `per_class` has each class's AP50, and `images` those that changed most."""
 
     verdict: str
@@ -50,6 +54,16 @@ class Comparison:
     per_class: dict[str, ChangedFigure]
     images: list[ChangedImage]
     image_count: int
+
+    def _headline(self) -> str:
+        changes = f"AP50 changed by {self.ap50['change']:+.3f} and AP by {self.ap['change']:+.3f}"
+        return f"{self.verdict}. {changes} on {self.image_count} images"
+
+    def _table(self) -> Table:
+        by_class = {f"AP50 of {label}": figure for label, figure in self.per_class.items()}
+        figures = {"AP50": self.ap50, "AP": self.ap, **by_class}
+        rows = [(name, one["old"], one["new"], one["change"], *one["interval"]) for name, one in figures.items()]
+        return Table(("figure", "old", "new", "change", "low", "high"), rows)
 
 
 def _plain(change: Change) -> ChangedFigure:
@@ -75,9 +89,10 @@ def _misfit(old: Measured, new: Measured) -> str | None:
     return " ".join(f"{path}: {cause}" for path, cause in causes.items() if cause) or None
 
 
+@checks_arguments
 def compare(
-    old: PathLike,
-    new: PathLike,
+    old: PathLike | Predictor,
+    new: PathLike | Predictor,
     data: PathLike,
     *,
     images: PathLike | None = None,
@@ -89,12 +104,13 @@ def compare(
 ) -> Comparison:
     """Say whether `new` is better than `old`, worse, or too close to tell on this data.
 
-    Each is a bundle, an export folder or stored detections. The arguments are the flags of `yolotiny compare`.
+    Each is a bundle, a Predictor, an export folder or stored detections.
+    The arguments are the flags of `yolotiny compare`.
     """
     choices = EngineChoices(backend, device, precision)
     first, second = (open_detector(path, choices, only_for_bundles=True) for path in (old, new))
     if report is not None:
-        protect_inputs(report, data, *first.inputs, *second.inputs)
+        require_place(report, data, *first.inputs, *second.inputs)
         require_page_name(report)
     before, after = measure_both(first, second, read_validation_set(data, images, split, first, second))
     if cause := _misfit(before, after):
@@ -112,8 +128,8 @@ def compare(
         images=[
             ChangedImage(
                 image=str(samples[image].path),
-                old=_counts(before.accuracy.shipped, image),
-                new=_counts(after.accuracy.shipped, image),
+                old=_counts(before.accuracy.thresholded, image),
+                new=_counts(after.accuracy.thresholded, image),
                 change=gain,
             )
             for image, gain in changes.most_changed.items()

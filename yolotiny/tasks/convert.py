@@ -1,4 +1,4 @@
-"""Write a checkpoint in another format, with optional surgery on its keys."""
+"""Write a checkpoint in another format, and select, rename or drop keys on the way."""
 
 import math
 import os
@@ -24,13 +24,16 @@ from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
 from yolotiny.model.cfg import parse_cfg
 from yolotiny.model.cfg_writing import beyond_cfg, beyond_darknet, write_cfg
+from yolotiny.support.arguments import as_list, checks_arguments
 from yolotiny.support.arrays import payload
-from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty, write_file
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike, write_file
+from yolotiny.support.outputs import FolderKind, require_place, writing_file
 from yolotiny.support.string_enum import StringEnum
 from yolotiny.support.text import read_text
 
 
-class Written(StringEnum):
+class CheckpointFormat(StringEnum):
     """The formats that `convert` writes."""
 
     DARKNET = "darknet"
@@ -50,16 +53,16 @@ class Reason(StringEnum):
 
 
 _SUFFIXES = {
-    ".weights": Written.DARKNET,
-    ".pdparams": Written.PDPARAMS,
-    ".safetensors": Written.SAFETENSORS,
-    "": Written.FOLDER,
+    ".weights": CheckpointFormat.DARKNET,
+    ".pdparams": CheckpointFormat.PDPARAMS,
+    ".safetensors": CheckpointFormat.SAFETENSORS,
+    "": CheckpointFormat.FOLDER,
 }
 _HEAD_NAME = re.compile(r"(^|[./])(yolo_)?(heads?|output)_?\d*([./]|$)")
 
 
 @dataclass(frozen=True)
-class Surgery:
+class _KeyEdits:
     """What to do to the keys."""
 
     select: Sequence[str] = ()
@@ -68,24 +71,32 @@ class Surgery:
     backbone: bool = False
 
 
-@dataclass
-class Conversion:
+@dataclass(repr=False)
+class Conversion(Result):
     """What was written, and what happened to the keys."""
 
-    format: Written
+    format: CheckpointFormat
     written: list[str]
     tensors: int = 0
     renamed: dict[str, str] = field(default_factory=dict)
     # Each name that was left out, with the reason.
     dropped: dict[str, Reason] = field(default_factory=dict)
 
+    def _headline(self) -> str:
+        return f"wrote {self.tensors} tensors ({self.format}) to {', '.join(self.written)}"
+
+    def _table(self) -> Table:
+        rows = [(old, "renamed", new) for old, new in self.renamed.items()]
+        rows += [(name, "dropped", str(reason)) for name, reason in self.dropped.items()]
+        return Table(("name", "change", "detail"), rows)
+
 
 def _has_part(name: str, part: str) -> bool:
     return f".{part.strip('.')}." in f".{name.replace('/', '.')}."
 
 
-def _operate(found: Survey, surgery: Surgery, report: Conversion) -> dict[str, np.ndarray]:
-    """Return the arrays that the surgery keeps, under their new names, and note the rest in `report`."""
+def _edited(found: Survey, edits: _KeyEdits, report: Conversion) -> dict[str, np.ndarray]:
+    """Return the arrays that the edits keep, under their new names, and note the rest in `report`."""
     blocks = found.binding.network.head_blocks if found.binding else ()
     heads = {found.reading[name].name or name for block in blocks for name in block.shapes if name in found.reading}
     kept: dict[str, np.ndarray] = {}
@@ -96,15 +107,15 @@ def _operate(found: Survey, surgery: Surgery, report: Conversion) -> dict[str, n
         is_head = name in heads if found.binding else _HEAD_NAME.search(name)
         if role is Role.OPTIMIZER_STATE:
             report.dropped[name] = Reason.OPTIMIZER_STATE
-        elif surgery.select and not name.startswith(tuple(surgery.select)):
+        elif edits.select and not name.startswith(tuple(edits.select)):
             report.dropped[name] = Reason.NOT_SELECTED
-        elif any(_has_part(name, part) for part in surgery.drop):
+        elif any(_has_part(name, part) for part in edits.drop):
             report.dropped[name] = Reason.DROP
-        elif surgery.backbone and (is_head or is_classifier(name)):
+        elif edits.backbone and (is_head or is_classifier(name)):
             report.dropped[name] = Reason.NOT_BACKBONE
         else:
             new = name
-            for prefix in surgery.strip:
+            for prefix in edits.strip:
                 new = new[len(prefix) :].lstrip("./") if new.startswith(prefix) else new
             if not new or new in kept:
                 clash = f"would make {origins[new]} and {name} collide as {new}" if new else f"leaves {name} no name"
@@ -116,23 +127,32 @@ def _operate(found: Survey, surgery: Surgery, report: Conversion) -> dict[str, n
             f"Nothing of {found.checkpoint.path} is left: the result would be empty. Its names are like "
             f"{some((tensor.name for tensor, _ in entries), 3)}; prefixes match at the start."
         )
-    for part in surgery.drop:
+    for part in edits.drop:
         if not any(_has_part(name, part) for name in report.dropped):
             log.warning("--drop %s matched nothing: it must equal whole dot-separated parts of a name.", part)
     report.renamed = {old: new for new, old in origins.items() if old != new}
     return kept
 
 
-def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: Written, record: Mapping[str, object] | None) -> None:
-    if kind is Written.FOLDER:
-        require_empty(out)
-        if unsafe := [name for name in arrays if re.search(r"[/\\:\0]|^\.", name)]:
-            raise YolotinyError(f"{out} cannot hold a file named {some(unsafe)}. Strip that prefix, or use .pdparams.")
-    with replacing(out, folder=kind is Written.FOLDER) as draft:
-        if kind is Written.FOLDER:
+_TENSOR_FOLDER = FolderKind("a folder that `convert` made")
+
+
+def _write_named(
+    arrays: dict[str, np.ndarray],
+    out: Path,
+    kind: CheckpointFormat,
+    record: Mapping[str, object] | None,
+    overwrite: bool,
+) -> None:
+    unsafe = [name for name in arrays if re.search(r"[/\\:\0]|^\.", name)]
+    if kind is CheckpointFormat.FOLDER and unsafe:
+        raise YolotinyError(f"{out} cannot hold a file named {some(unsafe)}. Strip that prefix, or use .pdparams.")
+    writing = _TENSOR_FOLDER.writing if kind is CheckpointFormat.FOLDER else writing_file
+    with writing(out, overwrite=overwrite) as draft:
+        if kind is CheckpointFormat.FOLDER:
             for name, array in arrays.items():
                 (draft / name).write_bytes(write_record(array))
-        elif kind is Written.PDPARAMS:
+        elif kind is CheckpointFormat.PDPARAMS:
             draft.write_bytes(pickle.dumps({name: np.array(array) for name, array in arrays.items()}, protocol=4))
         else:
             draft.write_bytes(safetensors_bytes(arrays, record))
@@ -141,7 +161,7 @@ def _write_named(arrays: dict[str, np.ndarray], out: Path, kind: Written, record
             raise CheckFailedError(f"{out} did not read back as it was written, so it was not kept. Check the disk.")
 
 
-def _write_darknet(binding: Binding, out: Path, report: Conversion, images_seen: int) -> None:
+def _write_darknet(binding: Binding, out: Path, report: Conversion, images_seen: int, overwrite: bool) -> None:
     """Write a Darknet file. The format has no names, so it must end at the first layer that is missing."""
     stored = {name: tensor.name or name for name, tensor in binding.tensors.items()}
     kept = {name: array for name, array in binding.arrays.items() if stored[name] not in report.dropped}
@@ -159,12 +179,13 @@ def _write_darknet(binding: Binding, out: Path, report: Conversion, images_seen:
     report.renamed = {}
     if unknown := beyond_darknet(binding.network):
         log.warning("The cfg of %s uses %s, which yolotiny reads and Darknet does not.", out, some(unknown))
-    write_file(out, write_darknet(binding.network, kept, images_seen))
+    with writing_file(out, overwrite=overwrite) as draft:
+        draft.write_bytes(write_darknet(binding.network, kept, images_seen))
 
 
 def _needs_cfg(found: Survey, report: Conversion) -> bool:
     """Say whether the tensors alone would lose something: the network, or the anchors that a graph held."""
-    if found.binding is None or report.format is Written.DARKNET:
+    if found.binding is None or report.format is CheckpointFormat.DARKNET:
         return found.binding is not None
     whole = set(report.dropped.values()) <= {Reason.OPTIMIZER_STATE}
     has_anchors = found.binding.trace and found.binding.trace.decodes
@@ -184,42 +205,56 @@ def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
             settings.network, settings.stated(), [name for name in settings.assumed if name != "labels"]
         )
     if parse_cfg(read_text(path), str(path)).network != settings.network:
-        raise YolotinyError(f"{path} exists and describes another network. Remove it, or choose another --out.")
+        raise YolotinyError(f"{path} exists and describes another network, so it is left alone. Choose another --out.")
     return path, None
 
 
+@checks_arguments
 def convert(
-    source: PathLike, out: PathLike, surgery: Surgery, *, arch: PathLike | None = None, to: str | None = None
+    path: PathLike,
+    out: PathLike,
+    *,
+    to: str | None = None,
+    arch: PathLike | None = None,
+    select: str | Sequence[str] = (),
+    strip: str | Sequence[str] = (),
+    drop: str | Sequence[str] = (),
+    backbone: bool = False,
+    overwrite: bool = False,
 ) -> Conversion:
-    """Write a checkpoint in the format that `to` or the name of `out` asks for, and read it back."""
+    """Write a checkpoint in the format that `to` or the name of `out` asks for, without its optimizer state.
+
+    The arguments are the flags of `yolotiny convert`.
+    """
+    edits = _KeyEdits(as_list(select), as_list(strip), as_list(drop), backbone)
     target = Path(out)
     suffix = "" if str(out).endswith(os.sep) else target.suffix.lower()
-    kind = Written.parse("--to", to) if to else _SUFFIXES.get(suffix)
+    kind = CheckpointFormat.parse("--to", to) if to else _SUFFIXES.get(suffix)
     if kind is None:
         raise YolotinyError(f"{out} does not name a format. End it in {some(filter(None, _SUFFIXES))}, or add --to.")
-    found = survey(source, arch, partial=True)
+    found = survey(path, arch, partial=True)
     checkpoint = found.checkpoint
     report = Conversion(kind, [str(out)])
     checkpoint.require_sound()
-    protect_inputs(target, locate(source), checkpoint.path, arch, checkpoint.graph.path if checkpoint.graph else None)
+    require_place(target, locate(path), checkpoint.path, arch, checkpoint.graph.path if checkpoint.graph else None)
     damaged = isinstance(found.misfit, MisfitError) and found.misfit.distance == 0 and found.misfit.partly
-    if found.misfit and (kind is Written.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
+    if found.misfit and (kind is CheckpointFormat.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
         raise found.misfit
-    if found.binding and kind is Written.DARKNET and (unsaid := beyond_cfg(found.binding.network)):
+    if found.binding and kind is CheckpointFormat.DARKNET and (unsaid := beyond_cfg(found.binding.network)):
         raise YolotinyError(
             f"{checkpoint.path} has {' and '.join(unsaid)}, which Darknet does not have. "
             "Convert it to .pdparams or .safetensors, or use `yolotiny export`."
         )
-    arrays = _operate(found, surgery, report)
+    arrays = _edited(found, edits, report)
     if problems := not_finite(arrays, checkpoint.path):
         raise YolotinyError(problems[0])
     report.tensors = len(arrays)
     cfg, cfg_text = _cfg_beside(found, target) if _needs_cfg(found, report) else (target, None)
-    if found.binding and kind is Written.DARKNET:
-        _write_darknet(found.binding, target, report, checkpoint.images_seen or 0)
+    if found.binding and kind is CheckpointFormat.DARKNET:
+        _write_darknet(found.binding, target, report, checkpoint.images_seen or 0, overwrite)
     else:
         recorded = recorded_settings(checkpoint)
-        _write_named(arrays, target, kind, settings_record(recorded) if recorded else None)
+        _write_named(arrays, target, kind, settings_record(recorded) if recorded else None, overwrite)
     if cfg_text:
         write_file(cfg, cfg_text)
         report.written.append(str(cfg))

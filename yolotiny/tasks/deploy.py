@@ -3,6 +3,9 @@
 import os
 import shlex
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +13,9 @@ from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
 from yolotiny.bundle.writing import finish_bundle
 from yolotiny.errors import YolotinyError, choose
-from yolotiny.support.files import PathLike, replacing, require_empty, write_file
+from yolotiny.support.files import PathLike, files_in, write_file
 from yolotiny.support.labels import labels_text
+from yolotiny.support.outputs import FolderKind, add_files, require_writable
 from yolotiny.support.own_wheel import write_own_wheel
 from yolotiny.support.templates import render
 from yolotiny.tasks.verify import require_verified
@@ -82,7 +86,9 @@ def _github_actions(bundle: PathLike, project: Project | None, draft: Path, out:
     )
     needed = [f"{config} and the files that it names"] if config else []
     needed += [] if freezes else [f"the bundle at {where}"]
-    return f"copy {out}/.github into your repository, and commit it with {', and '.join(needed)}"
+    is_there = Path(out, ".git").exists()
+    start = f"commit {Path(out, '.github')}" if is_there else f"copy {out}/.github into your repository, and commit it"
+    return f"{start} with {', and '.join(needed)}"
 
 
 def _docker(bundle: Bundle, draft: Path, out: str) -> str:
@@ -108,23 +114,38 @@ def _ray_serve(bundle: Bundle, draft: Path, out: str) -> str:
     return f"install the wheel with [ray] on every node, then: cd {shlex.quote(out)} && serve run serve.yaml"
 
 
+@contextmanager
+def _adding_to(repository: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a draft whose files are then added to a repository, beside all that it holds."""
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as draft:
+        yield Path(draft)
+        add_files(Path(draft), repository, overwrite=overwrite)
+
+
 _WORKFLOW = "github-actions"
+_DEPLOYMENT = FolderKind("a folder that `deploy` made")
 _SERVERS = {"docker": _docker, "triton": _triton, "ray-serve": _ray_serve}
 
 
-def deploy(bundle: PathLike, target: str, out: PathLike, project: Project | None = None) -> tuple[list[str], str]:
+def deploy(
+    bundle: PathLike, target: str, out: PathLike, project: Project | None = None, *, overwrite: bool = False
+) -> tuple[list[str], str]:
     """Return the files written, and the step that comes next."""
     target = choose("--target", target, [_WORKFLOW, *_SERVERS])
     if project and target != _WORKFLOW:
         raise YolotinyError(f"--config is for --target {_WORKFLOW}, and means nothing to {target}. Leave it out.")
-    require_empty(out)
+    into_repository = target == _WORKFLOW
+    if into_repository:
+        require_writable(out, inside=True)
+    else:
+        _DEPLOYMENT.require_place(out, bundle, overwrite=overwrite)
     # A workflow that freezes makes its own bundle.
     if not (project and project.freezes) or os.path.exists(bundle):
         require_verified(bundle, "deployed")
-    with replacing(out, folder=True) as draft:
-        if target == _WORKFLOW:
+    with (_adding_to if into_repository else _DEPLOYMENT.writing)(out, overwrite=overwrite) as draft:
+        if into_repository:
             next_step = _github_actions(bundle, project, draft, str(out))
         else:
             next_step = _SERVERS[target](open_bundle(bundle), draft, str(out))
-        written = [str(out / path.relative_to(draft)) for path in sorted(draft.rglob("*")) if path.is_file()]
+        written = [str(Path(out, name)) for name in files_in(draft)]
     return written, next_step

@@ -29,9 +29,13 @@ from yolotiny.measuring.guesses import (
 )
 from yolotiny.model.settings import Settings
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.files import PathLike, protect_inputs
-from yolotiny.support.images import find_images, load_image, save_image
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike
+from yolotiny.support.image_files import find_images
+from yolotiny.support.images import load_image, save_image
+from yolotiny.support.outputs import require_place
 from yolotiny.support.progress import track
 
 _MOST_IMAGES = 256
@@ -39,12 +43,12 @@ _MOST_ROUNDS = 5
 _LEAST_GAIN = 0.02
 # What nothing here tests.
 _NEVER_TRIED = ("size", "interpolation")
-_SHEET_PICTURES = 4
+_SHEET_IMAGES = 4
 _SHEET_SIDE = 320
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Result):
     """What `diagnose` found.
 
     `suggested` holds only the settings to change, keyed and spelled as `freeze`'s flags, and `command` applies them.
@@ -55,6 +59,13 @@ class Diagnosis:
     command: str | None
     notes: list[str]
     untested: list[str]
+
+    def _headline(self) -> str:
+        return f"Run: {self.command}" if self.command else "Nothing to change"
+
+    def _table(self) -> Table:
+        rows = [(name, "change", value) for name, value in self.suggested.items()]
+        return Table(("setting", "finding", "value"), [*rows, *((name, "untested", None) for name in self.untested)])
 
 
 def _needing_labels(settings: Settings) -> list[str]:
@@ -142,23 +153,23 @@ def _command(bundle: Bundle, suggested: dict[str, str]) -> str:
 
 
 def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Path]) -> np.ndarray:
-    """Draw the same few pictures under the guess and under each likely other one, a row for each."""
+    """Draw the same few images under the guess and under each likely other one, a row for each."""
     settings = guess.settings
     masks = [other for other in other_masks(settings) if other.network.masks[0] == settings.network.masks[0]][:1]
     masks += [other for other in other_masks(settings) if other.network.masks == settings.network.masks[::-1]]
     others = [*other_formulas(settings), *common_anchors(settings), *masks, *other_inputs(settings, inferred.normalize)]
-    evaluator = GuessEvaluator(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_PICTURES)])
-    pictures = []
+    evaluator = GuessEvaluator(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_IMAGES)])
+    images = []
     for sample in evaluator.samples:
         pixels = load_image(sample.path)
         width = max(1, round(_SHEET_SIDE * pixels.shape[1] / pixels.shape[0]))
-        pictures.append(cv2.resize(pixels, (min(width, 3 * _SHEET_SIDE), _SHEET_SIDE), interpolation=cv2.INTER_AREA))
+        images.append(cv2.resize(pixels, (min(width, 3 * _SHEET_SIDE), _SHEET_SIDE), interpolation=cv2.INTER_AREA))
     start = Guess(engine.settings, guess.meaning)
     rows = []
     captions = []
     for rival in (replace(guess, settings=other) for other in (settings, *others)):
         sure = [one[one.scores > agreement_score(settings)] for one in evaluator.detections(rival)]
-        drawn = [one.plot(picture) for picture, one in zip(pictures, sure, strict=True)]
+        drawn = [one.plot(image) for image, one in zip(images, sure, strict=True)]
         rows.append(image_grid(drawn, columns=len(drawn)))
         captions.append(
             " ".join(f'--{name} "{value}"' for name, value in rival.changes_from(start).items()) or "as frozen"
@@ -166,6 +177,7 @@ def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Pa
     return image_grid(rows, captions, columns=1)
 
 
+@checks_arguments
 def diagnose(
     bundle: PathLike,
     *,
@@ -176,16 +188,16 @@ def diagnose(
 ) -> Diagnosis:
     """Test a bundle's settings. Unlabelled `images` test the normalisation; labelled `data` tests the others too.
 
-    With `sheet`, also draw a few of the pictures there under each likely setting, to be judged by eye.
+    With `sheet`, also draw a few of the images there under each likely setting, to choose from by eye.
     """
     opened = open_bundle(bundle).require_sealed()
     settings = opened.settings
     if data is None and images is None:
-        raise YolotinyError("diagnose needs pictures. Give a few with --images, or labelled ones with --data.")
+        raise YolotinyError("diagnose needs images. Give a few with --images, or labelled ones with --data.")
     samples = () if data is None else read_dataset(data, images, split).matched(settings.labels).samples
     paths = [sample.path for sample in samples] or find_images(images or "")
     if sheet is not None:
-        protect_inputs(sheet, *paths)
+        require_place(sheet, *paths)
     inferred = infer_normalization(opened.read_model(), paths)
     notes = [note.text for note in inferred.notes]
     start = Guess(settings, tuple(range(len(settings.labels))))
@@ -196,7 +208,7 @@ def diagnose(
         best = replace(start, settings=inferred.applied_to(settings))
         unclear = {"normalize": inferred.normalize, "channels": inferred.channels}
         untested = [*(name for name, value in unclear.items() if value is None), *_needing_labels(settings)]
-        notes.append("Decoding, resizing and label order need --data; --sheet shows them for you to judge.")
+        notes.append("Decoding, resizing and label order need --data; --sheet shows them for you to compare.")
     if sheet is not None:
         save_image(sheet, _sheet(engine(), best, inferred, paths))
         notes.append(f"Wrote {sheet}: freeze again with the flags of the row whose boxes fit best.")

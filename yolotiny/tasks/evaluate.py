@@ -18,9 +18,16 @@ from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.measuring.suspects import Suspect, find_suspects
 from yolotiny.model.class_names import spell_class_scores
 from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import require_page_name, write_evaluation
-from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike
 from yolotiny.support.labels import distinct_labels
+from yolotiny.support.outputs import require_place
+
+# Above this, the user most likely meant the confidence threshold.
+_HIGHEST_USUAL_CUTOFF = 0.1
 
 
 class Point(TypedDict):
@@ -60,7 +67,7 @@ class SuspectLabel(TypedDict):
     label: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Figures:
     """What `eval --json` prints. `at_threshold` and `confusion` are at the confidence threshold in use."""
 
@@ -70,6 +77,8 @@ class Figures:
     images: int
     skipped_boxes: int
     backend: str
+    # Such as fp32, and its older key. The metric of that name is in `at_threshold`.
+    number_format: str
     precision: str
     at_threshold: Point
     best_threshold: Point
@@ -80,10 +89,22 @@ class Figures:
     class_scores: list[str]
 
 
-class Evaluation(Figures):
-    """What `evaluate` found. The table is no field, so that `dataclasses.asdict` gives plain data."""
+class Evaluation(Figures, Result):
+    """What `evaluate` found. Its table has a row for each class; `outcomes` has one for each box."""
 
+    # It is no field, so that `dataclasses.asdict` gives plain data.
     outcomes: OutcomeTable
+
+    def _headline(self) -> str:
+        return f"AP {self.ap:.3f}, AP50 {self.ap50:.3f} on {self.images} images ({self.backend}, {self.number_format})"
+
+    def _table(self) -> Table:
+        rows = []
+        for label, figures in self.per_class.items():
+            point = figures["at_threshold"]
+            at_threshold = point.values() if point else [None] * 4
+            rows.append((label, figures["boxes"], figures["ap"], figures["ap50"], *at_threshold))
+        return Table(("label", "boxes", "ap", "ap50", "threshold", "precision", "recall", "f1"), rows)
 
 
 def _plain(point: OperatingPoint) -> Point:
@@ -135,7 +156,12 @@ def _check_question(threshold: float | None, for_recall: float | None, score: fl
         raise YolotinyError("--threshold and --for-recall each choose the confidence thresholds. Give only one.")
     fraction("--for-recall", for_recall or 0)
     if threshold is not None and fraction("--threshold", threshold) < score:
-        raise YolotinyError(f"--threshold {threshold:g} is below --score {score:g}, so lower that too.")
+        raise YolotinyError(f"--threshold {threshold:g} is below --ap-cutoff (--score) {score:g}, so lower that too.")
+    if score > _HIGHEST_USUAL_CUTOFF and threshold is None and for_recall is None:
+        log.warning(
+            "--score %g only leaves weaker boxes out of AP. To try it as the confidence threshold, use --threshold %g.",
+            *(score, score),
+        )
 
 
 def _with_asked_thresholds(
@@ -153,8 +179,9 @@ def _with_asked_thresholds(
     return accuracy.with_thresholds(replace(own, of_class=of_class)), chosen
 
 
+@checks_arguments
 def evaluate(
-    bundle: PathLike,
+    bundle: PathLike | Predictor,
     data: PathLike,
     *,
     images: PathLike | None = None,
@@ -172,13 +199,14 @@ def evaluate(
 ) -> Evaluation:
     """Measure AP, and precision and recall at the confidence threshold. Each figure is from 0 to 1.
 
-    `bundle` may also be an export folder or stored detections. The arguments are the flags of `yolotiny eval`.
+    `bundle` may also be a Predictor, an export folder or stored detections. `threshold` is the confidence threshold to
+    try, and `score` the cutoff below which AP counts no box. The arguments are the flags of `yolotiny eval`.
     """
     scoring = Scoring(score, nms, max_boxes)
     _check_question(threshold, for_recall, score)
     detector = open_detector(bundle, EngineChoices(backend, device, precision))
     for target in filter(None, (report, outcomes)):
-        protect_inputs(target, data, *detector.inputs)
+        require_place(target, data, *detector.inputs)
     if report is not None:
         require_page_name(report)
     if outcomes is not None and Path(outcomes).suffix.lower() != ".csv":
@@ -196,10 +224,11 @@ def evaluate(
         images=len(measured.dataset.samples),
         skipped_boxes=measured.dataset.skipped_boxes,
         backend=measured.backend,
+        number_format=measured.precision,
         precision=measured.precision,
         at_threshold=_plain(accuracy.at_threshold()),
         best_threshold=_plain(accuracy.best_threshold()),
-        confusion=Confusion(labels=[*labels, None], matrix=confusion_matrix(accuracy.shipped).tolist()),
+        confusion=Confusion(labels=[*labels, None], matrix=confusion_matrix(accuracy.thresholded).tolist()),
         ap50_interval=list(accuracy.ap50_interval()),
         suspect_labels=[_suspect_label(accuracy.for_suspects, suspect) for suspect in suspects],
         class_scores=spell_class_scores(chosen, labels),

@@ -1,4 +1,4 @@
-"""Export a bundle for a device: write it beside the target, prove it in its own runtime, then move it into place."""
+"""Export a bundle for a device: write it beside the target, check it in its own runtime, then move it into place."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.manifest import FileEntry
 from yolotiny.bundle.variants import FP32, NumberFormat
-from yolotiny.errors import UnavailableError, YolotinyError, log, some
-from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, describe_export, files_in
+from yolotiny.errors import UnavailableError, YolotinyError, log
+from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, describe_export
 from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.exporting.targets.table import TARGETS, target_named
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Runtime, Target
@@ -20,10 +19,13 @@ from yolotiny.measuring.scoring import Scores
 from yolotiny.model.partial_settings import SizeLike, parse_size
 from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import Result, Table
 from yolotiny.support.extras import installed, require_installed
-from yolotiny.support.files import PathLike, protect_inputs, replacing, require_empty
+from yolotiny.support.files import PathLike, files_in
+from yolotiny.support.outputs import FolderKind, Written
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
-from yolotiny.verifying.checks import Check, Measurement, Status, require_passed
+from yolotiny.verifying.checks import Check, Measurement, Status, checks_as_table, count_checks, require_passed
 from yolotiny.verifying.export_checks import ExportChecks
 
 _OPSETS = range(11, 22)
@@ -31,13 +33,19 @@ _USUAL_OPSET = 13
 _MAX_BATCH = 256
 
 
-@dataclass(frozen=True)
-class Exported:
+@dataclass(frozen=True, repr=False)
+class Exported(Result):
     """The target's name, the files in the folder, and the checks that they passed."""
 
     target: str
     files: list[str]
     checks: list[Check]
+
+    def _headline(self) -> str:
+        return f"{len(self.files)} files for {self.target}. Checks: {count_checks(self.checks)}"
+
+    def _table(self) -> Table:
+        return checks_as_table(self.checks)
 
 
 def _require_packages(target: Target) -> None:
@@ -77,7 +85,7 @@ def _request(
 ) -> ExportRequest:
     """Parse the choices, and refuse those that the target cannot hold."""
     kind = target.outputs[0] if outputs is None else Outputs.parse("--outputs", outputs)
-    number_format = NumberFormat.parse("--precision", precision)
+    number_format = NumberFormat.parse("The number format (--precision)", precision)
     if kind not in target.outputs:
         raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
     if number_format not in target.number_formats:
@@ -101,10 +109,12 @@ def _request(
     return ExportRequest(model.folded(), kind, number_format, batch, opset or _USUAL_OPSET)
 
 
-def _gate(bundle: Bundle, judged: ImageSet, limits: Limits) -> AccuracyGate:
+def _gate(bundle: Bundle, validation: ImageSet, limits: Limits) -> AccuracyGate:
     """The baseline is the bundle as it stands, at its own size, whatever the export changes."""
     engine = Engine(bundle, EngineChoices(device="cpu", precision=str(FP32)))
-    return AccuracyGate(Accuracy.measure(engine, judged.truth(engine)).outcomes, limits, bundle.path, judged.source)
+    return AccuracyGate(
+        Accuracy.measure(engine, validation.truth(engine)).outcomes, limits, bundle.path, validation.source
+    )
 
 
 def _attempts(target: Target, request: ExportRequest) -> list[ExportRequest]:
@@ -120,8 +130,8 @@ def _attempts(target: Target, request: ExportRequest) -> list[ExportRequest]:
     return [replace(request, symmetric=one, in_float=blocks) for one in symmetries for blocks in ((), sensitive)]
 
 
-def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, judged: ImageSet) -> Measurement:
-    found = gate.loss(scores).measurement("the bundle's", judged.judged_by("fp32"))
+def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, validation: ImageSet) -> Measurement:
+    found = gate.loss(scores).measurement("the bundle", validation.measured_by("fp32"))
     kept = f"; in float: {', '.join(request.in_float)}" if request.in_float else ""
     return replace(found, detail=found.detail + kept)
 
@@ -136,8 +146,10 @@ def _write_and_check(
     runner.check_model(gated[0].reference.samples if gated else ())
     compared = runner.compared
     if gated and compared and compared.scores:
-        gate, judged = gated
-        runner.run("accuracy", partial(_accuracy, gate, compared.scores, request, judged), vouches_for=[target.file])
+        gate, validation = gated
+        runner.run(
+            "accuracy", partial(_accuracy, gate, compared.scores, request, validation), vouches_for=[target.file]
+        )
     if compared and not runner.damaged:
         runner.write_self_test(gated[1].absolute().paths if gated else ())
         describe_export(draft, target, request, compared.port, bundle, compared.sample, compared.outputs)
@@ -149,26 +161,23 @@ def _advice(request: ExportRequest, bundle: Bundle, is_gated: bool) -> str:
     if not is_gated:
         return "Try another target, and please report this."
     cures = ["another --size"] if request.model.settings.size != bundle.settings.size else []
-    cures += ["a higher --precision"] if request.number_format is not NumberFormat.FP32 else []
+    cures += ["a wider --number-format"] if request.number_format is not NumberFormat.FP32 else []
     return f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
 
 
-def _require_replaceable(out: Path) -> None:
-    """Refuse any folder but an empty one, or an earlier export that holds nothing of the user's."""
-    if not is_export(out):
-        require_empty(out)
-        return
-    own = open_export(out).files
-
-    def is_ours(name: str, path: Path) -> bool:
-        if name == EXPORT_RECORD or name.startswith("__pycache__/"):
-            return True
-        return name in own and path.is_file() and own[name] == FileEntry.of(path)
-
-    if theirs := [name for name, path in files_in(out).items() if not is_ours(name, path)]:
-        raise YolotinyError(f"{out} holds {some(theirs)}, added or changed since its export. Choose another --out.")
+def _written(folder: Path) -> Written | None:
+    """Return the files of the export in a folder, with what running it has left there."""
+    if not is_export(folder):
+        return None
+    left_by_python = (name for name in files_in(folder) if name.startswith("__pycache__/"))
+    hashes = {name: entry.sha256 for name, entry in open_export(folder).files.items()}
+    return {**dict.fromkeys((EXPORT_RECORD, *left_by_python)), **hashes}
 
 
+_EXPORT_FOLDER = FolderKind("an export", _written)
+
+
+@checks_arguments
 def export_model(
     bundle: PathLike,
     to: str,
@@ -185,9 +194,11 @@ def export_model(
     max_drop: float = 0.01,
     max_ap_drop: float | None = None,
     runner: str | Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Exported:
-    """Write a proven export folder at `out`, or raise YolotinyError and leave `out` as it was.
+    """Write a verified export folder at `out`, for the runtime that `to` names.
 
+    If a check fails, it raises YolotinyError and leaves `out` as it was.
     The arguments are the flags of `yolotiny export`.
     """
     target = target_named(to)
@@ -198,25 +209,24 @@ def export_model(
     request = _request(target, _at_usable_size(target, model), batch, opset, outputs, precision)
     request = replace(request, runners=_runners(target, runner))
     _require_packages(target)
-    protect_inputs(out, opened.path, images, data, Path.cwd())
-    _require_replaceable(Path(out))
+    _EXPORT_FOLDER.require_place(out, opened.path, images, data, Path.cwd(), overwrite=overwrite)
     gated = None
     is_calibrated = request.number_format is NumberFormat.INT8
     if is_calibrated or images or data:
         fewest = FEWEST_IMAGES if is_calibrated else 1
-        judged = ImageSet.read(model.settings.labels, data, images, split, f"An export in {precision}", fewest)
+        validation = ImageSet.read(model.settings.labels, data, images, split, f"An export in {precision}", fewest)
         if is_calibrated:
-            calibration, judged = map(judged.part, divide(len(judged.samples)))
+            calibration, validation = map(validation.part, divide(len(validation.samples)))
             request = replace(request, calibration=calibration.paths)
-        gated = _gate(opened, judged.at_most().absolute(), limits), judged.at_most()
-    with replacing(out, folder=True) as draft:
+        gated = _gate(opened, validation.at_most().absolute(), limits), validation.at_most()
+    with _EXPORT_FOLDER.writing(out, overwrite=overwrite) as draft:
         for attempt in _attempts(target, request):
             checks = _write_and_check(draft, target, attempt, gated, opened)
             if all(check.status is not Status.FAIL for check in checks):
                 break
         checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
         advice = _advice(request, opened, is_gated=gated is not None)
-        require_passed(checks, f"The export failed its proof, so {out} was left as it was.", advice)
+        require_passed(checks, f"The export failed its checks, so {out} was left as it was.", advice)
         files = list(files_in(draft))
     if gated:
         log.info("%s holds a few images from %s, for the self-test.", Path(out, CHECK_FOLDER), gated[1].source)

@@ -1,4 +1,4 @@
-"""A picture of what the network sees: its input, one layer's channels, and each head's confidence."""
+"""An image of what the network sees: its input, one layer's channels, and each head's confidence."""
 
 import cv2
 import numpy as np

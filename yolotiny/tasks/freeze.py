@@ -1,17 +1,17 @@
-"""Freeze: write every file beside the target, prove each, and only then move the bundle into place."""
+"""Freeze: write every file beside the target, check each, and only then move the bundle into place."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.manifest import Manifest, Soundness, SourceCheckpoint, manifest_to_plain
+from yolotiny.bundle.manifest import Manifest, Soundness, SourceCheckpoint, manifest_from_plain, manifest_to_plain
 from yolotiny.bundle.names import REFERENCE
 from yolotiny.bundle.reference import make_reference, write_reference
-from yolotiny.bundle.writing import finish_bundle, replacing_bundle
+from yolotiny.bundle.writing import BUNDLE_FOLDER, finish_bundle, replacing_bundle
 from yolotiny.errors import YolotinyError, choose, log
 from yolotiny.exporting.model_formats import (
     MODEL_FORMATS,
@@ -22,6 +22,7 @@ from yolotiny.exporting.model_formats import (
     PIR,
     ModelFormat,
 )
+from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choosing import Choices
@@ -30,23 +31,31 @@ from yolotiny.importing.normalization import Inference, infer_normalization
 from yolotiny.model.class_names import ClassScoresLike
 from yolotiny.model.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
 from yolotiny.model.settings import Model, Origin
+from yolotiny.support.arguments import checks_arguments
+from yolotiny.support.display import Result, Table
 from yolotiny.support.extras import require_installed
-from yolotiny.support.files import PathLike, protect_inputs
-from yolotiny.support.images import find_images
+from yolotiny.support.files import PathLike
+from yolotiny.support.image_files import find_images
 from yolotiny.verifying.audit.auditing import audit_check, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
-from yolotiny.verifying.checks import Check, require_passed, run_check
+from yolotiny.verifying.checks import Check, checks_as_table, count_checks, require_passed, run_check
 from yolotiny.verifying.sources.checking import check_source
 
 _PADDLE_FORMATS = {"pdmodel": PADDLE, "pir": PIR}
 
 
-@dataclass(frozen=True)
-class Frozen:
-    """A new bundle's manifest, and the checks that it passed."""
+class Frozen(Result, dict[str, Any]):
+    """A new bundle's manifest, as a dict. `checks` lists what was checked, and what had to be skipped."""
 
-    manifest: Manifest
-    checks: list[Check]
+    def __init__(self, manifest: Mapping[str, Any], checks: list[Check]) -> None:
+        super().__init__(manifest)
+        self.checks = checks
+
+    def _headline(self) -> str:
+        return f"{', '.join(sorted(self['files']))}. Checks: {count_checks(self.checks)}"
+
+    def _table(self) -> Table:
+        return checks_as_table(self.checks)
 
 
 def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format: str) -> list[ModelFormat]:
@@ -64,7 +73,7 @@ def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format:
 
 
 def _with_inferred_input(model: Model, found: Inference) -> Model:
-    """Let the pictures settle the normalisation and the channel order, unless the user gave them."""
+    """Let the images settle the normalisation and the channel order, unless the user gave them."""
     settings = model.settings
     for note in found.notes:
         (log.info if note.clear else log.warning)("%s", note.text)
@@ -80,11 +89,19 @@ def _with_inferred_input(model: Model, found: Inference) -> Model:
     return replace(model, settings=settings)
 
 
-def write_bundle(model: Model, manifest: Manifest, formats: Sequence[ModelFormat], out: PathLike) -> Frozen:
-    """Write a model's files, prove them, and put them at `out`."""
+def _pruned_bundle(checkpoint: Checkpoint) -> Manifest | None:
+    """Return a checkpoint's manifest, if it is a bundle that `slim` made."""
+    recorded = checkpoint.recorded or {}
+    return manifest_from_plain(recorded) if recorded.get("slimmed") else None
+
+
+def write_bundle(
+    model: Model, manifest: Manifest, formats: Sequence[ModelFormat], out: PathLike, *, overwrite: bool = False
+) -> Frozen:
+    """Write a model's files, check them, and put them at `out`."""
     if ONNX_END_TO_END in formats:
-        require_installed("onnxruntime", "Proving the end-to-end model")
-    with replacing_bundle(out) as draft:
+        require_installed("onnxruntime", "Checking the end-to-end model")
+    with replacing_bundle(out, overwrite=overwrite) as draft:
         reference = make_reference(model)
         if not all(np.isfinite(head).all() for head in (*reference.main.heads, *reference.second.heads)):
             source = manifest.source.name if manifest.source else "The model"
@@ -102,8 +119,8 @@ def write_bundle(model: Model, manifest: Manifest, formats: Sequence[ModelFormat
             replace(check, detail=check.detail.replace(str(draft), str(out))) for check in check_new_bundle(bundle)
         ]
         advice = "Check the free space and any file-size limit; if they are fine, try --onnx-only."
-        require_passed(checks, f"The new bundle failed its proof, so {out} was left as it was.", advice)
-    return Frozen(bundle.manifest, checks)
+        require_passed(checks, f"The new bundle failed its checks, so {out} was left as it was.", advice)
+    return Frozen(manifest_to_plain(bundle.manifest), checks)
 
 
 def freeze_checkpoint(
@@ -113,17 +130,23 @@ def freeze_checkpoint(
     formats: Sequence[ModelFormat],
     images: PathLike | None = None,
     accept_suspect: bool = False,
+    overwrite: bool = False,
 ) -> Frozen:
-    """Load a checkpoint, audit it, prove that its graph was read right, and write its bundle."""
+    """Load a checkpoint, audit it, check that its graph was read right, and write its bundle."""
     imported = load_model(weights, choices)
     checkpoint = imported.checkpoint
-    protect_inputs(out, locate(weights), choices.arch)
+    BUNDLE_FOLDER.require_place(out, locate(weights), choices.arch, overwrite=overwrite)
     for note in checkpoint.notes:
         log.info("%s", note)
     paths = find_images(images) if images else []
     inferred = infer_normalization(imported.model, paths) if paths else None
     model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
-    audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
+    pruned = _pruned_bundle(checkpoint)
+    if pruned and pruned.audit:
+        # Pruning has measured the batch norms anew, so they say nothing of the weights, for good or ill.
+        audit = pruned.audit
+    else:
+        audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
     if audit.result is Soundness.SUSPECT and not accept_suspect:
         raise YolotinyError(
             f"{checkpoint.path} holds suspect weights. {audit.detail} "
@@ -136,10 +159,12 @@ def freeze_checkpoint(
         checks.append(run_check("source graph", partial(check_source, replace(imported, model=model), trace, paths)))
         require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
     source = SourceCheckpoint(Path(checkpoint.path).resolve().name, checkpoint.format.value, checkpoint.images_seen)
-    frozen = write_bundle(model, replace(Manifest.of(model, source), audit=audit), formats, out)
-    return replace(frozen, checks=checks + frozen.checks)
+    manifest = replace(Manifest.of(model, source), audit=audit, slimmed=pruned.slimmed if pruned else None)
+    frozen = write_bundle(model, manifest, formats, out, overwrite=overwrite)
+    return Frozen(frozen, checks + frozen.checks)
 
 
+@checks_arguments
 def freeze(
     weights: PathLike,
     out: PathLike = "bundle",
@@ -167,29 +192,30 @@ def freeze(
     padding: int | None = None,
     multilabel: bool | None = None,
     class_score: ClassScoresLike | None = None,
-) -> dict[str, Any]:
-    """Make a proven bundle at `out` and return its manifest, or raise YolotinyError and leave `out` as it was.
+    overwrite: bool = False,
+) -> Frozen:
+    """Make a verified bundle at `out` from a checkpoint, or raise YolotinyError and leave `out` as it was.
 
     The arguments are the flags of `yolotiny freeze`.
     """
     choices = Choices(
-        arch,
-        labels,
-        size,
-        anchors,
-        masks,
-        normalize,
-        channels,
-        resize,
-        score,
-        nms,
-        interpolation,
-        mean,
-        std,
-        formula,
-        padding,
-        multilabel,
-        class_score,
+        arch=arch,
+        labels=labels,
+        size=size,
+        anchors=anchors,
+        masks=masks,
+        normalize=normalize,
+        channels=channels,
+        resize=resize,
+        score=score,
+        nms=nms,
+        interpolation=interpolation,
+        mean=mean,
+        std=std,
+        formula=formula,
+        padding=padding,
+        multilabel=multilabel,
+        class_score=class_score,
     )
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
-    return manifest_to_plain(freeze_checkpoint(weights, out, choices, formats, images, accept_suspect).manifest)
+    return freeze_checkpoint(weights, out, choices, formats, images, accept_suspect, overwrite)

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from yolotiny.bundle.names import MANIFEST, RUN_RECORD
 from yolotiny.bundle.versions import recorded_settings
-from yolotiny.errors import YolotinyError
+from yolotiny.errors import YolotinyError, gist
 from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Tensor
 from yolotiny.formats.kinds import Kind, kind_of, locate
 from yolotiny.importing.binding import Binding
@@ -16,8 +16,11 @@ from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
 from yolotiny.model.heads.anchors import Anchors
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.arrays import Shape, payload
-from yolotiny.support.files import PathLike, protect_inputs
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike
+from yolotiny.support.outputs import require_place
 
 if TYPE_CHECKING:
     from yolotiny.formats.onnx_graphs import OnnxSummary
@@ -70,8 +73,8 @@ class Totals:
     stored_bytes: int
 
 
-@dataclass(frozen=True)
-class Listing:
+@dataclass(frozen=True, repr=False)
+class Inspection(Result):
     """All that `inspect` says about a checkpoint."""
 
     path: str
@@ -85,6 +88,15 @@ class Listing:
     # What an ONNX model from another tool says about itself, whether or not it can be frozen.
     onnx: "OnnxSummary | None"
 
+    def _headline(self) -> str:
+        network = self.architecture
+        fit = f"fits {network.name} with {network.classes} classes" if network else "fits no known network"
+        health = f"{len(self.problems)} problems, first: {gist(self.problems[0])}" if self.problems else "no problems"
+        return f"{self.path} ({self.format}) has {self.totals.tensors:,} tensors and {fit}; {health}"
+
+    def _table(self) -> Table:
+        return Table.of(TensorRow, self.tensors, without=["values"])
+
     def to_json(self) -> dict[str, Any]:
         """Return plain data, in which a tensor has `values` only if they were asked for."""
         rows = [
@@ -95,22 +107,32 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedTensor:
     name: str
     detail: str
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class CheckpointDiff(Result):
     """How two checkpoints differ."""
 
     same: int
-    changed: list[Change]
+    changed: list[ChangedTensor]
     only_in_first: list[str]
     only_in_second: list[str]
     problems: list[str]
 
+    def _headline(self) -> str:
+        return f"{self.same} tensors are identical; {len(self._table().rows)} differ"
+
+    def _table(self) -> Table:
+        rows = [(change.name, change.detail) for change in self.changed]
+        rows += [(name, "only in the first") for name in self.only_in_first]
+        rows += [(name, "only in the second") for name in self.only_in_second]
+        return Table(("name", "difference"), sorted(rows))
+
     def to_json(self) -> dict[str, Any]:
+        """Return what `inspect --diff --json` prints."""
         return asdict(self)
 
 
@@ -159,7 +181,7 @@ def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:
     return isinstance(misfit, MisfitError) and len(misfit.partly) > max(2 * misfit.distance, 12)
 
 
-def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: bool = False) -> Listing:
+def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: bool = False) -> Inspection:
     """List any checkpoint's tensors, the network that it fits, and its problems."""
     found = survey(path, arch)
     checkpoint = found.checkpoint
@@ -177,7 +199,7 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
         problems += not_finite(used, checkpoint.path)
     recorded = recorded_settings(checkpoint) if found.binding else None
     tensors = [tensor for tensor, _ in entries]
-    return Listing(
+    return Inspection(
         path=checkpoint.path,
         format=checkpoint.format,
         architecture=_architecture(found.binding, checkpoint) if found.binding else None,
@@ -198,12 +220,10 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
 def protect_checkpoints(target: PathLike, *sources: PathLike | None) -> None:
     """Refuse to write a report over any part of a model, whether or not that file was named."""
     for path in (locate(source) for source in sources if source is not None):
-        protect_inputs(
-            target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None
-        )
+        require_place(target, path, path / MANIFEST, path / RUN_RECORD, path.with_suffix(".cfg") if path.name else None)
     if kind_of(Path(target)) not in (Kind.ABSENT, Kind.UNKNOWN, Kind.EMPTY, Kind.STUB):
         raise YolotinyError(
-            f"{target} is a model file or a picture, which a report must not overwrite. Choose another path."
+            f"{target} is a model file or an image, which a report must not overwrite. Choose another path."
         )
 
 
@@ -217,7 +237,7 @@ def _difference(first: Tensor, second: Tensor) -> str | None:
     return f"{np.count_nonzero(gaps):,} of {gaps.size:,} values differ, by up to {gaps.max():.3g}"
 
 
-def compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | None = None) -> Comparison:
+def _compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | None = None) -> CheckpointDiff:
     """Compare two checkpoints: by their places in the network if both fit one, or else by their own names."""
     surveys = [survey(path, arch) for path in (first, second)]
     if all(one.binding for one in surveys):
@@ -225,13 +245,35 @@ def compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | None
     else:
         ours, theirs = ({str(tensor.name): tensor for tensor, _ in one.entries()} for one in surveys)
     shared = sorted(ours.keys() & theirs.keys())
-    changed = [Change(name, detail) for name in shared if (detail := _difference(ours[name], theirs[name]))]
+    changed = [ChangedTensor(name, detail) for name in shared if (detail := _difference(ours[name], theirs[name]))]
     problems = [problem for one in surveys for problem in one.checkpoint.problems]
     problems += [str(one.misfit) for one in surveys if one.misfit and one.checkpoint.darknet]
-    return Comparison(
+    return CheckpointDiff(
         same=len(shared) - len(changed),
         changed=changed,
         only_in_first=sorted(ours.keys() - theirs.keys()),
         only_in_second=sorted(theirs.keys() - ours.keys()),
         problems=problems,
     )
+
+
+@overload
+def inspect(path: PathLike, *, arch: PathLike | None = None, values: bool = False, diff: None = None) -> Inspection: ...
+
+
+@overload
+def inspect(
+    path: PathLike, *, arch: PathLike | None = None, values: bool = False, diff: PathLike
+) -> CheckpointDiff: ...
+
+
+@checks_arguments
+def inspect(
+    path: PathLike, *, arch: PathLike | None = None, values: bool = False, diff: PathLike | None = None
+) -> Inspection | CheckpointDiff:
+    """List a checkpoint's tensors and the network that it fits, or with `diff` how another checkpoint differs.
+
+    A damaged checkpoint is listed as far as it goes, and `problems` says what is wrong with it.
+    The arguments are the flags of `yolotiny inspect`.
+    """
+    return list_checkpoint(path, arch, values=values) if diff is None else _compare_checkpoints(path, diff, arch)

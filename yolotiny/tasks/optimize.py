@@ -1,15 +1,16 @@
-"""Try faster ways to run a bundle, and keep those that stay accurate."""
+"""Quantization: try faster ways to run a bundle, and keep those that stay accurate."""
 
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from yolotiny.backends.selection import reference_error
-from yolotiny.bundle.bundle import open_bundle
+from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import INT8_MODEL
 from yolotiny.bundle.variants import FP32, NumberFormat, Precision, Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
@@ -19,10 +20,16 @@ from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.arrays import evenly_spaced
+from yolotiny.support.display import Result, Table
 from yolotiny.support.files import PathLike
 from yolotiny.support.images import load_with_size
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.support.outputs import locked
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, Loss
+
+if TYPE_CHECKING:
+    import onnx
 
 _MOST_TIMED = 48
 _FEWEST_RUNS = 12
@@ -35,7 +42,10 @@ _FINAL_ROUNDS = 15
 
 @dataclass(frozen=True)
 class PrecisionResult:
-    """One precision. `drop` is the AP50 lost against fp32. The figures are None if it could not be tried."""
+    """One number format, named by `precision`. `drop` is the AP50 lost against fp32.
+
+    The figures are None if it could not be tried.
+    """
 
     precision: str
     backend: str
@@ -44,6 +54,18 @@ class PrecisionResult:
     drop: float | None
     images_per_second: float | None
     detail: str
+
+
+class Optimization(Result, list[PrecisionResult]):
+    """What `optimize` tried: a list with a row for each number format and its shortcuts."""
+
+    def _headline(self) -> str:
+        kept = sorted((row for row in self if row.kept), key=lambda row: -(row.images_per_second or 0))
+        speeds = (f"{row.precision} ({row.images_per_second:.0f} images/s)" for row in kept)
+        return f"kept {some(speeds, 3)}"
+
+    def _table(self) -> Table:
+        return Table.of(PrecisionResult, self)
 
 
 class _PrecisionRuns:
@@ -74,10 +96,10 @@ class _PrecisionRuns:
 
     @cached_property
     def _can_reduce(self) -> bool:
-        """Say whether most of the pictures are JPEGs that can be reduced. Others would show nothing about its cost."""
+        """Say whether most of the images are JPEGs that can be reduced. Others would show nothing about its cost."""
         needed = self.bundle.settings.preprocessing.scaled_size
-        pictures = (load_with_size(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
-        is_reduced = (one.pixels.shape[1] < one.width for one in pictures)
+        images = (load_with_size(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
+        is_reduced = (one.pixels.shape[1] < one.width for one in images)
         return not self.plan.device.is_gpu and bool(np.mean(list(is_reduced)) > 0.5)
 
     def measure(self, number_format: NumberFormat) -> list[Precision]:
@@ -93,22 +115,35 @@ class _PrecisionRuns:
             self._measure_one(tried[-1])
         return tried
 
-    def measure_int8(self, calibration: Sequence[Path]) -> None:
-        """Try 7-bit weights, which are right on every CPU. Only where those fail and this CPU allows, try 8."""
-        from yolotiny.exporting import onnx_writer, quantization
+    def _measure_int8_model(self, quantized: "onnx.ModelProto") -> list[Loss]:
+        """Make this the bundle's int8 model, and return its loss alone and with each shortcut that fp32 bears."""
+        from yolotiny.exporting.onnx_writer import save_onnx
 
-        model = self.bundle.read_model()
-        log.info("Calibrating int8 on %d images.", len(calibration))
-        for full_range in (False, True) if machine.sums_int8_exactly() else (False,):
-            quantized = quantization.quantize(model, calibration, full_range=full_range)
-            onnx_writer.save_onnx(quantized, self.bundle.locate(INT8_MODEL), model.settings)
-            self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
-            # What was measured on the 7-bit file says nothing of this one.
-            self.engines = {
-                one: engine for one, engine in self.engines.items() if one.number_format is not NumberFormat.INT8
-            }
-            if any(map(self.is_kept, self.measure(NumberFormat.INT8))):
+        save_onnx(quantized, self.bundle.locate(INT8_MODEL), self.bundle.settings)
+        self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
+        # What was measured on an earlier file says nothing of this one.
+        self.engines = {
+            one: engine for one, engine in self.engines.items() if one.number_format is not NumberFormat.INT8
+        }
+        hopeful = {(one.trim, one.reduced) for one in self.engines if self.is_kept(one)}
+        return [self.losses[one] for one in self.measure(NumberFormat.INT8) if (one.trim, one.reduced) in hopeful]
+
+    def measure_int8(self, calibration: Sequence[Path]) -> None:
+        """Leave ever more in float until int8 passes with every shortcut. Failing that, take the attempt with most."""
+        from yolotiny.exporting.int8.attempts import int8_attempts
+
+        tried: list[tuple[int, onnx.ModelProto]] = []
+        for quantized in int8_attempts(self.bundle.read_model(), calibration):
+            losses = self._measure_int8_model(quantized)
+            # The first step towards float costs little time, so a narrow pass is reason enough to take it.
+            has_margin = bool(tried) or all(loss.ap50 <= self.gate.limits.ap50 / 2 for loss in losses)
+            if has_margin and all(loss.passed for loss in losses):
                 return
+            log.info("In int8, %s.", some(losses[-1].excesses) or f"AP50 changed by {-losses[-1].ap50:+.4f}")
+            tried.append((sum(loss.passed for loss in losses), quantized))
+        passes, best = max(tried, key=lambda attempt: attempt[0])
+        if passes and best is not tried[-1][1]:
+            self._measure_int8_model(best)
 
     def try_lower_precisions(self, calibration: Sequence[Path]) -> None:
         lower = [NumberFormat.BF16, NumberFormat.FP16, NumberFormat.INT8]
@@ -140,7 +175,7 @@ class _PrecisionRuns:
         # The machine's pace may have changed meanwhile, so the others move with the leader.
         return {precision: speed * final[leader] / speeds[leader] for precision, speed in speeds.items()} | final
 
-    def timed(self, judged_by: str) -> list[Variant]:
+    def timed(self, measured_by: str) -> list[Variant]:
         speeds = self._speeds()
         return [
             Variant(
@@ -151,7 +186,7 @@ class _PrecisionRuns:
                 ap50=self.losses[precision].after.ap50,
                 drop=self.losses[precision].ap50,
                 reference_error=reference_error(engine.bundle, engine.backends[0]),
-                judged_by=judged_by,
+                judged_by=measured_by,
                 cpu_features=machine.features(),
             )
             for precision, engine in self.engines.items()
@@ -162,9 +197,9 @@ def _has_int8(variants: Sequence[Variant]) -> bool:
     return any(variant.precision.number_format is NumberFormat.INT8 for variant in variants)
 
 
-def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _PrecisionRuns) -> list[PrecisionResult]:
+def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _PrecisionRuns) -> Optimization:
     verdicts = {variant.precision: "; `auto` uses this" if variant.chosen else "" for variant in kept}
-    rows = []
+    rows = Optimization()
     for variant in measured:
         excesses = trials.losses[variant.precision].excesses
         verdict = verdicts.get(variant.precision, f"; loses too much: {some(excesses)}")
@@ -184,6 +219,7 @@ def _report(measured: Sequence[Variant], kept: Sequence[Variant], trials: _Preci
     return rows
 
 
+@checks_arguments
 def optimize(
     bundle: PathLike,
     *,
@@ -194,29 +230,39 @@ def optimize(
     backend: str = "auto",
     device: str | int = "cpu",
     max_ap_drop: float | None = None,
-) -> list[PrecisionResult]:
-    """Try each precision, also with trimmed padding and reduced decoding. Keep those that pass the accuracy gate.
+) -> Optimization:
+    """Quantize a bundle, and keep in it the number formats that pass the accuracy gate.
 
-    With `images` and no `data`, accuracy is agreement with fp32.
+    Each is also tried with trimmed padding and reduced decoding. With `images` and no `data`, accuracy is agreement
+    with fp32. The arguments are the flags of `yolotiny optimize`.
     """
     limits = Limits.of(max_drop, max_ap_drop)
-    original = open_bundle(bundle).require_sealed()
-    if original.lone:
+    if open_bundle(bundle).require_sealed().lone:
         raise YolotinyError(f"{bundle} is a lone ONNX file, with no place for the results. Give its bundle folder.")
-    pictures = ImageSet.read(original.settings.labels, data, images, split, "optimize")
-    calibration, judged = map(pictures.part, divide(len(pictures.samples)))
-    with replacing_bundle(original.path, original) as draft:
+    with locked(bundle):
+        # Another command may have replaced the bundle while this one waited.
+        original = open_bundle(bundle).require_sealed()
+        given = ImageSet.read(original.settings.labels, data, images, split, "optimize")
+        return _optimize(original, given, limits, EngineChoices(backend, device, str(FP32)))
+
+
+def _optimize(original: Bundle, given: ImageSet, limits: Limits, choices: EngineChoices) -> Optimization:
+    calibration, validation = map(given.part, divide(len(given.samples)))
+    for name in original.manifest.files.keys() - {INT8_MODEL}:
+        original.checked(name)
+    # A damaged int8 model is what this makes anew.
+    with replacing_bundle(original.path, original, overwrite=True) as draft:
         for name in original.manifest.files.keys() - {INT8_MODEL}:
             shutil.copyfile(original.checked(name), draft / name)
         copy = finish_bundle(draft, replace(original.manifest, variants=()))
-        base = Engine(copy, EngineChoices(backend, device, str(FP32)))
-        trials = _PrecisionRuns(base, judged, limits, bundle)
+        base = Engine(copy, choices)
+        trials = _PrecisionRuns(base, validation, limits, original.path)
         trials.measure(NumberFormat.FP32)
         trials.try_lower_precisions(calibration.paths)
-        measured = trials.timed(judged.judged_by("fp32"))
+        measured = trials.timed(validation.measured_by("fp32"))
         earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device.kind]
         kept = with_choice([variant for variant in measured if trials.is_kept(variant.precision)], earlier)
-        # What was judged on the other kind of device still holds.
+        # What was validated on the other kind of device still holds.
         others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device.kind]
         if _has_int8(others):
             shutil.copyfile(original.checked(INT8_MODEL), draft / INT8_MODEL)

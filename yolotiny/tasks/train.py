@@ -1,45 +1,98 @@
 """Train a detector, or pretrain its backbone."""
 
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from yolotiny.bundle.names import RUN_RECORD
 from yolotiny.errors import YolotinyError, at_least, log
 from yolotiny.grids import image_grid
-from yolotiny.support.files import PathLike, protect_inputs, require_empty
+from yolotiny.model.partial_settings import (
+    AnchorsLike,
+    MasksLike,
+    NumbersLike,
+    SizeLike,
+    parse_anchors,
+    parse_masks,
+    parse_size,
+    spell_anchors,
+    spell_masks,
+)
+from yolotiny.support.arguments import as_list, checks_arguments
+from yolotiny.support.display import Result, Table
+from yolotiny.support.files import PathLike
 from yolotiny.support.images import save_image
+from yolotiny.support.labels import spell_labels
 from yolotiny.support.machine import usable_cores
-from yolotiny.training.classification import Classification
-from yolotiny.training.detection import Detection
+from yolotiny.support.outputs import locked, not_ours, require_place, require_writable
+from yolotiny.training.classification import ClassificationTask
+from yolotiny.training.detection import DetectionTask
 from yolotiny.training.loading import Sharding
 from yolotiny.training.loop import Learner, run_epochs
-from yolotiny.training.options import Options, TaskKind
-from yolotiny.training.run_folder import Progress, RunFolder, anchored, resumed_options
+from yolotiny.training.options import LastBatch, Mode, Options, TaskKind
+from yolotiny.training.run_folder import HISTORY_CHART, Progress, RunFolder, anchored, resumed_options
 from yolotiny.training.session import Session
-from yolotiny.training.task import Task
+from yolotiny.training.task import TrainingTask
 
 
-def make_task(options: Options) -> Task:
+@dataclass(frozen=True, repr=False)
+class TrainingRun(Result):
+    """A finished run. `path` is its folder, and `history` has the figures of each epoch.
+
+    Of several processes, only the first has a history.
+    """
+
+    path: Path
+    history: list[dict[str, float]]
+
+    def _headline(self) -> str:
+        last = self.history[-1] if self.history else {}
+        figures = (f"{name} {last[name]:.3g}" for name in ("loss", "ap", "ap50") if name in last)
+        return ", ".join([f"{self.path} after {len(self.history)} epochs", *figures])
+
+    def _table(self) -> Table:
+        return Table(list(self.history[0]) if self.history else [], [list(row.values()) for row in self.history])
+
+    def _jpeg_or_png(self) -> bytes | None:
+        chart = self.path / HISTORY_CHART
+        return chart.read_bytes() if chart.is_file() else None
+
+
+def make_task(options: Options) -> TrainingTask:
     """Read the data and the starting weights."""
     if options.data is None:
         raise YolotinyError("There is nothing to train on. Give --data, or --resume with the --out of an earlier run.")
-    return Detection(options) if options.task is TaskKind.DETECT else Classification(options)
+    return DetectionTask(options) if options.task is TaskKind.DETECT else ClassificationTask(options)
 
 
-def train(
+def run_training(
     options: Options, out: PathLike, *, resume: bool = False, device: str = "auto", workers: int | None = None
-) -> Learner:
-    """Start a run in `out`, or go on with the one there."""
+) -> tuple[TrainingRun, Learner]:
+    """Start a run in `out`, or go on with the one there. Return it, and this process's weights and optimizer."""
     session = Session(device)
-    folder = Path(out)
+    require_writable(out, inside=True)
+    # Only the first of several ranks writes.
+    with locked(Path(out, RUN_RECORD)) if session.rank == 0 else nullcontext():
+        return _train(session, options, Path(out), resume, workers)
+
+
+def _train(
+    session: Session, options: Options, out: Path, resume: bool, workers: int | None
+) -> tuple[TrainingRun, Learner]:
     options = anchored(options)
-    if resume and (folder / RUN_RECORD).exists():
-        options = resumed_options(folder, options)
+    if resume and (out / RUN_RECORD).exists():
+        options = resumed_options(out, options)
     elif session.rank == 0:
-        if (folder / RUN_RECORD).exists():
+        if (out / RUN_RECORD).exists():
             raise YolotinyError(f"{out} holds an earlier run. Add --resume to go on with it, or choose another --out.")
-        require_empty(folder)
+        if not out.is_dir() or any(not name.startswith(".") for name in os.listdir(out)):
+            raise not_ours(out, "a training run")
     task = make_task(options)
-    run = RunFolder(folder, task)
+    run = RunFolder(out, task)
     sharding = Sharding(task.count, options.batch, options.seed, options.last_batch, session.ranks)
     if not len(sharding):
         raise YolotinyError(
@@ -64,12 +117,124 @@ def train(
                 )
             run.write_record(progress)
         run_epochs(learner, run, progress, sharding, workers)
-    return learner
+    return TrainingRun(out, progress.history if session.rank == 0 else []), learner
 
 
 def write_preview(options: Options, path: PathLike) -> None:
     """Draw one augmented batch."""
     task = make_task(options)
-    protect_inputs(path, options.data, options.weights)
+    require_place(path, options.data, options.weights)
     first = Sharding(task.count, options.batch, options.seed).batches(0)[0]
     save_image(path, image_grid([task.preview(task.example(index, 0)) for index in first], columns=4))
+
+
+def _path(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _size(size: SizeLike | None) -> str | None:
+    if size is None:
+        return None
+    if isinstance(size, str | int):
+        return str(size)
+    width, height = parse_size(size)
+    return f"{width}x{height}"
+
+
+def _labels(labels: PathLike | Sequence[str] | None) -> str | None:
+    if labels is None or isinstance(labels, str | os.PathLike):
+        return _path(labels)
+    # The last comma keeps a single name from being taken for a file.
+    return spell_labels(as_list(labels)) + ","
+
+
+@checks_arguments
+def train(
+    data: PathLike | None = None,
+    out: PathLike = "runs/run",
+    *,
+    images: PathLike | None = None,
+    split: str | None = None,
+    val_data: PathLike | None = None,
+    val_split: str | None = None,
+    holdout: float = Options.holdout,
+    weights: PathLike | None = None,
+    arch: PathLike | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    size: SizeLike | None = None,
+    anchors: AnchorsLike | None = None,
+    masks: MasksLike | None = None,
+    normalize: str | None = None,
+    channels: str | None = None,
+    resize: str | None = None,
+    freeze: int | str | None = None,
+    epochs: int = Options.epochs,
+    batch: int = Options.batch,
+    last_batch: str = Options.last_batch,
+    lr: float | None = None,
+    warmup: float = Options.warmup,
+    hold: float = Options.hold,
+    floor: float = Options.floor,
+    restarts: NumbersLike | None = None,
+    weight_decay: float = Options.weight_decay,
+    augment: bool = Options.augment,
+    mosaic: float = Options.mosaic,
+    flip: float = Options.flip,
+    flip_vertical: float = Options.flip_vertical,
+    hue: float = Options.hue,
+    max_boxes: int = Options.max_boxes,
+    monitor: str | None = None,
+    mode: str = Options.mode,
+    save_every: int | None = None,
+    name: str | None = None,
+    weights_only: bool = Options.weights_only,
+    seed: int = Options.seed,
+    resume: bool = False,
+    device: str | int = "auto",
+    workers: int | None = None,
+) -> TrainingRun:
+    """Train or fine-tune a detector in the folder `out`, which `freeze` then takes with no other argument.
+
+    The arguments are the flags of `yolotiny train`.
+    """
+    # A run stores its options as they would be typed, so that the command can resume it too.
+    options = Options(
+        data=_path(data),
+        images=_path(images),
+        split=split,
+        val_data=_path(val_data),
+        val_split=val_split,
+        holdout=float(holdout),
+        weights=_path(weights),
+        arch=_path(arch),
+        labels=_labels(labels),
+        size=_size(size),
+        anchors=anchors if anchors is None or isinstance(anchors, str) else spell_anchors(parse_anchors(anchors)),
+        masks=masks if masks is None or isinstance(masks, str) else spell_masks(parse_masks(masks)),
+        normalize=normalize,
+        channels=channels,
+        resize=resize,
+        freeze=None if freeze is None else str(freeze),
+        epochs=epochs,
+        batch=batch,
+        last_batch=LastBatch.parse("--last-batch", last_batch),
+        lr=None if lr is None else float(lr),
+        warmup=float(warmup),
+        hold=float(hold),
+        floor=float(floor),
+        restarts=None if restarts is None else ",".join(map(str, np.ravel(np.array(restarts, object)))),
+        weight_decay=float(weight_decay),
+        augment=bool(augment),
+        mosaic=float(mosaic),
+        flip=float(flip),
+        flip_vertical=float(flip_vertical),
+        hue=float(hue),
+        max_boxes=max_boxes,
+        monitor=monitor,
+        mode=Mode.parse("--mode", mode),
+        save_every=save_every,
+        name=name,
+        weights_only=bool(weights_only),
+        seed=seed,
+    )
+    return run_training(options, out, resume=resume, device=str(device), workers=workers)[0]

@@ -16,6 +16,7 @@ from yolotiny.importing.values import not_finite
 from yolotiny.measuring.detectors import ModelDetector, holds_detections, open_detector, read_validation_set
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.support.arguments import checks_arguments
 from yolotiny.support.files import PathLike
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.bundle_checks import BundleChecks
@@ -42,9 +43,9 @@ def _foreign_checks(source: PathLike, required: Sequence[BackendName], device: D
         require_that(not problems, " ".join(problems))
         return "all finite"
 
-    unproven = "it has no hashes or reference outputs; sizes alone miss exchanged tensors. Freeze it for those"
-    checks = [run_check("byte sizes", sizes), run_check("values", values), Check("outputs", Status.SKIP, unproven)]
-    checks += [Check(f"outputs {name}", Status.FAIL, f"{name} is required, but {unproven}") for name in required]
+    reason = "it has no hashes or reference outputs, so exchanged tensors would go unseen. Freeze it first"
+    checks = [run_check("byte sizes", sizes), run_check("values", values), Check("outputs", Status.SKIP, reason)]
+    checks += [Check(f"outputs {name}", Status.FAIL, f"{name} is required, but {reason}") for name in required]
     if device.is_gpu:
         checks.append(Check("device", Status.FAIL, f"no backend ran on {device}"))
     return checks
@@ -74,6 +75,7 @@ def _candidate_images(bundle: Bundle, dataset: Dataset | None, images: PathLike 
     return ImageSet.read(bundle.settings.labels, None, images, None, "--candidate", fewest=1).at_most(_MOST_UNLABELLED)
 
 
+@checks_arguments
 def verify(
     bundle: PathLike,
     *,
@@ -87,7 +89,7 @@ def verify(
     max_size_mb: float | None = None,
     max_latency_ms: float | None = None,
     device: str | int = "cpu",
-    require: Sequence[str] = (),
+    require: str | Sequence[str] = (),
     min_recall: float | None = None,
     min_precision: float | None = None,
     max_class_drop: float | None = None,
@@ -114,17 +116,20 @@ def verify(
     is_other_detector = is_export(bundle) or holds_detections(bundle)
     if is_other_detector and data is None and not holds_graph(locate(bundle)):
         raise YolotinyError(
-            f"{bundle} is no bundle. Add --data to check its accuracy, or give an export as its bundle's --candidate."
+            f"{bundle} is not a bundle. Add --data to check its accuracy, "
+            "or give an export as its bundle's --candidate."
         )
     if is_other_detector and data is not None:
         if asks_for_bundle or required:
             raise YolotinyError(
-                f"{bundle} is no bundle, so only its accuracy can be checked. Leave out the other gates."
+                f"{bundle} is not a bundle, so only its accuracy can be checked. Leave out the other checks."
             )
         other = open_detector(bundle, choices)
         on_data = AccuracyChecks(other, read_validation_set(data, images, split, other, old or other))
         if not (tests := on_data.tests(floors, old, limits)):
-            raise YolotinyError(f"Nothing was asked of {bundle}. Add a floor, such as --min-ap50, or a --baseline.")
+            raise YolotinyError(
+                f"There is nothing to check {bundle} against. Add a limit, such as --min-ap50, or a --baseline."
+            )
         return Verdict(str(bundle), check_detector(other) + _run_asked(tests))
     try:
         require_manifest(bundle)
@@ -183,7 +188,7 @@ def verified_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
     runner.check_hashes()
     require_passed(runner.checks, subject, advice)
     engine = Engine(runner.bundle, choices)
-    # A lower precision was already held to the reference when it was chosen.
+    # A reduced number format was already held to the reference when it was chosen.
     if engine.plan.number_format is NumberFormat.FP32:
         runner.check_opened(engine.plan, engine.backends[0])
     require_passed(runner.checks, subject, advice)

@@ -1,4 +1,4 @@
-"""Augmentations: pure functions of a picture and a seeded generator. Pixels are BGR uint8; boxes stay in floats."""
+"""Augmentations: pure functions of an image and a seeded generator. Pixels are BGR uint8; boxes stay in floats."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class BoxedImage:
     pixels: np.ndarray
     boxes: np.ndarray
     class_ids: np.ndarray
@@ -25,14 +25,14 @@ class Scene:
         return self.pixels.shape[1], self.pixels.shape[0]
 
 
-def letterbox(scene: Scene, steps: Preprocessing) -> Scene:
+def letterbox(scene: BoxedImage, steps: Preprocessing) -> BoxedImage:
     """Resize exactly as prediction does, by letterbox or by stretch."""
     canvas, placement = steps.fit(scene.pixels)
     boxes = placement.to_canvas(scene.boxes.clip(0, scene.size * 2), *scene.size)
-    return Scene(canvas, boxes, scene.class_ids)
+    return BoxedImage(canvas, boxes, scene.class_ids)
 
 
-def _jittered_size(scene: Scene, steps: Preprocessing, rng: Generator, scale: float, aspect: float) -> Size:
+def _jittered_size(scene: BoxedImage, steps: Preprocessing, rng: Generator, scale: float, aspect: float) -> Size:
     gains = np.array([steps.width, steps.height]) / scene.size
     gains = np.full(2, gains.min()) if steps.resize == "letterbox" else gains
     zoom = (1 + scale) ** rng.uniform(-1, 1)
@@ -41,7 +41,9 @@ def _jittered_size(scene: Scene, steps: Preprocessing, rng: Generator, scale: fl
     return int(width), int(height)
 
 
-def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: tuple[int, int, int, int]) -> Scene:
+def _paste(
+    canvas: np.ndarray, scene: BoxedImage, size: Size, corner: Size, window: tuple[int, int, int, int]
+) -> BoxedImage:
     """Draw `scene` at `size` with its top left at `corner`, inside `window` only. Boxes cut to a sliver are dropped."""
     (x, y) = corner
     (width, height) = size
@@ -50,7 +52,7 @@ def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: t
     right = min(x + width, window[2])
     bottom = min(y + height, window[3])
     if left >= right or top >= bottom:
-        return Scene(canvas, scene.boxes[:0], scene.class_ids[:0])
+        return BoxedImage(canvas, scene.boxes[:0], scene.class_ids[:0])
     canvas[top:bottom, left:right] = cv2.resize(scene.pixels, size)[top - y : bottom - y, left - x : right - x]
     whole = scene.boxes * np.tile(np.divide(size, scene.size), 2) + corner * 2
     boxes = whole.clip((left, top) * 2, (right, bottom) * 2)
@@ -58,14 +60,16 @@ def _paste(canvas: np.ndarray, scene: Scene, size: Size, corner: Size, window: t
     uncut = whole[:, 2:] - whole[:, :2]
     # An object that was small to begin with is no sliver.
     keep = (sides >= np.minimum(SLIVER_PIXELS, uncut - 1e-6)).all(1) & (sides > 0).all(1)
-    return Scene(canvas, boxes[keep], scene.class_ids[keep])
+    return BoxedImage(canvas, boxes[keep], scene.class_ids[keep])
 
 
 def _blank(steps: Preprocessing) -> np.ndarray:
     return np.full((steps.height, steps.width, 3), steps.padding, np.uint8)
 
 
-def jitter(scene: Scene, steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2) -> Scene:
+def jitter(
+    scene: BoxedImage, steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2
+) -> BoxedImage:
     """Resize by a random scale and aspect, and place anywhere on the canvas."""
     size = _jittered_size(scene, steps, rng, scale, aspect)
     x, y = (round(rng.uniform() * room) for room in (steps.width - size[0], steps.height - size[1]))
@@ -73,8 +77,8 @@ def jitter(scene: Scene, steps: Preprocessing, rng: Generator, scale: float = 0.
 
 
 def mosaic(
-    scenes: Sequence[Scene], steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2
-) -> Scene:
+    scenes: Sequence[BoxedImage], steps: Preprocessing, rng: Generator, scale: float = 0.3, aspect: float = 0.2
+) -> BoxedImage:
     """Fill the four quarters around a random point, each with a random part of one scene."""
     canvas = _blank(steps)
     width = steps.width
@@ -89,12 +93,12 @@ def mosaic(
             window[axis] + round(rng.uniform() * (window[axis + 2] - window[axis] - size[axis])) for axis in (0, 1)
         )
         parts.append(_paste(canvas, scene, size, (left, top), window))
-    return Scene(
+    return BoxedImage(
         canvas, np.concatenate([part.boxes for part in parts]), np.concatenate([part.class_ids for part in parts])
     )
 
 
-def flip(scene: Scene, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> Scene:
+def flip(scene: BoxedImage, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> BoxedImage:
     if rng.uniform() >= chance:
         return scene
     axis = int(vertical)
@@ -116,7 +120,7 @@ def hsv_jitter(pixels: np.ndarray, rng: Generator, hue: float = 0.03, gain: floa
     return shift_hsv(pixels, rng.uniform(-hue, hue), gain ** rng.uniform(-1, 1), gain ** rng.uniform(-1, 1))
 
 
-def pad_boxes(scene: Scene, most: int) -> tuple[np.ndarray, np.ndarray, int]:
+def pad_boxes(scene: BoxedImage, most: int) -> tuple[np.ndarray, np.ndarray, int]:
     """Return exactly `most` boxes and class ids, the largest first and then zeros, and the number that did not fit."""
     order = np.argsort(-(scene.boxes[:, 2:] - scene.boxes[:, :2]).prod(1), kind="stable")[:most]
     boxes = np.zeros((most, 4), np.float32)
@@ -147,7 +151,7 @@ def colour_jitter(pixels: np.ndarray, rng: Generator, spread: float = 0.4) -> np
 
 
 def centre_window(width: int, height: int, size: Size, share: float = 0.875) -> tuple[int, int, int, int]:
-    """Return the left, top, width and height of the middle of a picture, in the shape of `size`."""
+    """Return the left, top, width and height of the middle of an image, in the shape of `size`."""
     scale = share * min(width / size[0], height / size[1])
     across = max(1, round(size[0] * scale))
     down = max(1, round(size[1] * scale))

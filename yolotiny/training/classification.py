@@ -13,7 +13,8 @@ from yolotiny.model.partial_settings import parse_size
 from yolotiny.model.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.support.extras import require
-from yolotiny.support.images import list_images, load_image
+from yolotiny.support.image_files import list_images
+from yolotiny.support.images import load_image
 from yolotiny.support.machine import usable_cores
 from yolotiny.training import augment
 from yolotiny.training.dali_loader import DaliLoader
@@ -21,7 +22,7 @@ from yolotiny.training.loading import Example, Sharding
 from yolotiny.training.options import Loader, Options
 from yolotiny.training.session import Session
 from yolotiny.training.start import load_start, origins_after_training
-from yolotiny.training.task import Task, fresh_arrays
+from yolotiny.training.task import TrainingTask, fresh_arrays
 
 _DEFAULT_SIZE = 224
 _KERNEL = "fc.w_0"
@@ -33,7 +34,7 @@ def _class_folders(folder: Path) -> dict[str, list[Path]]:
     return {path.name: images for path in children if (images := list_images(path))}
 
 
-class Classification(Task):
+class ClassificationTask(TrainingTask):
     """Trains the backbone, with a linear layer on its mean output, to tell the folders apart."""
 
     metrics = ("accuracy",)

@@ -1,4 +1,4 @@
-"""Pretraining's input pipeline on NVIDIA DALI. With a card it decodes there; without one it runs on the CPU."""
+"""Pretraining's input pipeline on NVIDIA DALI. With a GPU it decodes there; without one it runs on the CPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from yolotiny.support.extras import require
 from yolotiny.support.images import load_image, read_image_header
 from yolotiny.training.augment import centre_window
 
-# A picture, and the number of its class.
+# An image, and the number of its class.
 Labelled = tuple[Path, int]
-# From the reader's JPEGs, to pictures of the final size and whether to mirror each.
+# From the reader's JPEGs, to images of the final size and whether to mirror each.
 _Steps = Callable[[Any], tuple[Any, Any]]
 _COLOUR_SPREAD = 0.4
 
@@ -65,7 +65,7 @@ class DaliLoader:
             try:
                 images, labels = pipeline.run()
             except RuntimeError as error:
-                # Our own reader names a damaged picture, and its cause.
+                # Our own reader names a damaged image, and its cause.
                 for path, _ in items[start:]:
                     load_image(path)
                 raise YolotinyError(f"DALI failed: {gist(error)}. Use --loader builtin.") from error
@@ -89,7 +89,7 @@ class DaliLoader:
         return self._run(shard, batch, seed, steps)
 
     def centre_crops(self, items: Sequence[Labelled], batch: int) -> Iterator[list[np.ndarray]]:
-        """Read pictures in order, each cut to the very window that the built-in loader cuts."""
+        """Read images in order, each cut to the very window that the built-in loader cuts."""
         fn = self._dali.fn
         windows = [
             np.array(centre_window(*read_image_header(path).upright_size, self.size), np.int32) for path, _ in items

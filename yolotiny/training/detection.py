@@ -21,9 +21,9 @@ from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
 from yolotiny.training.start import start_detector
-from yolotiny.training.task import Task
+from yolotiny.training.task import TrainingTask
 
-# The last part of a run sees whole pictures only, as prediction will.
+# The last part of a run sees whole images only, as prediction will.
 _MOSAIC_SHARE = 0.85
 _FINE_TUNING_LR = 5e-4
 
@@ -32,7 +32,7 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
     data = options.data or ""
     split = options.split
     val_split = options.val_split
-    # Without a choice, a data set's own division is kept, so that its test pictures stay unseen.
+    # Without a choice, a data set's own division is kept, so that its test images stay unseen.
     if split is None and has_split(data, "train", options.images):
         split = "train"
         if val_split is None and options.val_data is None and has_split(data, "val", options.images):
@@ -45,9 +45,9 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
     return training, read_dataset(options.val_data or data, None if options.val_data else options.images, val_split)
 
 
-def scene_of(sample: Sample) -> augment.Scene:
-    """Load a sample's picture with the boxes that count."""
-    return augment.Scene(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
+def scene_of(sample: Sample) -> augment.BoxedImage:
+    """Load a sample's image with the boxes that count."""
+    return augment.BoxedImage(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
 
 
 def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
@@ -55,7 +55,7 @@ def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], cor
     low = corners[..., :2]
     high = corners[..., 2:]
     boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(settings.size)
-    heads = settings.network.trainable_heads("train")
+    heads = settings.network.trainable_heads()
     strides = [head.stride for head in settings.network.heads]
     return sum(
         head.loss(ops, output, stride, heads, (boxes, class_ids)).sum()
@@ -63,7 +63,7 @@ def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], cor
     )
 
 
-class Detection(Task):
+class DetectionTask(TrainingTask):
     """Trains all of a detector by Paddle's YOLO loss."""
 
     metrics = ("ap", "ap50")
@@ -75,7 +75,7 @@ class Detection(Task):
         # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
         self.settings = replace(settings, network=replace(settings.network, aliases={}))
         self.blocks = settings.network.live_blocks
-        self.default_lr = _FINE_TUNING_LR if complete else Task.default_lr
+        self.default_lr = _FINE_TUNING_LR if complete else TrainingTask.default_lr
         self.training, self.validation = self.divide(
             training.matched(settings.labels).samples,
             validation.matched(settings.labels).samples if validation else None,
@@ -107,7 +107,7 @@ class Detection(Task):
         if int(lost.sum()) and not self._warned:
             self._warned = True
             log.warning(
-                "Some pictures have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
+                "Some images have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
         return yolo_loss(ops, self.settings, walk(self.settings.network, ops, images), corners, class_ids)
 

@@ -1,6 +1,9 @@
 """The input pipeline: a seeded order, disjoint shards, and parallel decoding on paddle.io.DataLoader."""
 
 import math
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +61,16 @@ def _collate(examples: list[Example | None]) -> list[np.ndarray]:
     return [np.stack(column) for column in zip(*made, strict=True)] if len(made) == len(examples) else [np.zeros(1)]
 
 
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
+    # After a kill, a worker would wait forever to hand over its batch, and keep the run's lock from `--resume`.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def load_batches(make: ExampleMaker, batches: list[list[int]], epoch: int, workers: int) -> Iterator[list[Any] | None]:

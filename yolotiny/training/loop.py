@@ -12,11 +12,11 @@ from yolotiny.training.loading import Sharding
 from yolotiny.training.run_folder import OPTIMIZER, Progress, RunFolder
 from yolotiny.training.schedule import Schedule
 from yolotiny.training.session import Session
-from yolotiny.training.task import Task
+from yolotiny.training.task import TrainingTask
 from yolotiny.training.training_ops import TrainingOperations
 
 
-def _frozen_count(task: Task) -> int:
+def _frozen_count(task: TrainingTask) -> int:
     """Count the blocks that `--freeze` keeps fixed."""
     choice = (task.options.freeze or "0").strip().lower()
     network = task.settings.network
@@ -32,7 +32,7 @@ def _frozen_count(task: Task) -> int:
 class Learner:
     """The tensors and their optimizer."""
 
-    def __init__(self, session: Session, task: Task, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, session: Session, task: TrainingTask, arrays: dict[str, np.ndarray]) -> None:
         self.session = session
         self.task = task
         paddle = session.paddle

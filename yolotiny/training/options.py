@@ -28,7 +28,7 @@ class Mode(StringEnum):
 
 
 class Loader(StringEnum):
-    """What decodes and augments the pictures."""
+    """What decodes and augments the images."""
 
     BUILTIN = "builtin"
     DALI = "dali"

@@ -23,9 +23,10 @@ from yolotiny.support.extras import installed, require
 from yolotiny.support.files import read_bytes, replacing, write_file
 from yolotiny.support.text import SMALL_TEXT_BYTES
 from yolotiny.training.options import Mode, Options
-from yolotiny.training.task import Task
+from yolotiny.training.task import TrainingTask
 
 LAST = "last.safetensors"
+HISTORY_CHART = "history.png"
 OPTIMIZER = "optimizer/"
 _PATH_OPTIONS = ("data", "images", "val_data", "weights", "arch", "labels")
 
@@ -81,7 +82,7 @@ def resumed_options(folder: Path, given: Options) -> Options:
 class RunFolder:
     """Writes a run's files."""
 
-    def __init__(self, path: Path, task: Task) -> None:
+    def __init__(self, path: Path, task: TrainingTask) -> None:
         self.path = path
         self.task = task
         self.options = task.options
@@ -117,7 +118,7 @@ class RunFolder:
 
     def write_record(self, progress: Progress) -> None:
         """Write the run's record and its history."""
-        # A figure measured on the training pictures is no ground for preferring earlier weights.
+        # A figure measured on the training images is no ground for preferring earlier weights.
         chooses = (self.task.held_out or self.options.monitor) and progress.best_file
         record = {
             "format": "yolotiny-run",
@@ -145,7 +146,7 @@ class RunFolder:
                 axes.plot([row["epoch"] for row in history], [row[key] for row in history], marker=".", label=key)
             axes.set_xlabel("epoch")
             axes.legend()
-        with replacing(self.path / "history.png") as draft:
+        with replacing(self.path / HISTORY_CHART) as draft:
             figure.savefig(draft)
 
     def save_epoch(self, progress: Progress, weights: dict[str, np.ndarray], state: dict[str, np.ndarray]) -> None:

@@ -31,15 +31,13 @@ class Session:
         if asked == WEBGPU:
             raise YolotinyError("Paddle cannot train through WebGPU. Use --device cpu or cuda:N.")
         gpus = asked.gpus if asked else None
-        cards = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+        gpu_count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         if gpus and len(gpus) > 1:
-            raise YolotinyError(
-                "One process trains on one card. For several, start it under paddle.distributed.launch."
-            )
-        on_gpu = bool(gpus or (cards and gpus is None))
+            raise YolotinyError("One process trains on one GPU. For several, start it under paddle.distributed.launch.")
+        on_gpu = bool(gpus or (gpu_count and gpus is None))
         if on_gpu:
             require_gpu(paddle, gpus[0] if gpus else 0)
-        # Under the launcher, plain "gpu" is the card given to this rank.
+        # Under the launcher, plain "gpu" is the GPU given to this rank.
         paddle.set_device("cpu" if not on_gpu else f"gpu:{gpus[0]}" if gpus and self.ranks == 1 else "gpu")
         if self.ranks > 1:
             os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if on_gpu else "gloo"

@@ -65,7 +65,7 @@ def start_detector(
 ) -> tuple[Settings, dict[str, np.ndarray], bool]:
     """Return the settings, every starting tensor, and whether all of them came from the given weights."""
     settings, loaded = load_start(options, options.size)
-    settings.network.trainable_heads("train")
+    settings.network.trainable_heads()
     heads = [name for block in settings.network.head_blocks for name in block.shapes]
     labels = _kept_labels(settings, names, count) if heads[0] in loaded else None
     if labels is None:
@@ -80,7 +80,7 @@ def start_detector(
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
         arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)
-    for placed, head in zip(network.heads, network.trainable_heads("train"), strict=True):
+    for placed, head in zip(network.heads, network.trainable_heads(), strict=True):
         for block, bias in network.by_head_block(placed, head.starting_bias()):
             if shift := block.names.get(Part.OFFSET) or block.names.get(Part.BIAS):
                 arrays[shift] = bias

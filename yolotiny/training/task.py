@@ -17,11 +17,11 @@ from yolotiny.training.session import Session
 
 T = TypeVar("T")
 
-# Without validation data, progress is measured on this many of the training pictures.
+# Without validation data, progress is measured on this many of the training images.
 _STAND_IN_COUNT = 64
 
 
-class Task(ABC):
+class TrainingTask(ABC):
     """The data, the starting weights, the loss and the validation of one kind of training."""
 
     metrics: tuple[str, ...]
@@ -30,7 +30,7 @@ class Task(ABC):
     arrays: dict[str, np.ndarray]
     blocks: Sequence[Block]
     count: int
-    # Whether validation uses pictures that training does not.
+    # Whether validation uses images that training does not.
     held_out: bool
     default_lr = 2e-3
 

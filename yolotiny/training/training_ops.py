@@ -13,17 +13,17 @@ from yolotiny.support.extras import require
 
 
 def _side_by_side(x: np.ndarray, before: int, after: int) -> np.ndarray:
-    """Pad [N, C, H, W], and stack the images of each channel into one tall picture: [C, N, H', W']."""
+    """Pad [N, C, H, W], and stack the images of each channel into one tall image: [C, N, H', W']."""
     return np.pad(x.transpose(1, 0, 2, 3), ((0, 0), (0, 0), (before, after), (before, after)))
 
 
-def _filtered(pictures: np.ndarray, kernels: np.ndarray, anchor: int) -> np.ndarray:
-    """Correlate each channel's tall picture with its own kernel."""
-    result = np.empty_like(pictures)
-    width = pictures.shape[3]
-    for picture, kernel, target in zip(pictures, kernels, result, strict=True):
+def _filtered(images: np.ndarray, kernels: np.ndarray, anchor: int) -> np.ndarray:
+    """Correlate each channel's tall image with its own kernel."""
+    result = np.empty_like(images)
+    width = images.shape[3]
+    for image, kernel, target in zip(images, kernels, result, strict=True):
         cv2.filter2D(
-            picture.reshape(-1, width), -1, kernel, target.reshape(-1, width), (anchor, anchor), 0, cv2.BORDER_CONSTANT
+            image.reshape(-1, width), -1, kernel, target.reshape(-1, width), (anchor, anchor), 0, cv2.BORDER_CONSTANT
         )
     return result
 
@@ -54,7 +54,7 @@ def _depthwise_layer() -> Any:
             mirrored = np.ascontiguousarray(context.kernels[:, ::-1, ::-1])
             by_input = _filtered(spread, mirrored, conv.size - 1)
             by_input = by_input[:, :, conv.padding : conv.padding + height, conv.padding : conv.padding + width]
-            # In a flat picture, each cell of the window is a fixed distance further on.
+            # In a flat image, each cell of the window is a fixed distance further on.
             flat = context.padded.reshape(len(spread), -1, 1)
             shifts = [row * spread.shape[3] + column for row in range(conv.size) for column in range(conv.size)]
             length = flat.shape[1] - shifts[-1]

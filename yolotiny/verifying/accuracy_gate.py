@@ -27,6 +27,13 @@ _AGREEMENT_AP_DROP = 0.35
 _ROUNDING = 1e-9
 
 
+def describe_change(figure: str, before: float, after: float, allowed_drop: float) -> str:
+    """Say how a figure moved, and how far it may fall."""
+    moved = f"{'rose' if after > before else 'fell'} by {abs(after - before):.4f}, from {before:.4f} to {after:.4f}"
+    change = f"stayed at {after:.4f}" if f"{before:.4f}" == f"{after:.4f}" else moved
+    return f"{figure} {change} (a drop of up to {allowed_drop:g} is allowed)"
+
+
 @dataclass(frozen=True)
 class Limits:
     """What a model may lose: in AP50, in AP, and in any one class's AP50."""
@@ -83,29 +90,31 @@ class Loss:
         return self.before.ap - self.after.ap
 
     @property
+    def other_excesses(self) -> list[str]:
+        """Describe each figure that lost too much, AP50 aside."""
+        beyond = [f"AP fell by {self.ap:.3f}"] if self.ap > self.limits.ap + _ROUNDING else []
+        return beyond + [f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()]
+
+    @property
     def excesses(self) -> list[str]:
         """Describe each figure that lost too much."""
-        overall = {"AP50": (self.ap50, self.limits.ap50), "AP": (self.ap, self.limits.ap)}
-        beyond = [f"{name} fell by {drop:.3f}" for name, (drop, most) in overall.items() if drop > most + _ROUNDING]
-        return beyond + [f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()]
+        beyond = [f"AP50 fell by {self.ap50:.3f}"] if self.ap50 > self.limits.ap50 + _ROUNDING else []
+        return beyond + self.other_excesses
 
     @property
     def passed(self) -> bool:
         return not self.excesses
 
-    def measurement(self, reference: str, judged_by: str) -> Measurement:
-        """State the result as a check's. `reference` is a possessive, such as "the bundle's"."""
-
-        def moved(drop: float, allowed: float) -> str:
-            return f"it {'gains' if drop < -_ROUNDING else 'loses'} {abs(drop):.4f}, and may lose {allowed:g}"
+    def measurement(self, reference: str, measured_by: str) -> Measurement:
+        """State the result as a check's. `reference` names what the model is held to."""
 
         before = self.before
         after = self.after
         lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
         detail = (
-            f"AP50 {after.ap50:.4f} against {reference} {before.ap50:.4f}, by {judged_by}: "
-            f"{moved(self.ap50, self.limits.ap50)}. AP {after.ap:.4f} against {before.ap:.4f}: "
-            f"{moved(self.ap, self.limits.ap)}. "
+            f"Against {reference}, by {measured_by}: "
+            f"{describe_change('AP50', before.ap50, after.ap50, self.limits.ap50)}. "
+            f"{describe_change('AP', before.ap, after.ap, self.limits.ap)}. "
             + (f"These classes lost too much: {lost}" if lost else "No class lost too much")
             + (f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else "")
         )
@@ -141,7 +150,7 @@ class AccuracyGate:
         return [self.reference.labels[class_id] for class_id in np.flatnonzero(self.class_limits >= 1)]
 
     def loss(self, scores: Scores) -> Loss:
-        """Judge a model by its scores on the reference's images."""
+        """Return what a model lost, from its scores on the reference's images."""
         before = self.scores.class_ap50
         lost = np.flatnonzero(before - scores.class_ap50 > self.class_limits + _ROUNDING)
         labels = self.reference.labels

@@ -37,7 +37,7 @@ class BundleChecks(CheckRunner):
         return reference_of(self.bundle)
 
     def _sealed(self) -> str:
-        return f"{self.bundle.require_sealed().locate(MANIFEST).name} is as it was written"
+        return f"{self.bundle.require_sealed().locate(MANIFEST).name} is unchanged since it was written"
 
     def _unchanged(self, name: str) -> str:
         self.bundle.checked(name)
@@ -103,7 +103,7 @@ class BundleChecks(CheckRunner):
             return [head.copy() for head in heads]
 
     def check_opened(self, plan: Plan, backend: Backend) -> None:
-        """Run one picture through a backend that is already open, by the route that a stream takes."""
+        """Run one image through a backend that is already open, by the route that a stream takes."""
         run = partial(self._from_pixels, backend, True)
         self.run(f"outputs {plan.backend}", lambda: check_outputs(run, [self.reference.main], self.bundle.path))
 
@@ -152,10 +152,10 @@ class BundleChecks(CheckRunner):
             # Another kind of processor may lack the number format, which is no fault of the bundle.
             raise UnavailableError(f"not usable on this machine, where `auto` falls back: {fault}")
         require_that(not fault, f"{self.bundle.locate(model_files(self.bundle, plan)[0])}: {fault}.")
-        return f"as close to the reference on {plan.backend} as where it was judged"
+        return f"as close to the reference on {plan.backend} as where it was validated"
 
     def check_variants(self, device: Device) -> None:
-        """Check that each lower precision that `optimize` kept is still as close to the reference."""
+        """Check that each number format that `optimize` kept is still as close to the reference."""
         # Where two kinds of device kept the same number format, the one that was asked for comes last, and stays.
         variants = sorted(self.bundle.manifest.variants, key=lambda variant: variant.device is device.kind)
         kept = {variant.precision.number_format: variant for variant in variants}
@@ -191,7 +191,7 @@ def _check_backends(runner: BundleChecks, device: Device, required: Sequence[Bac
     if device.is_gpu and not any(plan.device.is_gpu for plan in ran):
         runner.checks.append(Check("device", Status.FAIL, f"no backend ran on {device}"))
     elif not ran and not runner.damaged:
-        detail = "no backend ran the model, so nothing shows that it computes right. Install one of those above"
+        detail = "no backend ran the model, so its outputs were not checked. Install one of those above"
         runner.checks.append(Check("outputs", Status.FAIL, detail))
 
 

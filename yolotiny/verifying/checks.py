@@ -1,9 +1,11 @@
 """The outcome of one check, and the driver that runs a series of them."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, gist
+from yolotiny.support.display import Table
 from yolotiny.support.string_enum import StringEnum
 
 
@@ -34,6 +36,21 @@ class Check:
     status: Status
     detail: str
     values: dict[str, float] = field(default_factory=dict, hash=False)
+
+    @property
+    def title(self) -> str:
+        """The name for people. Programs know a number format's check as `precision`, which is also a metric."""
+        return self.name.replace("precision ", "number format ", 1)
+
+
+def checks_as_table(checks: Collection[Check]) -> Table:
+    return Table.of(Check, checks, without=["values"])
+
+
+def count_checks(checks: Collection[Check]) -> str:
+    """Say how many checks passed, failed and were skipped."""
+    counts = Counter(check.status for check in checks)
+    return f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
 
 
 def run_check(name: str, test: Test) -> Check:
@@ -86,7 +103,7 @@ class CheckRunner:
         self.checks.append(replace(check, status=Status.FAIL) if check.status is Status.SKIP else check)
 
     def run(self, name: str, test: Test, *, needs: Collection[str] = (), vouches_for: Collection[str] = ()) -> Check:
-        """Run a test and record it. If it fails, the files that it `judges` count as damaged."""
+        """Run a test and record it. If it fails, the files that it `vouches_for` count as damaged."""
         check = self.attempt(name, test, needs=needs)
         if check.status is Status.FAIL:
             self.damaged.update(vouches_for)

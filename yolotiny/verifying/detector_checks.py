@@ -16,7 +16,7 @@ from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, describe_change
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.bundle_checks import check_stored_bundle
 from yolotiny.verifying.checks import Check, Measurement, Status, Test, run_check
@@ -49,7 +49,7 @@ def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
     """Test, without data, that a bundle has its baseline's weights and settings."""
     other = baseline.model if isinstance(baseline, ModelDetector) else None
     if not isinstance(other, Bundle):
-        raise CheckFailedError(f"{baseline.path} is no bundle, so only its accuracy can be compared. Add --data.")
+        raise CheckFailedError(f"{baseline.path} is not a bundle, so only its accuracy can be compared. Add --data.")
     changes = differing_settings(bundle.settings, other.settings)
     if changes or bundle.manifest.tensors != other.manifest.tensors:
         differences = f" Settings that differ: {'; '.join(changes)}." if changes else ""
@@ -109,7 +109,7 @@ class AccuracyChecks:
 
     def _at_least(self, floor: float, name: str, value: float, words: str) -> Measurement:
         advice = self._advice
-        detail = f"{words}; the floor is {floor:g}{advice if value < floor else ''}"
+        detail = f"{words}; at least {floor:g} is required{advice if value < floor else ''}"
         return Measurement(detail, {name: value, f"min_{name}": floor}, holds=value >= floor)
 
     def ap50(self, floor: float) -> Measurement:
@@ -164,14 +164,14 @@ class AccuracyChecks:
             values = {"ap50": accuracy.scores.ap50, "ap": accuracy.scores.ap}
             if reordered := other_class_order(accuracy.outcomes, self.dataset.source):
                 return Measurement(reordered, values, holds=False)
-            detail = f"AP50 is {accuracy.scores.ap50:.4f}, but no --min-ap50 was given to hold it to{self._advice}"
+            detail = f"no limit was set with --min-ap50; AP50 is {accuracy.scores.ap50:.4f}{self._advice}"
             return Measurement(detail, values)
 
         check = run_check("accuracy", test)
         return replace(check, status=Status.SKIP) if check.status is Status.PASS else check
 
     def baseline(self, other: Detector, limits: Limits) -> Measurement:
-        """Hold the detector to the accuracy gate, and its F1 as shipped to the same limits."""
+        """Hold the detector to the accuracy gate, and its F1 at the confidence threshold to the same limits."""
         before, after = (one.accuracy for one in measure_both(other, self.detector, self.dataset))
         source = self.dataset.source
         is_broken = before.scores.ap50 < NEAR_NOTHING and not other_class_order(before.outcomes, source)
@@ -180,16 +180,16 @@ class AccuracyChecks:
             values = {"ap50": after.scores.ap50, "baseline_ap50": before.scores.ap50}
             return Measurement(f"AP50 {after.scores.ap50:.4f}, where {other.path} finds next to nothing", values)
         gate = AccuracyGate(before.outcomes, limits, other.path, source)
-        found = gate.loss(after.scores).measurement(f"{other.path}'s", f"labels on {len(self.dataset.samples)} images")
+        found = gate.loss(after.scores).measurement(str(other.path), f"labels on {len(self.dataset.samples)} images")
         was = before.at_threshold()
         now = after.at_threshold()
         lost = _classes_that_lost_f1(before, after, gate.class_limits)
         changes = _changed_settings(self.detector, other)
         sentences = [
             f"{found.detail}.",
-            f"As shipped, F1 is {now.f1:.4f} against {was.f1:.4f} (recall {now.recall:.3f} against {was.recall:.3f}), "
-            f"and may lose {limits.ap50:g}.",
-            f"These classes lost too much as shipped: {some(lost)}." if lost else "",
+            f"At the confidence threshold, {describe_change('F1', was.f1, now.f1, limits.ap50)}, "
+            f"and recall went from {was.recall:.3f} to {now.recall:.3f}.",
+            f"These classes lost too much F1: {some(lost)}." if lost else "",
             f"Settings that differ: {'; '.join(changes)}." if changes else "",
         ]
         holds = found.holds and was.f1 - now.f1 <= limits.ap50 and not lost

@@ -91,7 +91,7 @@ def unmatched_boxes(
 
 
 def check_end_to_end(path: Path, backend: BackendName, settings: Settings, reference: Reference) -> str:
-    """Prove that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
+    """Check that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
     run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
     compared = 0
     revealed = [(case, revealing(case, settings)) for case in (reference.main, reference.second)]

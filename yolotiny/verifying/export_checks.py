@@ -27,7 +27,7 @@ from yolotiny.predicting.file_engine import boxes_of_rows, final_boxes
 from yolotiny.support.children import ChildFailedError, in_child
 from yolotiny.support.extras import require_installed
 from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
-from yolotiny.verifying.candidates.judgement import Ruling
+from yolotiny.verifying.candidates.conclusion import Identity
 from yolotiny.verifying.candidates.side_by_side import Question
 from yolotiny.verifying.checks import CheckRunner, Measurement, require_that
 from yolotiny.verifying.end_to_end_checks import revealing, unmatched_boxes
@@ -93,7 +93,7 @@ class ExportChecks(CheckRunner):
     def _heads(self, runtime: Runtime, samples: Sequence[Sample]) -> Measurement:
         request = self.request
         if runtime is Runtime.OPENCV and request.number_format is not NumberFormat.FP32:
-            raise UnavailableError(f"OpenCV is not held to a model in {request.number_format}")
+            raise UnavailableError(f"only fp32 exports are checked in OpenCV, and this is {request.number_format}")
         images = [path.absolute() for path in (*request.calibration, *(sample.path for sample in samples))]
         with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
             has_heads = request.outputs is Outputs.HEADS
@@ -104,11 +104,11 @@ class ExportChecks(CheckRunner):
             )
             compared = in_runtime(runtime, path, compare_file, Question(request.model, images, samples, request.batch))
         self.compared = self.compared or compared
-        judgement = compared.judgement
+        conclusion = compared.conclusion
         # With samples, the accuracy gate settles what the heads leave open.
-        if judgement.ruling is not Ruling.SAME and not (judgement.ruling is Ruling.NEEDS_IMAGES and samples):
-            return judgement.measurement(self.folder / self.target.file)
-        return Measurement(("" if has_heads else "cut before the decoding, ") + judgement.detail, judgement.values)
+        if conclusion.identity is not Identity.SAME and not (conclusion.identity is Identity.NEEDS_IMAGES and samples):
+            return conclusion.measurement(self.folder / self.target.file)
+        return Measurement(("" if has_heads else "without its decoding, ") + conclusion.detail, conclusion.values)
 
     def _decoding(self, runtime: Runtime) -> str:
         request = self.request
@@ -119,12 +119,12 @@ class ExportChecks(CheckRunner):
         if runtime is self.target.runtimes[0] and self.compared:
             self.compared = replace(self.compared, sample=tensor, outputs=outputs)
         if request.outputs is Outputs.BOXES:
-            # The threshold is in the graph, and lets nothing of the seeded picture through.
+            # The threshold is in the graph, and lets nothing of the seeded image through.
             settings = revealing(seeded_case(model, model.settings.size), model.settings)
             lowered = replace(request, model=replace(model, settings=settings))
             with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
                 count += check_decoding(runtime, self._twin(lowered, scratch), self.target, lowered)[0]
-        return f"{count} boxes equal the reference's"
+        return f"all {count} boxes on a generated test image equal the bundle's"
 
     def check_model(self, samples: Sequence[Sample]) -> None:
         """Run the model in each of its runtimes. The first also measures AP50 on `samples`."""

@@ -1,4 +1,4 @@
-"""The proofs that `freeze` demands of a new bundle and `verify` repeats. Each returns what it found, or raises."""
+"""The checks that `freeze` demands of a new bundle and `verify` repeats. Each returns what it found, or raises."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,7 +30,7 @@ def graph_names(stored: Checkpoint, network: Network, model_format: ModelFormat)
 
 
 def check_stored_parameters(stored: Checkpoint, manifest: Manifest, model_format: ModelFormat) -> str:
-    """Prove that each parameter has the source's name, shape, sizes and bits, and lies where it belongs."""
+    """Check that each parameter has the source's name, shape, sizes and bits, and lies where it belongs."""
     expected = manifest.tensors
     network = manifest.settings.network
     tensors = stored.named()
@@ -66,7 +66,7 @@ def check_stored_parameters(stored: Checkpoint, manifest: Manifest, model_format
 
 
 def check_values(stored: Checkpoint, network: Network) -> str:
-    """Prove that no value is one that training cannot produce."""
+    """Check that no value is one that training cannot produce."""
     if problems := value_problems(network, stored.named(), stored.path):
         raise CheckFailedError(" ".join(problems))
     return "all finite; no negative variance; nothing zero-filled"
@@ -118,7 +118,7 @@ def first_divergence(path: Path, model_format: ModelFormat, network: Network, re
 def check_outputs(
     run: Callable[[np.ndarray], Heads], cases: Sequence[Case], subject: object, cause: Callable[[], str] = str
 ) -> Measurement:
-    """Prove that `run` gives each case's heads. If it does not, `cause` may say why."""
+    """Check that `run` gives each case's heads. If it does not, `cause` may say why."""
     worst = 0.0
     for case in cases:
         heads = run(case.image)

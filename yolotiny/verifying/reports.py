@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from xml.etree import ElementTree
 
+from yolotiny.errors import some
+from yolotiny.support.display import Result, Table
 from yolotiny.support.text import printable
-from yolotiny.verifying.checks import Check, Status
+from yolotiny.verifying.checks import Check, Status, checks_as_table, count_checks
 
 
 def _markdown_text(text: str) -> str:
@@ -19,8 +21,8 @@ def _markdown_text(text: str) -> str:
     ).replace("\n", " ")
 
 
-@dataclass(frozen=True)
-class Verdict:
+@dataclass(frozen=True, repr=False)
+class Verdict(Result):
     """The result of `verify`. Its `checks` each have a `name`, a `status` (pass, fail or skip) and a `detail`."""
 
     subject: str
@@ -28,6 +30,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether no check failed. The verdict itself is true only then."""
         return all(check.status is not Status.FAIL for check in self.checks)
 
     def __bool__(self) -> bool:
@@ -36,14 +39,22 @@ class Verdict:
 
     @property
     def summary(self) -> str:
-        counts = Counter(check.status for check in self.checks)
-        word = "PASSED" if self.passed else "FAILED"
-        return f"{word}: {counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
+        """The outcome in one line."""
+        return f"{'PASSED' if self.passed else 'FAILED'}: {count_checks(self.checks)}"
+
+    def _headline(self) -> str:
+        failed = [check.title for check in self.checks if check.status is Status.FAIL]
+        return f"{self.subject} {self.summary}" + (f". Failed: {some(failed)}" if failed else "")
+
+    def _table(self) -> Table:
+        return checks_as_table(self.checks)
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `verify --json` prints."""
         return {"subject": self.subject, "passed": self.passed, "checks": [asdict(check) for check in self.checks]}
 
     def to_junit(self) -> str:
+        """Return the checks as JUnit XML."""
         counts = Counter(check.status for check in self.checks)
         totals = {
             "tests": len(self.checks),
@@ -69,9 +80,10 @@ class Verdict:
         return ElementTree.tostring(root, encoding="unicode") + "\n"
 
     def to_markdown(self) -> str:
+        """Return the checks as a Markdown table."""
         marks = {Status.PASS: "pass", Status.FAIL: "**fail**", Status.SKIP: "skip"}
         rows = [
-            f"| {marks[check.status]} | {_markdown_text(check.name)} | {_markdown_text(check.detail)} |"
+            f"| {marks[check.status]} | {_markdown_text(check.title)} | {_markdown_text(check.detail)} |"
             for check in self.checks
         ]
         heading = [f"### yolotiny verify {_markdown_text(self.subject)}", "", self.summary, ""]

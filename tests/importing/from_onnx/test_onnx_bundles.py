@@ -104,6 +104,7 @@ def matched(expected, found):
     ("name", "folder"),
     [("yolo11n", "coco/images"), ("yolo26-shapes", "shapes/images"), ("yolov8n-bccd", "bccd/JPEGImages")],
 )
+@pytest.mark.slow
 def test_real_files_give_ultralytics_own_detections(cli, tmp_path, name, folder):
     yolotiny.freeze(REAL / f"onnx/{name}.onnx", tmp_path / "b", onnx_only=True)
     expected = json.loads((REAL / f"onnx/{name}.expected.json").read_text())
@@ -118,6 +119,7 @@ def test_real_files_give_ultralytics_own_detections(cli, tmp_path, name, folder)
 
 @needs_real_data
 @pytest.mark.parametrize(("name", "ap50"), [("yolox-nano", 0.454), ("nanodet-m", 0.386)])
+@pytest.mark.slow
 def test_real_files_that_state_nothing_score_as_their_published_code_does(cli, tmp_path, name, ap50):
     yolotiny.freeze(REAL / f"onnx/{name}.onnx", tmp_path / "b", labels=REAL / "darknet/coco.names", onnx_only=True)
     thresholds = ("--score", 0.005, "--nms", 0.45)

@@ -76,7 +76,7 @@ def test_each_family_and_ending_gives_the_same_boxes(tmp_path, form, seed):
     assert_same_function(model, family, **options)
     assert model.settings.family == name
     assert ("formula" in model.settings.assumed) != is_decoded
-    assert ("every box and score equals ours" in detail) == is_decoded
+    assert ("every box and score equals yolotiny's" in detail) == is_decoded
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -188,7 +188,7 @@ def test_local_functions_are_followed(freeze):
     model = with_operator("Gate", domain="local")
     body = [helper.make_node("Sigmoid", ["x"], ["gate"]), helper.make_node("Mul", ["x", "gate"], ["y"])]
     model.functions.append(helper.make_function("local", "Gate", ["x"], ["y"], body, [helper.make_opsetid("", 13)]))
-    assert "every box and score equals ours" in freeze(model).out
+    assert "every box and score equals yolotiny's" in freeze(model).out
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def is_class_kernel(array):
         (lambda: changed(setting(5, np.nan)), "NaN or infinity in w"),
         (lambda: changed(setting(slice(300, 1324), 0)), "1,024 zeros in a row"),
         (lambda: changed(hole_among_rounded_values), "zeros in a row"),
-        (lambda: changed(setting(5, 3e30)), "a huge value"),
+        (lambda: changed(setting(5, 3e30)), "an extreme value"),
         (lambda: changed(lambda array: array.__imul__(1e7)), "absurd"),
         (lambda: changed(lambda array: array.__imul__(1e-9), is_class_kernel), "scores do not depend on the image"),
         (lambda: changed(setting(slice(None), -90), lambda array: array.shape == (CLASSES,)), "do not depend on"),

@@ -2,30 +2,37 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from yolotiny.backends.backend import Backend, BackendOptions, Heads, PendingCells
-from yolotiny.backends.openvino import int8_rewrites, winograd
+from yolotiny.backends.openvino import hard_sigmoids, int8_rewrites, sparse_boxes, winograd
+from yolotiny.backends.openvino.requests import Compiled, Request
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError
+from yolotiny.model.box_branches import box_branches
 from yolotiny.model.heads.cells import Cells
 from yolotiny.support.arrays import Shape
 from yolotiny.support.extras import require
+from yolotiny.support.openvino_runtime import core
 
 _HINTS = {NumberFormat.FP32: "f32", NumberFormat.BF16: "bf16", NumberFormat.FP16: "f16", NumberFormat.INT8: "f32"}
 _COMMON_SHARE = 0.05
 _MOST_FIXED_SHAPES = 6
 
 
-@cache
-def core() -> Any:
-    """Return the process's one OpenVINO core."""
-    return require("openvino", "The openvino backend").Core()
+class _Route(NamedTuple):
+    """What a model is compiled for."""
+
+    # Whether it takes uint8 pixels, and not normalised floats.
+    pixels: bool
+    # None for any shape.
+    shape: Shape | None
+    streaming: bool
 
 
 def _leave_heads_channels_last(model: Any) -> None:
@@ -36,84 +43,29 @@ def _leave_heads_channels_last(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-class _Request:
-    """An inference request, with views of its buffers."""
-
-    def __init__(self, model: Any) -> None:
-        self._request = model.create_infer_request()
-        # With a free shape, the outputs move whenever any request of the same model has run on a larger input.
-        self._outputs_move = model.input().get_partial_shape().is_dynamic
-        self._input = np.empty(0)
-        self._heads: Heads = []
-
-    def _feed(self, data: np.ndarray) -> None:
-        if data.shape != self._input.shape:
-            self._input = np.empty(data.shape, data.dtype)
-            self._request.set_input_tensor(require("openvino").Tensor(self._input, shared_memory=True))
-        # For a small network, the copy costs less than binding a new tensor and asking for the outputs again.
-        self._input[...] = data
-
-    def _outputs(self) -> Heads:
-        if self._outputs_move or not self._heads:
-            self._heads = [tensor.data.transpose(0, 3, 1, 2) for tensor in self._request.output_tensors]
-        return self._heads
-
-    def run(self, data: np.ndarray) -> Heads:
-        """Return the heads, which the next run overwrites."""
-        self._feed(data)
-        self._request.infer(share_outputs=True)
-        return self._outputs()
-
-    def start(self, data: np.ndarray) -> None:
-        """Queue a run on OpenVINO's own threads, which never wait for Python's lock."""
-        self._feed(data)
-        self._request.start_async()
-
-    def wait(self) -> Heads:
-        """Return the heads of the run that was started."""
-        self._request.wait()
-        return self._outputs()
-
-
-class _Compiled:
-    """A model that is compiled on first use, while other threads go on with other shapes, and its idle requests."""
-
-    def __init__(self, compile_model: Callable[[], Any], shape: Shape | None) -> None:
-        self.shape = shape
-        self._model = cache(compile_model)
-        self._lock = threading.Lock()
-        self._idle: list[_Request] = []
-
-    def take(self) -> _Request:
-        with self._lock:
-            return self._idle.pop() if self._idle else _Request(self._model())
-
-    def give_back(self, request: _Request) -> None:
-        self._idle.append(request)
-
-    @contextmanager
-    def run(self, data: np.ndarray) -> Iterator[Heads]:
-        request = self.take()
-        yield request.run(data)
-        self.give_back(request)
-
-
 class OpenVinoBackend(Backend):
-    """Compiles the model for each common shape, for one picture at a time or for a stream."""
+    """Compiles the model for each common shape, for one image at a time or for a stream."""
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         number_format = options.number_format
         is_half = number_format in (NumberFormat.BF16, NumberFormat.FP16)
         if is_half and number_format.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            raise UnavailableError(f"This CPU has no {number_format} arithmetic. Use another precision.")
+            raise UnavailableError(f"This CPU does not support {number_format}. Use another number format.")
         # OpenVINO takes wide paths on Windows, so any name is safe.
         self._model = core().read_model(options.model())
+        hard_sigmoids.rewrite(self._model)
         if number_format is not NumberFormat.INT8:
             # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
             require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
+        network = options.settings.network
+        heads = [head.layer for head in network.heads]
+        branches = box_branches(network, options.settings.size)
+        self._for_pixels, self._sparse_heads = sparse_boxes.put_off(self._model, heads, branches)
         self._lock = threading.Lock()
-        self._compiled: dict[tuple[bool, Shape | None, bool], _Compiled] = {}
+        self._compiled: dict[_Route, Compiled[Request]] = {}
+        # By whether they are for a stream.
+        self._fixed_shapes: dict[bool, set[Shape]] = {False: set(), True: set()}
         self._calls: Counter[Shape] = Counter()
 
     def _with_pixel_input(self, model: Any) -> Any:
@@ -127,15 +79,25 @@ class OpenVinoBackend(Backend):
         mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.options.preprocessing.mean_and_divisor)
         # This stays ahead of the first convolution, whose zero padding must mean zero after normalisation.
         # Transposing last costs nothing, since the convolutions work channels-last.
-        x = op.divide(op.subtract(op.convert(pixels, "f32"), op.constant(mean)), op.constant(divisor))
+        x = op.convert(pixels, "f32")
+        by_rows = shape.is_static and max(len(mean), len(divisor)) > 1
+        if by_rows:
+            # A whole row at once vectorises better than a pixel's three values.
+            _, height, width, _ = sides = list(shape.to_shape())
+            mean, divisor = (np.tile(v, width) if len(v) > 1 else v for v in (mean, divisor))
+            x = op.reshape(x, np.array([1, height, -1]), False)
+        x = op.divide(op.subtract(x, op.constant(mean)), op.constant(divisor))
+        if by_rows:
+            x = op.reshape(x, np.array(sides), False)
         image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
         return openvino.Model(model.get_results(), [pixels])
 
-    def _compile(self, pixels: bool, shape: Shape | None, streaming: bool) -> Any:
-        model = self._model.clone()
+    def _compile(self, route: _Route) -> Any:
+        pixels, shape, streaming = route
+        model = (self._for_pixels if pixels else self._model).clone()
         threads = self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
-        # The rewrite takes longer to compile, which only many pictures earn back.
+        # The rewrite takes longer to compile, which only many images earn back.
         if shape and (streaming or self.expects_many) and self.options.number_format is NumberFormat.FP32:
             winograd.rewrite(model)
         if shape and self.options.number_format is NumberFormat.INT8:
@@ -151,42 +113,64 @@ class OpenVinoBackend(Backend):
         with self.options.loading():
             return core().compile_model(self._with_pixel_input(model) if pixels else model, "CPU", config)
 
-    def _compiled_for(self, data: np.ndarray, streaming: bool) -> _Compiled:
-        """Return the compiled model for this input.
+    def _route_for(self, pixels: np.ndarray, streaming: bool) -> _Route:
+        """Choose how to run [N, H, W, C].
 
         A fixed shape runs faster than a free one but takes time to compile, so only common shapes get their own.
         """
-        pixels = data.dtype == np.uint8
-        shape = None
+        if len(pixels) > 1:
+            return _Route(pixels=True, shape=None, streaming=streaming)
+        shape = (1, pixels.shape[3], *pixels.shape[1:3])
         with self._lock:
-            if pixels and len(data) == 1:
-                own = (1, data.shape[3], *data.shape[1:3])
-                self._calls[own] += 1
-                fixed = [key[1] for key in self._compiled if key[1] and key[2] == streaming]
-                common = self._calls[own] >= _COMMON_SHARE * self._calls.total() and len(fixed) < _MOST_FIXED_SHAPES
-                shape = own if common or own in fixed else None
-            key = pixels, shape, streaming
-            if key not in self._compiled:
-                self._compiled[key] = _Compiled(partial(self._compile, *key), shape)
-            return self._compiled[key]
+            self._calls[shape] += 1
+            fixed = self._fixed_shapes[streaming]
+            if len(fixed) < _MOST_FIXED_SHAPES and self._calls[shape] >= _COMMON_SHARE * self._calls.total():
+                fixed.add(shape)
+            return _Route(pixels=True, shape=shape if shape in fixed else None, streaming=streaming)
+
+    def _compiled_for(self, route: _Route) -> Compiled[Request]:
+        with self._lock:
+            if route not in self._compiled:
+                self._compiled[route] = Compiled(lambda: partial(Request, self._compile(route)))
+            return self._compiled[route]
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        with self._compiled_for(image, streaming).run(image) as heads:
-            return [head.copy() for head in heads]
+        with self._compiled_for(_Route(pixels=False, shape=None, streaming=streaming)).borrowed() as request:
+            return [head.copy() for head in request.run(image)]
+
+    def _cells_above(self, outputs: Heads, score: float) -> list[list[Cells]]:
+        if not self._sparse_heads:
+            return super()._cells_above(outputs, score)
+        by_head = list(zip(self._sparse_heads, outputs[::2], outputs[1::2], strict=True))
+        images = range(len(outputs[0]))
+        return [[head.cells(scores[i], features[i], score) for head, scores, features in by_head] for i in images]
+
+    @contextmanager
+    def _borrow_outputs(self, canvases: np.ndarray, streaming: bool) -> Iterator[list[np.ndarray]]:
+        pixels = self.options.preprocessing.in_channel_order(canvases)
+        with self._compiled_for(self._route_for(pixels, streaming)).borrowed() as request:
+            yield request.run(pixels)
+
+    def likely_cells(self, canvases: np.ndarray, score: float, *, streaming: bool = False) -> list[list[Cells]]:
+        with self._borrow_outputs(canvases, streaming) as outputs:
+            return self._cells_above(outputs, score)
 
     @contextmanager
     def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
-        pixels = self.options.preprocessing.in_channel_order(canvases)
-        with self._compiled_for(pixels, streaming).run(pixels) as heads:
+        if self._sparse_heads:
+            yield self._heads_from_cells(canvases, streaming)
+            return
+        with self._borrow_outputs(canvases, streaming) as heads:
             yield heads
 
     def start(self, canvases: np.ndarray, score: float) -> PendingCells:
         pixels = self.options.preprocessing.in_channel_order(canvases)
-        compiled = self._compiled_for(pixels, streaming=True)
-        if compiled.shape is None:
+        route = self._route_for(pixels, streaming=True)
+        compiled = self._compiled_for(route)
+        if route.shape is None:
             # Outputs that can move are not left lying while other requests run.
-            with compiled.run(pixels) as heads:
-                cells = self._cells_above(heads, score)
+            with compiled.borrowed() as request:
+                cells = self._cells_above(request.run(pixels), score)
             return lambda: cells
         request = compiled.take()
         request.start(pixels)

@@ -15,11 +15,23 @@ def upstream(node: Any, port: int, *kinds: str) -> list[Any]:
     """The nodes that feed a port, nearest first and along their first inputs. Empty unless they are of these kinds."""
     found = []
     for kind in kinds:
+        if port >= node.get_input_size():
+            return []
         node = node.input_value(port).get_node()
         port = 0
         if node.get_type_name() not in kind.split("|"):
             return []
         found.append(node)
+    return found
+
+
+def ancestors(node: Any, kind: str, count: int) -> list[Any]:
+    """Return up to `count` nodes of a kind, nearest first: the node itself, and those along first inputs."""
+    found: list[Any] = []
+    while len(found) < count and node.get_input_size():
+        if node.get_type_name() == kind:
+            found.append(node)
+        node = node.input_value(0).get_node()
     return found
 
 

@@ -4,50 +4,28 @@ OpenVINO runs a node in integers only if it recognises the steps around it. So e
 order, and a test checks what was compiled.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from yolotiny.backends.openvino.graphs import channels_first, channels_last, has, is_plain_3x3, nodes, upstream
+from yolotiny.backends.openvino.levels import DEQUANTIZE, QUANTIZE, Levels
 from yolotiny.support.extras import require
+from yolotiny.support.machine import cpu_flags
 
-_DEQUANTIZE = ("Multiply", "Subtract", "Convert")
-_QUANTIZE = ("Convert", "FakeQuantize")
-# A convolution works on this many filters at once, so fewer cost the same.
-_LANES = 16
 _THIN_FILTERS = 64
 
 
-@dataclass(frozen=True)
-class _Levels:
-    """The nodes that turn a tensor's values into bytes and back."""
-
-    quantize: Any
-    subtract: Any
-    multiply: Any
-
-    @classmethod
-    def before(cls, node: Any) -> "_Levels | None":
-        steps = upstream(node, 0, *_DEQUANTIZE, *_QUANTIZE)
-        return cls(steps[4], steps[1], steps[0]) if steps else None
-
-    def to_bytes(self, x: Any) -> Any:
-        op = require("openvino.opset13")
-        limits = self.quantize.input_values()[1:]
-        return op.convert(op.fake_quantize(x, *limits, self.quantize.get_attributes()["levels"]), "u8")
-
-    def to_values(self, x: Any) -> Any:
-        op = require("openvino.opset13")
-        shifted = op.subtract(op.convert(x, "f32"), self.subtract.input_value(1))
-        return op.multiply(shifted, self.multiply.input_value(1))
+def _lanes() -> int:
+    """Count the filters that a convolution works on at once. Fewer cost the same."""
+    return 16 if "avx512f" in cpu_flags() else 8
 
 
 def _pad_first(conv: Any) -> None:
     """Pad ahead of a convolution. Left to pad with a zero point itself, it sums its weights on every call."""
     op = require("openvino.opset13")
     pools = upstream(conv, 0, "MaxPool")
-    steps = upstream(pools[0] if pools else conv, 0, *_DEQUANTIZE)
+    steps = upstream(pools[0] if pools else conv, 0, *DEQUANTIZE)
     zero = steps and upstream(steps[1], 1, "Convert", "Constant")
     if not zero or zero[-1].data.size != 1 or not is_plain_3x3(conv):
         return
@@ -61,14 +39,17 @@ def _pad_first(conv: Any) -> None:
     conv.output(0).replace(op.convolution(x, conv.input_value(1), [1, 1], [0, 0], [0, 0], [1, 1]).output(0))
 
 
-def _shared_input(conv: Any) -> Any:
-    """Return a convolution's input, for two to read. The picture is quantised as it lies, or OpenVINO would copy it."""
-    levels = _Levels.before(conv)
+def _quantize_image_by_rows(conv: Any) -> None:
+    """Quantize the image as it lies. OpenVINO would take one pixel at a time, and copy it for a second reader."""
+    levels = Levels.before(conv)
     if levels is None or not upstream(levels.quantize, 0, "Parameter"):
-        return conv.input_value(0)
+        return
+    if any(limit.get_shape() and max(limit.get_shape()) > 1 for limit in levels.quantize.input_values()[1:]):
+        return
     _, channels, height, width = conv.get_input_shape(0)
     rows = channels_last(levels.quantize.input_value(0), 1, height, width * channels)
-    return channels_first(levels.to_values(levels.to_bytes(rows)), 1, height, width, channels)
+    values = channels_first(levels.to_values(levels.to_bytes(rows)), 1, height, width, channels)
+    conv.input(0).replace_source_output(values.output(0))
 
 
 def _pool_whole_rows(pool: Any) -> None:
@@ -76,16 +57,16 @@ def _pool_whole_rows(pool: Any) -> None:
 
     Two convolutions make the even and the odd columns. Then a whole row of either passes for one pixel.
     """
-    levels = _Levels.before(pool)
-    steps = upstream(pool, 0, *_DEQUANTIZE, *_QUANTIZE, "PRelu|Relu", "Add", "Convolution")
+    levels = Levels.before(pool)
+    steps = upstream(pool, 0, *DEQUANTIZE, *QUANTIZE, "PRelu|Relu", "Add", "Convolution")
     if not levels or not steps or not has(pool, kernel=[2, 2], strides=[2, 2], pads_begin=[0, 0]):
         return
     op = require("openvino.opset13")
     activation, add, conv = steps[-3:]
     _, filters, height, width = conv.get_output_shape(0)
     # With very few filters, one step of the convolution makes several columns.
-    columns = max(1, _LANES // filters)
-    weights = upstream(conv, 1, *_DEQUANTIZE, "Constant")
+    columns = max(1, _lanes() // filters)
+    weights = upstream(conv, 1, *DEQUANTIZE, "Constant")
     bias = upstream(add, 1, "Reshape", "Constant")
     scale = weights and upstream(weights[0], 1, "Reshape", "Constant")
     zero = weights and upstream(weights[1], 1, "Reshape", "Convert", "Constant")
@@ -95,7 +76,7 @@ def _pool_whole_rows(pool: Any) -> None:
         return
     margins = [(2 * column, 2 * (columns - 1 - column)) for column in range(columns)]
     kernel = np.concatenate([np.pad(weights[-1].data, [(0, 0)] * 3 + [margin]) for margin in margins])
-    source = _shared_input(conv)
+    source = conv.input_value(0)
     halves = []
     for odd in (0, 1):
         scaled = op.multiply(
@@ -122,6 +103,8 @@ def rewrite(model: Any) -> None:
     # The rewrites are right for unsigned bytes only, and a bundle of format 1 can hold signed ones.
     if _has_signed_activations(model):
         return
+    for conv in nodes(model, "Convolution"):
+        _quantize_image_by_rows(conv)
     for pool in nodes(model, "MaxPool"):
         _pool_whole_rows(pool)
     for conv in nodes(model, "Convolution"):

@@ -16,6 +16,7 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, T
 from yolotiny.model.activations import tidy
 from yolotiny.model.preprocessing import Channels, Preprocessing
 from yolotiny.support.arrays import Shape
+from yolotiny.support.files import files_in
 from yolotiny.support.labels import labels_text
 from yolotiny.support.templates import render
 
@@ -48,12 +49,6 @@ class Port:
         limits = np.iinfo(self.dtype)
         levels = np.rint(values / (self.scale or 1) + self.zero_point)
         return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    """Return all but the folders at any depth, by the names that `export.json` has for them."""
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:

@@ -9,18 +9,19 @@ from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding, add_suppression
-from yolotiny.exporting.onnx_writer import OnnxGraph, build_onnx, declare, save_onnx
-from yolotiny.exporting.quantization import quantize, quantizes_a_convolution_by_channel
+from yolotiny.exporting.int8.quantization import quantize, quantizes_a_convolution_by_channel
+from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, declare, save_onnx
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.model.layers import grid_of
 from yolotiny.model.walk import walk
 from yolotiny.support.extras import require
+from yolotiny.support.openvino_runtime import core
 
 
 def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
     model = request.model
     width, height = model.settings.size
-    graph = OnnxGraph(model.weights, opset=request.opset, size=(width, height))
+    graph = OnnxLayers(model.weights, opset=request.opset, size=(width, height))
     decoded = add_decoding(graph, walk(model.network, graph, INPUT_NAME), model.network, (width, height))
     if request.outputs is Outputs.BOXES:
         outputs = add_suppression(graph, decoded, model.settings, graph.constant([width, height] * 2), request.batch)
@@ -85,7 +86,7 @@ def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
 def write_openvino(request: ExportRequest, path: Path) -> None:
     """Write `.xml` and `.bin`."""
     openvino = require("openvino")
-    model = openvino.Core().read_model(_fixed(request).SerializeToString())
+    model = core().read_model(_fixed(request).SerializeToString())
     try:
         openvino.save_model(model, path, compress_to_fp16=request.number_format is NumberFormat.FP16)
     except RuntimeError as error:

@@ -74,7 +74,7 @@ def write_paddle_lite(request: ExportRequest, folder: Path) -> None:
 
 
 def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
-    """Take PaddleDetection's three inputs. Its pictures are always RGB."""
+    """Take PaddleDetection's three inputs. Its images are always RGB."""
     paddle = ops.paddle
     width, height = settings.size
     resized = paddle.static.data("im_shape", [None, 2], "float32")
@@ -119,7 +119,7 @@ def _infer_cfg(settings: Settings) -> str:
 
 
 def write_paddledetection(request: ExportRequest, folder: Path) -> None:
-    """Write `model.pdmodel`, `model.pdiparams` and `infer_cfg.yml`. The proof also asks for the raw heads."""
+    """Write `model.pdmodel`, `model.pdiparams` and `infer_cfg.yml`. The check also asks for the raw heads."""
     if request.model.network.planes != 3:
         raise YolotinyError(
             "PaddleDetection's pipelines feed three channels, and this model takes one. Use another target."

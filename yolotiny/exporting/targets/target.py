@@ -53,7 +53,7 @@ class ExportRequest:
     number_format: NumberFormat = NumberFormat.FP32
     batch: int = 1
     opset: int = 13
-    # For int8: the pictures to calibrate on, and the blocks that stay in float.
+    # For int8: the images to calibrate on, and the blocks that stay in float.
     calibration: Sequence[Path] = ()
     in_float: tuple[str, ...] = ()
     # For int8: whether every zero point is 0. TensorRT takes nothing else, but it wastes levels after most activations.

@@ -73,10 +73,10 @@ def name_by_length(template: Network, data: bytes, path: str) -> Fit:
     exact = layout.classes_for(size)
     # A file that lost exactly one class's worth of bytes has a valid length, so the values have the last word.
     if exact and layout.evidence(floats, exact) >= layout.evidence(floats, template.classes):
-        candidates = [exact]
+        counts = [exact]
     else:
-        candidates = [template.classes, *range(1, _MOST_CLASSES_TRIED)]
-    classes = max(candidates, key=lambda count: layout.evidence(floats, count))
+        counts = [template.classes, *range(1, _MOST_CLASSES_TRIED)]
+    classes = max(counts, key=lambda count: layout.evidence(floats, count))
     network = template.resized({}, classes)
     evidence = layout.evidence(floats, classes)
     reading = _cut(network, floats, header)

@@ -162,7 +162,9 @@ def name_by_order(template: Network, checkpoint: Checkpoint) -> Fit:
                 if agrees and not late:
                     in_step.append(found)
             if len(fits) >= _MOST_READINGS:
-                raise MisfitError(f"{checkpoint.path} is ambiguous: it has thousands of readings. {_ADVICE}")
+                raise MisfitError(
+                    f"{checkpoint.path} is ambiguous: its tensors fit the network in thousands of ways. {_ADVICE}"
+                )
     if fits:
         return settle(list(fits.values()), in_step, checkpoint.path, _ADVICE)
     raise _explain(template, checkpoint, body)

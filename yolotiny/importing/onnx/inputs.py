@@ -6,7 +6,7 @@ import numpy as np
 
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import MisfitError
-from yolotiny.formats.onnx_graphs import OnnxGraph, Port
+from yolotiny.formats.onnx_graphs import DeclaredPort, OnnxGraph
 from yolotiny.model.network import MAX_SIDE
 
 MAX_BATCH = 64
@@ -20,7 +20,7 @@ def _fixed(side: int | str) -> int | None:
     return side if isinstance(side, int) else None
 
 
-def _dtype(port: Port) -> str:
+def _dtype(port: DeclaredPort) -> str:
     """Return the type that an input takes once float16 has been widened."""
     return "float32" if port.dtype == "float16" else port.dtype
 
@@ -29,8 +29,8 @@ def _dtype(port: Port) -> str:
 class Inputs:
     """A graph's image input, and any inputs that take a pair of numbers about the image."""
 
-    image: Port
-    pairs: tuple[Port, ...]
+    image: DeclaredPort
+    pairs: tuple[DeclaredPort, ...]
     # How many copies of an image are fed.
     batch: int
 
@@ -67,7 +67,7 @@ class Inputs:
         return {port.name: np.stack([value] * self.batch).astype(_dtype(port)) for port, value in values.items()}
 
 
-def _could_be_image(port: Port) -> bool:
+def _could_be_image(port: DeclaredPort) -> bool:
     if len(port.shape) != 4 or port.dtype not in _IMAGE_DTYPES:
         return False
     return port.shape[1] in _PLANES or port.shape[3] in _PLANES or isinstance(port.shape[1], str)

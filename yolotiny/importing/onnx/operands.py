@@ -10,7 +10,7 @@ from yolotiny.formats.checkpoint import Tensor
 from yolotiny.formats.onnx_graphs import Operator
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.operands import MishPart, Padded, Unsupported, expect, same_on_both_axes
-from yolotiny.importing.samples import Sample, Sampler
+from yolotiny.importing.samples import Sampler, SampleValues
 from yolotiny.model.layers import LayerError
 
 
@@ -25,7 +25,7 @@ class Constant:
     from_shape: bool = False
 
 
-Operand = Node | Constant | Sample | Padded | MishPart | Unsupported
+Operand = Node | Constant | SampleValues | Padded | MishPart | Unsupported
 
 
 class Weights:

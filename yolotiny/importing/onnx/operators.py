@@ -13,7 +13,7 @@ from yolotiny.importing.nodes import Node, activated, apply, clipped, joined, pr
 from yolotiny.importing.onnx import window_operators
 from yolotiny.importing.onnx.operands import Call, Constant, Operand, single_number
 from yolotiny.importing.operands import MishPart, expect, tanh_of
-from yolotiny.importing.samples import Sample
+from yolotiny.importing.samples import SampleValues
 from yolotiny.importing.windows import awaits_one_bias, channel_gains, with_bias
 from yolotiny.model.activations import HardSigmoid, HardSwish, Leaky, Mish, Relu, Sigmoid
 from yolotiny.model.layers import WHOLE, GlobalPool, LayerError
@@ -124,7 +124,7 @@ def _cast(call: Call) -> Operand:
 
 def _shape(call: Call) -> Constant:
     x = call.first
-    shape = x.values.shape if isinstance(x, Sample) else call.sampler.shape(call.x)
+    shape = x.values.shape if isinstance(x, SampleValues) else call.sampler.shape(call.x)
     wanted = shape[call.attribute("start", 0) : call.attribute("end", len(shape))]
     return Constant(call.operator.outputs[0], np.array(wanted, np.int64), from_shape=True)
 

@@ -17,7 +17,7 @@ from yolotiny.importing.onnx.metadata import stated_in
 from yolotiny.importing.onnx.refusals import by_likely_kind, require_known_operators, require_readable
 from yolotiny.importing.onnx.running import SourceModel, Values
 from yolotiny.importing.onnx.tracing import Tracer
-from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP, Frame
+from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
 from yolotiny.model.partial_settings import PartialSettings
@@ -25,11 +25,6 @@ from yolotiny.model.preprocessing import NORMALIZATIONS
 from yolotiny.model.settings import NO_NMS
 
 _USUAL_SIZE = (640, 640)
-
-
-def frame_of(size: tuple[int, int]) -> Frame:
-    """Boxes may be in the input's pixels, or in shares of its sides."""
-    return Frame(size, ((1, 1), (1 / size[0], 1 / size[1])), ONNXRUNTIME_SIGMOID_STEP)
 
 
 @dataclass(frozen=True)
@@ -81,7 +76,7 @@ class _Reader:
         # A graph of free size may still hold the grid of the size that it was exported for.
         size = inputs.size_near(self.in_metadata.size or hints.size or _USUAL_SIZE)
         self.source = SourceModel(graph, inputs, size)
-        self.frame = frame_of(size)
+        self.frame = InputScale.of_onnx(size)
         self.tracer = Tracer(graph, stored, inputs, size)
         self.tracer.run()
         self.ending = find_ending(self.tracer, inputs.image.name)

@@ -12,7 +12,7 @@ from yolotiny.importing.onnx.inputs import Inputs
 from yolotiny.importing.onnx.operands import Call, Constant, Operand, Weights
 from yolotiny.importing.onnx.operators import OPERATORS
 from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of
-from yolotiny.importing.samples import Sample, Sampler, require_small
+from yolotiny.importing.samples import Sampler, SampleValues, require_small
 from yolotiny.model.layers import LayerError
 
 # For all of a graph's operators together.
@@ -60,14 +60,16 @@ class Tracer:
         self.operands[inputs.image.name] = image
         if inputs.channels_last:
             laid_out = self._sampler.values(image).transpose(0, 2, 3, 1)
-            self.operands[inputs.image.name] = Sample(frozenset([image]), laid_out, f"the input {inputs.image.name}")
+            self.operands[inputs.image.name] = SampleValues(
+                frozenset([image]), laid_out, f"the input {inputs.image.name}"
+            )
         # For each node, the first value that held it.
         self.holders: dict[Node, str] = {}
 
     def _values(self, operand: Operand) -> np.ndarray:
         if isinstance(operand, Node):
             return self._sampler.values(operand)
-        if isinstance(operand, Sample | Constant):
+        if isinstance(operand, SampleValues | Constant):
             return operand.values
         raise LayerError("it is not supported on this kind of input")
 
@@ -119,7 +121,7 @@ class Tracer:
                 return follow(call)
             except NOT_UNDERSTOOD as error:
                 causes.append(cause_of(error))
-        sample = next((operand for operand in call.given if isinstance(operand, Sample)), None)
+        sample = next((operand for operand in call.given if isinstance(operand, SampleValues)), None)
         if sample and kind in OPERATORS and len(ways) == 1:
             return Unsupported(sample.place, _REARRANGED)
         return Unsupported(call.place, causes[-1])

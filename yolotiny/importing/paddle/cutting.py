@@ -16,7 +16,7 @@ _BOOLEAN = 6
 
 
 @dataclass(frozen=True)
-class Cut:
+class Subgraph:
     """What to keep of a graph."""
 
     wanted: Sequence[Variable]
@@ -73,7 +73,7 @@ def _under_todays_name(block: Any, op: Any) -> None:
             op.outputs.add(parameter=slot, arguments=[f"{result}.{slot}"])
 
 
-def _cut_program(data: bytes, cut: Cut, parameter: str) -> tuple[bytes, list[str]]:
+def _cut_program(data: bytes, cut: Subgraph, parameter: str) -> tuple[bytes, list[str]]:
     program = parse_program(data)
     del program.blocks[1:]
     block = program.blocks[0]
@@ -143,7 +143,7 @@ def _pir_input(template: Any, output: Any, name: str) -> Any:
     return op
 
 
-def _cut_pir(data: bytes, cut: Cut, parameter: str) -> tuple[bytes, list[str]]:
+def _cut_pir(data: bytes, cut: Subgraph, parameter: str) -> tuple[bytes, list[str]]:
     document = json.loads(data)
     ops = pir_ops(document)
     outputs = {output["%"]: output for op in ops for output in _pir_outputs(op)}
@@ -165,7 +165,7 @@ def _cut_pir(data: bytes, cut: Cut, parameter: str) -> tuple[bytes, list[str]]:
     return json.dumps(document).encode(), [op["A"][3] for op in kept if op["#"] == "p"]
 
 
-def cut_graph(graph: Graph, cut: Cut, parameter: str) -> tuple[bytes, list[str]]:
+def cut_graph(graph: Graph, cut: Subgraph, parameter: str) -> tuple[bytes, list[str]]:
     """Return the graph's file with `cut.wanted` as its outputs, and the names of the parameters that it still has.
 
     Paddle cannot load a model without parameters, so `parameter` stays in any case.

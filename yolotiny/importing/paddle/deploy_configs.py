@@ -109,7 +109,7 @@ def _preprocessing(content: Any, path: str, warnings: list[str]) -> PartialSetti
         elif name not in _IDLE_STEPS and not (name in _PADDING_STEPS and stated.resize == Resize.STRETCH):
             warnings.append(f"{path} has a step, {name}, that yolotiny does not follow. Check the result with `eval`.")
     if stated.resize == Resize.LETTERBOX:
-        warnings.append(f"{path} keeps the aspect ratio; yolotiny does so by centring the picture on grey.")
+        warnings.append(f"{path} keeps the aspect ratio; yolotiny does so by centring the image on grey.")
     return stated
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from yolotiny.formats.programs import AttributeValue, Graph, Op
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.operands import MishPart, Padded, Unsupported, expect, same_on_both_axes
-from yolotiny.importing.samples import Sample, Sampler
+from yolotiny.importing.samples import Sampler, SampleValues
 from yolotiny.model.layers import LayerError
 from yolotiny.support.arrays import Shape
 
@@ -39,7 +39,7 @@ class Volume:
     grid: Node | Padded
 
 
-Operand = Node | Stored | Folded | Sample | Padded | Volume | MishPart | Unsupported
+Operand = Node | Stored | Folded | SampleValues | Padded | Volume | MishPart | Unsupported
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Call:
     def _as_array(self, operand: Operand) -> np.ndarray:
         if isinstance(operand, Node):
             return self.sampler.values(operand)
-        if isinstance(operand, Sample | Folded):
+        if isinstance(operand, SampleValues | Folded):
             return operand.values
         if (number := single_number(operand)) is not None:
             return np.array([number])

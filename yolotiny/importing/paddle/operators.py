@@ -13,7 +13,7 @@ from yolotiny.importing.operands import MishPart, expect, same_on_both_axes, tan
 from yolotiny.importing.paddle import window_operators
 from yolotiny.importing.paddle.array_operators import section_edges
 from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored, Volume, single_number
-from yolotiny.importing.samples import Sample
+from yolotiny.importing.samples import SampleValues
 from yolotiny.importing.windows import awaits_one_bias, channel_gains, with_bias
 from yolotiny.model.activations import HardSigmoid, Leaky, Mish, Relu, Sigmoid
 from yolotiny.model.layers import WHOLE, Bilinear, LayerError, Tile, Upsample
@@ -199,7 +199,7 @@ def _reshape(call: Call) -> Operand:
 
 
 def _shape(call: Call) -> Folded:
-    shape = call.first.values.shape if isinstance(call.first, Sample) else call.sampler.shape(call.x)
+    shape = call.first.values.shape if isinstance(call.first, SampleValues) else call.sampler.shape(call.x)
     return Folded(np.array(shape), from_shape=True)
 
 

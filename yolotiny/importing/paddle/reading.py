@@ -15,7 +15,7 @@ from yolotiny.importing.endings import (
     recognise_ending,
 )
 from yolotiny.importing.nodes import Node, ancestors
-from yolotiny.importing.outputs import Frame
+from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.paddle.ending import (
     DECODERS,
     Ending,
@@ -90,7 +90,7 @@ def _source_graph(tracer: Tracer, values: Mapping[str, np.ndarray], heads: Seque
         raise no_heads(path)
     images = [tracer.images[node] for node in ancestors(heads) if node.layer is None]
     if len(images) != 1:
-        raise MisfitError(f"{path} reads several pictures, {some(images)}. Give a model that reads one.", 500)
+        raise MisfitError(f"{path} reads several images, {some(images)}. Give a model that reads one.", 500)
     return SourceGraph(tracer.graph, values, images[0], tracer.inputs)
 
 
@@ -107,7 +107,7 @@ def _probed(
             ) from error
         return {variable.name: np.stack(results[variable]) for variable in ending.outputs}
 
-    return recognise_ending(sources, run, Frame(size), hints)
+    return recognise_ending(sources, run, InputScale(size), hints)
 
 
 def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> PaddleTrace:

@@ -10,7 +10,7 @@ import numpy as np
 from yolotiny.errors import UnavailableError, some
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.records import write_record
-from yolotiny.importing.paddle.cutting import Cut, cut_graph
+from yolotiny.importing.paddle.cutting import Subgraph, cut_graph
 from yolotiny.importing.paddle.tracing import Variable
 from yolotiny.support.children import ChildFailedError, in_child
 from yolotiny.support.extras import require_installed
@@ -21,7 +21,7 @@ _Feeds = Mapping[str, np.ndarray]
 Results = dict[Variable, list[np.ndarray]]
 
 
-def _run_cut(graph: Graph, values: _Feeds, cut: Cut, runs: Sequence[_Feeds]) -> list[list[np.ndarray]]:
+def _run_cut(graph: Graph, values: _Feeds, cut: Subgraph, runs: Sequence[_Feeds]) -> list[list[np.ndarray]]:
     let_crashes_end_the_process()
     # One parameter has to stay in the cut graph, so it should be one whose values we have.
     known = values.keys() & graph.parameters.keys()
@@ -60,7 +60,7 @@ class SourceGraph:
                 feeds[name] = (1 / factors if name == "scale_factor" else size).astype(self.graph.dtypes[variable])
         return feeds
 
-    def _run(self, cut: Cut, runs: Sequence[_Feeds]) -> Results:
+    def _run(self, cut: Subgraph, runs: Sequence[_Feeds]) -> Results:
         require_installed("paddle", "Running the source's own graph")
         # A graph with a fixed batch gets that many copies, and the first answer is kept.
         batch = max(self.graph.shapes[self.image][0], 1)
@@ -82,7 +82,7 @@ class SourceGraph:
     ) -> Results:
         """Run the whole graph on each of [runs, C, H, W], with `score` as the threshold of its NMS."""
         thresholds = {"conf_thresh": 0.0, "score_threshold": score, "post_threshold": score}
-        cut = Cut(list(dict.fromkeys(wanted)), {}, thresholds)
+        cut = Subgraph(list(dict.fromkeys(wanted)), {}, thresholds)
         return self._run(cut, [self._feeds(image[None], scale) for image in images])
 
     def run_on_probes(
@@ -96,4 +96,4 @@ class SourceGraph:
             self._feeds(blank, (1, 1)) | {name: value[None] for name, value in zip(names.values(), values, strict=True)}
             for values in zip(*probes.values(), strict=True)
         ]
-        return self._run(Cut(list(dict.fromkeys(wanted)), names, {}), runs)
+        return self._run(Subgraph(list(dict.fromkeys(wanted)), names, {}), runs)

@@ -12,7 +12,7 @@ from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of, n
 from yolotiny.importing.paddle.array_operators import ARRAY_OPERATORS
 from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored
 from yolotiny.importing.paddle.operators import OPERATORS
-from yolotiny.importing.samples import FREE_SIZE, Sample, Sampler
+from yolotiny.importing.samples import FREE_SIZE, Sampler, SampleValues
 from yolotiny.model.layers import LayerError
 
 
@@ -94,7 +94,7 @@ class Tracer:
         with np.errstate(all="ignore"):
             results = ARRAY_OPERATORS[call.op.kind](call)
         arrays = [np.asarray(result) for result in (results if isinstance(results, list) else [results])]
-        if any(isinstance(operand, Node | Sample) for operand in call.all_operands):
+        if any(isinstance(operand, Node | SampleValues) for operand in call.all_operands):
             return [*self._sampler.results(call.all_operands, arrays, call.op.place)]
         from_shape = any(isinstance(operand, Folded) and operand.from_shape for operand in call.all_operands)
         return [Folded(array, from_shape) for array in arrays]
@@ -120,7 +120,7 @@ class Tracer:
                 return follow(call)
             except NOT_UNDERSTOOD as error:
                 causes.append(cause_of(error))
-        if sample := next((operand for operand in call.all_operands if isinstance(operand, Sample)), None):
+        if sample := next((operand for operand in call.all_operands if isinstance(operand, SampleValues)), None):
             return Unsupported(sample.place, "values are rearranged in a way that no supported layer does")
         return Unsupported(op.place, causes[0])
 

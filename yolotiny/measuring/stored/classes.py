@@ -7,21 +7,21 @@ from yolotiny.datasets.class_lists import class_list_in
 from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.datasets.dataset import Dataset, name_key
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.measuring.stored.files import Form, Stored, label_folder
+from yolotiny.measuring.stored.files import Form, StoredDetections, label_folder
 from yolotiny.support.text import clean_name
 
 # A class by its number from 0, and by its name where something gives one.
 _Class = tuple[int, str | None]
 
 
-def _own_names(stored: Stored) -> Sequence[str]:
+def _own_names(stored: StoredDetections) -> Sequence[str]:
     """Return the class list that lies with YOLO text files, if one does."""
     folders = (stored.path, label_folder(stored.path), stored.path.resolve().parent) if stored.form is Form.YOLO else ()
     homes = folders if stored.path.name.lower() == "labels" else folders[:2]
     return next((found.names for found in map(class_list_in, homes) if found), ())
 
 
-def _of_categories(stored: Stored, dataset: Dataset, names: Sequence[str]) -> list[_Class]:
+def _of_categories(stored: StoredDetections, dataset: Dataset, names: Sequence[str]) -> list[_Class]:
     """A `category_id` is the data set's where that fits. Tools that know no ids count from 1, or from 0."""
     categories = [category for category, _ in stored.classes]
     readings = {
@@ -42,7 +42,7 @@ def _of_categories(stored: Stored, dataset: Dataset, names: Sequence[str]) -> li
     )
 
 
-def _of_numbers(stored: Stored) -> list[_Class]:
+def _of_numbers(stored: StoredDetections) -> list[_Class]:
     listed = _own_names(stored)
     classes = []
     for text, name in stored.classes:
@@ -53,7 +53,7 @@ def _of_numbers(stored: Stored) -> list[_Class]:
     return classes
 
 
-def on_classes(stored: Stored, dataset: Dataset) -> tuple[list[str], list[int]]:
+def on_classes(stored: StoredDetections, dataset: Dataset) -> tuple[list[str], list[int]]:
     """Return the data set's class names, followed by any others that were detected, and each stored class's place."""
     names = list(dataset.names or map(str, range(dataset.class_count)))
     classes = _of_categories(stored, dataset, names) if stored.form is Form.COCO else _of_numbers(stored)

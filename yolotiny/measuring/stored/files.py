@@ -45,7 +45,7 @@ class StoredImage:
 
 
 @dataclass
-class Stored:
+class StoredDetections:
     """The content of stored detections. Its columns are compact, since there may be millions."""
 
     path: Path
@@ -104,7 +104,7 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield place, text
 
 
-def _read_lines(stored: Stored, files: Iterable[Path]) -> None:
+def _read_lines(stored: StoredDetections, files: Iterable[Path]) -> None:
     for path in files:
         for place, text in _numbered_lines(path):
             try:
@@ -120,7 +120,7 @@ def _read_lines(stored: Stored, files: Iterable[Path]) -> None:
             stored.images.append(StoredImage(line.source, size, failed=line.error is not None))
 
 
-def _read_coco(stored: Stored) -> None:
+def _read_coco(stored: StoredDetections) -> None:
     path = stored.path
     places: dict[str, int] = {}
     count = 0
@@ -152,7 +152,7 @@ def _yolo_files(folder: Path) -> list[Path]:
     return [path for path in files_in(label_folder(folder), ".txt", deep=True) if path.name.lower() not in NAME_FILES]
 
 
-def _add_yolo_line(stored: Stored, line: str) -> None:
+def _add_yolo_line(stored: StoredDetections, line: str) -> None:
     label, *rest = re.split(r"[\s,;]+", line.strip(",;"))
     if len(rest) != 5:
         raise ValueError("it has no score" if len(rest) == 4 else f"it has {len(rest) + 1} values")
@@ -163,7 +163,7 @@ def _add_yolo_line(stored: Stored, line: str) -> None:
     stored.add(len(stored.images), (str(class_number(label)), None), corners, score)
 
 
-def _read_yolo(stored: Stored, files: Iterable[Path]) -> None:
+def _read_yolo(stored: StoredDetections, files: Iterable[Path]) -> None:
     for path in files:
         for place, line in content_lines(path):
             try:
@@ -196,9 +196,9 @@ def stored_files(path: Path, form: Form) -> list[Path]:
     return _yolo_files(path) if form is Form.YOLO else result_files(path) if path.is_dir() else [path]
 
 
-def read_stored(path: Path, form: Form) -> Stored:
+def read_stored(path: Path, form: Form) -> StoredDetections:
     """Read the detections at a path."""
-    stored = Stored(path, form)
+    stored = StoredDetections(path, form)
     files = stored_files(path, form)
     if (size := sum(file.stat().st_size for file in files)) > MAX_STORED_BYTES:
         raise YolotinyError(f"{path} has {size:,} bytes; the limit is {MAX_STORED_BYTES:,}. Store fewer detections.")

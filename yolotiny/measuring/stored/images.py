@@ -9,7 +9,7 @@ from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.path_index import PathIndex, closeness
 from yolotiny.errors import YolotinyError, log, some
 from yolotiny.measuring.matching import IOU_LEVELS, overlaps
-from yolotiny.measuring.stored.files import Form, Stored
+from yolotiny.measuring.stored.files import Form, StoredDetections
 from yolotiny.measuring.tables import FoundBoxes, TrueBoxes
 from yolotiny.support.images import read_image_header
 
@@ -17,7 +17,7 @@ _UNKNOWN = -1
 _MOST_TRIED = 50_000
 
 
-def _by_path(stored: Stored, dataset: Dataset) -> list[int]:
+def _by_path(stored: StoredDetections, dataset: Dataset) -> list[int]:
     """Return each stored image's place in the data set. Of two that share a name, the nearer path is meant."""
     samples = dataset.samples
     index = PathIndex(sample.path for sample in samples)
@@ -45,7 +45,7 @@ def _by_path(stored: Stored, dataset: Dataset) -> list[int]:
     return [places_by_owner.get(own, _UNKNOWN) for own in range(len(stored.images))]
 
 
-def _by_stem(stored: Stored, dataset: Dataset) -> list[int]:
+def _by_stem(stored: StoredDetections, dataset: Dataset) -> list[int]:
     """Tools that know no image ids write the file's name, as a number if it is one."""
 
     def key(stem: str) -> str:
@@ -57,13 +57,13 @@ def _by_stem(stored: Stored, dataset: Dataset) -> list[int]:
     return named if len(places) == len(stems) and max(named, default=0) != _UNKNOWN else _by_path(stored, dataset)
 
 
-def _boxes_on_labels(stored: Stored, places: Sequence[int], truth: TrueBoxes) -> int:
+def _boxes_on_labels(stored: StoredDetections, places: Sequence[int], truth: TrueBoxes) -> int:
     found = stored.table()[:_MOST_TRIED]
     found = replace(found, images=np.array(places, np.int32)[found.images])
     return len(overlaps(found, truth, IOU_LEVELS[0], any_class=True).rows)
 
 
-def _by_coco_id(stored: Stored, dataset: Dataset) -> list[int]:
+def _by_coco_id(stored: StoredDetections, dataset: Dataset) -> list[int]:
     """An `image_id` may be the data set's, or a file's name. Where both can be meant, the boxes tell which is."""
     ids = {sample.coco_id: place for place, sample in enumerate(dataset.samples)}
     by_id = [ids.get(image.name, _UNKNOWN) for image in stored.images]
@@ -82,7 +82,7 @@ def _by_coco_id(stored: Stored, dataset: Dataset) -> list[int]:
     return by_stem
 
 
-def _say_what_is_left_out(stored: Stored, dataset: Dataset, places: Sequence[int]) -> None:
+def _say_what_is_left_out(stored: StoredDetections, dataset: Dataset, places: Sequence[int]) -> None:
     strangers = [image.name for image, place in zip(stored.images, places, strict=True) if place == _UNKNOWN]
     if strangers and len(strangers) == len(places):
         raise YolotinyError(
@@ -104,14 +104,14 @@ def _say_what_is_left_out(stored: Stored, dataset: Dataset, places: Sequence[int
             )
 
 
-def _size(sample: Sample, stored: Stored) -> tuple[float, float] | None:
+def _size(sample: Sample, stored: StoredDetections) -> tuple[float, float] | None:
     """Return an image's size. Without true boxes it changes no figure, so it is read only to make sense of shares."""
     if sample.size or stored.form is not Form.YOLO:
         return sample.size
     return read_image_header(sample.path).upright_size
 
 
-def on_images(stored: Stored, dataset: Dataset) -> FoundBoxes:
+def on_images(stored: StoredDetections, dataset: Dataset) -> FoundBoxes:
     """Return the detections on the data set's images, in their order and in their pixels."""
     places = _by_coco_id(stored, dataset) if stored.form is Form.COCO else _by_path(stored, dataset)
     _say_what_is_left_out(stored, dataset, places)

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from yolotiny.model.heads.arrays import NUMPY, Array, ArrayOps
 from yolotiny.model.heads.head import Head, Observed, Oddity, Priors, Row, RowValues, TrainableHead
-from yolotiny.model.heads.objectness import ObjectnessHead
+from yolotiny.model.heads.objectness import SIZE_WEIGHT, ObjectnessHead
 from yolotiny.model.layers import LayerError
 
 if TYPE_CHECKING:
@@ -30,8 +30,6 @@ _IGNORE_IOU = 0.7
 _NOTHING_HERE = -30.0
 # Paddle's loss takes whole anchors. It uses only anchor / stride, so both are scaled up by this.
 _ANCHOR_UNITS = 1000
-# An error in a size's logarithm moves a box's edges further than the same error in its centre's logit.
-_SIZE_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
@@ -190,17 +188,9 @@ class AnchorHead(ObjectnessHead, TrainableHead):
             scale_x_y=self.scale_x_y,
         )
 
-    def distillation_weights(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sizes count by their squared error, and all else by its cross entropy. Boxes count where objects are."""
-        values = target.reshape(len(target), self.rows_per_cell, self.row_width, *target.shape[2:])
-        sizes = slice(*self.channels["size"])
-        objectness = slice(*self.channels["objectness"])
-        entropy = np.repeat(NUMPY.sigmoid(values[:, :, objectness]), self.row_width, 2)
-        squares = np.zeros_like(entropy)
-        squares[:, :, sizes] = _SIZE_WEIGHT * entropy[:, :, sizes]
-        entropy[:, :, sizes] = 0
-        entropy[:, :, objectness] = 1
-        return entropy.reshape(target.shape), squares.reshape(target.shape)
+    def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
+        chance = self.confidence(NUMPY, row)
+        return {"centre": chance, "objectness": 1, "classes": chance}, {"size": SIZE_WEIGHT * chance}
 
 
 def anchors_and_masks(per_head: Sequence[Anchors], known: Anchors = ()) -> tuple[Anchors, Masks]:

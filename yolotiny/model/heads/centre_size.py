@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from typing_extensions import Self
 
-from yolotiny.model.heads.arrays import Array, ArrayOps
+from yolotiny.model.heads.arrays import NUMPY, Array, ArrayOps
 from yolotiny.model.heads.head import Observed, Row
-from yolotiny.model.heads.objectness import ObjectnessHead
+from yolotiny.model.heads.objectness import SIZE_WEIGHT, ObjectnessHead
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class CentreSizeHead(ObjectnessHead):
 
     def floor(self, score: float) -> float:
         return super().floor(score**2 if self.root_score and score > 0 else score)
+
+    def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
+        chance = NUMPY.sigmoid(row["objectness"])
+        return {"objectness": 1, "classes": chance}, {"centre": chance, "size": SIZE_WEIGHT * chance}
 
     @classmethod
     def of_width(cls, width: int, classes: int) -> Iterator[Self]:

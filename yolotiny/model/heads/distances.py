@@ -17,6 +17,9 @@ _MOST_BINS = 64
 _PICODET_BINS = 8
 # YOLO26; PicoDet and NanoDet; the larger NanoDets; YOLOv8; PP-YOLOE.
 _USUAL_BINS = (1, 8, 11, 16, 17)
+# In distillation a bin counts by its share, and a little even without one, or nothing would keep it low.
+_UNLIKELY_BIN = 0.01
+_DISTANCE_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,15 @@ class DistanceHead(Head):
         # A score rises with its logit, so only the best class needs decoding.
         best = {part: ops.largest(row[part]) for part in self.logit_parts}
         return self.scores(ops, best)
+
+    def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
+        chance = self.confidence(NUMPY, row)
+        logits = row["distances"]
+        sides = logits.reshape(*logits.shape[:-1], _SIDES, self.bins)
+        likely = np.exp(sides - sides.max(-1, keepdims=True))
+        shares = (likely / likely.sum(-1, keepdims=True)).reshape(logits.shape)
+        entropy = {"classes": 1, "alignment": chance} if self.aligned else {"classes": 1}
+        return entropy, {"distances": _DISTANCE_WEIGHT * chance * (shares + _UNLIKELY_BIN)}
 
     def runner_facts(self) -> dict[str, Any]:
         return {**super().runner_facts(), "bins": self.bins, "aligned": self.aligned}

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 from typing_extensions import Self
 
-from yolotiny.model.heads.arrays import Array, ArrayOps
+from yolotiny.model.heads.arrays import NUMPY, Array, ArrayOps
 from yolotiny.model.layers import WHOLE, BaseLayer, Count, LayerError
 
 if TYPE_CHECKING:
@@ -116,6 +116,32 @@ class Head(BaseLayer, ABC):
     def fitted(self, observed: Observed) -> Iterator[Self]:
         """Yield this head with the numbers that best explain the observed boxes. The caller checks that they do."""
 
+    @abstractmethod
+    def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Say how much each part of another model's rows counts against these: in a cross entropy, and squared.
+
+        A part that is left out does not count. Each weight is a number, or a NumPy array that fits its part.
+        """
+
+    def distillation_weights(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return `error_weights` for each value of a raw output, [N, C, H, W]."""
+
+        def as_rows(output: np.ndarray) -> RowValues:
+            split = output.reshape(len(output), self.rows_per_cell, self.row_width, *output.shape[2:])
+            return RowValues(NUMPY, self, np.moveaxis(split, 2, -1))
+
+        entropy, squares = np.zeros((2, *target.shape), target.dtype)
+        for output, weights in zip((entropy, squares), self.error_weights(as_rows(target)), strict=True):
+            for part, weight in weights.items():
+                as_rows(output)[part][...] = weight
+        return entropy, squares
+
+    def curvature(self, target: np.ndarray) -> np.ndarray:
+        """Return what a small error in each raw value costs: the second derivative of the distillation loss."""
+        entropy, squares = self.distillation_weights(target)
+        chances = NUMPY.sigmoid(target)
+        return entropy * chances * (1 - chances) + squares
+
     def suits_sources(self, widths: Sequence[int]) -> bool:
         """Say whether convolutions of these widths, in this order, could make its raw output: none splits a part."""
         edges = {stop for _, stop in self.channels.values()} | {self.width}
@@ -207,7 +233,7 @@ class Head(BaseLayer, ABC):
 
 @dataclass(frozen=True)
 class TrainableHead(Head):
-    """A head that `train` and `slim` can work with."""
+    """A head that has a loss against labels, which `train` needs."""
 
     @abstractmethod
     def starting_bias(self) -> np.ndarray:
@@ -223,10 +249,6 @@ class TrainableHead(Head):
         truth: "tuple[PaddleTensor, PaddleTensor]",
     ) -> "PaddleTensor":
         """Return each image's loss. `truth` is padded centres and sizes, over the longer side, and class ids."""
-
-    @abstractmethod
-    def distillation_weights(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return how much each value of a raw output counts, in a cross entropy and in a squared error."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from yolotiny.model.heads.arrays import Array, ArrayOps
 from yolotiny.model.heads.head import Head, Row
 
+# An error in a size's logarithm moves a box's edges further than the same error in its centre.
+SIZE_WEIGHT = 4.0
+
 
 @dataclass(frozen=True)
 class ObjectnessHead(Head):

@@ -1,1 +1,1 @@
-"""Judge whether weights are sound, by the statistics that training left in them."""
+"""Check whether weights are sound, by the statistics that training left in them."""

@@ -45,9 +45,9 @@ def audit_weights(
     inferred: Inference | None = None,
     images_seen: int | None = None,
 ) -> Audit:
-    """Judge a model's weights. `names` are the user's own for its tensors.
+    """Audit a model's weights. `names` are the user's own for its tensors.
 
-    With pictures, and what they say about the normalisation, its behaviour on them is judged too.
+    With images, and what they say about the normalisation, its behaviour on them is checked too.
     """
     subject = Subject(model, names)
     # Such damage would upset every test that follows.
@@ -56,18 +56,19 @@ def audit_weights(
     wiring = Wiring(subject)
     # Only an import from ONNX has a family. A checkpoint may be an untrained start, or a network set by hand.
     if wiring.no_evidence and model.settings.family:
-        checked = "No run of zeros or extreme value was found, and its scores depend on the image."
+        checked = "No zeroed blocks or extreme values were found, and its scores depend on the image."
         return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:
-        return Audit(Soundness.NOT_AUDITED, f"{reason}. No hole or huge value was found.")
+        return Audit(Soundness.NOT_AUDITED, f"{reason}. No zeroed blocks or extreme values were found.")
     findings = wiring.findings()
-    detail = f"no hole or huge value; {len(wiring.agreements)} kernels fit their batch norms"
+    agreeing = f"{len(wiring.agreements)} convolutions agree with their batch-norm statistics"
+    detail = f"no zeroed blocks or extreme values; {agreeing}"
     if inferred and not any(finding.strong for finding in findings):
         behaviour = Behaviour(subject, paths)
         findings += behaviour.findings(inferred)
-        detail += f"; nothing is off on {len(behaviour.images)} pictures"
-        if not behaviour.pictures_are_alike:
-            detail += ", though they are unlike its training set and so show little"
+        detail += f"; the layers behave as expected on {len(behaviour.images)} images"
+        if not behaviour.images_are_alike:
+            detail += ", though these are unlike its training set, so that is weak evidence"
     if findings and images_seen and images_seen < _BARELY_TRAINED:
         return _unsettled(subject, findings, images_seen)
     return _result(findings) or Audit(Soundness.SOUND, detail)

@@ -1,6 +1,6 @@
-"""With pictures: compare what each batch norm sees with what it remembers.
+"""With images: compare what each batch norm sees with what it remembers.
 
-Pictures unlike the training set upset every layer. So a mismatch alone is at most a warning, and a refusal needs a
+Images unlike the training set upset every layer. So a mismatch alone is at most a warning, and a refusal needs a
 repair that makes the mismatch go away.
 """
 
@@ -20,7 +20,7 @@ from yolotiny.model.numpy_ops import forward
 from yolotiny.model.settings import Model
 from yolotiny.verifying.audit.findings import Finding, Subject, with_scale_and_offset_exchanged
 
-MOST_PICTURES = 12
+MOST_IMAGES = 12
 # A layer whose score is below this sees what it remembers.
 _FITS = 0.5
 _CLEAR_GAIN = 3
@@ -66,20 +66,20 @@ def _with_activation(model: Model, old: Activation, new: Activation) -> Model:
 
 
 class Behaviour:
-    """The model's behaviour on a few pictures."""
+    """The model's behaviour on a few images."""
 
     def __init__(self, subject: Subject, paths: Sequence[Path]) -> None:
         self.subject = subject
         self.model = subject.model
         network = self.model.network
         steps = self.model.settings.preprocessing
-        self.images = steps.to_input(load_canvases(steps, paths, MOST_PICTURES))
+        self.images = steps.to_input(load_canvases(steps, paths, MOST_IMAGES))
         self.blocks = [block for block in network.live_blocks if block.norm and network.strides[block.index] != WHOLE]
         self.scores = layer_scores(self.model, self.images, self.blocks)
 
     @property
-    def pictures_are_alike(self) -> bool:
-        """Whether the first layer finds the pictures like its training set."""
+    def images_are_alike(self) -> bool:
+        """Whether the first layer finds the images like its training set."""
         return self.scores[0] < _FITS
 
     def _input(self, inferred: Inference) -> Iterator[Finding]:
@@ -91,7 +91,7 @@ class Behaviour:
                 self.blocks[0],
                 strong=True,
                 text=f"{self.subject.name(self.blocks[0])} was trained on other input than it gets: its batch norm "
-                f"fits these pictures {_CLEAR_GAIN} times better or more with {' '.join(flags)}. The normalisation or "
+                f"fits these images {_CLEAR_GAIN} times better or more with {' '.join(flags)}. The normalisation or "
                 "the channel order is probably wrong. Freeze with that.",
             )
 
@@ -101,7 +101,7 @@ class Behaviour:
         del counts[LINEAR]
         before = float(np.mean(self.scores[1:_LAYERS_FOR_ACTIVATIONS]))
         # No repair can do much better than the first layer, which no activation has touched.
-        if not counts or not self.pictures_are_alike or before < _SOME_GAIN * self.scores[0]:
+        if not counts or not self.images_are_alike or before < _SOME_GAIN * self.scores[0]:
             return
         ((used, _),) = counts.most_common(1)
         scores = {
@@ -115,7 +115,7 @@ class Behaviour:
             yield Finding(
                 first,
                 strong=before > _CLEAR_GAIN * scores[best] and scores[best] < _FITS,
-                text=f"From {self.subject.name(first)} on, the batch norms fit these pictures "
+                text=f"From {self.subject.name(first)} on, the batch norms fit these images "
                 f"{before / scores[best]:.1f} "
                 f"times better with the activation {_spelled(best)} than with the network's {_spelled(used)}. "
                 "The activation is probably wrong. Give the cfg that it was trained with as --arch.",
@@ -138,7 +138,7 @@ class Behaviour:
                 yield Finding(
                     earlier,
                     strong=True,
-                    text=f"{names} were probably exchanged: exchanged back, the next batch norm fits these pictures "
+                    text=f"{names} were probably exchanged: exchanged back, the next batch norm fits these images "
                     f"{score / repaired:.0f} times better. Go back to the checkpoint that training saved.",
                 )
                 return
@@ -147,7 +147,7 @@ class Behaviour:
             strong=False,
             text=f"The batch norm of {self.subject.name(block)} is {score / worst_before[places[0] - 1]:.0f} times "
             "further "
-            "from what it remembers than any before it. Pruning or frozen batch norms do that, and so does a wrong "
+            "from its stored statistics than any before it. Pruning or frozen batch norms do that, and so does a wrong "
             "tensor there or just before. Check the model with `eval`.",
         )
 

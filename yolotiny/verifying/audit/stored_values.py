@@ -88,7 +88,7 @@ def _holes(subject: Subject, block: Block) -> Iterator[Finding]:
             yield Finding(
                 block,
                 strong=True,
-                text=f"{subject.name(block, part)} has a hole: {hole[1] - hole[0]:,} zeros in a row from value "
+                text=f"{subject.name(block, part)} has a zeroed block: {hole[1] - hole[0]:,} zeros in a row from value "
                 f"{hole[0]:,}, among trained values. A download or a copy probably left that part unwritten. "
                 f"{_COPY_AGAIN}",
             )
@@ -107,7 +107,7 @@ def _huge_values(subject: Subject, block: Block) -> Iterator[Finding]:
             yield Finding(
                 block,
                 strong=True,
-                text=f"{subject.name(block, part)} holds a huge value, {array[sizes.argmax()]:.3g} at place "
+                text=f"{subject.name(block, part)} holds an extreme value, {array[sizes.argmax()]:.3g} at place "
                 f"{sizes.argmax():,}, where nine in ten are below {usual:.3g}. A bit of its exponent was probably "
                 f"flipped, in memory or on a disk. {_COPY_AGAIN}",
             )

@@ -60,7 +60,7 @@ class Wiring:
 
     @property
     def no_evidence(self) -> str | None:
-        """The reason that these weights cannot be judged by their statistics, if there is one."""
+        """The reason that these weights cannot be audited by their statistics, if there is one."""
         if not any(block.norm for block in self.network.live_blocks):
             return "there are no batch norms, or they were folded into the convolutions"
         if len(self.agreements) < _FEWEST_LAYERS:
@@ -97,7 +97,7 @@ class Wiring:
                 )
 
     def _first_layer(self) -> Iterator[Finding]:
-        """In any pictures, a filter varies most if it responds to brightness, less to colour, and least to detail."""
+        """In any images, a filter varies most if it responds to brightness, less to colour, and least to detail."""
         block = self.network.live_blocks[0]
         live = self.subject.live_filters(block)
         if not block.norm or block.conv.sources != (IMAGE,) or block.conv.groups > 1 or live.sum() < 8:

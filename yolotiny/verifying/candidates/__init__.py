@@ -1,1 +1,1 @@
-"""Judge a model file that any converter made: is it the bundle's model?"""
+"""Check a model file that any converter made: is it the bundle's model?"""

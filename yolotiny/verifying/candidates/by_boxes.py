@@ -8,14 +8,14 @@ import numpy as np
 from yolotiny.backends.model_files import Named
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import some
-from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP, Frame, account_for
+from yolotiny.importing.outputs import InputScale, account_for
 from yolotiny.model.heads.cells import ScoredBoxes
 from yolotiny.model.network import MAX_SIDE
 from yolotiny.model.preprocessing import Placement, Preprocessing
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
+from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.differences import Differences
 from yolotiny.verifying.candidates.feeding import PIXELS, other_input
-from yolotiny.verifying.candidates.judgement import Judgement, Ruling
 from yolotiny.verifying.candidates.readers import DecodedRows, FinalBoxes
 from yolotiny.verifying.candidates.rows import Rows
 from yolotiny.verifying.candidates.side_by_side import SideBySide
@@ -41,8 +41,7 @@ def reference_rows(pair: SideBySide, runs: Sequence[Sequence[np.ndarray]]) -> li
 def _fault(pair: SideBySide, canvases: Sequence[np.ndarray], steps: Preprocessing) -> str | None:
     """Say what keeps a file's outputs, in whatever layout, from being the reference's boxes and scores."""
     heads = pair.model.network.heads
-    width, height = size = pair.model.settings.size
-    frame = Frame(size, ((1, 1), (1 / width, 1 / height)), ONNXRUNTIME_SIGMOID_STEP)
+    frame = InputScale.of_onnx(pair.model.settings.size)
     for canvas in canvases:
         outputs = {name: output[-1:] for name, output in pair.theirs(canvas, steps).items()}
         raws = [(head.stride, raw) for head, raw in zip(heads, pair.ours(canvas), strict=True)]
@@ -91,7 +90,7 @@ def _choose_feeding(pair: SideBySide, reader: DecodedRows) -> None:
         pair.fed = as_pixels
 
 
-def judge_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Judgement:
+def compare_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Conclusion:
     """Compare every row's box and scores. `fault` is what the exact comparison found, for a file in fp32."""
     _choose_feeding(pair, reader)
     number_format = pair.feed.file.number_format
@@ -107,24 +106,24 @@ def judge_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Judg
     levels = np.unique(np.concatenate([np.unique(rows.scores) for rows in theirs]))
     if number_format is NumberFormat.INT8 and len(levels) < _FEWEST_LEVELS < len(np.unique(expected[-1].scores)):
         detail = "its scores are lost, as when they share one quantization range with boxes in pixels. "
-        return Judgement(Ruling.OTHER, f"{detail}Quantize it again, with its decoding left in float.", values)
+        return Conclusion(Identity.OTHER, f"{detail}Quantize it again, with its decoding left in float.", values)
     if cause := _other_input(pair, reader):
-        return Judgement(Ruling.OTHER, f"its boxes differ from the reference's. {cause}", values)
+        return Conclusion(Identity.OTHER, f"its boxes differ from the reference's. {cause}", values)
     if not differences.is_related:
-        return Judgement(
-            Ruling.OTHER, "its boxes and scores do not follow the reference's: it holds other weights.", values
+        return Conclusion(
+            Identity.OTHER, "its boxes and scores do not follow the reference's: it holds other weights.", values
         )
     if finding := differences.finding or fault:
-        return Judgement(Ruling.OTHER, f"{finding}. Convert it again.", values)
+        return Conclusion(Identity.OTHER, f"{finding}. Convert it again.", values)
     best = np.max([rows.scores.max((0, 1, 2)) for rows in expected], 0)
     labels = pair.model.settings.labels
     if unseen := [labels[place] for place in np.flatnonzero(best < _CLEARLY_ABOVE * least)]:
         detail = (
             f"its boxes follow the reference's, but {number_format} rounds the low scores of {some(unseen, 3)} away"
         )
-        return Judgement(Ruling.NEEDS_IMAGES, detail, values)
+        return Conclusion(Identity.NEEDS_IMAGES, detail, values)
     detail = f"each class follows the reference's, and its boxes do with a median IoU of {differences.box_iou:.2f}"
-    return Judgement(Ruling.SAME, detail, values)
+    return Conclusion(Identity.SAME, detail, values)
 
 
 def _of_class(found: ScoredBoxes, class_id: int) -> ScoredBoxes:
@@ -133,11 +132,11 @@ def _of_class(found: ScoredBoxes, class_id: int) -> ScoredBoxes:
     return boxes[chosen], scores[chosen], class_ids[chosen]
 
 
-def judge_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Judgement:
+def compare_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Conclusion:
     """Compare the final boxes. They show only the classes that occur above the threshold."""
     settings = pair.model.settings
     if pair.feed.file.number_format is not NumberFormat.FP32:
-        return Judgement(Ruling.NEEDS_IMAGES, "it puts out only final boxes, which a lower precision moves")
+        return Conclusion(Identity.NEEDS_IMAGES, "it puts out only final boxes, which quantization moves")
 
     def selected(outputs: Named) -> ScoredBoxes:
         return suppress_overlaps(
@@ -173,8 +172,8 @@ def judge_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Judgement:
         detail = (
             f"{wrong.sum()} of its boxes and the reference's {shown.sum()} differ, so its weights or thresholds do."
         )
-        return Judgement(Ruling.OTHER, detail, values)
+        return Conclusion(Identity.OTHER, detail, values)
     detail = f"it gives the reference's {shown.sum()} boxes"
     if unsettled := [labels[place] for place in np.flatnonzero(2 * wrong >= shown)]:
-        return Judgement(Ruling.NEEDS_IMAGES, f"{detail}, but too few of them show {some(unsettled, 3)}", values)
-    return Judgement(Ruling.SAME, detail, values)
+        return Conclusion(Identity.NEEDS_IMAGES, f"{detail}, but too few of them show {some(unsettled, 3)}", values)
+    return Conclusion(Identity.SAME, detail, values)

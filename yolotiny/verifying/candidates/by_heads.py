@@ -14,9 +14,9 @@ from yolotiny.exporting.targets.target import Runtime
 from yolotiny.model.heads.anchors import AnchorHead
 from yolotiny.model.partial_settings import spell_anchors
 from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.differences import MOST_BIAS, Differences
 from yolotiny.verifying.candidates.feeding import PIXELS, miscalibration, other_input
-from yolotiny.verifying.candidates.judgement import Judgement, Ruling
 from yolotiny.verifying.candidates.readers import RawHeads
 from yolotiny.verifying.candidates.rows import Rows
 from yolotiny.verifying.candidates.side_by_side import ENOUGH_IMAGES, SideBySide
@@ -153,7 +153,7 @@ class HeadComparison:
             return "Its channels follow the model's, but loosely: its quantization loses much, or its weights differ."
         return "No other normalisation or channel order explains it: it holds other weights or other layers."
 
-    def _exactly(self) -> Judgement:
+    def _exactly(self) -> Conclusion:
         pair = self.pair
         runs = [(self.reader.readable(pair.first.heads), self._first_runs[pair.fed])]
         if self.reader.activated:
@@ -163,9 +163,9 @@ class HeadComparison:
         gap, allowed = max(gaps, key=lambda entry: entry[0] / entry[1])
         detail = f"its heads are at most {gap:.2g} off the reference, and {allowed:.2g} is allowed"
         values = {"difference": gap, "allowed_difference": allowed}
-        return Judgement(Ruling.SAME if gap <= allowed else Ruling.OTHER, detail, values)
+        return Conclusion(Identity.SAME if gap <= allowed else Identity.OTHER, detail, values)
 
-    def _within_noise(self, limit: float) -> Judgement:
+    def _within_noise(self, limit: float) -> Conclusion:
         error = self._runs[0][0]
         differences = self._differences
         detail = f"its heads are {error:.2%} off the reference, and {limit:.0%} is allowed in {self.number_format}"
@@ -173,22 +173,22 @@ class HeadComparison:
         # In fp16 another input would be past the limit.
         is_quantized = self.number_format is NumberFormat.INT8
         if error > limit or differences.finding or (is_quantized and self._other_input):
-            return Judgement(
-                Ruling.OTHER, f"its heads are {error:.2%} off the reference" if error <= limit else detail, values
+            return Conclusion(
+                Identity.OTHER, f"its heads are {error:.2%} off the reference" if error <= limit else detail, values
             )
         evidence = (
             f"each channel follows the reference's, and its boxes do with a median IoU of {differences.box_iou:.2f}"
         )
         if differences.is_noisy:
             loosely = f"it follows the reference only loosely, with a median IoU of {differences.box_iou:.2f}"
-            return Judgement(Ruling.NEEDS_IMAGES, f"{detail}, but {loosely}", values)
-        return Judgement(Ruling.SAME, f"{detail}; {evidence}", values)
+            return Conclusion(Identity.NEEDS_IMAGES, f"{detail}, but {loosely}", values)
+        return Conclusion(Identity.SAME, f"{detail}; {evidence}", values)
 
-    def judge(self) -> Judgement:
+    def conclude(self) -> Conclusion:
         limit = _RELATIVE_LIMITS.get(self.number_format)
         found = self._within_noise(limit) if limit else self._exactly()
-        if found.ruling is Ruling.OTHER:
+        if found.identity is Identity.OTHER:
             return replace(found, detail=f"{found.detail}. {self._cause()}")
         if ending := self._other_ending():
-            return replace(found, ruling=Ruling.OTHER, detail=ending)
+            return replace(found, identity=Identity.OTHER, detail=ending)
         return found

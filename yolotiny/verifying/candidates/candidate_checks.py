@@ -20,7 +20,7 @@ from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 from yolotiny.verifying.candidates.comparing import Compared, compare_file
-from yolotiny.verifying.candidates.judgement import Judgement, Ruling
+from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.side_by_side import Question
 from yolotiny.verifying.checks import Check, CheckRunner, Measurement, require_that
 from yolotiny.verifying.detector_checks import export_files
@@ -50,7 +50,7 @@ def _model_file(path: Path) -> tuple[Runtime, Path]:
         raise CheckFailedError(
             f"{path} {NOT_CHECKPOINTS[kind]}"
             if kind in PLACEHOLDERS
-            else f"{path} is no model that can be run. {_GIVE}"
+            else f"{path} is not a model that can be run. {_GIVE}"
         )
     return found[0]
 
@@ -78,17 +78,17 @@ class _CandidateChecks(CheckRunner):
 
     def _compare(
         self, runtime: Runtime, path: Path, model: Model, batch: int | None = None, fed: Preprocessing | None = None
-    ) -> Judgement:
+    ) -> Conclusion:
         paths = self.images.paths if self.images else ()
         self.compared = in_runtime(runtime, path, compare_file, Question(model, paths, self._samples, batch, fed))
-        return self.compared.judgement
+        return self.compared.conclusion
 
-    def _stated(self, path: Path, judgement: Judgement) -> Measurement:
-        if judgement.ruling is not Ruling.NEEDS_IMAGES:
-            return judgement.measurement(path)
+    def _stated(self, path: Path, conclusion: Conclusion) -> Measurement:
+        if conclusion.identity is not Identity.NEEDS_IMAGES:
+            return conclusion.measurement(path)
         if self.images:
-            return Measurement(f"{path} is judged by its detections: {judgement.detail}", judgement.values)
-        return replace(judgement, detail=f"{judgement.detail}. Add --images or --data.").measurement(path)
+            return Measurement(f"{path} is verified by its detections: {conclusion.detail}", conclusion.values)
+        return replace(conclusion, detail=f"{conclusion.detail}. Add --images or --data.").measurement(path)
 
     def converted_file(self) -> Measurement:
         runtime, path = _model_file(self.path)
@@ -113,17 +113,17 @@ class _CandidateChecks(CheckRunner):
         request = self._request()
         path = self.path / export.target.file
         fed = input_steps(export.target, request)
-        judgement = self._compare(export.target.runtimes[0], path, request.model, request.batch, fed)
+        conclusion = self._compare(export.target.runtimes[0], path, request.model, request.batch, fed)
         # Its export held the file to those weights under a lowered threshold, which a graph with NMS no longer allows.
         has_same_weights = (
             self.bundle.sha256 == export.bundle_sha256 or self.bundle.weights_sha256 == export.weights_sha256
         )
-        if judgement.ruling is Ruling.NEEDS_IMAGES and has_same_weights and export.outputs is Outputs.BOXES:
+        if conclusion.identity is Identity.NEEDS_IMAGES and has_same_weights and export.outputs is Outputs.BOXES:
             export.require_unchanged(export.model_files)
-            judgement = replace(
-                judgement, ruling=Ruling.SAME, detail=f"it was made from these weights; {judgement.detail}"
+            conclusion = replace(
+                conclusion, identity=Identity.SAME, detail=f"it was made from these weights; {conclusion.detail}"
             )
-        return self._stated(path, judgement)
+        return self._stated(path, conclusion)
 
     def accuracy(self) -> Measurement:
         assert self.images is not None
@@ -131,13 +131,13 @@ class _CandidateChecks(CheckRunner):
         if compared is None or compared.scores is None:
             raise UnavailableError("its boxes could not be read, so they were not scored")
         own = Accuracy.measure(self._engine, self._samples)
-        reference = own.shipped if compared.as_shipped else own.outcomes
-        is_settled = compared.judgement.ruling is not Ruling.NEEDS_IMAGES
+        reference = own.thresholded if compared.thresholded else own.outcomes
+        is_settled = compared.conclusion.identity is not Identity.NEEDS_IMAGES
         if is_settled and not self.images.labelled and not reference.box_counts.any():
             raise UnavailableError(f"the bundle finds nothing in {self.images.source} to compare with")
         limits = self.limits if self.images.labelled else self.limits.for_agreement()
         gate = AccuracyGate(reference, limits, self.bundle.path, self.images.source)
-        return gate.loss(compared.scores).measurement("the bundle's", self.images.judged_by("the bundle"))
+        return gate.loss(compared.scores).measurement("the bundle", self.images.measured_by("the bundle"))
 
 
 def check_candidate(bundle: Bundle, path: Path, images: ImageSet | None, limits: Limits) -> list[Check]:

@@ -13,9 +13,9 @@ from yolotiny.exporting.targets.target import Layout, Runtime
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.file_engine import FileEngine, ReadBoxes
-from yolotiny.verifying.candidates.by_boxes import exact_fault, judge_final_boxes, judge_rows, reference_rows
+from yolotiny.verifying.candidates.by_boxes import compare_final_boxes, compare_rows, exact_fault, reference_rows
 from yolotiny.verifying.candidates.by_heads import HeadComparison
-from yolotiny.verifying.candidates.judgement import Judgement, Ruling
+from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.readers import DecodedRows, FinalBoxes, RawHeads, require_same_class_count
 from yolotiny.verifying.candidates.side_by_side import Question, SideBySide
 
@@ -24,30 +24,30 @@ from yolotiny.verifying.candidates.side_by_side import Question, SideBySide
 class Compared:
     """What a file turned out to be, with its input and an example of its outputs."""
 
-    judgement: Judgement
+    conclusion: Conclusion
     port: Port
     sample: np.ndarray
     outputs: Named
     # Its AP on the samples, if there were any and its boxes could be read.
     scores: Scores | None
     # Whether those scores count only the boxes that it ships, since its graph drops the others.
-    as_shipped: bool
+    thresholded: bool
 
 
-def _judge(pair: SideBySide) -> tuple[Judgement, ReadBoxes | None]:
+def _conclude(pair: SideBySide) -> tuple[Conclusion, ReadBoxes | None]:
     """Find out what a file puts out, and hold that to the reference. Also return what reads its boxes."""
     outputs = pair.theirs(pair.first_canvas)
     network = pair.model.network
     if raw := RawHeads.find(outputs, network.heads, pair.first.heads):
-        return HeadComparison(pair, raw).judge(), raw
+        return HeadComparison(pair, raw).conclude(), raw
     if final := FinalBoxes.find(outputs, network.classes):
-        return judge_final_boxes(pair, final), final
+        return compare_final_boxes(pair, final), final
     rows = DecodedRows.find(outputs, reference_rows(pair, [pair.first.heads]), pair.model.settings.size)
     fault = None
     if pair.feed.file.number_format is NumberFormat.FP32 and not (fault := exact_fault(pair)):
-        return Judgement(Ruling.SAME, f"all its outputs equal the reference's on {len(pair.canvases)} images"), rows
+        return Conclusion(Identity.SAME, f"all its outputs equal the reference's on {len(pair.canvases)} images"), rows
     if rows:
-        return judge_rows(pair, rows, fault), rows
+        return compare_rows(pair, rows, fault), rows
     require_same_class_count(outputs, network.heads, pair.first.heads)
     listed = some(f"{name} {list(output.shape)}" for name, output in outputs.items())
     detail = (
@@ -55,7 +55,7 @@ def _judge(pair: SideBySide) -> tuple[Judgement, ReadBoxes | None]:
         "this model's boxes and scores. It may be another network. Convert it again with the raw heads as its outputs, "
         "or store its detections and use `compare`."
     )
-    return Judgement(Ruling.UNKNOWN, detail), None
+    return Conclusion(Identity.UNKNOWN, detail), None
 
 
 def _example(pair: SideBySide, reader: ReadBoxes | None) -> tuple[np.ndarray, Named]:
@@ -74,15 +74,15 @@ def compare_file(runtime: Runtime, path: Path, question: Question) -> Compared:
     pair = SideBySide(runtime, path, question)
     # Wrong files overflow, and then simply differ.
     with np.errstate(all="ignore"):
-        judgement, reader = _judge(pair)
-    if judgement.ruling in (Ruling.SAME, Ruling.NEEDS_IMAGES):
-        judgement = replace(judgement, detail="; ".join(map(str, filter(None, (judgement.detail, pair, reader)))))
-    as_shipped = isinstance(reader, FinalBoxes)
+        conclusion, reader = _conclude(pair)
+    if conclusion.identity in (Identity.SAME, Identity.NEEDS_IMAGES):
+        conclusion = replace(conclusion, detail="; ".join(map(str, filter(None, (conclusion.detail, pair, reader)))))
+    thresholded = isinstance(reader, FinalBoxes)
     scores = None
     if question.samples and reader:
         accuracy = Accuracy.measure(FileEngine(pair.feed, pair.fed_settings, reader), question.samples)
-        scores = Scores.of(accuracy.shipped) if as_shipped else accuracy.scores
-    return Compared(judgement, pair.feed.file.input, *_example(pair, reader), scores, as_shipped)
+        scores = Scores.of(accuracy.thresholded) if thresholded else accuracy.scores
+    return Compared(conclusion, pair.feed.file.input, *_example(pair, reader), scores, thresholded)
 
 
 def run_file(runtime: Runtime, path: Path, tensor: np.ndarray) -> Named:

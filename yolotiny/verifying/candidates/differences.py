@@ -31,7 +31,7 @@ _MOST_EXCHANGES = 5
 _LEAST_DIFFERENCE = 0.1
 _FOLLOWS = 0.5
 _FOLLOWS_CLOSELY = 0.8
-# The boxes of the most confident rows are judged: this share of all, and at least so many.
+# The boxes of the most confident rows are compared: this share of all, and at least so many.
 _CONFIDENT_SHARE = 0.05
 _FEWEST_ROWS = 30
 # How far boxes may be off throughout, as a share of their sides.
@@ -92,7 +92,7 @@ class _HeadPair:
 
     @cached_property
     def is_alive(self) -> np.ndarray:
-        """Which channels vary enough in the reference to be judged."""
+        """Which channels vary enough in the reference to be compared."""
         slopes = np.append(_GEOMETRY_SLOPES, np.ones(len(self.ours.names)))
         least = max(_LEAST_SPREAD, _LEAST_SPREAD_IN_STEPS * self.step) * slopes
         return self.channels[0].std(1) > np.tile(least, self.ours.boxes.shape[1])

@@ -22,7 +22,8 @@ from yolotiny.predicting.file_engine import Feed
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.extras import installed
 from yolotiny.support.files import packaged
-from yolotiny.support.images import list_images, load_image
+from yolotiny.support.image_files import list_images
+from yolotiny.support.images import load_image
 from yolotiny.support.machine import usable_cores
 from yolotiny.verifying.candidates.feeding import input_geometry
 from yolotiny.verifying.candidates.probes import drawn_scenes

@@ -8,7 +8,8 @@ import numpy as np
 
 from yolotiny.support.arrays import evenly_spaced
 from yolotiny.support.files import packaged
-from yolotiny.support.images import encode_image, list_images, load_image
+from yolotiny.support.image_files import list_images
+from yolotiny.support.images import encode_image, load_image
 from yolotiny.verifying.candidates.probes import drawn_scenes
 
 _MOST_IMAGES = 3

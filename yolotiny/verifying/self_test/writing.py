@@ -64,10 +64,10 @@ class _Writer:
 
     def _best_boxes(self, reference: RawResult) -> Detections:
         """Return the reference's best detections, from below the stored thresholds if too few pass those."""
-        shipped = reference.detections(self.settings)
+        usual = reference.detections(self.settings)
         # A graph that ends in NMS has its threshold built in.
-        if len(shipped) >= _FEWEST_BOXES or self.request.outputs is Outputs.BOXES:
-            return shipped[:_MOST_BOXES]
+        if len(usual) >= _FEWEST_BOXES or self.request.outputs is Outputs.BOXES:
+            return usual[:_MOST_BOXES]
         scores = np.sort(boxes_of_heads(reference.heads, self.settings, -math.inf)[1])
         lowered = self.settings.with_thresholds(float(scores[-_CANDIDATES:][0]), None, None)
         return reference.detections(lowered)[:_FEWEST_BOXES]

@@ -8,7 +8,7 @@ import numpy as np
 from yolotiny.bundle.reference import Case, seeded_images
 from yolotiny.errors import CheckFailedError
 from yolotiny.importing.normalization import load_canvases
-from yolotiny.importing.outputs import Account, Frame, account_for
+from yolotiny.importing.outputs import Account, InputScale, account_for
 from yolotiny.importing.traces import Trace
 from yolotiny.model.numpy_ops import forward
 from yolotiny.model.settings import Model
@@ -16,8 +16,8 @@ from yolotiny.support.files import packaged
 from yolotiny.support.images import load_image
 
 _MOST_IMAGES = 4
-NO_BOXES = "its outputs equal ours, but hold no boxes"
-SAME_BOXES = "every box and score equals ours"
+NO_BOXES = "its outputs equal yolotiny's, but hold no boxes"
+SAME_BOXES = "every box and score equals yolotiny's"
 
 
 def source_case(model: Model, paths: Sequence[Path]) -> Case:
@@ -44,7 +44,7 @@ def require_accounted(
     trace: Trace,
     outputs: Mapping[str, np.ndarray],
     raws: Sequence[np.ndarray],
-    frame: Frame,
+    frame: InputScale,
     spare: Collection[str] = (),
 ) -> Account:
     """Hold the graph's outputs to what our heads make of its raw values."""

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.errors import CheckFailedError
-from yolotiny.importing.onnx.reading import OnnxTrace, frame_of
+from yolotiny.importing.onnx.reading import OnnxTrace
 from yolotiny.importing.onnx.running import Values
+from yolotiny.importing.outputs import InputScale
 from yolotiny.model.settings import Model
 from yolotiny.support.extras import require_installed
 from yolotiny.verifying.model_file_checks import check_outputs
@@ -19,13 +20,13 @@ def _check_ending(trace: OnnxTrace, runs: Sequence[Values], raws: Sequence[np.nd
     ending = trace.ending
     size = trace.source.size
     outputs = trace.source.of_each_cell(runs, ending.per_cell)
-    account = require_accounted(trace, outputs, raws, frame_of(size), ending.spare)
+    account = require_accounted(trace, outputs, raws, InputScale.of_onnx(size), ending.spare)
     if trace.selection is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
     wrong, compared = trace.selection.faults(trace.heads, raws, runs, size)
     if wrong:
         raise CheckFailedError(
-            f"{trace.path}: its boxes agree with ours, but after its top-k or NMS {wrong} detections differ. "
+            f"{trace.path}: its boxes agree with yolotiny's, but after its top-k or NMS {wrong} detections differ. "
             "Export it without those."
         )
     return f"{SAME_BOXES}, as do {compared} detections on images and {trace.selection.compared} on random values"

@@ -13,7 +13,7 @@ from yolotiny.bundle.reference import Case
 from yolotiny.errors import CheckFailedError, UnavailableError
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.loading import Imported
-from yolotiny.importing.outputs import Frame
+from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.paddle.ending import Suppression
 from yolotiny.importing.paddle.reading import PaddleTrace
 from yolotiny.importing.paddle.running import Results
@@ -104,7 +104,7 @@ def _check_suppression(suppression: Suppression, results: Results, score: float,
         if wrong != 0:
             cause = f"{wrong} detections differ" if wrong else "its outputs are not rows of class, score and box"
             raise CheckFailedError(
-                f"{path}: its boxes agree with ours up to {suppression.op.place}, but after that {cause}. "
+                f"{path}: its boxes agree with yolotiny's up to {suppression.op.place}, but after that {cause}. "
                 "Export it without what follows its NMS."
             )
         total += len(readings[0][1])
@@ -115,7 +115,7 @@ def _check_ending(trace: PaddleTrace, results: Results, raws: Sequence[np.ndarra
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
     path = trace.path
     outputs = {variable.name: np.stack(results[variable]) for variable in trace.ending.outputs}
-    account = require_accounted(trace, outputs, raws, Frame(case.size, ((1, 1), _SCALE)))
+    account = require_accounted(trace, outputs, raws, InputScale(case.size, ((1, 1), _SCALE)))
     suppression = trace.ending.suppression
     if suppression is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
@@ -123,7 +123,7 @@ def _check_ending(trace: PaddleTrace, results: Results, raws: Sequence[np.ndarra
         raise other_decoding(trace, f"{suppression.op.place} is given other values than corners and scores")
     count = _check_suppression(suppression, results, score, path)
     if not suppression.is_plain:
-        return f"every box and score before its NMS equals ours, and its {count} detections are among them"
+        return f"every box and score before its NMS equals yolotiny's, and its {count} detections are among them"
     return f"{SAME_BOXES}, as do its {count} detections"
 
 

@@ -1,7 +1,7 @@
 """Write drawn frames as an mp4: in H.264 with the `[video]` extra, and otherwise in MPEG-4."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,9 +9,10 @@ import cv2
 import numpy as np
 
 from yolotiny.support.extras import installed, require
-from yolotiny.support.files import replacing
 
 _TICKS_PER_SECOND = 90_000
+# Gives a draft, and puts it in place at the end of its block.
+Writing = Callable[[], AbstractContextManager[Path]]
 
 
 class _H264Writer:
@@ -60,8 +61,8 @@ class _OpenCvWriter:
 class Recording:
     """An mp4 that is begun with its first frame."""
 
-    def __init__(self, path: Path, frame_rate: float, stack: ExitStack) -> None:
-        self.path = path
+    def __init__(self, writing: Writing, frame_rate: float, stack: ExitStack) -> None:
+        self._writing = writing
         self.frame_rate = frame_rate
         self._stack = stack
         self._writer: _H264Writer | _OpenCvWriter | None = None
@@ -72,7 +73,7 @@ class Recording:
         pixels = cv2.copyMakeBorder(pixels, 0, pixels.shape[0] % 2, 0, pixels.shape[1] % 2, cv2.BORDER_REPLICATE)
         if self._writer is None:
             self._size = pixels.shape[1], pixels.shape[0]
-            draft = self._stack.enter_context(replacing(self.path))
+            draft = self._stack.enter_context(self._writing())
             self._writer = (_H264Writer if installed("av") else _OpenCvWriter)(draft, self.frame_rate, self._size)
             self._stack.callback(self._writer.close)
         if pixels.shape[1::-1] != self._size:
@@ -82,10 +83,10 @@ class Recording:
 
 
 @contextmanager
-def recording(path: Path, frame_rate: float) -> Iterator[Recording]:
+def recording(writing: Writing, frame_rate: float) -> Iterator[Recording]:
     """Yield a recording. Whatever ends the block, Ctrl-C on a camera for one, the frames so far are kept."""
     stack = ExitStack()
     try:
-        yield Recording(path, frame_rate, stack)
+        yield Recording(writing, frame_rate, stack)
     finally:
         stack.close()

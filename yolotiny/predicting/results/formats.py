@@ -8,15 +8,17 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
+from typing_extensions import Self
 
 from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
-from yolotiny.support.files import replacing
 from yolotiny.support.overlap import batches
 from yolotiny.support.string_enum import StringEnum
 from yolotiny.support.text import printable, spreadsheet_text
 
+# The older spelling of `images`.
+OLDER_IMAGES = "pictures"
 # One line of `detections.jsonl`.
 Row = dict[str, Any]
 
@@ -24,7 +26,7 @@ Row = dict[str, Any]
 class ResultFormat(StringEnum):
     """What `--format` can ask for, beside `detections.jsonl`, which is always written."""
 
-    PICTURES = "pictures"
+    IMAGES = "images"
     JSONL = "jsonl"
     COCO = "coco"
     YOLO = "yolo"
@@ -32,6 +34,11 @@ class ResultFormat(StringEnum):
     CSV = "csv"
     CROPS = "crops"
     VOC = "voc"
+    COCO_DATASET = "coco-dataset"
+
+    @classmethod
+    def parse(cls, setting: str, text: str) -> Self:
+        return super().parse(setting, cls.IMAGES if text.strip().lower() == OLDER_IMAGES else text)
 
 
 # One row of `detections.csv` for each box.
@@ -44,10 +51,12 @@ def error_row(source: str, message: str) -> Row:
     return {"source": source, "width": None, "height": None, "detections": [], "error": message}
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, *, whole_lines_only: bool = False) -> Iterator[Row]:
     """Yield the rows of a `detections.jsonl`."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            if whole_lines_only and not line.endswith(b"\n"):
+                return
             try:
                 row = json.loads(line)
                 row["source"], row["detections"]
@@ -65,20 +74,24 @@ def yolo_text(row: Row) -> str:
     return "".join(lines)
 
 
+def _coco_box(found: dict[str, Any]) -> list[float]:
+    x1, y1, x2, y2 = found["box"]
+    return [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+
+
 def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
     """Write COCO's result format, which pycocotools scores."""
     category_ids = usual_category_ids(labels)
-    with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
+    with path.open("w", encoding="ascii") as file:
         file.write("[")
         separator = "\n"
         for row in rows:
             stem = Path(row["source"]).stem + (f"-{row['frame']:06}" if "frame" in row else "")
             for found in row["detections"]:
-                x1, y1, x2, y2 = found["box"]
                 entry = {
                     "image_id": int(stem) if stem.isdecimal() else stem,
                     "category_id": category_ids[found["class_id"]],
-                    "bbox": [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)],
+                    "bbox": _coco_box(found),
                     "score": found["score"],
                 }
                 file.write(separator + json.dumps(entry))
@@ -86,8 +99,26 @@ def write_coco(rows: Iterator[Row], path: Path, labels: Sequence[str]) -> None:
         file.write("\n]\n")
 
 
+def write_coco_dataset(named_rows: Iterator[tuple[str, Row]], path: Path, labels: Sequence[str]) -> None:
+    """Write a COCO annotation file, from each image's file name and its row."""
+    images = []
+    annotations: list[dict[str, Any]] = []
+    for image_id, (name, row) in enumerate(named_rows, 1):
+        images.append({"id": image_id, "file_name": name, "width": row["width"], "height": row["height"]})
+        for found in row["detections"]:
+            *_, width, height = box = _coco_box(found)
+            ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": found["class_id"] + 1}
+            shape = {"bbox": box, "area": round(width * height, 2), "segmentation": [], "iscrowd": 0}
+            annotations.append({**ids, **shape, "score": found["score"]})
+    categories = [{"id": number, "name": label, "supercategory": ""} for number, label in enumerate(labels, 1)]
+    info = {"description": "Labelled by a model, with yolotiny"}
+    content = {"info": info, "licenses": [], "images": images, "categories": categories, "annotations": annotations}
+    with path.open("w", encoding="ascii") as file:
+        json.dump(content, file)
+
+
 def write_parquet(rows: Iterator[Row], path: Path) -> None:
-    """Write one Parquet row for each picture or frame."""
+    """Write one Parquet row for each image or frame."""
     arrow = require("pyarrow")
     parquet = require("pyarrow.parquet")
     text = arrow.string()
@@ -105,7 +136,7 @@ def write_parquet(rows: Iterator[Row], path: Path) -> None:
             "error": text,
         }
     )
-    with replacing(path) as draft, parquet.ParquetWriter(draft, schema) as writer:
+    with parquet.ParquetWriter(path, schema) as writer:
         for group in batches(rows, _PARQUET_ROWS):
             for row in group:  # File names need not be valid UTF-8; Parquet's strings must.
                 for key in row.keys() & {"source", "error"}:
@@ -114,32 +145,32 @@ def write_parquet(rows: Iterator[Row], path: Path) -> None:
 
 
 def write_csv(rows: Iterator[Row], path: Path) -> None:
-    """Write one line for each box, and one without a box for a picture that has none.
+    """Write one line for each box, and one without a box for an image that has none.
 
     The byte order mark makes Excel read the labels as UTF-8.
     """
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(CSV_COLUMNS)
         for row in rows:
-            picture = [spreadsheet_text(row["source"]), row.get("frame"), row.get("time"), row["width"], row["height"]]
+            image = [spreadsheet_text(row["source"]), row.get("frame"), row.get("time"), row["width"], row["height"]]
             boxes = [
                 [spreadsheet_text(one["label"]), one["class_id"], one["score"], *one["box"]]
                 for one in row["detections"]
             ]
             if "error" not in row:
-                writer.writerows([*picture, *box] for box in boxes or [[""] * 7])
+                writer.writerows([*image, *box] for box in boxes or [[""] * 7])
 
 
-def voc_text(row: Row, picture: Path) -> str:
-    """Return a row as a Pascal VOC annotation of `picture`, which labelling tools open."""
+def voc_text(row: Row, image: Path) -> str:
+    """Return a row as a Pascal VOC annotation of `image`, which labelling tools open."""
     root = ElementTree.Element("annotation")
 
     def add(parent: ElementTree.Element, **texts: object) -> None:
         for tag, text in texts.items():
             ElementTree.SubElement(parent, tag).text = printable(text)
 
-    add(root, filename=picture.name, path=picture.absolute())
+    add(root, filename=image.name, path=image.absolute())
     add(ElementTree.SubElement(root, "size"), width=row["width"], height=row["height"], depth=3)
     for found in row["detections"]:
         entry = ElementTree.SubElement(root, "object")

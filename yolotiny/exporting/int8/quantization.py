@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.exporting.int8.calibration_runs import calibration_input
 from yolotiny.exporting.onnx_writer import OPSET, build_onnx
 from yolotiny.model.settings import Model
 from yolotiny.support.extras import require
-from yolotiny.support.images import load_image
 
 
 def _make_activations_unsigned(model: onnx.ModelProto) -> None:
@@ -55,26 +55,28 @@ def quantize(
     in_float: Sequence[str] = (),
     per_tensor: bool = False,
     symmetric: bool = False,
+    clip_outliers: bool = False,
 ) -> onnx.ModelProto:
     """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
 
     Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
     The blocks named `in_float` are left as they are. With `per_tensor`, each activation has one range, even before a
     depthwise convolution, which costs some accuracy. With `symmetric`, every value is signed and every zero point 0.
+    With `clip_outliers`, an activation's range is the one with the least squared error, and not that of its extremes.
     """
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
-    estimators = require("nncf.quantization.range_estimator", "Making an int8 model")
+    ranges = require("nncf.quantization.range_estimator", "Making an int8 model").RangeEstimatorParametersSet
     parameters = require("nncf.quantization.advanced_parameters", "Making an int8 model")
     steps = model.settings.preprocessing
 
     def as_input(image: Path) -> dict[str, np.ndarray]:
-        return {INPUT_NAME: steps.to_input(steps.fit(load_image(image))[0][None])}
+        return {INPUT_NAME: calibration_input(image, steps)}
 
     advanced = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE,
-        # The default is the mean of each picture's extremes, which clips the response to an object that few show.
-        activations_range_estimator_params=estimators.RangeEstimatorParametersSet.MINMAX,
+        # The default is the mean of each image's extremes, which clips the response to an object that few show.
+        activations_range_estimator_params=ranges.HISTOGRAM if clip_outliers else ranges.MINMAX,
         # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
         disable_bias_correction=True,
         activations_quantization_params=parameters.QuantizationParameters(

@@ -1,27 +1,18 @@
-"""Read frames from a video file, a camera or a stream."""
+"""Read frames from a camera or a stream."""
 
 import itertools
 import os
 import re
 import threading
 import time
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Generator
 
 import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError, log
-from yolotiny.predicting.box_engine import BoxEngine
-from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.query import Query
-from yolotiny.support.containers import container_of, is_cut_short
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import LoadedImage
-from yolotiny.support.overlap import ordered_map
+from yolotiny.predicting.video.frames import Frame, plausible_rate
 
-_USUAL_FRAME_RATE = 25.0
 _STREAM = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp|rtp|srt)://.+", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:camera:)?(\d{1,3})")
 _CAMERA_DEVICE = re.compile(r"/dev/video(\d{1,3})")
@@ -31,19 +22,10 @@ _NO_FRAME = (
 )
 # Some webcams fail their first few reads.
 _FIRST_READS = 3
-_STALL_MS = 5000
+STALL_SECONDS = 5
 # How long a live source may stay away before it counts as gone, and how often it is tried meanwhile.
 RECONNECT_SECONDS = 60.0
 _RETRY_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Frame:
-    """One frame, with its number and its time in seconds from the start."""
-
-    number: int
-    time: float
-    pixels: np.ndarray
 
 
 def live_address(source: object) -> int | str | None:
@@ -64,59 +46,12 @@ def live_label(address: int | str) -> str:
     return f"camera:{address}" if isinstance(address, int) else re.sub(r"//[^/]*@", "//", address).partition("?")[0]
 
 
-def _frame_rate(capture: cv2.VideoCapture) -> float:
-    rate = capture.get(cv2.CAP_PROP_FPS)
-    return rate if 0 < rate < 1000 else _USUAL_FRAME_RATE
-
-
-def _quiet_decoder() -> None:
-    """FFmpeg would print its complaints beside our own wording of them."""
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-
-
-class VideoFile:
-    """A video on disk, of which every frame is read."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.label = os.fspath(path)
-        if not os.path.isfile(path):
-            raise YolotinyError(f"{path} does not exist. Check the path.")
-        if self.label.encode(errors="replace").decode() != self.label:
-            raise YolotinyError(f"{path} has a name that is not UTF-8, which OpenCV cannot open. Rename it.")
-        _quiet_decoder()
-        # A playlist could make FFmpeg fetch what it lists, so only a known container is handed over. An absolute
-        # path cannot be taken for a URL.
-        self._capture = cv2.VideoCapture(os.path.abspath(path)) if container_of(Path(path)) else cv2.VideoCapture()
-        if not self._capture.isOpened():
-            cause = "It is truncated. Copy it again." if is_cut_short(Path(path)) else "It is damaged, or not a video."
-            raise YolotinyError(f"{path} cannot be opened. {cause}")
-        self.frame_rate = _frame_rate(self._capture)
-
-    def frames(self, every: int) -> Generator[Frame, None, None]:
-        """Yield every Nth frame. A file that was cut short raises after its last."""
-        try:
-            for number in itertools.count():
-                if not self._capture.grab():
-                    break
-                if number % every == 0:
-                    seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000 or number / self.frame_rate
-                    ok, pixels = self._capture.retrieve()
-                    if ok:
-                        yield Frame(number, round(seconds, 6), pixels)
-        finally:
-            self._capture.release()
-        if number == 0 or is_cut_short(Path(self.label)):
-            raise YolotinyError(f"{self.label} is truncated or damaged after {number} frames. Copy it again.")
-
-
 class LiveVideo:
     """A camera or a stream. A thread reads it and keeps only the newest frame, so results never lag behind."""
 
     def __init__(self, address: int | str) -> None:
         self.address = address
         self.label = live_label(address)
-        _quiet_decoder()
         self._capture = self._open()
         if not self._capture.isOpened():
             advice = (
@@ -127,7 +62,7 @@ class LiveVideo:
         if isinstance(address, int) and not any(self._capture.read()[0] for _ in range(_FIRST_READS)):
             self._capture.release()
             raise YolotinyError(f"{self.label} {_NO_FRAME}")
-        self.frame_rate = _frame_rate(self._capture)
+        self.frame_rate = plausible_rate(self._capture.get(cv2.CAP_PROP_FPS))
         self._changed = threading.Condition()
         self._newest: Frame | None = None
         self._ended = False
@@ -136,7 +71,8 @@ class LiveVideo:
     def _open(self) -> cv2.VideoCapture:
         if isinstance(self.address, int):
             return cv2.VideoCapture(self.address)
-        limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _STALL_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _STALL_MS]
+        stall = 1000 * STALL_SECONDS
+        limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, stall, cv2.CAP_PROP_READ_TIMEOUT_MSEC, stall]
         return cv2.VideoCapture(self.address, cv2.CAP_FFMPEG, limits)
 
     def _next_pixels(self) -> np.ndarray | None:
@@ -184,28 +120,3 @@ class LiveVideo:
         finally:
             self._stop.set()
             reader.join()
-
-
-def open_video(source: PathLike | int) -> VideoFile | LiveVideo:
-    """Open a video file, a camera by its number, as `camera:N` or as `/dev/videoN`, or a stream by its URL."""
-    address = live_address(source)
-    if address is not None:
-        return LiveVideo(address)
-    assert not isinstance(source, int)
-    return VideoFile(source)
-
-
-def detect_frames(
-    engine: BoxEngine, query: Query, video: VideoFile | LiveVideo, frames: Iterable[Frame]
-) -> Generator[Detections, None, None]:
-    """Detect in a video's frames. Those of a live one go one at a time, since reading ahead would mean lagging."""
-    is_live = isinstance(video, LiveVideo)
-
-    def work(frame: Frame) -> Detections:
-        found = query.detect(engine, LoadedImage.of(frame.pixels), streaming=not is_live)
-        return replace(found, frame=frame.number, time=frame.time, image=frame.pixels)
-
-    if is_live:
-        yield from map(work, frames)
-    else:
-        yield from ordered_map(work, frames, query.workers(engine))

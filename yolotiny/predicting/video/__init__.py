@@ -1,0 +1,1 @@
+"""Read video from files, URLs and cameras, and write it."""

@@ -1,0 +1,66 @@
+"""Open any source of video, and detect in its frames."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from yolotiny.errors import YolotinyError
+from yolotiny.predicting.box_engine import BoxEngine, Task
+from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.query import Query
+from yolotiny.predicting.video.containers import is_video_file
+from yolotiny.predicting.video.files import VideoFile
+from yolotiny.predicting.video.frames import Frame
+from yolotiny.predicting.video.live import LiveVideo, live_address, live_label
+from yolotiny.support.files import PathLike
+from yolotiny.support.images import LoadedImage, load_image
+
+
+class StillImage:
+    """An image that was at a URL, as a video of one frame."""
+
+    frame_rate = 1.0
+
+    def __init__(self, path: Path, label: str) -> None:
+        try:
+            self.pixels = load_image(path)
+        except YolotinyError as error:
+            raise YolotinyError(str(error).replace(str(path), label)) from None
+
+    def frames(self, every: int) -> Generator[Frame, None, None]:
+        yield Frame(0, 0.0, self.pixels)
+
+
+Video = VideoFile | LiveVideo | StillImage
+
+
+@contextmanager
+def open_video(source: PathLike | int) -> Iterator[Video]:
+    """Open a video file, a camera by its number, as `camera:N` or as `/dev/videoN`, or whatever is at a URL."""
+    address = live_address(source)
+    if address is None:
+        assert not isinstance(source, int)
+        yield VideoFile(source)
+        return
+    # Importing urllib would delay every other run.
+    from yolotiny.predicting.video.downloading import downloaded
+
+    with downloaded(address) as path:
+        if path is None:
+            yield LiveVideo(address)
+        else:
+            yield (VideoFile if is_video_file(path) else StillImage)(path, live_label(address))
+
+
+def detect_frames(
+    engine: BoxEngine, query: Query, video: Video, frames: Iterable[Frame]
+) -> Generator[Detections, None, None]:
+    """Detect in a video's frames. Those of a live one go one at a time, since reading ahead would mean lagging."""
+
+    def stamped(frame: Frame, _: LoadedImage, found: Detections) -> Detections:
+        return replace(found, frame=frame.number, time=frame.time, image=frame.pixels)
+
+    run = query.work_through if isinstance(video, VideoFile) else query.one_by_one
+    return run(engine, (Task(frame.pixels, partial(stamped, frame)) for frame in frames))
