@@ -6,6 +6,7 @@ from yolotiny.backends.openvino import int8_rewrites
 from yolotiny.backends.openvino.graphs import has, nodes
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.int8.quantization import quantize
+from yolotiny.exporting.int8.sensitivity import in_float
 from yolotiny.exporting.onnx_writer import save_onnx
 from yolotiny.support.openvino_runtime import core
 
@@ -48,21 +49,40 @@ def rewrite_and_compare(path, image):
     return rewritten, compiled[1]
 
 
-@pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
-def test_the_rewrites_change_no_output(cfg, tmp_path, quick_freeze, monkeypatch):
+@pytest.fixture
+def int8_file(tmp_path, quick_freeze, monkeypatch):
+    """A function that quantizes a cfg's network with random weights, and returns the file."""
     monkeypatch.setattr(int8_rewrites, "_lanes", lambda: 16)
-    network = network_of(cfg)
-    (tmp_path / "net.cfg").write_text(cfg)
-    (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network)))
-    bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
-    quantized = quantize(bundle.read_model(), IMAGES[:4], full_range=False)
-    save_onnx(quantized, tmp_path / "int8.onnx", bundle.settings)
-    image = np.random.default_rng(0).random((1, network.planes, 32, 96), np.float32)
-    rewritten, compiled = rewrite_and_compare(tmp_path / "int8.onnx", image)
+
+    def write(cfg, image_in_float=False):
+        (tmp_path / "net.cfg").write_text(cfg)
+        (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network_of(cfg))))
+        bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
+        model = bundle.read_model()
+        quantized = quantize(model, IMAGES[:4], full_range=False)
+        first = next(node for node in quantized.graph.node if node.op_type == "Conv")
+        tensors = [first.input[0]] if image_in_float else []
+        save_onnx(in_float(quantized, model.folded(), tensors), tmp_path / "int8.onnx", bundle.settings)
+        return tmp_path / "int8.onnx"
+
+    return write
+
+
+@pytest.mark.parametrize("cfg", [THIN_STEM, EVERYTHING], ids=["thin stem", "every layer"])
+def test_the_rewrites_change_no_output(cfg, int8_file):
+    image = np.random.default_rng(0).random((1, network_of(cfg).planes, 32, 96), np.float32)
+    rewritten, compiled = rewrite_and_compare(int8_file(cfg), image)
     if cfg == THIN_STEM:
         split = [count(rewritten, "Convolution", strides=[1, step]) for step in (2, 4)]
         assert (split, count(rewritten, "Pad")) == ([2, 2], 2)
         assert precisions(compiled, "Convolution", "Pooling") == {"u8"}
+
+
+def test_a_convolution_that_was_left_in_float_is_not_split(int8_file):
+    image = np.random.default_rng(0).random((1, 3, 32, 96), np.float32)
+    rewritten, _ = rewrite_and_compare(int8_file(THIN_STEM, image_in_float=True), image)
+    # Only the second convolution is, whose 8 filters make two columns in a step.
+    assert [count(rewritten, "Convolution", strides=[1, step]) for step in (2, 4)] == [0, 2]
 
 
 def test_the_rewrites_change_no_output_of_a_model_with_a_signed_input():

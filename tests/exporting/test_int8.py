@@ -9,7 +9,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.int8.calibration_runs import calibration_input, calibration_session
 from yolotiny.exporting.int8.quantization import quantize
 from yolotiny.exporting.int8.rounding import round_with_feedback, rounded
-from yolotiny.exporting.int8.sensitivity import in_float, most_sensitive
+from yolotiny.exporting.int8.sensitivity import float_share, in_float, most_sensitive
 from yolotiny.model.blocks import Part
 from yolotiny.model.numpy_ops import forward
 
@@ -71,3 +71,13 @@ def test_a_layer_with_one_huge_channel_is_found_and_left_in_float(model):
     assert error(in_float(quantized, uneven, ranked[:2]), model) < 0.3 * error(quantized, model)
     assert error(in_float(quantized, uneven, ranked[2:]), model) > 0.7 * error(quantized, model)
     assert error(in_float(quantized, uneven, ranked), model) < 1e-3
+
+
+@pytest.mark.parametrize("tensor", [0, 1], ids=["input", "kernel"])
+def test_the_share_in_float_counts_the_convolutions_that_read_a_float_tensor(model, tensor):
+    quantized = quantize(model, IMAGES[:2], full_range=False)
+    first = next(node for node in quantized.graph.node if node.op_type == "Conv")
+    first_flops = 2 * model.weights[model.network.blocks[0].kernel].size * 128 * 128
+    assert float_share(quantized, model) == 0
+    share = float_share(in_float(quantized, model, [first.input[tensor]]), model)
+    assert share == pytest.approx(first_flops / model.network.flops(128, 128))

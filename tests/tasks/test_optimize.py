@@ -11,11 +11,17 @@ import simplejpeg
 import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
+from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
 from yolotiny.exporting.int8 import attempts
+from yolotiny.exporting.int8.sensitivity import in_float
+from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.predictor import engine_of
+from yolotiny.support import machine
+from yolotiny.verifying.accuracy_gate import Loss
 
 DATA = SHAPES / "instances.json"
 
@@ -91,6 +97,50 @@ def test_attempts_go_on_until_one_passes(own_bundle, monkeypatch):
     monkeypatch.setattr(attempts, "int8_attempts", spoilt_then_sound)
     assert "int8" in [row.precision for row in yolotiny.optimize(own_bundle, data=DATA, max_drop=0.05) if row.kept]
     assert yolotiny.evaluate(own_bundle, DATA, precision="int8").ap50 > 0.95
+
+
+def test_a_narrow_pass_is_not_traded_for_a_model_that_is_largely_in_float(own_bundle, monkeypatch):
+    int8_attempts = attempts.int8_attempts
+
+    def int8_then_float(model, calibration):
+        quantized = next(int8_attempts(model, calibration))
+        yield quantized
+        tensors = [node.output[0] for node in quantized.graph.node if node.op_type == "DequantizeLinear"]
+        yield in_float(quantized, model.folded(), tensors)
+
+    monkeypatch.setattr(attempts, "int8_attempts", int8_then_float)
+    # Every variant then loses over half of what is allowed.
+    monkeypatch.setattr(Loss, "ap50", 0.15)
+    yolotiny.optimize(own_bundle, data=DATA, max_drop=0.2)
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(own_bundle / "model.int8.onnx").graph.node}
+
+
+@pytest.mark.parametrize(
+    ("on_all", "on_one", "expected"), [(4, 3, True), (4, 3.9, False), (3, 4, False), (40, 30, False)]
+)
+def test_one_core_must_be_clearly_faster_on_a_small_model(bundle, monkeypatch, on_all, on_one, expected):
+    monkeypatch.setattr(
+        timing, "stage_times", lambda engine, *_: np.array([[on_all if engine.threads > 1 else on_one]])
+    )
+    engine = Engine(open_bundle(bundle), EngineChoices("opencv", "cpu", threads=2))
+    assert timing.is_faster_on_one_core(engine, IMAGES) is expected
+
+
+@pytest.mark.parametrize(("cpu_features", "threads"), [(machine.features(), [1, 2]), ("another CPU", [2, 2])])
+def test_a_lone_image_keeps_to_one_core_where_that_was_measured(optimized, tmp_path, cpu_features, threads):
+    def measured_so(content):
+        for variant in content["variants"]:
+            variant.update(single_core=True, cpu_features=cpu_features)
+
+    copy = shutil.copytree(optimized, tmp_path / "b")
+    reseal(copy, measured_so)
+    predictor = yolotiny.Predictor(copy, "openvino", threads=2)
+    alone = predictor(IMAGES[0])
+    streamed, _ = predictor.stream(IMAGES[:2])
+    np.testing.assert_allclose(alone.boxes, streamed.boxes, atol=1e-3)
+    (backend,) = engine_of(predictor).backends
+    compiled = [backend._compile(route) for route in backend._compiled]
+    assert [model.get_property("INFERENCE_NUM_THREADS") for model in compiled] == threads
 
 
 def test_too_few_images_change_nothing(cli, own_bundle, tmp_path):

@@ -32,6 +32,8 @@ class BackendOptions:
     settings: Settings
     threads: int
     number_format: NumberFormat = NumberFormat.FP32
+    # Whether a call with one image keeps to a single core. Streams and batches still take all `threads`.
+    single_core: bool = False
     gpu: int | None = None
     # Words a framework's refusal of the model, for the loading that a backend puts off until first use.
     loading: Callable[[], AbstractContextManager[None]] = nullcontext

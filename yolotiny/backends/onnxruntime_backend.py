@@ -37,7 +37,8 @@ class OnnxRuntimeBackend(Backend):
         options.model()
 
     def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        threads = 1 if streaming else self.options.threads
+        is_lone = self.options.single_core and len(image) == 1
+        threads = 1 if streaming or is_lone else self.options.threads
         with self._lock:
             if threads not in self._sessions:
                 with self.options.loading():

@@ -14,6 +14,7 @@ from yolotiny.bundle.variants import FP32, BackendName, DeviceKind, NumberFormat
 from yolotiny.errors import UnavailableError, YolotinyError, gist
 from yolotiny.exporting.model_formats import ONNX, PADDLE, PIR
 from yolotiny.support.extras import install_line, installed
+from yolotiny.support.machine import features
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,13 @@ def obstacle(bundle: Bundle, plan: Plan) -> str | None:
     return None
 
 
+def _keeps_to_one_core(bundle: Bundle, plan: Plan) -> bool:
+    """Say whether `optimize` found one image faster on a single core, with this plan and on this kind of CPU."""
+    here = plan.precision, plan.backend, plan.device.kind, features()
+    variants = (variant for variant in bundle.manifest.variants if variant.single_core)
+    return any((one.precision, one.backend, one.device, one.cpu_features) == here for one in variants)
+
+
 def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
     """Open one backend for each CUDA GPU, or one for another device."""
     if reason := obstacle(bundle, plan):
@@ -138,6 +146,7 @@ def open_backends(bundle: Bundle, plan: Plan, threads: int) -> list[Backend]:
     assert plan.adapter is not None
     module, name = plan.adapter.home.split(":")
     create = getattr(import_module(f"yolotiny.backends.{module}"), name)
-    options = BackendOptions(model, bundle.settings, threads, plan.number_format, loading=loading)
+    single_core = _keeps_to_one_core(bundle, plan)
+    options = BackendOptions(model, bundle.settings, threads, plan.number_format, single_core, loading=loading)
     with loading():
         return [create(replace(options, gpu=gpu)) for gpu in plan.device.gpus or (None,)]

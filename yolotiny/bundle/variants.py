@@ -99,6 +99,8 @@ class Variant:
     cpu_features: str
     # Whether it is the one to try first.
     chosen: bool = False
+    # Whether one image at a time was faster on a single core than on all.
+    single_core: bool = False
 
 
 def _loss(variant: Variant) -> tuple[bool, float, bool, bool]:

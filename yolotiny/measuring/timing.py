@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,11 @@ from yolotiny.support.image_files import find_images
 
 STAGES = ("decode", "resize", "network", "boxes")
 _WARM_UP_RUNS = 3
+# A model that takes longer than this for one image, in milliseconds, always gains from more cores.
+_LONGEST_FOR_ONE_CORE = 15
+_RUNS_A_TURN = 12
+_TURNS = 15
+_CLEAR_GAIN = 1.05
 
 
 def sample_images(folder: PathLike | None) -> list[Path]:
@@ -41,6 +47,22 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
         framing.detections(cells, settings)
         rows.append(np.diff([*marks, time.perf_counter()]))
     return np.array(rows[_WARM_UP_RUNS:]) * 1000
+
+
+def is_faster_on_one_core(engine: Engine, paths: Sequence[Path]) -> bool:
+    """Say whether one image at a time is clearly faster on a single core than on all of the engine's.
+
+    A small network's layer can be done in less time than it takes to share it out among threads.
+    """
+
+    def milliseconds(timed: Engine) -> float:
+        return float(np.median(stage_times(timed, paths, _RUNS_A_TURN).sum(1)))
+
+    if engine.threads == 1 or engine.plan.device.is_gpu or milliseconds(engine) > _LONGEST_FOR_ONE_CORE:
+        return False
+    on_one_core = Engine(engine.bundle, replace(engine.choices, threads=1))
+    gains = [milliseconds(engine) / milliseconds(on_one_core) for _ in range(_TURNS)]
+    return bool(np.median(gains) >= _CLEAR_GAIN)
 
 
 def _stream_rate(engine: Engine, paths: Sequence[Path], runs: int) -> float:

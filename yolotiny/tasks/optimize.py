@@ -17,7 +17,7 @@ from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.errors import YolotinyError, log, some
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet, divide
-from yolotiny.measuring.timing import images_per_second
+from yolotiny.measuring.timing import images_per_second, is_faster_on_one_core
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.support import machine
 from yolotiny.support.arguments import checks_arguments
@@ -38,6 +38,8 @@ _FIRST_ROUNDS = 3
 # Those that reach this share of the best speed in the first rounds are timed in more.
 _CLOSE = 0.75
 _FINAL_ROUNDS = 15
+# With no more than this share of its FLOPs in float, an int8 model is about as fast as with none.
+_CHEAP_FLOAT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -129,13 +131,22 @@ class _PrecisionRuns:
         return [self.losses[one] for one in self.measure(NumberFormat.INT8) if (one.trim, one.reduced) in hopeful]
 
     def measure_int8(self, calibration: Sequence[Path]) -> None:
-        """Leave ever more in float until int8 passes with every shortcut. Failing that, take the attempt with most."""
-        from yolotiny.exporting.int8.attempts import int8_attempts
+        """Leave ever more in float until int8 passes with every shortcut. Failing that, take the attempt with most.
 
+        Once an attempt has passed in some way, no later one is worth much time in float.
+        """
+        from yolotiny.exporting.int8.attempts import int8_attempts
+        from yolotiny.exporting.int8.sensitivity import float_share
+
+        model = self.bundle.read_model()
         tried: list[tuple[int, onnx.ModelProto]] = []
-        for quantized in int8_attempts(self.bundle.read_model(), calibration):
+        for quantized in int8_attempts(model, calibration):
+            has_passed = any(passes for passes, _ in tried)
+            if has_passed and (share := float_share(quantized, model)) > _CHEAP_FLOAT_SHARE:
+                log.info("That would do %.0f%% of the FLOPs in float, so a faster attempt is kept.", 100 * share)
+                break
             losses = self._measure_int8_model(quantized)
-            # The first step towards float costs little time, so a narrow pass is reason enough to take it.
+            # A narrow pass may be chance, which is reason enough to try the first step towards float.
             has_margin = bool(tried) or all(loss.ap50 <= self.gate.limits.ap50 / 2 for loss in losses)
             if has_margin and all(loss.passed for loss in losses):
                 return
@@ -156,11 +167,15 @@ class _PrecisionRuns:
             except YolotinyError as error:
                 self.refusals[number_format] = str(error).replace(str(self.bundle.path), "the bundle")
 
+    @property
+    def _timed_paths(self) -> list[Path]:
+        return [sample.path for sample in self.samples[:_MOST_TIMED]]
+
     def _time(self, precisions: Sequence[Precision], expected: float, rounds: int) -> dict[Precision, float]:
-        paths = [sample.path for sample in self.samples[:_MOST_TIMED]]
         # A fast model gets more runs, or chance would decide between its precisions.
         runs = max(_FEWEST_RUNS, round(expected * _SECONDS_A_ROUND))
-        speeds = images_per_second([self.engines[precision] for precision in precisions], paths, runs, rounds)
+        engines = [self.engines[precision] for precision in precisions]
+        speeds = images_per_second(engines, self._timed_paths, runs, rounds)
         return dict(zip(precisions, speeds, strict=True))
 
     def _speeds(self) -> dict[Precision, float]:
@@ -174,6 +189,12 @@ class _PrecisionRuns:
         final = self._time(close, speeds[leader], _FINAL_ROUNDS)
         # The machine's pace may have changed meanwhile, so the others move with the leader.
         return {precision: speed * final[leader] / speeds[leader] for precision, speed in speeds.items()} | final
+
+    def with_core_choice(self, variant: Variant) -> Variant:
+        """Record in the chosen variant whether one image at a time is faster on a single core."""
+        if not variant.chosen:
+            return variant
+        return replace(variant, single_core=is_faster_on_one_core(self._open(variant.precision), self._timed_paths))
 
     def timed(self, measured_by: str) -> list[Variant]:
         speeds = self._speeds()
@@ -261,7 +282,8 @@ def _optimize(original: Bundle, given: ImageSet, limits: Limits, choices: Engine
         trials.try_lower_precisions(calibration.paths)
         measured = trials.timed(validation.measured_by("fp32"))
         earlier = [variant for variant in original.manifest.variants if variant.device is base.plan.device.kind]
-        kept = with_choice([variant for variant in measured if trials.is_kept(variant.precision)], earlier)
+        accurate = [variant for variant in measured if trials.is_kept(variant.precision)]
+        kept = [trials.with_core_choice(variant) for variant in with_choice(accurate, earlier)]
         # What was validated on the other kind of device still holds.
         others = [variant for variant in original.manifest.variants if variant.device is not base.plan.device.kind]
         if _has_int8(others):

@@ -95,7 +95,8 @@ class OpenVinoBackend(Backend):
     def _compile(self, route: _Route) -> Any:
         pixels, shape, streaming = route
         model = (self._for_pixels if pixels else self._model).clone()
-        threads = self.options.threads
+        is_lone = self.options.single_core and shape and not streaming
+        threads = 1 if is_lone else self.options.threads
         model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
         # The rewrite takes longer to compile, which only many images earn back.
         if shape and (streaming or self.expects_many) and self.options.number_format is NumberFormat.FP32:

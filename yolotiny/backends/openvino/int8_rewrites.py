@@ -52,6 +52,13 @@ def _quantize_image_by_rows(conv: Any) -> None:
     conv.input(0).replace_source_output(values.output(0))
 
 
+def _reads_bytes(node: Any) -> bool:
+    """Say whether a node's input is quantized, and has at most been pooled or laid out anew since."""
+    while moved := upstream(node, 0, "MaxPool|Transpose|Reshape"):
+        (node,) = moved
+    return bool(upstream(node, 0, *DEQUANTIZE))
+
+
 def _pool_whole_rows(pool: Any) -> None:
     """Make the pooling of a thin layer nearly free. OpenVINO's costs the same for each pixel, however few its channels.
 
@@ -63,6 +70,9 @@ def _pool_whole_rows(pool: Any) -> None:
         return
     op = require("openvino.opset13")
     activation, add, conv = steps[-3:]
+    # A convolution in float would need its result reordered, which costs more than the pooling.
+    if not _reads_bytes(conv):
+        return
     _, filters, height, width = conv.get_output_shape(0)
     # With very few filters, one step of the convolution makes several columns.
     columns = max(1, _lanes() // filters)

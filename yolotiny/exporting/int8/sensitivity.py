@@ -11,6 +11,9 @@ from yolotiny.exporting.int8.calibration_runs import calibration_session
 from yolotiny.exporting.onnx_writer import declare
 from yolotiny.model.settings import Model
 
+# What these make of quantized tensors is still quantized.
+_KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad"}
+
 
 def _with_float_twins(quantized: onnx.ModelProto, model: Model) -> tuple[onnx.ModelProto, dict[str, str]]:
     """Return a copy that also holds the float kernels, and for each dequantized tensor the name of its float twin."""
@@ -82,3 +85,18 @@ def _float_name(name: str, twins: dict[str, str], tensors: Collection[str]) -> s
     while name in tensors:
         name = twins[name]
     return name
+
+
+def float_share(quantized: onnx.ModelProto, model: Model) -> float:
+    """Return the share of the FLOPs that is done in float: in convolutions whose input or kernel is not quantized."""
+    on_levels: set[str] = set()
+    in_integers: set[str] = set()
+    for node in quantized.graph.node:
+        values = node.input if node.op_type == "Concat" else node.input[:1]
+        if node.op_type == "DequantizeLinear" or (node.op_type in _KEEP_LEVELS and on_levels.issuperset(values)):
+            on_levels.update(node.output)
+        elif node.op_type == "Conv" and on_levels.issuperset(node.input[:2]):
+            in_integers.add(node.name)
+    network = model.network
+    blocks = [block for block in network.live_blocks if block.name not in in_integers]
+    return network.flops(*model.settings.size, blocks) / network.flops(*model.settings.size)
