@@ -63,6 +63,7 @@ def _brief_timing():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("yolotiny.tasks.optimize._SECONDS_A_ROUND", 0)
         patch.setattr("yolotiny.tasks.optimize._FINAL_ROUNDS", 2)
+        patch.setattr("yolotiny.measuring.timing._TURNS", 1)
         yield
 
 

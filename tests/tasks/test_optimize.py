@@ -126,7 +126,10 @@ def test_one_core_must_be_clearly_faster_on_a_small_model(bundle, monkeypatch, o
     assert timing.is_faster_on_one_core(engine, IMAGES) is expected
 
 
-@pytest.mark.parametrize(("cpu_features", "threads"), [(machine.features(), [1, 2]), ("another CPU", [2, 2])])
+@pytest.mark.skipif(machine.usable_cores() < 2, reason="OpenVINO takes no more threads than there are cores")
+@pytest.mark.parametrize(
+    ("cpu_features", "threads"), [(machine.features(), [1, 2]), ("other", [2, 2])], ids=["this CPU", "another CPU"]
+)
 def test_a_lone_image_keeps_to_one_core_where_that_was_measured(optimized, tmp_path, cpu_features, threads):
     def measured_so(content):
         for variant in content["variants"]:
