@@ -89,9 +89,12 @@ fuzz: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[cpu]"
 	touch $@
 
+# uv takes a fraction of pip's time. It does not read pip's configuration, so behind a mirror pip may have to do it.
 # Most of these packages' files are never imported, so compiling them all is time lost.
+DEV_PACKAGES := --quiet --editable ".[cpu,ray,edge,video,heic,dali,webgpu,dev]"
 .venv/.dev: setup.cfg | .venv/bin/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,ray,edge,video,heic,dali,webgpu,dev]"
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python $(DEV_PACKAGES) || $(BIN)/pip install --no-compile $(DEV_PACKAGES)
 	@# Its dependencies include a second build of OpenCV, which would overwrite ours.
 	$(BIN)/pip install --quiet --no-compile --no-deps trackers
 	touch $@ .venv/.cpu

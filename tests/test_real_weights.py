@@ -102,8 +102,8 @@ def test_darknet_to_pdparams_and_back(cli, tmp_path):
     ("name", "data", "split", "expected"),
     [
         ("bccd", BCCD, "test", (0.523, 0.869)),
-        ("true-masks", COCO, None, (0.196, 0.398)),
-        ("yolov3-tiny", COCO, None, (0.121, 0.225)),
+        pytest.param("true-masks", COCO, None, (0.196, 0.398), marks=pytest.mark.slow),
+        pytest.param("yolov3-tiny", COCO, None, (0.121, 0.225), marks=pytest.mark.slow),
     ],
 )
 def test_eval_equals_pycocotools(frozen, name, data, split, expected):

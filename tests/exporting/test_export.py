@@ -35,12 +35,18 @@ from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
 COCO = SHAPES / "instances.json"
-ALL = [
-    pytest.param(
-        name, marks=pytest.mark.skipif(not all(map(installed, target.packages)), reason=f"{name} is not installed")
-    )
-    for name, target in TARGETS.items()
-]
+
+
+def all_targets(slow=()):
+    """Each target as a test's parameter. Those named `slow` are left to `make test-slow`."""
+    parameters = []
+    for name, target in TARGETS.items():
+        missing = pytest.mark.skipif(not all(map(installed, target.packages)), reason=f"{name} is not installed")
+        parameters.append(pytest.param(name, marks=[missing, pytest.mark.slow] if name in slow else missing))
+    return parameters
+
+
+ALL = all_targets()
 ALONE = """
 import runpy, sys
 sys.modules['yolotiny'] = None
@@ -76,7 +82,7 @@ def test_the_script_finds_paddles_boxes_and_the_folder_is_a_candidate(cli, shape
 
 
 @needs_real_data
-@pytest.mark.parametrize("target", ALL)
+@pytest.mark.parametrize("target", all_targets(slow=TARGETS.keys() - {"ncnn"}))
 def test_the_script_finds_paddledetections_boxes(tmp_path, target):
     folder = REAL / "paddledetection/ppyolo-tiny"
     yolotiny.freeze(

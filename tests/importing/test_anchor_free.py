@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import yolotiny
-from tests.exporting.test_export import ALL, script_share
+from tests.exporting.test_export import all_targets, script_share
 from tests.helpers import BACKENDS, IMAGES, PICODET, PPYOLOE, REAL, SHAPES, matched_share, needs_real_data
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.importing.choosing import Choices
@@ -52,11 +52,9 @@ def test_nothing_is_assumed_and_the_graphs_nms_wins(frozen):
     assert yolotiny.evaluate(bundle, COCO).ap50 == pytest.approx(AP50[folder.name], abs=0.01)
 
 
-@pytest.mark.parametrize("target", ALL)
+@pytest.mark.parametrize("target", all_targets(slow=("openvino", "paddledetection")))
 def test_each_exports_script_finds_them_too(frozen, tmp_path, target):
     folder, bundle = frozen
-    if (folder, target) in ((PICODET, "paddledetection"), (PPYOLOE, "openvino")):
-        pytest.skip("the other model covers this slow target")
     options = {"outputs": "decoded"} if target == "onnx" else {}
     assert {check.status for check in yolotiny.export_model(bundle, target, tmp_path / "e", **options).checks} == {
         "pass"

@@ -59,7 +59,7 @@ def test_each_kind_of_ending_is_reproduced(tmp_path, kind, seed):
     assert not {"formula", "anchors"} & set(model.settings.assumed)
 
 
-@pytest.mark.parametrize("pir", [False, True], ids=["program", "pir"])
+@pytest.mark.parametrize("pir", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["program", "pir"])
 @pytest.mark.parametrize(("kind", "fault"), OFF)
 def test_an_ending_that_is_slightly_off_is_reproduced_or_refused(tmp_path, kind, fault, pir):
     expected = save_with_ending(tmp_path / "model", 2 * OFF.index((kind, fault)) + pir, pir, kind, fault)

@@ -125,6 +125,7 @@ def test_a_weight_counts_as_that_many_copies_of_an_image():
     assert confusion_matrix(copies.thresholded)[:2].sum() == len(copies.outcomes.truth)
 
 
+@pytest.mark.slow
 def test_95_percent_intervals_cover_the_truth_about_that_often():
     """Of 150 sets, a true 95% gives 90% to 99.5% in all but one case in 200."""
     assert all(0.9 <= share <= 0.995 for share in coverage(world(0.2, 1), world(0.25, 2), size=50, sets=150))

@@ -75,7 +75,7 @@ def test_an_accident_is_refused_with_its_layer(freeze_with, tmp_path, change, im
     assert not (tmp_path / "b").exists()
 
 
-@pytest.mark.parametrize("change", [unchanged, half_precision, pruned])
+@pytest.mark.parametrize("change", [pytest.param(unchanged, marks=pytest.mark.slow), half_precision, pruned])
 def test_a_harmless_change_freezes(freeze_with, change):
     assert freeze_with(change, "--json", images=True).json["audit"]["result"] in ("sound", "doubtful")
 
