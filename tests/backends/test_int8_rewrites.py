@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
-from yolotiny.backends.openvino import int8_rewrites
+from yolotiny.backends.openvino import int8_rewrites, thin_layers
 from yolotiny.backends.openvino.graphs import has, nodes
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.int8.quantization import quantize
 from yolotiny.exporting.int8.sensitivity import in_float
 from yolotiny.exporting.onnx_writer import save_onnx
+from yolotiny.support.machine import cpu_flags
 from yolotiny.support.openvino_runtime import core
 
 THIN_STEM = """
@@ -41,6 +42,7 @@ def rewrite_and_compare(path, image):
     plain.reshape(image.shape)
     rewritten = plain.clone()
     int8_rewrites.rewrite(rewritten)
+    thin_layers.prefer_vnni(rewritten)
     compiled = [core().compile_model(one, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}) for one in (plain, rewritten)]
     expected, found = (model(image).to_tuple() for model in compiled)
     for one, other in zip(found, expected, strict=True):
@@ -53,6 +55,8 @@ def rewrite_and_compare(path, image):
 def int8_file(tmp_path, quick_freeze, monkeypatch):
     """A function that quantizes a cfg's network with random weights, and returns the file."""
     monkeypatch.setattr(int8_rewrites, "_lanes", lambda: 16)
+    # Naming a kernel that the CPU lacks must do no harm.
+    monkeypatch.setattr(thin_layers, "cpu_flags", lambda: {"amx_int8"})
 
     def write(cfg, image_in_float=False):
         (tmp_path / "net.cfg").write_text(cfg)
@@ -76,6 +80,16 @@ def test_the_rewrites_change_no_output(cfg, int8_file):
         split = [count(rewritten, "Convolution", strides=[1, step]) for step in (2, 4)]
         assert (split, count(rewritten, "Pad")) == ([2, 2], 2)
         assert precisions(compiled, "Convolution", "Pooling") == {"u8"}
+
+
+@pytest.mark.skipif("amx_int8" not in cpu_flags(), reason="this CPU has no AMX")
+def test_only_convolutions_with_long_sums_run_on_amx(int8_file):
+    _, compiled = rewrite_and_compare(int8_file(THIN_STEM), np.random.default_rng(0).random((1, 3, 32, 96), np.float32))
+    layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
+    kernels = [one["primitiveType"].astype(str) for one in layers if one["layerType"].astype(str) == "Convolution"]
+    # The first two convolutions are each split in halves, and the second's window grows to 3x5.
+    products = [3 * 9, 3 * 9, 16 * 15, 16 * 15, 8 * 9, 32 * 9, 32 * 9, 32]
+    assert ["amx" in kernel for kernel in kernels] == [count >= 200 for count in products]
 
 
 def test_a_convolution_that_was_left_in_float_is_not_split(int8_file):

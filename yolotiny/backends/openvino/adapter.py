@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from yolotiny.backends.backend import Backend, BackendOptions, Heads, PendingCells
-from yolotiny.backends.openvino import hard_sigmoids, int8_rewrites, sparse_boxes, winograd
+from yolotiny.backends.openvino import hard_sigmoids, int8_rewrites, sparse_boxes, thin_layers, winograd
 from yolotiny.backends.openvino.requests import Compiled, Request
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError
@@ -103,6 +103,7 @@ class OpenVinoBackend(Backend):
             winograd.rewrite(model)
         if shape and self.options.number_format is NumberFormat.INT8:
             int8_rewrites.rewrite(model)
+            thin_layers.prefer_vnni(model)
         _leave_heads_channels_last(model)
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
