@@ -16,7 +16,7 @@ from yolotiny.support.image_files import find_images
 
 STAGES = ("decode", "resize", "network", "boxes")
 _WARM_UP_RUNS = 3
-# A model that takes longer than this for one image, in milliseconds, always gains from more cores.
+# A model that takes longer than this for one image, in milliseconds, is not tried on a single core.
 _LONGEST_FOR_ONE_CORE = 15
 _RUNS_A_TURN = 12
 _TURNS = 15
