@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import tempfile
 from dataclasses import dataclass
 
@@ -130,3 +131,11 @@ def everything(tmp_path):
     (tmp_path / "all.cfg").write_text(EVERYTHING)
     (tmp_path / "all.weights").write_bytes(darknet_bytes(random_arrays(network_of(EVERYTHING))))
     return tmp_path / "all.weights"
+
+
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def stopping_signal(request):
+    """A signal that raises KeyboardInterrupt in this process, as it does in a command."""
+    before = signal.signal(request.param, signal.default_int_handler)
+    yield request.param
+    signal.signal(request.param, before or signal.SIG_DFL)

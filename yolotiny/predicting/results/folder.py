@@ -23,6 +23,7 @@ from yolotiny.predicting.results.older_folders import adopt
 from yolotiny.predicting.sources import InputSource
 from yolotiny.support.files import sweep_all_drafts, write_error, write_file
 from yolotiny.support.outputs import locked, not_ours, require_writable
+from yolotiny.support.signals import uninterrupted
 
 Rows = Generator[Row, None, None]
 
@@ -141,13 +142,15 @@ class ResultFolder:
     def _finish(self, lines: Path) -> None:
         """Write the formats that hold the whole run, put the lines in place, and clear away what is stale."""
         ledger = self.files.ledger
-        self.files.save_tables(lines)
-        if lines == self._partial:
-            ledger.require_free(self._lines.name)
-        ledger.note(self._lines.name, lines)
-        lines.replace(self._lines)
-        ledger.end()
-        sweep_all_drafts(self.path)
+        # Stopping here would leave new tables beside old ones.
+        with uninterrupted():
+            self.files.save_tables(lines)
+            if lines == self._partial:
+                ledger.require_free(self._lines.name)
+            ledger.note(self._lines.name, lines)
+            lines.replace(self._lines)
+            ledger.end()
+            sweep_all_drafts(self.path)
 
     def record(self, rows: Rows) -> Rows:
         """Pass the rows on, writing each as it comes. The whole-run formats follow at the end, or at Ctrl-C."""

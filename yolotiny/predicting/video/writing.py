@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from yolotiny.support.extras import installed, require
+from yolotiny.support.signals import uninterrupted
 
 _TICKS_PER_SECOND = 90_000
 # Gives a draft, and puts it in place at the end of its block.
@@ -68,18 +69,29 @@ class Recording:
         self._writer: _H264Writer | _OpenCvWriter | None = None
         self._size = (0, 0)
 
+    def _begin(self, pixels: np.ndarray, seconds: float) -> None:
+        """Write the first frame. If that fails, the draft is dropped, and any earlier video stays."""
+        self._size = pixels.shape[1], pixels.shape[0]
+        with ExitStack() as stack:
+            draft = stack.enter_context(self._writing())
+            writer = (_H264Writer if installed("av") else _OpenCvWriter)(draft, self.frame_rate, self._size)
+            stack.callback(writer.close)
+            writer.write(pixels, seconds)
+            self._writer = writer
+            self._stack.push(stack.pop_all())
+
     def add(self, pixels: np.ndarray, seconds: float) -> None:
         # Encoders need even sides.
         pixels = cv2.copyMakeBorder(pixels, 0, pixels.shape[0] % 2, 0, pixels.shape[1] % 2, cv2.BORDER_REPLICATE)
-        if self._writer is None:
-            self._size = pixels.shape[1], pixels.shape[0]
-            draft = self._stack.enter_context(self._writing())
-            self._writer = (_H264Writer if installed("av") else _OpenCvWriter)(draft, self.frame_rate, self._size)
-            self._stack.callback(self._writer.close)
-        if pixels.shape[1::-1] != self._size:
-            # A stream may come back from a break at another size.
-            pixels = cv2.resize(pixels, self._size)
-        self._writer.write(pixels, seconds)
+        # A frame that is encoded but not written leaves the frames that build on it unplayable.
+        with uninterrupted():
+            if self._writer is None:
+                self._begin(pixels, seconds)
+                return
+            if pixels.shape[1::-1] != self._size:
+                # A stream may come back from a break at another size.
+                pixels = cv2.resize(pixels, self._size)
+            self._writer.write(pixels, seconds)
 
 
 @contextmanager
@@ -89,4 +101,5 @@ def recording(writing: Writing, frame_rate: float) -> Iterator[Recording]:
     try:
         yield Recording(writing, frame_rate, stack)
     finally:
-        stack.close()
+        with uninterrupted():
+            stack.close()
