@@ -19,7 +19,9 @@ import pytest
 from PIL import Image
 
 import yolotiny
-from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES
+from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
+from yolotiny.predicting.results.files import ResultFiles
+from yolotiny.support.extras import require
 
 SEEDS = range(int(os.environ.get("YOLOTINY_TEST_SEEDS", "1")))
 QUICK = ["predict", "convert", "freeze"]
@@ -132,13 +134,47 @@ def test_earlier_files_stay_whole(name, seed, letterboxed, tmp_path):
     ],
     ids=["in a finalizer", "in a library that reports its own error"],
 )
-def test_sigterm_is_not_lost(where):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_a_signal_is_not_lost(where, number):
     code = f"""
 import signal, time
-from yolotiny.cli.stopping import sigterm_as_ctrl_c
-def stop(): signal.raise_signal(signal.SIGTERM)
-with sigterm_as_ctrl_c():
+from yolotiny.cli.stopping import stopping_on_signals
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def stop(): signal.raise_signal({int(number)})
+with stopping_on_signals():
   {where}
   for _ in range(1000): time.sleep(0.01)
 """
-    assert finished(start([sys.executable, "-c", code])) == (143, "")
+    assert finished(start([sys.executable, "-c", code])) == (128 + number, "")
+
+
+def test_a_signal_during_an_import_is_not_taken_for_a_broken_install(stopping_signal, tmp_path, monkeypatch):
+    code = f"""
+import signal
+try: signal.raise_signal({int(stopping_signal)})
+except KeyboardInterrupt: raise ImportError("initialization failed")
+"""
+    name = f"library_{stopping_signal.name}"
+    (tmp_path / f"{name}.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        require(name)
+
+
+@pytest.mark.parametrize("step", ["save_classes", "save_tables"], ids=["before the first row", "after the last"])
+def test_a_signal_leaves_the_new_results_whole_and_no_old_one(
+    step, stopping_signal, cli, bundle, tmp_path, monkeypatch
+):
+    def predict(image, out):
+        return cli("predict", bundle, image, "--out", out, "--format", "coco,csv,yolo", "--backend", "onnxruntime")
+
+    def interrupted(*arguments):
+        signal.raise_signal(stopping_signal)
+        whole_step(*arguments)
+
+    assert predict(IMAGES[1], tmp_path / "clean").status == 0
+    assert predict(IMAGES[0], tmp_path / "stopped").status == 0
+    whole_step = getattr(ResultFiles, step)
+    monkeypatch.setattr(ResultFiles, step, interrupted)
+    assert predict(IMAGES[1], tmp_path / "stopped").status == 128 + stopping_signal
+    assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "clean")

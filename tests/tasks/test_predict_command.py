@@ -11,7 +11,6 @@ import pytest
 from pycocotools.coco import COCO
 
 from tests.helpers import IMAGES, SHAPES, snapshot
-from yolotiny.predicting.results import formats
 from yolotiny.support.extras import require
 
 FOLDER = SHAPES / "images"
@@ -122,21 +121,6 @@ def test_ctrl_c_keeps_the_video_so_far(bundle, tmp_path):
         errors = child.communicate(timeout=60)[1]
     assert (child.returncode, "Traceback" in errors) == (130, False)
     assert 0 < cv2.VideoCapture(str(tmp_path / "out/clip.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) < 600
-
-
-def test_a_signal_while_the_tables_are_written_leaves_no_old_result_beside_them(
-    cli, bundle, tmp_path, monkeypatch, stopping_signal
-):
-    def write_csv(*arguments):
-        signal.raise_signal(stopping_signal)
-        formats.write_csv(*arguments)
-
-    options = ("--format", "coco,csv,yolo", "--backend", "onnxruntime")
-    assert cli("predict", bundle, IMAGES[1], "--out", tmp_path / "clean", *options).status == 0
-    assert cli("predict", bundle, IMAGES[0], "--out", tmp_path / "stopped", *options).status == 0
-    monkeypatch.setattr("yolotiny.predicting.results.files.write_csv", write_csv)
-    assert cli("predict", bundle, IMAGES[1], "--out", tmp_path / "stopped", *options).status == 128 + stopping_signal
-    assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "clean")
 
 
 def test_shards_cover_everything_once_and_are_stable(cli, bundle, tmp_path):

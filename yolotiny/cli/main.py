@@ -13,7 +13,7 @@ from yolotiny import __version__
 from yolotiny.cli.commands import COMMANDS_BY_JOB, FREEZE
 from yolotiny.cli.flags import option
 from yolotiny.cli.parsers import GroupParser
-from yolotiny.cli.stopping import sigterm_as_ctrl_c
+from yolotiny.cli.stopping import stopping_on_signals
 from yolotiny.errors import YolotinyError, log
 
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
@@ -88,7 +88,7 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
-        with sigterm_as_ctrl_c():
+        with stopping_on_signals():
             app(arguments, prog_name=name)
     except YolotinyError as error:
         log.error("%s", error)

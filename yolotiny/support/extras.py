@@ -8,12 +8,13 @@ import threading
 import warnings
 import zlib  # noqa: F401  Paddle 2.6 crashes in its own zlib symbols unless this loads first
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from yolotiny.errors import UnavailableError, YolotinyError, gist
+from yolotiny.support.signals import uninterrupted
 
 _EXTRAS = {
     "ai_edge_litert": "edge",
@@ -79,19 +80,23 @@ def require_installed(package: str, purpose: str) -> None:
         raise UnavailableError(f"{purpose} needs {package}, which is not installed. Run: {install_line(package)}")
 
 
+def _import_first(module: str) -> Any:
+    """Import a module that is not loaded yet."""
+    os.environ.update(NO_REPORTING)
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    # OpenVINO and NNCF fall back to silent stubs when their reporting client cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    warnings.filterwarnings("ignore", module=r"(paddle|nncf|openvino|ray)(\.|$)")
+    # An interrupted import looks like a broken install, and `auto` would go on with another backend.
+    with uninterrupted(), _host_settings_kept():
+        return import_module(module)
+
+
 def require(module: str, purpose: str = "This command") -> Any:
     """Import `module` with its usage reporting off, for this process and its children only."""
     package = module.partition(".")[0]
-    first = sys.modules.get(module) is None
-    if first:
-        os.environ.update(NO_REPORTING)
-        os.environ.setdefault("GLOG_minloglevel", "2")
-        # OpenVINO and NNCF fall back to silent stubs when their reporting client cannot be imported.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", module=r"(paddle|nncf|openvino|ray)(\.|$)")
     try:
-        with _host_settings_kept() if first else nullcontext():
-            return import_module(module)
+        return _import_first(module) if sys.modules.get(module) is None else import_module(module)
     except (ImportError, OSError) as error:
         # NVIDIA's packages share one name, so that one being there says nothing.
         require_installed(module if package == "nvidia" else package, purpose)

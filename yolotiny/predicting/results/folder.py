@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -152,30 +152,45 @@ class ResultFolder:
             ledger.end()
             sweep_all_drafts(self.path)
 
+    def _save(self, file: BinaryIO, row: Row) -> None:
+        self.files.save_labels(row)
+        self._append(file, row)
+
+    def _begin(self, file: BinaryIO, first: Sequence[Row]) -> None:
+        """Record what decides this run's results, and write the first of them."""
+        marks = _marks(self._model, self._query)
+        write_file(self.path / MARKER, json.dumps([settings_record(self._query.settings), *marks]))
+        self.files.save_classes()
+        for row in first:
+            self._save(file, row)
+
     def record(self, rows: Rows) -> Rows:
         """Pass the rows on, writing each as it comes. The whole-run formats follow at the end, or at Ctrl-C."""
         if not (self.path / MARKER).exists():
             write_file(self.path / MARKER, "")
         lines = self._growing_file()
         self.files.ledger.start(resume=self._resume)
+        file = None
         with closing(rows):
             # Earlier results stay until this run has shown that it can start.
             first = list(itertools.islice(rows, 1))
             if lines == self._lines:
                 self.files.ledger.note(lines.name, None)
             try:
-                with lines.open("ab" if self._resume else "wb", buffering=0) as file:
-                    marks = _marks(self._model, self._query)
-                    write_file(self.path / MARKER, json.dumps([settings_record(self._query.settings), *marks]))
-                    self.files.save_classes()
-                    for row in itertools.chain(first, rows):
-                        self.files.save_labels(row)
-                        self._append(file, row)
+                with ExitStack() as stack:
+                    # A stop before the first row is written would put nothing in place of the earlier results.
+                    with uninterrupted():
+                        file = stack.enter_context(lines.open("ab" if self._resume else "wb", buffering=0))
+                        self._begin(file, first)
+                    yield from first
+                    for row in rows:
+                        self._save(file, row)
                         yield row
             except (KeyboardInterrupt, GeneratorExit):
                 # This ends the workers and any recording, whose files must be known before the stale ones go.
                 rows.close()
-                self._finish(lines)
+                if file is not None:
+                    self._finish(lines)
                 raise
             except YolotinyError as error:
                 raise YolotinyError(
