@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -7,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 
 import pytest
+import typer.main
 from hypothesis import HealthCheck, settings
 
 import yolotiny
@@ -14,6 +16,8 @@ from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, network_of, 
 from yolotiny.cli.main import build_app, run
 from yolotiny.errors import gist, log
 from yolotiny.support.children import ChildFailedError, in_child
+from yolotiny.training.run_folder import HISTORY_CHART, RunFolder
+from yolotiny.verifying.candidates.probes import drawn_scenes
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -43,14 +47,20 @@ class Outcome:
             assert str(word) in self.err, self.err
 
 
+@pytest.fixture(scope="session")
+def command_line():
+    """The `yolotiny` command, built once. Typer would build it anew for each call."""
+    return typer.main.get_command(build_app())
+
+
 @pytest.fixture
-def cli(capfd):
+def cli(capfd, command_line):
     """Run the command line in this process. A traceback would fail the test."""
 
     def call(*arguments):
         capfd.readouterr()
         with pytest.raises(SystemExit) as stop:
-            run(build_app(), "yolotiny", [str(argument) for argument in arguments])
+            run(command_line, "yolotiny", [str(argument) for argument in arguments])
         log.handlers, log.propagate = [], True
         log.setLevel(logging.NOTSET)
         return Outcome(stop.value.code or 0, *capfd.readouterr())
@@ -77,17 +87,60 @@ def _in_this_process(function, *arguments):
         raise ChildFailedError(gist(error)) from error
 
 
+def _children_except_for(*runtimes):
+    """Return an `in_child` for exported files that runs these runtimes in this process."""
+
+    def call(function, runtime, *arguments):
+        return (_in_this_process if runtime in runtimes else in_child)(function, runtime, *arguments)
+
+    return call
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _runtimes_without_children():
-    """Each child process spends up to seconds on its imports. Tests that start a command still cover that route."""
+    """Each child process spends a second or more on its imports.
 
-    def for_exports(function, runtime, *arguments):
-        return (_in_this_process if runtime == "paddle" else in_child)(function, runtime, *arguments)
-
+    Tests that start a command, or that ask for `real_children`, still cover that route.
+    """
+    for_exports = _children_except_for("paddle", "onnxruntime", "openvino", "opencv")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("yolotiny.importing.paddle.running.in_child", _in_this_process)
         patch.setattr("yolotiny.importing.onnx.running.in_child", _in_this_process)
         patch.setattr("yolotiny.verifying.export_checks.in_child", for_exports)
+        yield
+
+
+@pytest.fixture
+def real_children(monkeypatch):
+    """Run each exported file in a child process, as the product does. Paddle alone takes too long to import."""
+    monkeypatch.setattr("yolotiny.verifying.export_checks.in_child", _children_except_for("paddle"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scenes_drawn_once():
+    """Hundreds of comparisons ask for the same few scenes."""
+    remembered = functools.lru_cache(maxsize=8)(drawn_scenes)
+
+    def copies(width, height):
+        return [scene.copy() for scene in remembered(width, height)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("yolotiny.verifying.candidates.side_by_side.drawn_scenes", copies)
+        patch.setattr("yolotiny.verifying.self_test.images.drawn_scenes", copies)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _history_drawn_once():
+    """A run's chart takes longer to draw than a test's epoch takes to train."""
+    plot = RunFolder._plot
+
+    def plot_first(folder, history):
+        if not (folder.path / HISTORY_CHART).exists():
+            plot(folder, history)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RunFolder, "_plot", plot_first)
         yield
 
 

@@ -60,7 +60,7 @@ def test_bccd_equals_paddle_1_8(frozen, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["yolov3-tiny", "yolo-fastest-1.1"])
+@pytest.mark.parametrize("name", ["yolov3-tiny", pytest.param("yolo-fastest-1.1", marks=pytest.mark.slow)])
 def test_detections_equal_darknets(frozen, name, backend):
     assert_detections(yolotiny.Predictor(frozen(name), backend), DARKNET / f"{name}.expected.json", DARKNET / "photos")
 

@@ -87,7 +87,11 @@ def test_yolo11_with_its_attention_matches_the_cpu(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "source",
-    [NEWER_LAYERS, DATA / "format-1/every-layer-bundle", DATA / "format-3/composites"],
+    [
+        pytest.param(NEWER_LAYERS, marks=pytest.mark.slow),
+        DATA / "format-1/every-layer-bundle",
+        pytest.param(DATA / "format-3/composites", marks=pytest.mark.slow),
+    ],
     ids=["newer", "older", "composites"],
 )
 def test_every_kind_of_layer_verifies(tmp_path, source):

@@ -32,6 +32,7 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cli, quick_freeze
 
 
 @needs_namespace
+@pytest.mark.ray_cluster
 def test_a_bare_ray_flag_starts_a_local_ray(cli, bundle):
     printed = isolated("-m", "yolotiny", "predict", bundle, "--ray", SHAPES / "images", "--json")
     pairs = zip(

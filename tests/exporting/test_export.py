@@ -70,6 +70,7 @@ def shapes(tmp_path_factory):
     return out
 
 
+@pytest.mark.usefixtures("real_children")
 @pytest.mark.parametrize("target", ALL)
 def test_the_script_finds_paddles_boxes_and_the_folder_is_a_candidate(cli, shapes, tmp_path, target):
     report = cli("export", shapes, "--to", target, "--out", tmp_path / "e", "--json").json
@@ -126,7 +127,8 @@ def test_every_kind_of_layer(tmp_path, target, cfg):
 
 
 @pytest.mark.parametrize(
-    ("target", "outputs", "opset"), [("onnx", "decoded", 11), ("onnx", "boxes", 18), ("openvino", "boxes", None)]
+    ("target", "outputs", "opset"),
+    [("onnx", "decoded", 11), ("onnx", "boxes", 18), pytest.param("openvino", "boxes", None, marks=pytest.mark.slow)],
 )
 def test_more_in_the_graph_with_a_fixed_size_and_batch(shapes, tmp_path, target, outputs, opset):
     yolotiny.export_model(shapes, target, tmp_path / "e", outputs=outputs, opset=opset, batch=2)

@@ -52,7 +52,7 @@ def test_nothing_is_assumed_and_the_graphs_nms_wins(frozen):
     assert yolotiny.evaluate(bundle, COCO).ap50 == pytest.approx(AP50[folder.name], abs=0.01)
 
 
-@pytest.mark.parametrize("target", all_targets(slow=("openvino", "paddledetection")))
+@pytest.mark.parametrize("target", all_targets(slow=("openvino", "paddledetection", "litert")))
 def test_each_exports_script_finds_them_too(frozen, tmp_path, target):
     folder, bundle = frozen
     options = {"outputs": "decoded"} if target == "onnx" else {}

@@ -114,7 +114,9 @@ def test_random_networks_lift_to_the_same_function(tmp_path, seed, pir):
     assert parse_cfg(write_cfg(model.network, model.settings.stated()), "again").network == model.network
 
 
-@pytest.mark.parametrize(("seed", "pir"), [(1, False), (3, False), (1, True), (4, True)])
+@pytest.mark.parametrize(
+    ("seed", "pir"), [(1, False), (3, False), (1, True), pytest.param(4, True, marks=pytest.mark.slow)]
+)
 def test_random_networks_pass_every_check(tmp_path, seed, pir):
     save_random_detector(tmp_path / "in/model", seed, pir)
     checks = freeze_checkpoint(tmp_path / "in", tmp_path / "b", Choices(), [PADDLE, ONNX]).checks

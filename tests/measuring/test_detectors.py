@@ -177,6 +177,7 @@ def test_an_export_with_nms_is_compared_above_its_own_threshold(cli, letterboxed
         assert cli("verify", letterboxed, "--candidate", tmp_path / "e", *images).status == 0
 
 
+@pytest.mark.slow
 def test_predict_finds_paddledetections_boxes_with_an_anchor_free_export(cli, tmp_path):
     yolotiny.freeze(PICODET / "export", tmp_path / "b", onnx_only=True)
     yolotiny.export_model(tmp_path / "b", "ncnn", tmp_path / "e")

@@ -58,7 +58,10 @@ def test_the_end_to_end_model_honours_them(choosy):
     assert compared[0] == compared[1] > 10
 
 
-@pytest.mark.parametrize(("target", "outputs"), [("ncnn", "heads"), ("onnx", "boxes"), ("paddledetection", "boxes")])
+@pytest.mark.parametrize(
+    ("target", "outputs"),
+    [("ncnn", "heads"), ("onnx", "boxes"), pytest.param("paddledetection", "boxes", marks=pytest.mark.slow)],
+)
 def test_exports_and_their_scripts_honour_them(choosy, tmp_path, target, outputs):
     yolotiny.export_model(choosy, target, tmp_path / "e", outputs=outputs)
     lines = python(tmp_path / "e/run.py", *SOME).stdout.splitlines()

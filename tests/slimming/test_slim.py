@@ -336,7 +336,7 @@ def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli
 
 @pytest.mark.parametrize(
     ("weights", "needed"),
-    [("demo", None), (MOBILENET / "export", 70), (PICODET / "export", None)],
+    [("demo", None), (MOBILENET / "export", 70), pytest.param(PICODET / "export", None, marks=pytest.mark.slow)],
     ids=["demo", "mobilenet", "picodet"],
 )
 def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, needed, monkeypatch):

@@ -82,6 +82,7 @@ def test_the_cause_is_named(letterboxed, tmp_path, steps, words):
     assert (check.status, words in check.detail) == ("fail", True)
 
 
+@pytest.mark.usefixtures("real_children")
 @pytest.mark.parametrize("target", ["ncnn", "litert", "openvino"])
 def test_bare_files_of_this_model_of_another_and_cut_short(letterboxed, tmp_path, target):
     bundle = open_bundle(letterboxed)
