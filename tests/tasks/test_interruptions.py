@@ -4,6 +4,7 @@
 """
 
 import csv
+import gc
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import time
 from xml.etree import ElementTree
 
 import av
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -22,6 +24,7 @@ import yolotiny
 from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
 from yolotiny.predicting.results.files import ResultFiles
 from yolotiny.support.extras import require
+from yolotiny.training.loading import load_batches
 
 SEEDS = range(int(os.environ.get("YOLOTINY_TEST_SEEDS", "1")))
 QUICK = ["predict", "convert", "freeze"]
@@ -178,3 +181,19 @@ def test_a_signal_leaves_the_new_results_whole_and_no_old_one(
     monkeypatch.setattr(ResultFiles, step, interrupted)
     assert predict(IMAGES[1], tmp_path / "stopped").status == 128 + stopping_signal
     assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "clean")
+
+
+def test_a_signal_while_the_training_workers_start_leaves_no_traceback(stopping_signal, monkeypatch):
+    def interrupted(workers):
+        signal.raise_signal(stopping_signal)
+        start_workers(workers)
+
+    loader = require("paddle").io.dataloader.dataloader_iter._DataLoaderIterMultiProcess
+    start_workers = loader._init_workers
+    monkeypatch.setattr(loader, "_init_workers", interrupted)
+    errors_in_finalizers = []
+    monkeypatch.setattr(sys, "unraisablehook", errors_in_finalizers.append)
+    with pytest.raises(KeyboardInterrupt):
+        next(load_batches(lambda index, _: (np.zeros(1), np.array(index)), [[0, 1]], epoch=0, workers=1))
+    gc.collect()
+    assert errors_in_finalizers == []

@@ -13,6 +13,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.support.extras import require
+from yolotiny.support.signals import uninterrupted
 from yolotiny.training.options import LastBatch
 
 Example = tuple[np.ndarray, ...]
@@ -81,7 +82,10 @@ def load_batches(make: ExampleMaker, batches: list[list[int]], epoch: int, worke
         options = {"num_workers": workers, "worker_init_fn": _start_worker, "collate_fn": _collate}
         # Containers often have too little shared memory for whole batches.
         loader = paddle.io.DataLoader(_Examples(make, epoch), batch_sampler=filled, use_shared_memory=False, **options)
-        for place, tensors in enumerate(loader):
+        # Stopped while it starts its workers, Paddle's loader cannot end them, and prints a traceback.
+        with uninterrupted():
+            started = iter(loader)
+        for place, tensors in enumerate(started):
             if len(tensors) == 1:
                 tensors = [
                     paddle.to_tensor(column) for column in _collate([make(index, epoch) for index in filled[place]])
