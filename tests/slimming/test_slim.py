@@ -334,6 +334,12 @@ def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli
     assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 
 
+def test_an_accurate_model_that_is_no_faster_is_refused_for_its_speed(cli, letterboxed, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolotiny.tasks.slim.best_times", lambda models: [1.0] * len(models))
+    outcome = cli("slim", letterboxed, "--data", COCO, "--out", tmp_path / "new", "--minutes", 0, "--max-drop", 0.3)
+    assert (outcome.status, "ran no faster here" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
 @pytest.mark.parametrize(
     ("weights", "needed"),
     [("demo", None), (MOBILENET / "export", 70), pytest.param(PICODET / "export", None, marks=pytest.mark.slow)],

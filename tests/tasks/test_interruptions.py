@@ -122,7 +122,9 @@ def test_earlier_files_stay_whole(name, seed, letterboxed, tmp_path):
     )
     assert (status in (1, 2), "error: " in errors) == (True, True), errors
     assert_whole(name, tmp_path)
-    assert [finished(child)[0] for child in [start(first), start(second)]] == [0, 0]
+    for status, errors in [finished(child) for child in [start(first), start(second)]]:
+        # `slim` times its result, which a busy machine can show as no faster.
+        assert status == 0 or (status == 1 and "ran no faster here" in errors), errors
     assert_whole(name, tmp_path)
     assert not list(tmp_path.rglob("*yolotiny-[dl]*"))
     if name == "predict":

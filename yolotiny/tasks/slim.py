@@ -181,6 +181,11 @@ def _slim(
     search = Search(validator, sets.fitting)
     search.run(60 * minutes)
     found = _fastest(original, search.trials)
+    if found is None and any(trial.passed for trial in search.trials):
+        raise CheckFailedError(
+            f"The models that were pruned from {bundle} keep its accuracy but ran no faster here, so nothing was "
+            "written. If other programs were busy, run it again without them. Otherwise allow a larger --max-drop."
+        )
     if found is None:
         raise CheckFailedError(
             f"No channels can be pruned from {bundle} within --max-drop {max_drop:g}, by "
