@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.model.activations import Leaky, Relu
-from yolotiny.model.layers import Conv
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels
-from yolotiny.model.walk import walk
-from yolotiny.support.extras import require
+from yolotiny.extras import require
+from yolotiny.network.activations import Leaky, Relu
+from yolotiny.network.layers import Conv
+from yolotiny.network.walk import walk
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels
 from yolotiny.training.augment import letterbox, pad_boxes
 from yolotiny.training.detection import scene_of, yolo_loss
 from yolotiny.training.training_ops import TrainingOperations
@@ -66,16 +66,13 @@ def wrong_activation(model):
         return replace(layer, activation=Leaky() if layer.activation == Relu() else Relu())
 
     network = replace(model.network, layers=tuple(map(other, model.network.layers)))
-    return replace(model, settings=replace(model.settings, network=network))
+    return replace(model, spec=replace(model.spec, network=network))
 
 
 def wrong_inputs(model):
-    steps = model.settings.preprocessing
+    steps = model.spec.preprocessing
     changes = [{"normalize": other} for other in NORMALIZATIONS.values() if other != steps.normalize]
-    return [
-        replace(model, settings=model.settings.with_preprocessing(**one))
-        for one in (*changes, {"channels": Channels.BGR})
-    ]
+    return [replace(model, spec=model.spec.with_preprocessing(**one)) for one in (*changes, {"channels": Channels.BGR})]
 
 
 def half_precision(model):
@@ -115,13 +112,13 @@ def tuned_with_frozen_norms(model, samples, steps=30):
         for name, array in model.weights.items()
     }
     optimizer = paddle.optimizer.Adam(2e-4, parameters=[one for one in tensors.values() if not one.stop_gradient])
-    settings = model.settings.with_preprocessing(width=160, height=160)
+    spec = model.spec.with_preprocessing(width=160, height=160)
     ops = TrainingOperations(tensors)
     for step in range(steps):
-        scene = letterbox(scene_of(samples[step % len(samples)]), settings.preprocessing)
+        scene = letterbox(scene_of(samples[step % len(samples)]), spec.preprocessing)
         boxes, class_ids, _ = (paddle.to_tensor(np.array(part)[None]) for part in pad_boxes(scene, 100))
-        heads = walk(model.network, ops, paddle.to_tensor(settings.preprocessing.to_input(scene.pixels[None])))
-        yolo_loss(ops, settings, heads, boxes, class_ids).backward()
+        heads = walk(model.network, ops, paddle.to_tensor(spec.preprocessing.to_input(scene.pixels[None])))
+        yolo_loss(ops, spec, heads, boxes, class_ids).backward()
         optimizer.step()
         optimizer.clear_grad()
     return changed(model, {name: tensor.numpy() for name, tensor in tensors.items()})

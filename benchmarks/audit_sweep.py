@@ -14,10 +14,12 @@ import accidents
 import numpy as np
 from common import REAL
 
-from yolotiny.backends.onnxruntime_backend import open_session
+from yolotiny.arrays import evenly_spaced
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.exporting.onnx_writer import build_onnx
 from yolotiny.formats.checkpoint import Tensor
+from yolotiny.images.finding import find_images
+from yolotiny.images.loading import load_image
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.normalization import infer_normalization
@@ -25,9 +27,7 @@ from yolotiny.importing.values import value_problems
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.predicting.pipeline import detect_with
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.image_files import find_images
-from yolotiny.support.images import load_image
+from yolotiny.runtimes.onnxruntime_session import open_session
 from yolotiny.verifying.audit.auditing import audit_weights
 
 SHAPES = (REAL / "shapes/instances.json", None)
@@ -58,13 +58,13 @@ IMAGES = 16
 
 def ap50(model, samples, pixels):
     session = open_session(build_onnx(model.folded()).SerializeToString(), 1)
-    settings = for_scoring(model.settings)
+    spec = for_scoring(model.spec)
 
     def run(image):
         return [np.nan_to_num(head) for head in session.run(None, {"image": image})]
 
-    found = [detect_with(run, image, settings) for image in pixels]
-    return scoring.score(samples, found, settings.labels).ap50
+    found = [detect_with(run, image, spec) for image in pixels]
+    return scoring.score(samples, found, spec.labels).ap50
 
 
 def refused(model, paths=()):
@@ -109,7 +109,7 @@ def sweep(models):
     for weights, (data, split) in models.items():
         labels = data / "labels.txt" if data.is_dir() else data
         model = load_model(weights, Choices(labels=labels)).model
-        samples = read_dataset(data, split=split).matched(model.settings.labels).samples[:IMAGES]
+        samples = read_dataset(data, split=split).matched(model.spec.labels).samples[:IMAGES]
         paths = [sample.path for sample in samples]
         pixels = [load_image(path) for path in paths]
         healthy = ap50(model, samples, pixels)

@@ -21,10 +21,10 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.extras import installed
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.scoring import score
-from yolotiny.slimming.running import LoadedModel
-from yolotiny.support.extras import installed
+from yolotiny.optimizing.pruning.running import LoadedModel
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -75,7 +75,7 @@ def damaged(model, box_counts, random):
             yield "anchors scaled", damages.anchors_scaled(model, random.uniform(low, high))
         yield "anchors scaled", damages.anchors_scaled(model, 0.6, random.integers(heads))
     for name in ("unit", "symmetric", "imagenet"):
-        if name != model.settings.preprocessing.normalize.name:
+        if name != model.spec.preprocessing.normalize.name:
             yield "another normalisation", damages.renormalised(model, name)
     yield "red and blue exchanged", damages.colours_exchanged(model)
     for share in (0.05, 0.1, 0.2):
@@ -93,7 +93,7 @@ def sweep(name, bundle, images, folder, random):
     calibration = images.part(divide(len(images.samples))[0]).paths
 
     def scores(one):
-        return score(images.samples, list(map(LoadedModel(one).detect, images.paths)), model.settings.labels)
+        return score(images.samples, list(map(LoadedModel(one).detect, images.paths)), model.spec.labels)
 
     before = scores(model)
     box_counts = np.bincount(np.concatenate([one.class_ids for one in images.samples]), minlength=model.network.classes)
@@ -142,10 +142,10 @@ def main():
             bundle = open_bundle(Path(scratch, "bundle"))
             accepted.update(healthy(name, bundle, data, split, Path(scratch, "export")))
             if name in DAMAGED:
-                images = ImageSet.read(bundle.settings.labels, data, None, split, "").at_most(MOST_IMAGES)
+                images = ImageSet.read(bundle.spec.labels, data, None, split, "").at_most(MOST_IMAGES)
                 for kind, *result in sweep(name, bundle, images, Path(scratch), np.random.default_rng(int(seed))):
                     kinds[kind] = None
-                    caught[(kind, len(bundle.settings.labels), *result)] += 1
+                    caught[(kind, len(bundle.spec.labels), *result)] += 1
 
     def share(counts, *key):
         return f"{counts[(*key, True)]} of {counts[(*key, True)] + counts[(*key, False)]}"

@@ -11,7 +11,7 @@ import numpy as np
 from common import YOLOTINY, coco_images, print_table
 
 import yolotiny
-from yolotiny.support import machine
+from yolotiny.runtimes import machine
 
 SCORE = 0.25
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.model.blocks import Part
-from yolotiny.model.preprocessing import NORMALIZATIONS
+from yolotiny.network.blocks import Part
+from yolotiny.spec.preprocessing import NORMALIZATIONS
 
 
 def _channels(layer, part, places):
@@ -100,7 +100,7 @@ def _first_kernel(model):
 
 def renormalised(model, name):
     """Make the network see images as another normalisation would give them."""
-    own = model.settings.preprocessing
+    own = model.spec.preprocessing
     mean, divisor = own.mean_and_divisor
     other_mean, other_divisor = replace(own, normalize=NORMALIZATIONS[name]).mean_and_divisor
     kernel = _first_kernel(model)

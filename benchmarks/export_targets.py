@@ -9,9 +9,9 @@ import numpy as np
 from common import REAL, WEIGHTS, print_table
 
 import yolotiny
-from yolotiny.backends.model_files import open_model_file
 from yolotiny.errors import UnavailableError
 from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.runtimes.edge import open_model_file
 
 BCCD = REAL / "bccd"
 MODELS = {

@@ -17,8 +17,8 @@ from common import WEIGHTS, YOLOTINY, measured, print_table
 
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.records import write_record
-from yolotiny.model.presets import built_in
 from yolotiny.verifying.audit.auditing import audit_weights
 
 

@@ -15,13 +15,13 @@ import numpy as np
 from common import ROOT, WEIGHTS, coco_images, print_table
 from peers import SCORE, UsualScript
 
-from yolotiny.backends.cuda_backend import CUDA, TENSORRT
-from yolotiny.model.presets import built_in
+from yolotiny.extras import require
+from yolotiny.formats.cfg.presets import built_in
 from yolotiny.predicting.gpu_decoding import gpu_decoder
-from yolotiny.support.extras import require
-from yolotiny.support.gpus import describe_gpu
-from yolotiny.support.machine import describe
-from yolotiny.support.vulkan import vulkan_adapters
+from yolotiny.runtimes.cuda_session import CUDA, TENSORRT
+from yolotiny.runtimes.gpus import describe_gpu
+from yolotiny.runtimes.machine import describe
+from yolotiny.runtimes.vulkan import vulkan_adapters
 
 sys.path.insert(0, str(ROOT))
 

@@ -15,9 +15,9 @@ import numpy as np
 
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.support.extras import installed, require
-from yolotiny.support.openvino_runtime import core
-from yolotiny.support.paddle_runtime import open_predictor, run_predictor
+from yolotiny.extras import installed, require
+from yolotiny.runtimes.openvino.core import core
+from yolotiny.runtimes.paddle_inference import open_predictor, run_predictor
 
 SCORE = 0.25
 NMS = 0.45
@@ -27,9 +27,9 @@ class UsualScript:
     """What people write by hand around a model with anchor heads, with a bundle's settings."""
 
     def __init__(self, bundle):
-        settings = open_bundle(bundle).settings
-        self.steps = settings.preprocessing
-        self.heads = settings.network.heads
+        spec = open_bundle(bundle).spec
+        self.steps = spec.preprocessing
+        self.heads = spec.network.heads
         self.size = self.steps.width
         black, white = (self.steps.to_input(np.full((1, 1, 1, 3), value, np.uint8)) for value in (0, 255))
         self.gain = (white - black) / 255

@@ -27,7 +27,7 @@ import yolotiny
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, score
-from yolotiny.support import machine
+from yolotiny.runtimes import machine
 
 TURNS = 2
 CORES = machine.usable_cores()
@@ -49,7 +49,7 @@ class Race:
 
     def __init__(self, runners, bundle, data, split=None, copies=1):
         self.runners = runners
-        self.labels = open_bundle(bundle).settings.labels
+        self.labels = open_bundle(bundle).spec.labels
         self.samples = read_dataset(data, None, split).matched(self.labels).samples
         self.paths = [str(sample.path) for sample in self.samples]
         self.timed_paths = self.paths * copies

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from common import REAL, ROOT, coco_images, measured, print_table
 
-from yolotiny.support.machine import describe
+from yolotiny.runtimes.machine import describe
 
 sys.path.insert(0, str(ROOT))
 

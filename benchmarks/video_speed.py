@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from common import ROOT, YOLOTINY, coco_images, measured, print_table
 
-from yolotiny.support import machine
+from yolotiny.runtimes import machine
 
 SIZE = (1280, 720)
 ROUNDS = 3

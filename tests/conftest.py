@@ -14,10 +14,10 @@ from hypothesis import HealthCheck, settings
 import yolotiny
 from tests.helpers import EVERYTHING, FLUID, LABELS, darknet_bytes, network_of, random_arrays
 from yolotiny.cli.main import build_app, run
+from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import gist, log
-from yolotiny.support.children import ChildFailedError, in_child
+from yolotiny.images.drawn import drawn_scenes
 from yolotiny.training.run_folder import HISTORY_CHART, RunFolder
-from yolotiny.verifying.candidates.probes import drawn_scenes
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

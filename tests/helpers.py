@@ -12,10 +12,10 @@ from PIL import Image
 
 import yolotiny
 from yolotiny.bundle.manifest import seal
+from yolotiny.extras import installed
+from yolotiny.files.disk import file_sha256
+from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.importing.architectures import given_architecture
-from yolotiny.model.cfg import parse_cfg
-from yolotiny.support.extras import installed
-from yolotiny.support.files import file_sha256
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from tests.helpers import TOOLS
-from yolotiny.support.extras import installed
-from yolotiny.support.vulkan import vulkan_adapters
+from yolotiny.extras import installed
+from yolotiny.runtimes.vulkan import vulkan_adapters
 
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _DRIVERS = sorted(TOOLS.glob("vulkan/share/vulkan/icd.d/lvp_icd.*.json"))

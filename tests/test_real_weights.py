@@ -16,8 +16,8 @@ from tests.helpers import (
     needs_real_data,
     random_arrays,
 )
-from yolotiny.model.presets import built_in
-from yolotiny.support import machine
+from yolotiny.formats.cfg.presets import built_in
+from yolotiny.runtimes import machine
 
 pytestmark = needs_real_data
 BCCD, DARKNET, COCO = REAL / "bccd", REAL / "darknet", REAL / "coco/instances.json"

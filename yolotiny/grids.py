@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError
-from yolotiny.support.arguments import checks_arguments
 
 __all__ = ["channel_grid", "image_grid", "image_with_features"]
 

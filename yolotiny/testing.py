@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from yolotiny.support.files import PathLike
+from yolotiny.files.disk import PathLike
 from yolotiny.tasks.verify import verify
 from yolotiny.verifying.checks import Status
 

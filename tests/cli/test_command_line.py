@@ -19,7 +19,7 @@ def test_help_and_inspect_import_no_framework(arguments):
 
 
 def test_usage_reporting_is_off_before_a_framework_loads():
-    code = "import os, sys; from yolotiny.support.extras import require; require('openvino'); require('nncf'); "
+    code = "import os, sys; from yolotiny.extras import require; require('openvino'); require('nncf'); "
     code += "print([name for name, m in sys.modules.items() if m and name.startswith('openvino_telemetry')], "
     assert python("-c", code + "os.environ['ORT_DISABLE_TELEMETRY'])").stdout.splitlines()[-1] == "[] 1"
 

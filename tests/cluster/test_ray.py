@@ -7,7 +7,7 @@ import pytest
 from tests.cluster.scenarios import same
 from tests.helpers import IMAGES, LABELS, SHAPES, flip_bit
 from tests.isolation import isolated, needs_namespace
-from yolotiny.support.extras import require
+from yolotiny.extras import require
 
 
 def scenario(*arguments, **options):

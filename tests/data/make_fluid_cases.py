@@ -99,8 +99,8 @@ def freeze(folder, activation="relu", decode=False, shifted=False):
         outputs, feeds = detector(fluid.data("image", [None, 3, 96, 128]), 64, 2, 0, activation), ["image"]
         if decode:
             sizes, feeds = fluid.data("sizes", [None, 2], "int32"), ["image", "sizes"]
-            settings = zip(outputs, ([40, 41, 50, 51, 60, 61], [10, 11, 20, 21, 30, 31]), (32, 16))  # noqa: B905
-            boxes, scores = zip(*(layers.yolo_box(x, sizes, a, 2, 0.01, stride) for x, a, stride in settings))  # noqa: B905
+            spec = zip(outputs, ([40, 41, 50, 51, 60, 61], [10, 11, 20, 21, 30, 31]), (32, 16))  # noqa: B905
+            boxes, scores = zip(*(layers.yolo_box(x, sizes, a, 2, 0.01, stride) for x, a, stride in spec))  # noqa: B905
             scores = layers.transpose(layers.concat(list(scores), 1), [0, 2, 1])
             outputs = [layers.multiclass_nms(layers.concat(list(boxes), 1), scores, 0.01, 400, 100)]
     executor.run(startup)

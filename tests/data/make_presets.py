@@ -48,11 +48,11 @@ def export(folder):
 
 
 def write(folder):
+    from yolotiny.files.disk import packaged
+    from yolotiny.formats.cfg.writing import write_cfg
     from yolotiny.importing.architectures import given_architecture
     from yolotiny.importing.choosing import Choices
-    from yolotiny.model.cfg_writing import write_cfg
-    from yolotiny.model.partial_settings import parse_anchors
-    from yolotiny.support.files import packaged
+    from yolotiny.spec.partial_settings import parse_anchors
 
     for name, (size, anchors, scale) in PRESETS.items():
         network = given_architecture(folder / name).network.with_anchors(parse_anchors(anchors), scales=[scale] * 3)

@@ -11,8 +11,8 @@ import yolotiny
 from tests.datasets import writers
 from tests.helpers import AS_SAVED, IMAGES, LABELS
 from yolotiny.datasets.reading import read_dataset
-from yolotiny.support.images import load_image
-from yolotiny.support.labels import read_labels
+from yolotiny.files.labels import read_labels
+from yolotiny.images.loading import load_image
 
 
 @pytest.mark.parametrize(

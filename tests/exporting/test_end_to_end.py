@@ -5,8 +5,8 @@ import pytest
 
 import yolotiny
 from tests.helpers import IMAGES
-from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.support.paddle_runtime import open_predictor, run_predictor
+from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.paddle_inference import open_predictor, run_predictor
 
 
 @pytest.mark.parametrize("size", [(256, 256), (320, 224)])

@@ -24,13 +24,13 @@ from tests.helpers import (
     without,
 )
 from tests.importing.random_graphs import save_random_detector
-from yolotiny.backends.model_files import open_model_file
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.extras import installed
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.support.extras import installed
+from yolotiny.runtimes.edge import open_model_file
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -181,7 +181,7 @@ def test_labels_stay_text(quick_freeze, tmp_path):
     yolotiny.export_model(quick_freeze(labels=labels), "paddledetection", tmp_path / "e")
     assert yaml.safe_load((tmp_path / "e/infer_cfg.yml").read_text("ascii"))["label_list"] == labels
     assert (tmp_path / "e/labels.txt").read_text("utf-8").splitlines() == labels
-    assert load_model(tmp_path / "e", Choices()).model.settings.labels == tuple(labels)
+    assert load_model(tmp_path / "e", Choices()).model.spec.labels == tuple(labels)
 
 
 def test_refusals(cli, shapes, tmp_path):

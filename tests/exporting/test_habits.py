@@ -9,9 +9,9 @@ import pytest
 import yolotiny
 from tests.exporting.test_export import ALONE
 from tests.helpers import IMAGES, python
-from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.model.preprocessing import NORMALIZATIONS, Preprocessing, Resize
-from yolotiny.support.paddle_runtime import open_predictor, run_predictor
+from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.paddle_inference import open_predictor, run_predictor
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Preprocessing, Resize
 
 # So low that a second class of some boxes passes.
 SCORE = 0.001

@@ -6,12 +6,12 @@ import pytest
 
 from tests.helpers import IMAGES
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.exporting.int8.calibration_runs import calibration_input, calibration_session
-from yolotiny.exporting.int8.quantization import quantize
-from yolotiny.exporting.int8.rounding import round_with_feedback, rounded
-from yolotiny.exporting.int8.sensitivity import float_share, in_float, most_sensitive
-from yolotiny.model.blocks import Part
-from yolotiny.model.numpy_ops import forward
+from yolotiny.network.blocks import Part
+from yolotiny.network.numpy_ops import forward
+from yolotiny.optimizing.quantization.calibration_runs import calibration_input, calibration_session
+from yolotiny.optimizing.quantization.quantization import quantize
+from yolotiny.optimizing.quantization.rounding import round_with_feedback, rounded
+from yolotiny.optimizing.quantization.sensitivity import float_share, in_float, most_sensitive
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def model(bundle):
 
 
 def inputs(model, paths):
-    return [calibration_input(path, model.settings.preprocessing) for path in paths]
+    return [calibration_input(path, model.spec.preprocessing) for path in paths]
 
 
 def error(quantized, model):

@@ -9,7 +9,7 @@ from PIL import Image
 import yolotiny
 from tests.exporting.faults import STAGES, assert_names_each_stage, assert_passes, edited
 from tests.helpers import DATA, IMAGES, python
-from yolotiny.support.files import packaged
+from yolotiny.files.disk import packaged
 
 
 def check(folder):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from tests.fuzz_checkpoints import exercise, seeds
 from tests.helpers import CHECKPOINTS, DATA, EVERYTHING, FLUID, IMAGES, darknet_bytes, random_arrays
 from yolotiny import YolotinyError, read_checkpoint
+from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.records import write_record
-from yolotiny.model.presets import built_in
 
 SEEDS = seeds()
 FORMATS = ("single", "pdparams", "safetensors", "npz", "darknet")

@@ -17,12 +17,12 @@ from pathlib import Path
 from tests.gpu.kit import KIT, NEEDED_THERE
 from tests.staging import ROOT, stage_package
 
-TESTS = ("tests/gpu", "tests/backends/test_webgpu.py")
+TESTS = ("tests/gpu", "tests/runtimes/test_webgpu.py")
 # Where NVIDIA's container tools mount the driver.
 MOUNTED_DRIVER = Path("/usr/local/nvidia/share")
 FIND_A_GPU = """
-from yolotiny.support.gpus import describe_gpu, has_gpu_driver
-from yolotiny.support.vulkan import vulkan_adapters
+from yolotiny.runtimes.gpus import describe_gpu, has_gpu_driver
+from yolotiny.runtimes.vulkan import vulkan_adapters
 print("CUDA:", describe_gpu(0) if has_gpu_driver() else "none")
 print("Vulkan:", "; ".join(map(str, vulkan_adapters())) or "none")
 raise SystemExit(not (has_gpu_driver() or any(not one.is_software for one in vulkan_adapters())))

@@ -20,12 +20,12 @@ from tests.helpers import (
     save_darknet,
 )
 from tests.training.test_dali import assert_decodes_as_opencv, assert_validation_tensors_agree, needs_codec, needs_dali
-from yolotiny.backends.cuda_backend import CUDA
 from yolotiny.errors import UnavailableError
+from yolotiny.extras import installed, require
+from yolotiny.files.disk import packaged
 from yolotiny.predicting.gpu_decoding import GpuDecoder
-from yolotiny.support.extras import installed, require
-from yolotiny.support.files import packaged
-from yolotiny.support.gpus import has_gpu_driver
+from yolotiny.runtimes.cuda_session import CUDA
+from yolotiny.runtimes.gpus import has_gpu_driver
 
 pytestmark = pytest.mark.skipif(not has_gpu_driver(), reason="no NVIDIA GPU")
 needs_cuda = pytest.mark.skipif(
@@ -73,7 +73,7 @@ def test_lower_precisions_keep_the_accuracy(shapes, backend, precision):
 @needs_cuda
 def test_tf32_is_really_off_in_fp32_and_on_when_asked_for(tmp_path):
     yolotiny.freeze(save_darknet(tmp_path, packaged("yolov3-tiny.cfg").read_text()), tmp_path / "b", onnx_only=True)
-    code = "import sys; from yolotiny.backends.selection import *; from yolotiny.bundle.bundle import open_bundle; "
+    code = "import sys; from yolotiny.predicting.selection import *; from yolotiny.bundle.bundle import open_bundle; "
     code += "b = open_bundle(sys.argv[1]); print(*(reference_error(b, select(b, 'onnxruntime', 0, p, 1).backends[0]) "
     environment = {name: value for name, value in os.environ.items() if name != "NVIDIA_TF32_OVERRIDE"}
     full, short = map(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.importing.random_graphs import Fluid, Modern, static_program
-from yolotiny.support.extras import require
+from yolotiny.extras import require
 
 WIDTH, HEIGHT, CLASSES = 96, 64, 3
 KINDS = ("yolov3", "yolov5", "yolox", "distances", "picodet")
@@ -105,14 +105,14 @@ class Ending:
 
     def suppressed(self, boxes, scores, **changes):
         limits = {"score_threshold": 0.3, "nms_top_k": 50, "keep_top_k": 40, "nms_threshold": 0.5}
-        settings = {**limits, "normalized": self.pick(True, False), "nms_eta": 1.0, "background_label": -1, **changes}
+        spec = {**limits, "normalized": self.pick(True, False), "nms_eta": 1.0, "background_label": -1, **changes}
         by_class = self.paddle.transpose(scores, [0, 2, 1])
         if isinstance(self.builder, Modern):
-            return self.paddle._C_ops.multiclass_nms3(boxes, by_class, None, *settings.values())[0]
+            return self.paddle._C_ops.multiclass_nms3(boxes, by_class, None, *spec.values())[0]
         slots = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
         outputs = {slot: boxes.block.create_var(name=slot, dtype=dtype) for slot, dtype in slots.items()}
         boxes.block.append_op(
-            type="multiclass_nms3", inputs={"BBoxes": boxes, "Scores": by_class}, outputs=outputs, attrs=settings
+            type="multiclass_nms3", inputs={"BBoxes": boxes, "Scores": by_class}, outputs=outputs, attrs=spec
         )
         return outputs["Out"]
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from yolotiny.support.extras import require
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.extras import require
+from yolotiny.runtimes.paddle_inference import parse_program
 
 SIDE = 32
 

@@ -11,10 +11,10 @@ import yolotiny
 from tests.exporting.test_export import all_targets, script_share
 from tests.helpers import BACKENDS, IMAGES, PICODET, PPYOLOE, REAL, SHAPES, matched_share, needs_real_data
 from tests.importing.random_graphs import save_random_detector
+from yolotiny.extras import installed
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.model.numpy_ops import forward
-from yolotiny.support.extras import installed
+from yolotiny.network.numpy_ops import forward
 
 pytestmark = pytest.mark.skipif(not installed("paddle"), reason="paddle is not installed")
 COCO = SHAPES / "instances.json"
@@ -38,7 +38,7 @@ def frozen(request, tmp_path_factory):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_detections_equal_paddledetections(frozen, backend, monkeypatch):
     # Trying oneDNN in a child process takes longer than all the rest.
-    monkeypatch.setattr("yolotiny.backends.paddle_backend._onednn_is_safe", lambda *_: False)
+    monkeypatch.setattr("yolotiny.runtimes.paddle_session._onednn_is_safe", lambda *_: False)
     folder, bundle = frozen
     assert share(yolotiny.Predictor(bundle, backend), folder) >= 0.95
 

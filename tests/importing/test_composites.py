@@ -7,10 +7,10 @@ import yolotiny
 from tests.exporting.test_export import ALL, heads_of_export
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.extras import installed
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.model.numpy_ops import forward
-from yolotiny.support.extras import installed
+from yolotiny.network.numpy_ops import forward
 
 pytestmark = pytest.mark.skipif(not installed("paddle"), reason="paddle is not installed")
 
@@ -92,7 +92,7 @@ def test_they_freeze_and_agree_on_every_backend(cli, all_steps, tmp_path, option
     verdict = yolotiny.verify(tmp_path / "b", weights=folder, require=["paddle", "onnxruntime", "openvino", "opencv"])
     assert verdict.passed, verdict
     np.testing.assert_allclose(yolotiny.Predictor(tmp_path / "b").raw(image)[0], expected, atol=1e-3)
-    assert open_bundle(tmp_path / "b").settings.network == load_model(folder, Choices()).model.network
+    assert open_bundle(tmp_path / "b").spec.network == load_model(folder, Choices()).model.network
     cli("convert", tmp_path / "b", "--out", tmp_path / "a.weights").refused("channel shuffle", "Darknet does not")
 
 

@@ -13,11 +13,11 @@ from tests.importing.random_endings import FAULTS, KINDS, save_with_ending
 from tests.importing.random_graphs import save_random_detector
 from yolotiny import YolotinyError
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.extras import installed
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.model.numpy_ops import forward
-from yolotiny.support.extras import installed
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.network.numpy_ops import forward
+from yolotiny.runtimes.paddle_inference import parse_program
 from yolotiny.verifying.sources.checking import check_source
 
 pytestmark = [
@@ -56,7 +56,7 @@ def test_each_kind_of_ending_is_reproduced(tmp_path, kind, seed):
     model, detail = imported_and_checked(tmp_path)
     assert_same_boxes(model, *expected)
     assert "every box and score equals yolotiny's" in detail
-    assert not {"formula", "anchors"} & set(model.settings.assumed)
+    assert not {"formula", "anchors"} & set(model.spec.assumed)
 
 
 @pytest.mark.parametrize("pir", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["program", "pir"])

@@ -9,12 +9,12 @@ from safetensors.numpy import save_file
 
 from tests.helpers import CHECKPOINTS, DATA, FLUID, SHAPES, assert_heads, darknet_bytes, random_arrays
 from yolotiny import YolotinyError, read_checkpoint
+from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.records import record_size, write_record
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.model.activations import Leaky
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.presets import built_in
+from yolotiny.network.activations import Leaky
+from yolotiny.network.numpy_ops import forward
 
 STATE_DICT = CHECKPOINTS / "paddle-3.3/state-dict.pdparams"
 ANSWERS = json.loads((DATA / "fluid/answers.json").read_text())
@@ -22,7 +22,7 @@ ANSWERS = json.loads((DATA / "fluid/answers.json").read_text())
 
 def assert_is_the_shapes_model(path):
     model = load_model(path, Choices()).model
-    assert_heads(lambda image: forward(model.settings.network, model.weights, image), SHAPES / "expected-heads.npz")
+    assert_heads(lambda image: forward(model.spec.network, model.weights, image), SHAPES / "expected-heads.npz")
 
 
 def test_records_equal_paddles_own_bytes(arrays):
@@ -121,17 +121,17 @@ def test_darknet_headers_and_the_class_count_from_the_length(header, tmp_path):
     (path := tmp_path / "w").write_bytes(darknet_bytes(expected, header))
     assert path.stat().st_size == 34_704_996 - 4 * (5 - len(header))
     model = load_model(path, Choices()).model
-    assert model.settings.labels == ("0",)
+    assert model.spec.labels == ("0",)
     assert all(np.array_equal(model.weights[name], array) for name, array in expected.items())
 
 
 def test_anchors_and_size_are_read_from_a_graph():
-    settings = load_model(DATA / "fluid/frozen-decoded", Choices()).model.settings
-    assert [head.layer.priors for head in settings.network.heads] == [
+    spec = load_model(DATA / "fluid/frozen-decoded", Choices()).model.spec
+    assert [head.layer.priors for head in spec.network.heads] == [
         ((40, 41), (50, 51), (60, 61)),
         ((10, 11), (20, 21), (30, 31)),
     ]
-    assert (settings.size, settings.origins["anchors"], settings.origins["size"]) == ((128, 96), "read", "read")
+    assert (spec.size, spec.origins["anchors"], spec.origins["size"]) == ((128, 96), "read", "read")
 
 
 def test_a_graph_with_another_activation_is_read_as_it_is_unless_a_network_is_named():

@@ -23,18 +23,18 @@ from tests.helpers import (
 )
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.exporting.model_formats import ONNX, PADDLE
+from yolotiny.extras import installed
+from yolotiny.formats.cfg.parsing import parse_cfg
+from yolotiny.formats.cfg.presets import NAMED_PRESETS, built_in
+from yolotiny.formats.cfg.writing import write_cfg
 from yolotiny.formats.frozen import read_graph
 from yolotiny.formats.records import write_record
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.paddle.operators import OPERATORS
-from yolotiny.model.cfg import parse_cfg
-from yolotiny.model.cfg_writing import write_cfg
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.presets import NAMED_PRESETS, built_in
-from yolotiny.support.extras import installed
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.network.numpy_ops import forward
+from yolotiny.runtimes.paddle_inference import parse_program
 from yolotiny.tasks.freeze import freeze_checkpoint
 from yolotiny.verifying.sources.checking import check_source
 
@@ -80,7 +80,7 @@ def test_the_manifest_says_which_file_stated_each_setting(frozen):
 @pytest.mark.parametrize("folder", EXPORTS, ids=lambda folder: folder.name)
 def test_a_frozen_model_loads_another_checkpoint_by_name(folder, tmp_path):
     weights = folder / "model_final.pdparams"
-    assert assert_gives_heads(weights, folder, arch=folder / "export").settings.labels == LABELS
+    assert assert_gives_heads(weights, folder, arch=folder / "export").spec.labels == LABELS
     # Paddle 3 writes no names beside its export. The state dict's own table then leads to the graph's.
     assert_gives_heads(weights, folder, arch=shutil.copy(folder / "export/model.pdmodel", tmp_path))
 
@@ -111,7 +111,7 @@ def test_random_networks_lift_to_the_same_function(tmp_path, seed, pir):
     model = load_model(tmp_path, Choices()).model
     for found, wanted in zip(forward(model.network, model.weights, image), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=1e-4)
-    assert parse_cfg(write_cfg(model.network, model.settings.stated()), "again").network == model.network
+    assert parse_cfg(write_cfg(model.network, model.spec.stated()), "again").network == model.network
 
 
 @pytest.mark.parametrize(

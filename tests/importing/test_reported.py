@@ -23,9 +23,9 @@ from tests.helpers import (
 )
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.extras import require
 from yolotiny.formats.checkpoint import SideFile
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
-from yolotiny.support.extras import require
 
 COCO = SHAPES / "instances.json"
 
@@ -37,9 +37,9 @@ def test_heads_with_anchor_lists_of_their_own_are_reported_as_they_decode(quick_
     per_head = [[manifest["anchors"][slot] for slot in mask] for mask in manifest["masks"]]
     assert per_head == [[[16.5, 17], [30, 20]], [[3, 4]], [[4, 5]]]
     # What `diagnose` and the table of settings print freezes to the same heads.
-    spelled = open_bundle(bundle).settings.spelled()
+    spelled = open_bundle(bundle).spec.spelled()
     again = open_bundle(quick_freeze(bundle, "again", labels=None, anchors=spelled["anchors"], masks=spelled["masks"]))
-    assert [list(map(list, head.layer.priors)) for head in again.settings.network.heads] == per_head
+    assert [list(map(list, head.layer.priors)) for head in again.spec.network.heads] == per_head
 
 
 def test_anchors_beyond_num_are_passed_over_as_in_darknet():

@@ -14,7 +14,7 @@ from yolotiny import YolotinyError
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.model.numpy_ops import forward
+from yolotiny.network.numpy_ops import forward
 
 ANCHORS = np.arange(1.5, 13).reshape(6, 2)
 PADDLEX = f"""
@@ -45,10 +45,10 @@ def test_paddlex_settings_are_read_and_no_tag_is_constructed(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     weights = shutil.copy(CHECKPOINTS / "paddle-3.3/state-dict.pdparams", tmp_path / "model.pdparams")
     (tmp_path / "model.yml").write_text(PADDLEX)
-    settings = load_model(weights, Choices()).model.settings
-    steps = settings.preprocessing
-    assert (settings.labels, settings.size, settings.network.masks[1]) == (("no", "007", "红"), (96, 128), (1, 2, 3))
-    assert np.array_equal(settings.network.anchors, ANCHORS)
+    spec = load_model(weights, Choices()).model.spec
+    steps = spec.preprocessing
+    assert (spec.labels, spec.size, spec.network.masks[1]) == (("no", "007", "红"), (96, 128), (1, 2, 3))
+    assert np.array_equal(spec.network.anchors, ANCHORS)
     # A black pixel becomes -mean / std, in the order in which the file lists them.
     assert steps.to_input(np.zeros((1, 1, 1, 3), np.uint8)).ravel() == pytest.approx([-0.2, -0.4, -1.2])
     assert (steps.channels, steps.interpolation, (tmp_path / "ran").exists()) == ("bgr", "area", False)
@@ -69,7 +69,7 @@ def test_a_label_list_that_does_not_fit_names_both_counts_and_flags_win(cli, tmp
     [("0.485,0.456,0.406", "0.229,0.224,0.225", 0.515 / 0.229), ("104,117,123", "1", 151), (0.5, 0.25, 2)],
 )
 def test_mean_and_std_as_shares_or_as_pixel_values(quick_freeze, mean, std, white):
-    steps = open_bundle(quick_freeze(mean=mean, std=std)).settings.preprocessing
+    steps = open_bundle(quick_freeze(mean=mean, std=std)).spec.preprocessing
     assert steps.to_input(np.full((1, 1, 1, 3), 255, np.uint8)).ravel()[0] == pytest.approx(white)
 
 

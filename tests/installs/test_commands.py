@@ -14,7 +14,7 @@ import pytest
 
 from tests.helpers import AS_SAVED, DATA, FLUID, IMAGES, PICODET, REPORTED, ROOT, SHAPES
 from yolotiny.cli.commands import COMMANDS_BY_JOB
-from yolotiny.support.extras import installed
+from yolotiny.extras import installed
 
 COCO = ("--data", SHAPES / "instances.json")
 ONE_EPOCH = ("--epochs", 1, "--size", 64, "--out", "run")

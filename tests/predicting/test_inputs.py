@@ -14,9 +14,9 @@ from PIL import Image
 
 import yolotiny
 from tests.helpers import AS_SAVED, IMAGES, REPORTED, python, without
+from yolotiny.images.loading import load_image
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.predicting.video.files import VideoFile
-from yolotiny.support.images import load_image
 
 BROKEN = REPORTED / "broken-frame/broken.mp4"
 MJPEG = REPORTED / "bare-mjpeg/camera.mjpeg"

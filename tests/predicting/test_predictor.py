@@ -12,14 +12,14 @@ from PIL import Image
 
 from tests.helpers import BACKENDS, IMAGES, SHAPES, assert_detections, flip_bit, python, reseal
 from yolotiny import Predictor, YolotinyError
-from yolotiny.backends.openvino import winograd
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.concurrency.overlap import ordered_map
+from yolotiny.extras import require
+from yolotiny.images.loading import load_with_size
 from yolotiny.predicting.decoding import decode_heads
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.extras import require
-from yolotiny.support.images import load_with_size
-from yolotiny.support.openvino_runtime import core
-from yolotiny.support.overlap import ordered_map
+from yolotiny.runtimes.openvino import winograd
+from yolotiny.runtimes.openvino.core import core
 
 
 def assert_same(first, second):
@@ -38,10 +38,10 @@ def test_detections_equal_paddle_1_8(bundle, backend):
 
 
 def test_decoding_by_arithmetic(everything, quick_freeze):
-    settings = open_bundle(quick_freeze(everything, labels=None)).manifest.settings
+    spec = open_bundle(quick_freeze(everything, labels=None)).manifest.spec
     heads = [np.full(shape, -20, np.float32) for shape in ((14, 4, 8), (7, 8, 16), (7, 16, 32))]
     heads[0][7:, 2, 5] = [np.log(3), 0, np.log(2), 0, 0, 20, np.log(3)]
-    boxes, scores, class_ids = decode_heads(heads, settings, settings.size)
+    boxes, scores, class_ids = decode_heads(heads, spec, spec.size)
     x, y = (5 + 0.75 * 1.2 - 0.1) * 8, 2.5 * 8
     np.testing.assert_allclose(boxes, [[x - 30, y - 10, x + 30, y + 10]] * 2, atol=1e-4)
     assert (scores.tolist(), class_ids.tolist()) == (pytest.approx([0.5, 0.375]), [0, 1])
@@ -86,7 +86,7 @@ def test_batches_streams_and_threads_agree(bundle, backend):
     expected = [predictor(path) for path in IMAGES]
     with ThreadPoolExecutor(6) as pool:
         threaded = list(pool.map(predictor, IMAGES))
-    stacked = predictor._engine.detect_together([load_with_size(path) for path in IMAGES], predictor._engine.settings)
+    stacked = predictor._engine.detect_together([load_with_size(path) for path in IMAGES], predictor._engine.spec)
     for results in (predictor.batch(IMAGES), list(predictor.stream(iter(IMAGES))), threaded, stacked):
         for pair in zip(results, expected, strict=True):
             assert_same(*pair)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from yolotiny import YolotinyError
+from yolotiny.files.disk import replacing
 from yolotiny.predicting.video import writing
-from yolotiny.support.files import replacing
 
 # More frames than the encoder holds back, so that some packets are written before the end.
 GREYS = range(0, 240, 3)

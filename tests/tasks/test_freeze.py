@@ -22,7 +22,7 @@ from tests.helpers import (
     without,
 )
 from yolotiny.exporting import paddle2onnx_converter, paddle_writer
-from yolotiny.support.extras import installed, require
+from yolotiny.extras import installed, require
 
 HEADS = SHAPES / "expected-heads.npz"
 
@@ -251,5 +251,5 @@ def test_a_bundle_with_a_damaged_manifest_can_be_frozen_over(own_bundle):
 
 
 def test_importing_paddle_leaves_the_users_logging_alone():
-    code = "import logging as l, yolotiny.support.extras as e; e.require('paddle'); print(l.root, l.root.handlers)"
+    code = "import logging as l, yolotiny.extras as e; e.require('paddle'); print(l.root, l.root.handlers)"
     assert python("-c", code).stdout.strip() == "<RootLogger root (WARNING)> []"

@@ -22,8 +22,8 @@ from PIL import Image
 
 import yolotiny
 from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
+from yolotiny.extras import require
 from yolotiny.predicting.results.files import ResultFiles
-from yolotiny.support.extras import require
 from yolotiny.training.loading import load_batches
 
 SEEDS = range(int(os.environ.get("YOLOTINY_TEST_SEEDS", "1")))

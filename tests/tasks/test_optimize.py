@@ -13,14 +13,14 @@ from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
-from yolotiny.exporting.int8 import attempts
-from yolotiny.exporting.int8.sensitivity import in_float
 from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
+from yolotiny.optimizing.quantization import attempts
+from yolotiny.optimizing.quantization.sensitivity import in_float
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.predictor import engine_of
-from yolotiny.support import machine
+from yolotiny.runtimes import machine
 from yolotiny.verifying.accuracy_gate import Loss
 
 DATA = SHAPES / "instances.json"

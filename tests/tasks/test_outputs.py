@@ -10,8 +10,8 @@ from pycocotools.coco import COCO
 
 import yolotiny
 from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
+from yolotiny.files.labels import coco_classes
 from yolotiny.predicting.results import files as result_files
-from yolotiny.support.labels import coco_classes
 from yolotiny.tasks import export
 
 FOLDER = SHAPES / "images"

@@ -11,7 +11,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from tests.helpers import IMAGES, SHAPES, snapshot
-from yolotiny.support.extras import require
+from yolotiny.extras import require
 
 FOLDER = SHAPES / "images"
 

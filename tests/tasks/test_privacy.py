@@ -61,7 +61,7 @@ def test_a_run_names_no_such_folder_and_still_resumes_from_anywhere(cli, home, m
     assert cli(*start, *data, "--weights", home / "bundle").status == 0
     assert not any(b"Lovelace" in content for content in snapshot(Path("run")).values())
     monkeypatch.chdir(home / "data")
-    monkeypatch.setattr("yolotiny.support.private_paths._STOOD_IN_FOR", {})
+    monkeypatch.setattr("yolotiny.files.private_paths._STOOD_IN_FOR", {})
     assert cli(*start, "--resume").status == 0
 
 

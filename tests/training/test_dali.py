@@ -8,10 +8,10 @@ from PIL import Image
 
 from tests.helpers import AS_SAVED, IMAGES
 from yolotiny import YolotinyError
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Preprocessing
+from yolotiny.extras import installed
+from yolotiny.images.loading import load_image, load_with_size
 from yolotiny.predicting.gpu_decoding import GpuDecoder
-from yolotiny.support.extras import installed
-from yolotiny.support.images import load_image, load_with_size
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Preprocessing
 from yolotiny.training.augment import centre_crop
 from yolotiny.training.dali_loader import DaliLoader
 from yolotiny.training.loading import Sharding

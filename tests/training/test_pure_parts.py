@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.training import augment
 from yolotiny.training.loading import Sharding
 from yolotiny.training.schedule import Schedule

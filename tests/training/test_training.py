@@ -39,14 +39,14 @@ def test_three_epochs_from_the_demo_keep_its_accuracy(cli, tmp_path):
 
 
 def test_a_rectangular_bgr_run_learns_and_records_its_settings(cli, tmp_path):
-    settings = ("--size", "192x96", "--channels", "bgr", "--normalize", "imagenet", "--resize", "stretch")
+    spec = ("--size", "192x96", "--channels", "bgr", "--normalize", "imagenet", "--resize", "stretch")
     cli(
         "train",
         "--data",
         COCO,
         "--weights",
         "demo",
-        *settings,
+        *spec,
         "--epochs",
         25,
         "--lr",

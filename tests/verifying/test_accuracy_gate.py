@@ -9,11 +9,11 @@ import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import REAL, SHAPES, check_named, edited_shapes, needs_real_data, rotate_names, snapshot
 from yolotiny.datasets.dataset import Sample
-from yolotiny.exporting.int8 import quantization
 from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
+from yolotiny.optimizing.quantization import quantization
 from yolotiny.predicting.detections import Detections
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 

@@ -14,11 +14,11 @@ from benchmarks import damages
 from tests.helpers import IMAGES, PICODET, REAL, REPORTED, SHAPES, needs_real_data
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import NumberFormat
-from yolotiny.exporting.int8.quantization import quantize
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.extras import require
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.support.extras import require
+from yolotiny.optimizing.quantization.quantization import quantize
 from yolotiny.verifying import export_checks
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
@@ -69,7 +69,7 @@ def test_damage_is_named(bundle, tmp_path, words, form):
 def test_onnx_runtimes_own_quantization_passes_at_the_heads_and_is_named_after_the_decoding(bundle, tmp_path):
     """Its coarse steps move every box of an anchor that is hardly used, which is no damage."""
     model = open_bundle(bundle).read_model().folded()
-    steps = model.settings.preprocessing
+    steps = model.spec.preprocessing
     for outputs, words in ((Outputs.HEADS, "is this model"), (Outputs.DECODED, "scores are lost")):
         source = onnx.load(written(model, tmp_path, outputs=outputs))
         if outputs is Outputs.DECODED:

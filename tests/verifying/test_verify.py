@@ -8,7 +8,7 @@ import pytest
 
 import yolotiny
 from tests.helpers import CHECKPOINTS, DATA, FLUID, SHAPES, flip_bit, python, reseal, without
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.runtimes.paddle_inference import parse_program
 from yolotiny.testing import assert_verified
 
 COCO = SHAPES / "instances.json"

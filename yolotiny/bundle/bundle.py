@@ -11,13 +11,13 @@ from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
 from yolotiny.bundle.versions import check_format_version, migrated
 from yolotiny.errors import DamagedBundleError, YolotinyError, gist
+from yolotiny.files.disk import PathLike, read_bytes, sha256
 from yolotiny.formats.checkpoint import MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format
 from yolotiny.formats.frozen import read_frozen
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, holds_model, kind_of, locate
-from yolotiny.formats.onnx_files import OnnxFile, onnx_problem, read_onnx
+from yolotiny.formats.onnx.files import OnnxFile, onnx_problem, read_onnx
 from yolotiny.formats.tensor_files import RECORD_KEY
-from yolotiny.model.settings import Model, Settings
-from yolotiny.support.files import PathLike, read_bytes, sha256
+from yolotiny.spec.spec import Model, Spec
 
 RESTORE = "Copy the bundle again, or freeze it again."
 MAX_MANIFEST_BYTES = 16 << 20
@@ -39,8 +39,8 @@ class Bundle:
     lone: bool = False
 
     @property
-    def settings(self) -> Settings:
-        return self.manifest.settings
+    def spec(self) -> Spec:
+        return self.manifest.spec
 
     @property
     def weights_sha256(self) -> str:
@@ -109,8 +109,8 @@ class Bundle:
         checkpoint = self.require_sealed().read_parameters()
         checkpoint.require_sound()
         stored = checkpoint.named()
-        weights = {name: np.require(stored[name].array, requirements="A") for name in self.settings.network.shapes()}
-        return Model(self.settings, weights)
+        weights = {name: np.require(stored[name].array, requirements="A") for name in self.spec.network.shapes()}
+        return Model(self.spec, weights)
 
 
 def _with_manifest(path: Path, text: str | bytes, manifest_path: Path) -> Bundle:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.arrays import payload
 from yolotiny.bundle.records import Json, from_plain, settings_from_plain, settings_to_plain, to_plain
 from yolotiny.bundle.variants import Variant
 from yolotiny.bundle.versions import FORMAT_VERSION
+from yolotiny.files.disk import file_sha256, sha256
 from yolotiny.formats.records import record_size
-from yolotiny.model.settings import Model, Settings
-from yolotiny.support.arrays import payload
-from yolotiny.support.files import file_sha256, sha256
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.spec.spec import Model, Spec
+from yolotiny.string_enum import StringEnum
 
 FORMAT = "yolotiny-bundle"
 
@@ -112,13 +112,13 @@ class _Contents:
 class Manifest(_Contents):
     """All that a bundle says about itself."""
 
-    settings: Settings = field(kw_only=True)
+    spec: Spec = field(kw_only=True)
 
     @classmethod
     def of(cls, model: Model, source: SourceCheckpoint | None = None) -> "Manifest":
         """Describe a model that has no files yet."""
         tensors = tuple(TensorEntry.of(name, model.weights[name]) for name in model.network.shapes())
-        return cls(source, tensors, tuple(block.name for block in model.network.unread_blocks), settings=model.settings)
+        return cls(source, tensors, tuple(block.name for block in model.network.unread_blocks), spec=model.spec)
 
 
 def manifest_to_plain(manifest: Manifest) -> Json:
@@ -127,7 +127,7 @@ def manifest_to_plain(manifest: Manifest) -> Json:
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        **settings_to_plain(manifest.settings),
+        **settings_to_plain(manifest.spec),
         **contents,
         "source": contents["source"] or {},
     }
@@ -141,7 +141,7 @@ def manifest_from_plain(record: Mapping[str, Any]) -> Manifest:
     contents = from_plain({**record, "source": record["source"] or None}, _Contents)
     if any(Path(name).name != name for name in contents.files):
         raise ValueError("it lists a file outside the bundle")
-    return Manifest(**vars(contents), settings=settings_from_plain(record))
+    return Manifest(**vars(contents), spec=settings_from_plain(record))
 
 
 def seal(content: Mapping[str, Any]) -> str:

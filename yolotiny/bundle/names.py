@@ -1,4 +1,4 @@
-"""The names of a bundle's files, and of its models' input. No other package spells them."""
+"""The names of a bundle's files. No other package spells them."""
 
 MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
@@ -15,7 +15,6 @@ PADDLE_GRAPHS = (PADDLE_GRAPH, PIR_GRAPH)
 END_TO_END_FILES = (END_TO_END_ONNX, END_TO_END_PADDLE, END_TO_END_PARAMETERS)
 ALL_FILES = (*PADDLE_GRAPHS, PADDLE_PARAMETERS, ONNX_MODEL, INT8_MODEL, *END_TO_END_FILES, REFERENCE)
 
-INPUT_NAME = "image"
 # A training run's record, which names the file that holds its weights.
 RUN_RECORD = "run.json"
 # In a graph that ends in boxes, the constant with a confidence threshold for each class.

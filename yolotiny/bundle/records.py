@@ -11,13 +11,13 @@ import numpy as np
 
 from yolotiny.bundle.variants import Precision
 from yolotiny.errors import YolotinyError
-from yolotiny.model.cfg_writing import beyond_cfg, write_cfg
-from yolotiny.model.heads.anchors import Anchors, Masks
-from yolotiny.model.kinds import LAYER_KINDS, Layer
-from yolotiny.model.network import Network
-from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.model.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
-from yolotiny.model.settings import Origin, Settings
+from yolotiny.formats.cfg.writing import beyond_cfg, write_cfg
+from yolotiny.network.kinds import LAYER_KINDS, Layer
+from yolotiny.network.network import Network
+from yolotiny.spec.heads.anchors import Anchors, Masks
+from yolotiny.spec.partial_settings import PartialSettings
+from yolotiny.spec.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.spec.spec import Origin, Spec
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -102,19 +102,19 @@ class _SettingsRecord:
     license: str | None = None
 
 
-def settings_to_plain(settings: Settings) -> Json:
+def settings_to_plain(spec: Spec) -> Json:
     """Return settings as a manifest and a training checkpoint record them."""
-    network = settings.network
-    steps = settings.preprocessing
+    network = spec.network
+    steps = spec.preprocessing
     normalize = steps.normalize
     record = _SettingsRecord(
         architecture=re.split(r"[/\\]", network.name)[-1],
-        labels=settings.labels,
+        labels=spec.labels,
         anchors=network.anchors,
         masks=network.masks,
         formula=network.formula,
         preprocessing=_PreprocessingRecord(
-            *settings.size,
+            *spec.size,
             steps.resize,
             steps.interpolation,
             normalize.name,
@@ -123,32 +123,32 @@ def settings_to_plain(settings: Settings) -> Json:
             steps.channels,
             steps.padding,
         ),
-        thresholds=_Thresholds(settings.score, settings.nms, settings.max_boxes, settings.class_scores),
-        clip_before_nms=settings.clip_before_nms,
-        origins=settings.origins,
-        read_from=settings.read_from,
-        network=None if beyond_cfg(network) else write_cfg(network, PartialSettings(size=settings.size)),
+        thresholds=_Thresholds(spec.score, spec.nms, spec.max_boxes, spec.class_scores),
+        clip_before_nms=spec.clip_before_nms,
+        origins=spec.origins,
+        read_from=spec.read_from,
+        network=None if beyond_cfg(network) else write_cfg(network, PartialSettings(size=spec.size)),
         planes=network.planes,
         layers=[layer_record(layer) for layer in network.layers],
         aliases=network.aliases,
-        multilabel=settings.multilabel,
-        family=settings.family,
-        license=settings.license,
+        multilabel=spec.multilabel,
+        family=spec.family,
+        license=spec.license,
     )
     plain = to_plain(record)
-    if not settings.class_scores:
+    if not spec.class_scores:
         del plain["thresholds"]["class_scores"]
     return plain
 
 
-def _settings(record: _SettingsRecord) -> Settings:
+def _spec(record: _SettingsRecord) -> Spec:
     layers = tuple(_layer(entry, index) for index, entry in enumerate(record.layers))
     network = Network(layers, record.planes, record.architecture, aliases=record.aliases)
     if len(record.labels) != network.classes:
         raise ValueError("the labels do not fit the network")
     steps = record.preprocessing
     normalize = Normalization.of(steps.mean, steps.std)
-    return Settings(
+    return Spec(
         network,
         record.labels,
         Preprocessing(
@@ -174,10 +174,10 @@ def _settings(record: _SettingsRecord) -> Settings:
     )
 
 
-def settings_from_plain(record: Mapping[str, Any]) -> Settings:
+def settings_from_plain(record: Mapping[str, Any]) -> Spec:
     """Read settings in today's layout. Raises ValueError for anything else."""
     try:
-        return _settings(from_plain(record, _SettingsRecord))
+        return _spec(from_plain(record, _SettingsRecord))
     except LookupError as error:
         raise ValueError(f"{error} is missing") from error
     except YolotinyError as error:

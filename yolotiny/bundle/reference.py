@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.arrays import npz_bytes
 from yolotiny.bundle.bundle import RESTORE, Bundle
 from yolotiny.bundle.names import REFERENCE
 from yolotiny.errors import DamagedBundleError, gist
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.model.blocks import Block, Weights
-from yolotiny.model.network import Network
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.settings import Model
-from yolotiny.support.arrays import npz_bytes
+from yolotiny.images.drawn import seeded_images
+from yolotiny.network.blocks import Block, Weights
+from yolotiny.network.network import Network
+from yolotiny.network.numpy_ops import forward
+from yolotiny.spec.spec import Model
 
 _TOLERANCE = 1e-3
 # Above this magnitude float32 rounding alone nears the tolerance, which then grows in proportion.
@@ -86,20 +87,9 @@ def sampled_forward(
     return forward(network, weights, image, observe=observe), layers
 
 
-def seeded_images(count: int, width: int, height: int) -> np.ndarray:
-    """Draw patches at several scales, which drive the layers more as photographs do than noise would."""
-    random = np.random.RandomState(0)
-    total = np.zeros((count, height, width, 3), np.int32)
-    for cell, weight in ((61, 8), (23, 4), (7, 3), (1, 1)):
-        shape = (count, height // cell + 1, width // cell + 1)
-        patches = (2 * random.randint(0, 256, (*shape, 1)) + random.randint(0, 256, (*shape, 3))) // 3
-        total += weight * patches.repeat(cell, 1).repeat(cell, 2)[:, :height, :width]
-    return (total // 16).astype(np.uint8)
-
-
 def seeded_case(model: Model, size: tuple[int, int]) -> Case:
     """Run one seeded image of this size through the NumPy forward pass."""
-    image = model.settings.preprocessing.to_input(seeded_images(1, *size))
+    image = model.spec.preprocessing.to_input(seeded_images(1, *size))
     return Case(image, forward(model.network, model.weights, image))
 
 
@@ -107,11 +97,11 @@ def make_reference(model: Model) -> Reference:
     """Compute the reference for a model."""
     step = model.network.size_step
     other_size = (5 * step, 3 * step)
-    if other_size == model.settings.size:
+    if other_size == model.spec.size:
         other_size = (3 * step, 4 * step)
-    second = model.settings.preprocessing.to_input(seeded_images(3, *other_size))
+    second = model.spec.preprocessing.to_input(seeded_images(3, *other_size))
     heads, layers = sampled_forward(model.network, model.weights, second)
-    return Reference(seeded_case(model, model.settings.size), Case(second, heads), layers)
+    return Reference(seeded_case(model, model.spec.size), Case(second, heads), layers)
 
 
 def write_reference(reference: Reference, path: Path) -> None:
@@ -137,4 +127,4 @@ def reference_of(bundle: Bundle) -> Reference:
     """Return a bundle's stored reference. A lone ONNX file has none, so it is computed from the parameters."""
     if bundle.lone:
         return make_reference(bundle.read_model())
-    return read_reference(bundle.checked(REFERENCE), bundle.settings.network)
+    return read_reference(bundle.checked(REFERENCE), bundle.spec.network)

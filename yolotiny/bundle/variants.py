@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from yolotiny.errors import YolotinyError
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 _TRIM = "+trim"
 _REDUCED = "+reduced"

@@ -5,11 +5,11 @@ from typing import Any
 
 from yolotiny.bundle.records import layer_record, settings_from_plain, settings_to_plain
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.files.disk import PathLike
+from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.formats.checkpoint import MALFORMED, Checkpoint
-from yolotiny.model.cfg import parse_cfg
-from yolotiny.model.preprocessing import NORMALIZATIONS
-from yolotiny.model.settings import Settings
-from yolotiny.support.files import PathLike
+from yolotiny.spec.preprocessing import NORMALIZATIONS
+from yolotiny.spec.spec import Spec
 
 FORMAT_VERSION = 3
 
@@ -68,12 +68,12 @@ def migrated(record: Mapping[str, Any], path: PathLike) -> Mapping[str, Any]:
     return record
 
 
-def settings_record(settings: Settings) -> Mapping[str, object]:
+def settings_record(spec: Spec) -> Mapping[str, object]:
     """Return settings as a checkpoint's metadata holds them."""
-    return {"format_version": FORMAT_VERSION, **settings_to_plain(settings)}
+    return {"format_version": FORMAT_VERSION, **settings_to_plain(spec)}
 
 
-def recorded_settings(checkpoint: Checkpoint) -> Settings | None:
+def recorded_settings(checkpoint: Checkpoint) -> Spec | None:
     """Return the settings that a bundle or a training run stored with its weights."""
     if checkpoint.recorded is None:
         return None

@@ -10,9 +10,9 @@ from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES, Bundle, has_manifest, ope
 from yolotiny.bundle.manifest import FileEntry, Manifest, manifest_to_plain, seal
 from yolotiny.bundle.names import ALL_FILES, MANIFEST
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike, as_bytes, read_bytes
+from yolotiny.files.outputs import FolderKind, Written
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.support.files import PathLike, as_bytes, read_bytes
-from yolotiny.support.outputs import FolderKind, Written
 
 
 def _written(folder: Path) -> Written | None:

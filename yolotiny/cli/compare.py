@@ -47,7 +47,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Say whether a new detector is better than an old one, worse, or too close to tell."""
-    from yolotiny.support.text import printable
+    from yolotiny.files.text import printable
     from yolotiny.tasks.compare import compare
 
     result = compare(

@@ -36,7 +36,7 @@ def _refuse_windows_paths(path: str, text: str) -> None:
 
 
 def _read(path: str) -> Mapping[str, Any]:
-    from yolotiny.support.text import read_text
+    from yolotiny.files.text import read_text
 
     if sys.version_info >= (3, 11):
         import tomllib
@@ -62,7 +62,7 @@ def _flags(command: str) -> dict[str, Any]:
 
 def _spelled(key: str, value: object, parameter: Any, path: str) -> object:
     """Turn a TOML value into what would be typed after the flag."""
-    from yolotiny.support.labels import spell_labels
+    from yolotiny.files.labels import spell_labels
 
     if isinstance(value, bool) != bool(getattr(parameter, "is_flag", False)) or isinstance(value, dict):
         raise YolotinyError(f"{path}: {key} cannot be {value!r}. See --help for what --{key} takes.")

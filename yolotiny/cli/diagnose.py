@@ -16,7 +16,7 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Find wrong anchors, normalisation or label order, and print the fix."""
-    from yolotiny.support.text import printable
+    from yolotiny.files.text import printable
     from yolotiny.tasks.diagnose import diagnose
 
     result = diagnose(bundle, images=images, data=data, split=split, sheet=sheet, overwrite=overwrite)

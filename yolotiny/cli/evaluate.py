@@ -89,7 +89,7 @@ def command(
 
     It also helps to choose confidence thresholds, and finds labels that may be wrong.
     """
-    from yolotiny.support.text import printable
+    from yolotiny.files.text import printable
     from yolotiny.tasks.evaluate import evaluate
 
     result = evaluate(

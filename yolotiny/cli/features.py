@@ -20,8 +20,8 @@ def command(
 ) -> None:
     """Draw the network's input, one layer's channels, and each head's confidence."""
     from yolotiny.bundle.bundle import open_bundle
-    from yolotiny.support.images import encode_image, image_suffix
-    from yolotiny.support.outputs import OutputFile, require_place
+    from yolotiny.files.outputs import OutputFile, require_place
+    from yolotiny.images.loading import encode_image, image_suffix
     from yolotiny.tasks.features import feature_image
 
     require_place(out, image)

@@ -9,7 +9,7 @@ from yolotiny.errors import some
 
 if TYPE_CHECKING:
     from yolotiny.bundle.manifest import Manifest
-    from yolotiny.model.settings import Settings
+    from yolotiny.spec.spec import Spec
 
 _FILES = "Files to write"
 _KERNELS_SHOWN = 3
@@ -46,20 +46,20 @@ EndToEnd = Annotated[bool, option("--end-to-end", None, "Also write models from 
 PaddleFormat = Annotated[str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)]
 
 
-def _settings_table(settings: "Settings") -> str:
-    network = settings.network
-    about = {"family": settings.family, "license": settings.license}
+def _settings_table(spec: "Spec") -> str:
+    network = spec.network
+    about = {"family": spec.family, "license": spec.license}
     values = {
         **{name: text for name, text in about.items() if text},
-        "arch": f"{network.name}, {network.classes} classes, {network.flops(*settings.size) / 1e9:.2f} GFLOP",
-        "labels": some(settings.labels),
-        **settings.spelled(),
+        "arch": f"{network.name}, {network.classes} classes, {network.flops(*spec.size) / 1e9:.2f} GFLOP",
+        "labels": some(spec.labels),
+        **spec.spelled(),
     }
     rows = []
     for name, value in values.items():
         setting = "normalize" if name in ("mean", "std") else name
-        file = settings.read_from.get(setting)
-        rows.append((name, f"read from {file}" if file else settings.origins[setting], value))
+        file = spec.read_from.get(setting)
+        rows.append((name, f"read from {file}" if file else spec.origins[setting], value))
     return table(("setting", "origin", "value"), rows)
 
 
@@ -73,17 +73,17 @@ def _parameters_table(manifest: "Manifest") -> str:
     return table(("parameter", "shape", "payload bytes", "stored bytes"), spelled, right=(2, 3))
 
 
-def _closing_lines(settings: "Settings", out: str) -> list[str]:
+def _closing_lines(spec: "Spec", out: str) -> list[str]:
     """Say what nobody confirmed, and how to confirm it."""
-    from yolotiny.model.settings import Origin
+    from yolotiny.spec.spec import Origin
 
     lines = []
-    if settings.score < _EVALUATION_SCORE and settings.origins["score"] is Origin.READ:
+    if spec.score < _EVALUATION_SCORE and spec.origins["score"] is Origin.READ:
         lines.append(
-            f"The confidence threshold of {settings.score:g} is meant for measuring AP. For fewer, surer boxes, "
+            f"The confidence threshold of {spec.score:g} is meant for measuring AP. For fewer, surer boxes, "
             "use --score 0.5."
         )
-    if assumed := [name for name in _NEED_CONFIRMING if name in settings.assumed]:
+    if assumed := [name for name in _NEED_CONFIRMING if name in spec.assumed]:
         bundle = shlex.quote(out)
         lines.append(f"These settings were assumed, since weights do not store them: {', '.join(assumed)}.")
         lines.append(
@@ -158,8 +158,8 @@ def command(
         print_json(frozen)
         return
     manifest = manifest_from_plain(frozen)
-    parts = [_settings_table(manifest.settings), _parameters_table(manifest)]
+    parts = [_settings_table(manifest.spec), _parameters_table(manifest)]
     if manifest.pruned:
         parts.append(f"Left out, since no output depends on them: {some(manifest.pruned)}")
     parts += [checks_table(frozen.checks), f"Wrote {out}: {', '.join(sorted(manifest.files))}"]
-    print("\n\n".join(parts), *_closing_lines(manifest.settings, out), sep="\n")
+    print("\n\n".join(parts), *_closing_lines(manifest.spec, out), sep="\n")

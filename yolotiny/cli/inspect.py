@@ -7,7 +7,7 @@ from yolotiny.cli.output import figure, table
 from yolotiny.errors import YolotinyError, gist, some
 
 if TYPE_CHECKING:
-    from yolotiny.formats.onnx_graphs import OnnxSummary
+    from yolotiny.formats.onnx.graphs import OnnxSummary
     from yolotiny.tasks.inspect import CheckpointDiff, Inspection
 
 _LISTING_START = rb".*\nname +role +shape +dtype +payload|name +difference\r?\n|\d+ tensors are identical"
@@ -72,9 +72,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """List a checkpoint's tensors, the network it fits, and its problems."""
-    from yolotiny.support.outputs import OutputFile
-    from yolotiny.support.private_paths import without_private_folders
-    from yolotiny.support.text import printable
+    from yolotiny.files.outputs import OutputFile
+    from yolotiny.files.private_paths import without_private_folders
+    from yolotiny.files.text import printable
     from yolotiny.tasks.inspect import inspect, protect_checkpoints
 
     listing = None

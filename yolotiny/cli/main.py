@@ -23,7 +23,7 @@ _PIPE_CLOSED = 141
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from yolotiny.support.text import printable
+        from yolotiny.files.text import printable
 
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr)

@@ -24,7 +24,7 @@ def print_written(path: str, as_json: bool) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:
     """Align columns without wrapping or cutting, so that logs can be searched. `right` lists the columns of numbers."""
-    from yolotiny.support.text import printable
+    from yolotiny.files.text import printable
 
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
     widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]

@@ -26,7 +26,7 @@ def _summary(row: "Row") -> str:
 
 
 def _show(row: "Row", as_json: bool, listed: bool) -> None:
-    from yolotiny.support.text import printable
+    from yolotiny.files.text import printable
 
     if "error" in row:
         log.error("%s", row["error"])
@@ -90,7 +90,7 @@ def command(
 
     prepare_to_predict()
     opened = open_runnable(bundle)
-    query = Query.of(opened.settings, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
+    query = Query.of(opened.spec, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
     if ray and out and not formats:
         formats = ["jsonl"]

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from yolotiny.support.machine import tune_allocator
+from yolotiny.runtimes.machine import tune_allocator
 
 _OPENCV_ERRORS_ONLY = 2
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json, print_written
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 from yolotiny.training.options import Options, TaskKind, flag_name
 
 _SCHEDULE = "Schedule"

@@ -71,7 +71,7 @@ def command(
 
     It also checks any Paddle inference model against its own graph.
     """
-    from yolotiny.support.outputs import OutputFile
+    from yolotiny.files.outputs import OutputFile
     from yolotiny.tasks.inspect import protect_checkpoints
     from yolotiny.tasks.verify import verify
     from yolotiny.verifying.reports import SIGNATURE

@@ -12,13 +12,13 @@ import numpy as np
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
+from yolotiny.extras import require
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.job import Job
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import ResultFormat
 from yolotiny.predicting.sources import InputSource
-from yolotiny.support.extras import require
 from yolotiny.tasks.predict import row_task
 
 _IMAGES_PER_TASK = 16

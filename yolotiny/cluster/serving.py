@@ -12,12 +12,12 @@ import numpy as np
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.extras import require, require_installed
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.engine import EngineChoices
+from yolotiny.runtimes.machine import usable_cores
 from yolotiny.serving.options import RequestLimits, ServeOptions
 from yolotiny.serving.server import announce, listen
-from yolotiny.support.extras import require, require_installed
-from yolotiny.support.images import LoadedImage
-from yolotiny.support.machine import usable_cores
 from yolotiny.tasks.verify import require_verified, verified_engine
 
 # Each replica has a queue of its own, which an upload joins only when it is complete. So Ray's must not be the limit.
@@ -40,7 +40,7 @@ def _replica_class(limits: RequestLimits) -> Any:
             self.engine = unpack(files, choices)
             # Compile now, so that no request waits for that.
             blank = LoadedImage.of(np.zeros((8, 8, 3), np.uint8))
-            self.engine.detect(blank, self.engine.settings, streaming=True)
+            self.engine.detect(blank, self.engine.spec, streaming=True)
 
         def __serve_build_asgi_app__(self) -> Any:
             from yolotiny.serving.routes import build_api

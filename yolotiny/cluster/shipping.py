@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from yolotiny.backends.devices import CPU, FIRST_CUDA, parse_device
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_FILES, MANIFEST
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.extras import NO_REPORTING, require
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.extras import NO_REPORTING, require
-from yolotiny.support.machine import usable_cores
+from yolotiny.runtimes.choices import CPU, FIRST_CUDA, parse_device
+from yolotiny.runtimes.machine import usable_cores
 
 _CONNECT_SECONDS = 10
 

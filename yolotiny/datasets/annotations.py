@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError, some
-from yolotiny.support.image_files import folders_to_enter
-from yolotiny.support.private_paths import stored_path
-from yolotiny.support.text import read_text
+from yolotiny.files.private_paths import stored_path
+from yolotiny.files.text import read_text
+from yolotiny.images.finding import folders_to_enter
 
 MAX_ANNOTATION_BYTES = 1 << 30
 MAX_CLASS_ID = 65535

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yolotiny.datasets.annotations import ClassList, child, content_lines, files_in
-from yolotiny.support.labels import read_labels
+from yolotiny.files.labels import read_labels
 
 NAME_FILES = (
     "_darknet.labels",

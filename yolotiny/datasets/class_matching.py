@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.support.labels import spell_labels
+from yolotiny.files.labels import spell_labels
 
 # Darknet and Pascal VOC spell these classes otherwise than COCO does.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}

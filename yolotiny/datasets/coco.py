@@ -6,8 +6,8 @@ from typing import Any
 
 from yolotiny.datasets.annotations import Annotations, ClassList, Entry, Mark, number, stated_size
 from yolotiny.errors import YolotinyError, gist, some
-from yolotiny.support.labels import coco_classes
-from yolotiny.support.text import clean_name
+from yolotiny.files.labels import coco_classes
+from yolotiny.files.text import clean_name
 
 # COCO's own 80 classes have ids up to 90.
 _OWN_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]

@@ -16,9 +16,9 @@ from yolotiny.datasets.annotations import (
 from yolotiny.datasets.lists import read_list
 from yolotiny.datasets.yolo import read_yolo_folder
 from yolotiny.errors import YolotinyError
-from yolotiny.support.labels import read_labels
-from yolotiny.support.text import read_text
-from yolotiny.support.yaml_text import parse_yaml
+from yolotiny.files.labels import read_labels
+from yolotiny.files.text import read_text
+from yolotiny.files.yaml_text import parse_yaml
 
 _SPLITS = ("val", "valid", "validation", "test", "train")
 

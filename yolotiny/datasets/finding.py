@@ -9,8 +9,8 @@ from pathlib import Path
 
 from yolotiny.datasets.annotations import DataLocation, Entry, children, local_path
 from yolotiny.errors import YolotinyError, some
-from yolotiny.support.image_files import IMAGE_SUFFIXES, folders_to_enter
-from yolotiny.support.text import clean_name
+from yolotiny.files.text import clean_name
+from yolotiny.images.finding import IMAGE_SUFFIXES, folders_to_enter
 
 MAX_FILES_SEARCHED = 2_000_000
 # Label Studio puts eight hex digits before the name of each file that is uploaded.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.datasets.annotations import Entry
-from yolotiny.support.jpeg import Header
+from yolotiny.images.jpeg import Header
 
 # Two aspect ratios within this share of each other count as the same.
 _ASPECT_TOLERANCE = 0.02

@@ -18,7 +18,7 @@ from yolotiny.datasets.coco import read_coco
 from yolotiny.datasets.label_studio import is_label_studio, read_label_studio
 from yolotiny.datasets.labelme import is_labelme, read_labelme
 from yolotiny.errors import YolotinyError, gist, some
-from yolotiny.support.text import read_text
+from yolotiny.files.text import read_text
 
 _MOST_SETS = 50
 

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from yolotiny.datasets.annotations import Annotations, Entry, Mark, around, number
 from yolotiny.datasets.class_lists import find_class_list
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.support.image_files import IMAGE_SUFFIXES
-from yolotiny.support.text import clean_name
+from yolotiny.files.text import clean_name
+from yolotiny.images.finding import IMAGE_SUFFIXES
 
 
 def is_label_studio(content: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from yolotiny.datasets.annotations import Annotations, Entry, Mark, around, stated_size
 from yolotiny.datasets.class_lists import find_class_list
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.support.text import clean_name
+from yolotiny.files.text import clean_name
 
 _NOT_AREAS = ("point", "points", "line", "linestrip")
 

@@ -30,7 +30,7 @@ from yolotiny.datasets.finding import Finder
 from yolotiny.datasets.voc import voc_entry
 from yolotiny.datasets.yolo import LabelFiles, yolo_entry
 from yolotiny.errors import YolotinyError
-from yolotiny.support.text import clean_name
+from yolotiny.files.text import clean_name
 
 _BOX_TOKEN = re.compile(r"[-+\d.eE]+(,[-+\d.eE]*)+")
 _IMAGE_THEN_XML = re.compile(r"(.+?\.\w{3,4}\"?)[\s,;]+(.+\.xml\"?)", re.IGNORECASE)

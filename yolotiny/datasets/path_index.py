@@ -7,8 +7,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from yolotiny.datasets.annotations import local_path
-from yolotiny.support.image_files import IMAGE_SUFFIXES
-from yolotiny.support.text import clean_name
+from yolotiny.files.text import clean_name
+from yolotiny.images.finding import IMAGE_SUFFIXES
 
 # A path backwards: the name without its extension, and then each folder.
 _Key = tuple[str, ...]

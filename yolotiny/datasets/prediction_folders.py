@@ -10,8 +10,8 @@ from pathlib import Path
 from yolotiny.datasets.annotations import Entry, content_lines
 from yolotiny.datasets.path_index import PathIndex
 from yolotiny.errors import YolotinyError, log
-from yolotiny.support.image_files import UNFINISHED
-from yolotiny.support.private_paths import stored_path
+from yolotiny.files.private_paths import stored_path
+from yolotiny.images.finding import UNFINISHED
 
 # Marks a folder as filled by `predict`, and says with which model and thresholds.
 MARKER = ".yolotiny-predictions"

@@ -29,8 +29,8 @@ from yolotiny.datasets.prediction_folders import require_finished, undrawn
 from yolotiny.datasets.voc import read_voc
 from yolotiny.datasets.yolo import read_yolo_folder
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import read_image_header
+from yolotiny.files.disk import PathLike
+from yolotiny.images.loading import read_image_header
 
 # Returns None for what is not in its format.
 _Reader = Callable[[DataLocation], Annotations | None]

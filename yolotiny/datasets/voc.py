@@ -23,7 +23,7 @@ from yolotiny.datasets.annotations import (
 )
 from yolotiny.datasets.class_lists import find_class_list
 from yolotiny.errors import YolotinyError, gist, some
-from yolotiny.support.text import clean_name, read_text
+from yolotiny.files.text import clean_name, read_text
 
 _MAX_XML_BYTES = 16 << 20
 _SIDES = ("xmin", "ymin", "xmax", "ymax")

@@ -20,7 +20,7 @@ from yolotiny.datasets.annotations import (
 )
 from yolotiny.datasets.class_lists import NAME_FILES, find_class_list, states_keypoints
 from yolotiny.errors import YolotinyError
-from yolotiny.support.image_files import list_images
+from yolotiny.images.finding import list_images
 
 # A value in a label file is a share of a side. Some tools leave boxes a little outside the image.
 LARGEST_SHARE = 2

@@ -4,14 +4,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
-from yolotiny.exporting.onnx_arrays import OnnxArrays
-from yolotiny.exporting.onnx_writer import OnnxLayers, declare
-from yolotiny.model.heads.in_graphs import decode_in_graph
-from yolotiny.model.network import Network
-from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
-from yolotiny.model.settings import Model, Settings
-from yolotiny.model.walk import walk
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT
+from yolotiny.exporting.onnx_writer import OnnxLayers
+from yolotiny.formats.onnx.arrays import OnnxArrays
+from yolotiny.formats.onnx.nodes import declare
+from yolotiny.network.network import Network
+from yolotiny.network.walk import walk
+from yolotiny.spec.heads.in_graphs import decode_in_graph
+from yolotiny.spec.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
+from yolotiny.spec.spec import INPUT_NAME, Model, Spec
 
 SCORE_CONSTANT = "score_threshold"
 
@@ -43,11 +44,11 @@ def _best_class_only(graph: OnnxLayers, scores: str) -> str:
     return graph.node("Where", graph.node("Less", scores, best), graph.constant(0), scores)
 
 
-def _suppress(graph: OnnxLayers, boxes: str, scores: str, settings: Settings) -> tuple[str, str]:
+def _suppress(graph: OnnxLayers, boxes: str, scores: str, spec: Spec) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
-    most = settings.max_boxes
-    lowest = graph.constant([settings.lowest_score], name=SCORE_CONSTANT)
-    limits = graph.integers(most), graph.constant([settings.nms]), lowest
+    most = spec.max_boxes
+    lowest = graph.constant([spec.lowest_score], name=SCORE_CONSTANT)
+    limits = graph.integers(most), graph.constant([spec.nms]), lowest
     kept = graph.node("NonMaxSuppression", boxes, scores, *limits)
     # NMS gives one list for the whole batch. Writing it into a table of zeros separates the images again.
     zeros = graph.node("ConstantOfShape", graph.node("Shape", scores))
@@ -58,16 +59,16 @@ def _suppress(graph: OnnxLayers, boxes: str, scores: str, settings: Settings) ->
 
 
 def add_suppression(
-    graph: OnnxLayers, decoded: tuple[str, str], settings: Settings, sides: str, batch: int | str = "batch"
+    graph: OnnxLayers, decoded: tuple[str, str], spec: Spec, sides: str, batch: int | str = "batch"
 ) -> list[onnx.ValueInfoProto]:
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
     clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)
-    by_row = decoded[1] if settings.multilabel else _best_class_only(graph, decoded[1])
-    if settings.class_scores:
-        passing = graph.node("Greater", by_row, graph.constant(settings.floors, name=CLASS_SCORES_CONSTANT))
+    by_row = decoded[1] if spec.multilabel else _best_class_only(graph, decoded[1])
+    if spec.class_scores:
+        passing = graph.node("Greater", by_row, graph.constant(spec.floors, name=CLASS_SCORES_CONSTANT))
         by_row = graph.node("Where", passing, by_row, graph.constant(0))
     scores = graph.node("Transpose", by_row, perm=[0, 2, 1])
-    best, places = _suppress(graph, clipped if settings.clip_before_nms else decoded[0], scores, settings)
+    best, places = _suppress(graph, clipped if spec.clip_before_nms else decoded[0], scores, spec)
     found = graph.node("Greater", best, graph.constant(0))
     cell_count = graph.node("Gather", graph.node("Shape", scores), graph.integers(2))
     classes = graph.node("Div", places, cell_count)
@@ -82,9 +83,9 @@ def add_suppression(
     picked = graph.node("GatherElements", clipped, graph.node("Expand", cells, graph.integers(1, 1, 4)), axis=1)
     graph.node("Where", graph.node("Unsqueeze", found, graph.integers(2)), picked, graph.constant(0), name="boxes")
     return [
-        declare("boxes", [batch, settings.max_boxes, 4]),
-        declare("scores", [batch, settings.max_boxes]),
-        declare("class_ids", [batch, settings.max_boxes], TensorProto.INT32),
+        declare("boxes", [batch, spec.max_boxes, 4]),
+        declare("scores", [batch, spec.max_boxes]),
+        declare("class_ids", [batch, spec.max_boxes], TensorProto.INT32),
         declare("counts", [batch], TensorProto.INT32),
     ]
 
@@ -92,12 +93,12 @@ def add_suppression(
 def build_end_to_end(model: Model) -> onnx.ModelProto:
     """Return the model from uint8 RGB pixels of any size to final boxes."""
     graph = OnnxLayers(model.weights)
-    heads = walk(model.network, graph, _from_rgb(graph, model.settings.preprocessing))
+    heads = walk(model.network, graph, _from_rgb(graph, model.spec.preprocessing))
     sides = graph.node("Gather", graph.node("Shape", INPUT_NAME), graph.integers(2, 1, 2, 1))
     outputs = add_suppression(
         graph,
         add_decoding(graph, heads, model.network),
-        model.settings,
+        model.spec,
         graph.node("Cast", sides, to=TensorProto.FLOAT),
     )
     return graph.model([declare(INPUT_NAME, ["batch", "height", "width", 3], TensorProto.UINT8)], outputs)

@@ -20,11 +20,11 @@ from yolotiny.bundle.names import (
 )
 from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import log
+from yolotiny.files.disk import read_bytes
 from yolotiny.formats.checkpoint import MAX_CHECKPOINT_BYTES, Checkpoint
 from yolotiny.formats.frozen import read_frozen
-from yolotiny.formats.onnx_files import read_onnx
-from yolotiny.model.settings import Model
-from yolotiny.support.files import read_bytes
+from yolotiny.formats.onnx.files import read_onnx
+from yolotiny.spec.spec import Model
 
 # From the model, its manifest and the file's path, to the name of the program that wrote it.
 Writer = Callable[[Model, Manifest, Path], str]
@@ -78,14 +78,14 @@ def _write_onnx(model: Model, manifest: Manifest, path: Path) -> str:
     else:
         written = onnx_writer.build_onnx(model)
     # The source's name is left out, so that equal weights give equal model files.
-    onnx_writer.save_onnx(written, path, model.settings, replace(manifest, source=None, pruned=()))
+    onnx_writer.save_onnx(written, path, model.spec, replace(manifest, source=None, pruned=()))
     return "paddle2onnx" if converts else "yolotiny"
 
 
 def _write_onnx_end_to_end(model: Model, _: Manifest, path: Path) -> str:
     from yolotiny.exporting import end_to_end, onnx_writer
 
-    onnx_writer.save_onnx(end_to_end.build_end_to_end(model), path, model.settings)
+    onnx_writer.save_onnx(end_to_end.build_end_to_end(model), path, model.spec)
     return "yolotiny"
 
 

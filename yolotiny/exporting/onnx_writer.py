@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper
 from typing_extensions import assert_never
 
+from yolotiny.arrays import Shape
 from yolotiny.bundle.manifest import Manifest, manifest_to_plain
-from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.errors import CheckFailedError, gist
-from yolotiny.formats.onnx_files import GRAPH_HASH_KEY
+from yolotiny.files.disk import sha256
+from yolotiny.formats.onnx.files import GRAPH_HASH_KEY
+from yolotiny.formats.onnx.nodes import OPSET, OnnxNodes, declare
 from yolotiny.formats.tensor_files import RECORD_KEY
-from yolotiny.model.activations import (
+from yolotiny.network.activations import (
     Activation,
     HardSigmoid,
     HardSwish,
@@ -28,63 +29,13 @@ from yolotiny.model.activations import (
     Sigmoid,
     Swish,
 )
-from yolotiny.model.blocks import Block, Part, Weights
-from yolotiny.model.composites.composite import Composite
-from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Side, Window, grid_of
-from yolotiny.model.network import Network
-from yolotiny.model.operations import Operations, Sides, fixed_sides
-from yolotiny.model.preprocessing import Preprocessing
-from yolotiny.model.settings import Model, Settings
-from yolotiny.model.walk import walk
-from yolotiny.support.arrays import Shape
-from yolotiny.support.files import sha256
-
-OPSET = 13
-IR_VERSION = 7
-
-
-class OnnxNodes:
-    """Collects ONNX nodes and constants, and names their outputs."""
-
-    def __init__(self, prefix: str = "", opset: int = OPSET) -> None:
-        """A `prefix` keeps the names apart from those of a model that the nodes are added to."""
-        self.prefix = prefix
-        self.opset = opset
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
-
-    def constant(self, value: Any, dtype: type = np.float32, name: str | None = None) -> str:
-        name = name or f"{self.prefix}constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
-        return name
-
-    def integers(self, *values: int) -> str:
-        return self.constant(values, np.int64)
-
-    def node(self, kind: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
-        name = name or f"{self.prefix}{kind.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def part(self, x: str, axis: int, start: int, stop: int) -> str:
-        """Slice along one axis."""
-        return self.node("Slice", x, self.integers(start), self.integers(stop), self.integers(axis))
-
-    def normalised(self, pixels: str, steps: Preprocessing, name: str | None = None) -> str:
-        """Turn uint8 [N, H, W, C], already in the network's channel order, into its input."""
-        x = self.node("Transpose", self.node("Cast", pixels, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
-        return self.standardised(x, steps, name)
-
-    def standardised(self, planes: str, steps: Preprocessing, name: str | None = None) -> str:
-        """Subtract the mean from float [N, C, H, W], and divide by the std."""
-        mean, divisor = (self.constant(values.reshape(-1, 1, 1)) for values in steps.mean_and_divisor)
-        return self.node("Div", self.node("Sub", planes, mean), divisor, name=name)
-
-    def model(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
-        graph = helper.make_graph(self.nodes, "yolotiny", inputs, outputs, self.constants)
-        opsets = [helper.make_opsetid("", self.opset)]
-        ir_version = max(IR_VERSION, helper.find_min_ir_version_for(opsets))
-        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="yolotiny")
+from yolotiny.network.blocks import Block, Part, Weights
+from yolotiny.network.layers import AveragePool, Bilinear, MaxPool, Side, Window
+from yolotiny.network.network import Network
+from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
+from yolotiny.network.walk import walk
+from yolotiny.spec.layer import grid_of
+from yolotiny.spec.spec import INPUT_NAME, Model, Spec
 
 
 def _geometry(window: Window) -> dict[str, list[int]]:
@@ -218,11 +169,6 @@ class OnnxLayers(OnnxNodes, Operations[str]):
         return self.node("Softmax", x, axis=3)
 
 
-def declare(name: str, shape: Sequence[int | str] | None, dtype: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
-    """Declare an input or an output. A side that is a word is free."""
-    return helper.make_tensor_value_info(name, dtype, shape)
-
-
 def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     """Give the input and the heads their stable names, with the batch and the size left free."""
     graph = model.graph
@@ -244,9 +190,9 @@ def build_onnx(model: Model, *, opset: int = OPSET, size: tuple[int, int] | None
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
 
 
-def save_onnx(model: onnx.ModelProto, path: Path, settings: Settings, manifest: Manifest | None = None) -> None:
+def save_onnx(model: onnx.ModelProto, path: Path, spec: Spec, manifest: Manifest | None = None) -> None:
     """Check a model and write it. Its metadata gets the licence, and any manifest with its graph's hash."""
-    metadata = {"license": settings.license} if settings.license else {}
+    metadata = {"license": spec.license} if spec.license else {}
     if manifest is not None:
         metadata[RECORD_KEY] = json.dumps(manifest_to_plain(manifest))
         metadata[GRAPH_HASH_KEY] = sha256(model.graph.SerializeToString())

@@ -10,9 +10,10 @@ from google.protobuf.message import DecodeError
 
 from yolotiny.bundle.names import ONNX_MODEL, PADDLE_GRAPH, PADDLE_PARAMETERS
 from yolotiny.errors import CheckFailedError, gist
-from yolotiny.exporting.onnx_writer import OPSET, name_interface
-from yolotiny.model.layers import Tile
-from yolotiny.model.network import Network
+from yolotiny.exporting.onnx_writer import name_interface
+from yolotiny.formats.onnx.nodes import OPSET
+from yolotiny.network.layers import Tile
+from yolotiny.network.network import Network
 
 _VERSION = "1.3.1"
 _TIME_LIMIT_SECONDS = 600

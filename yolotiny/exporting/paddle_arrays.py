@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from yolotiny.model.activations import Sigmoid
-from yolotiny.model.heads.arrays import GraphOps
-from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
+from yolotiny.network.activations import Sigmoid
+from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
+from yolotiny.spec.heads.arrays import GraphOps
 
 # Rows are [N, cells, rows per cell, width].
 _LAST = 3

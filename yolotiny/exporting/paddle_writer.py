@@ -10,26 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.exporting.paddle_arrays import PaddleArrays
+from yolotiny.extras import require
+from yolotiny.files.ascii_paths import ascii_target
 from yolotiny.formats.programs import pir_ops
 from yolotiny.formats.records import record_size
-from yolotiny.model.heads.in_graphs import decode_in_graph
-from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
-from yolotiny.model.preprocessing import GREY_WEIGHTS, Channels
-from yolotiny.model.settings import Model, Settings
-from yolotiny.model.walk import walk
-from yolotiny.support.ascii_paths import ascii_target
-from yolotiny.support.extras import require
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
+from yolotiny.network.walk import walk
+from yolotiny.runtimes.paddle_inference import parse_program
+from yolotiny.spec.heads.in_graphs import decode_in_graph
+from yolotiny.spec.preprocessing import GREY_WEIGHTS, Channels
+from yolotiny.spec.spec import INPUT_NAME, Model, Spec
 
 # Paddle's mode and default programs belong to the whole process.
 _ONE_AT_A_TIME = threading.Lock()
 
 # The feeds and the fetches of a graph.
 Ends = tuple[list[PaddleTensor], list[PaddleTensor]]
-_Builder = Callable[[PaddleOperations, Settings], Ends]
+_Builder = Callable[[PaddleOperations, Spec], Ends]
 
 
 def load_paddle() -> Any:
@@ -58,13 +58,13 @@ def _static_mode(paddle: Any, pir: bool) -> Iterator[None]:
         yield
 
 
-def _raw_heads(ops: PaddleOperations, settings: Settings) -> Ends:
-    image = ops.paddle.static.data(INPUT_NAME, [None, settings.network.planes, None, None], "float32")
-    return [image], walk(settings.network, ops, image)
+def _raw_heads(ops: PaddleOperations, spec: Spec) -> Ends:
+    image = ops.paddle.static.data(INPUT_NAME, [None, spec.network.planes, None, None], "float32")
+    return [image], walk(spec.network, ops, image)
 
 
-def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
-    steps = settings.preprocessing
+def _normalised(paddle: Any, spec: Spec, image: Any) -> Any:
+    steps = spec.preprocessing
     planes = paddle.split(paddle.transpose(paddle.cast(image, "float32"), [0, 3, 1, 2]), 3, axis=1)
     if steps.planes == 1:
         weighted = [paddle.scale(plane, weight) for plane, weight in zip(planes, GREY_WEIGHTS, strict=True)]
@@ -75,10 +75,10 @@ def _normalised(paddle: Any, settings: Settings, image: Any) -> Any:
 
 
 def add_decoding(
-    ops: PaddleOperations, settings: Settings, x: PaddleTensor, size: tuple[int, int] | None = None
+    ops: PaddleOperations, spec: Spec, x: PaddleTensor, size: tuple[int, int] | None = None
 ) -> tuple[PaddleTensor, PaddleTensor]:
     """Add the network and its decoding. Returns boxes [N, rows, 4] in input pixels, and scores [N, rows, classes]."""
-    return decode_in_graph(PaddleArrays(ops), settings.network.heads, walk(settings.network, ops, x), size)
+    return decode_in_graph(PaddleArrays(ops), spec.network.heads, walk(spec.network, ops, x), size)
 
 
 def box_sides(ops: PaddleOperations, pairs: PaddleTensor) -> PaddleTensor:
@@ -102,45 +102,43 @@ def _best_class_only(ops: PaddleOperations, scores: PaddleTensor) -> PaddleTenso
     return scores - scores * is_below
 
 
-def _above_class_scores(ops: PaddleOperations, scores: PaddleTensor, settings: Settings) -> PaddleTensor:
+def _above_class_scores(ops: PaddleOperations, scores: PaddleTensor, spec: Spec) -> PaddleTensor:
     """Set each score to zero that does not exceed its class's threshold."""
     block = ops.paddle.static.default_main_program().global_block()
-    floors = ops.paddle.assign(settings.floors, block.create_var(name=CLASS_SCORES_CONSTANT, dtype="float32"))
+    floors = ops.paddle.assign(spec.floors, block.create_var(name=CLASS_SCORES_CONSTANT, dtype="float32"))
     # Both are from 0 to 1, so this rounds up to 1 for a score above its threshold, and is 0 for any other.
     return scores * ops.operator(ops.paddle.ceil, "ceil", ops.functional.relu(scores - floors))
 
 
-def add_suppression(
-    ops: PaddleOperations, settings: Settings, boxes: PaddleTensor, scores: PaddleTensor
-) -> list[PaddleTensor]:
+def add_suppression(ops: PaddleOperations, spec: Spec, boxes: PaddleTensor, scores: PaddleTensor) -> list[PaddleTensor]:
     """Add NMS. Returns rows of class, score and box, and their count for each image."""
     paddle = ops.paddle
-    if not settings.multilabel:
+    if not spec.multilabel:
         scores = _best_class_only(ops, scores)
-    if settings.class_scores:
-        scores = _above_class_scores(ops, scores, settings)
+    if spec.class_scores:
+        scores = _above_class_scores(ops, scores, spec)
     inputs = {"BBoxes": boxes, "Scores": paddle.transpose(scores, [0, 2, 1])}
     block = paddle.static.default_main_program().global_block()
     outputs = {
         slot: block.create_var(name=f"nms_{slot}", dtype=dtype)
         for slot, dtype in (("Out", "float32"), ("Index", "int32"), ("NmsRoisNum", "int32"))
     }
-    limits = {"score_threshold": settings.lowest_score, "nms_threshold": settings.nms, "keep_top_k": settings.max_boxes}
+    limits = {"score_threshold": spec.lowest_score, "nms_threshold": spec.nms, "keep_top_k": spec.max_boxes}
     # `normalized` only stops the operator from adding a pixel to each side.
     fixed = {"background_label": -1, "nms_top_k": -1, "nms_eta": 1.0, "normalized": True}
     block.append_op(type="multiclass_nms3", inputs=inputs, outputs=outputs, attrs={**limits, **fixed})
     return [outputs["Out"], outputs["NmsRoisNum"]]
 
 
-def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
+def _detections(ops: PaddleOperations, spec: Spec) -> Ends:
     paddle = ops.paddle
     image = paddle.static.data(INPUT_NAME, [None, None, None, 3], "uint8")
-    x = _normalised(paddle, settings, image)
-    boxes, scores = add_decoding(ops, settings, x)
-    if settings.clip_before_nms:
+    x = _normalised(paddle, spec, image)
+    boxes, scores = add_decoding(ops, spec, x)
+    if spec.clip_before_nms:
         size = paddle.reshape(paddle.slice(paddle.shape(x), [0], [2], [4]), [1, 2])
         boxes = clipped(ops, boxes, paddle.cast(size, "float32"))
-    return [image], add_suppression(ops, settings, boxes, scores)
+    return [image], add_suppression(ops, spec, boxes, scores)
 
 
 def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
@@ -162,7 +160,7 @@ def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
                 )
                 for name, shape in model.network.shapes().items()
             }
-            feeds, fetches = build(PaddleOperations(parameters), model.settings)
+            feeds, fetches = build(PaddleOperations(parameters), model.spec)
         for name in parameters:
             static.global_scope().var(name).get_tensor().set(np.asarray(model.weights[name]), place)
         # PIR has no clone(for_test=True); this graph was built for testing from the start.

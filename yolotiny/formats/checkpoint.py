@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from yolotiny.arrays import Shape
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import Buffer
 from yolotiny.formats.darknet import images_seen
 from yolotiny.formats.programs import Graph
-from yolotiny.support.arrays import Shape
-from yolotiny.support.files import Buffer
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 if TYPE_CHECKING:
-    from yolotiny.formats.onnx_graphs import OnnxGraph
+    from yolotiny.formats.onnx.graphs import OnnxGraph
 
 MAX_CHECKPOINT_BYTES = 2 << 30
 MAX_TENSORS = 50_000

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from yolotiny.arrays import Shape
 from yolotiny.errors import YolotinyError, gist, some
+from yolotiny.files.disk import read_bytes
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format
 from yolotiny.formats.damage import blame_transfer, shift_advice, shift_of, text_mode_problem
 from yolotiny.formats.kinds import Kind, kind_of
@@ -13,8 +15,6 @@ from yolotiny.formats.protobuf import CutShortError
 from yolotiny.formats.quantized import dequantize
 from yolotiny.formats.records import read_records, record_size
 from yolotiny.formats.unpickling import plain_data
-from yolotiny.support.arrays import Shape
-from yolotiny.support.files import read_bytes
 
 _MAX_GRAPH_BYTES = 64 << 20
 

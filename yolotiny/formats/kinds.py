@@ -7,9 +7,9 @@ from enum import Enum, auto
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike, packaged
 from yolotiny.formats.checkpoint import COPY_AGAIN
 from yolotiny.formats.records import read_header
-from yolotiny.support.files import PathLike, packaged
 
 DEMO = "demo"
 _DEMO_WEIGHTS = "single-sgd-schedule"

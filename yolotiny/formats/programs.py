@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from yolotiny.arrays import Shape
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.protobuf import CutShortError, parse
-from yolotiny.support.arrays import Shape
 
 MAX_OPERATORS = 50_000
 DTYPES = {

@@ -6,7 +6,7 @@ Each field is its number, its type, and `*` if it repeats. Fields that are not d
 from functools import cache
 from typing import Any
 
-from yolotiny.support.files import Buffer
+from yolotiny.files.disk import Buffer
 
 _MESSAGES = {
     # From Paddle's framework.proto.

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import Buffer
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, Checkpoint, Format
 from yolotiny.formats.pickles import report_failure, take_tensors
 from yolotiny.formats.unpickling import Global, Interpreter, Pending
-from yolotiny.support.files import Buffer
 
 # The older format opens with this number, pickled.
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from yolotiny.arrays import Shape
+from yolotiny.files.disk import Buffer
 from yolotiny.formats.checkpoint import COPY_AGAIN, MAX_TENSORS, Tensor, array_from, item_size
 from yolotiny.formats.programs import DTYPES, dtype_and_shape
 from yolotiny.formats.protobuf import message_type, parse
-from yolotiny.support.arrays import Shape
-from yolotiny.support.files import Buffer
 
 _CODES = {name: code for code, name in DTYPES.items()}
 _MAX_LEVELS = 8

@@ -9,10 +9,10 @@ from tokenize import TokenError
 
 import numpy as np
 
+from yolotiny.arrays import payload
 from yolotiny.errors import gist
+from yolotiny.files.disk import sha256
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, Checkpoint, Format, Tensor, array_from, item_size
-from yolotiny.support.arrays import payload
-from yolotiny.support.files import sha256
 
 # The metadata key under which the files that we write carry their settings.
 RECORD_KEY = "yolotiny"

@@ -8,6 +8,10 @@ import numpy as np
 
 from yolotiny.bundle.versions import recorded_settings
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
+from yolotiny.files.text import decode, read_text
+from yolotiny.formats.cfg.parsing import Cfg, parse_cfg
+from yolotiny.formats.cfg.presets import NAMED_PRESETS, PRESETS, TINY_PRESETS, built_in, preset
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError
 from yolotiny.formats.frozen import read_graph
 from yolotiny.formats.kinds import GRAPHS, Kind, kind_of, locate
@@ -19,14 +23,10 @@ from yolotiny.importing.paddle.deploy_configs import read_deploy_config
 from yolotiny.importing.paddle.reading import trace_graph
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.traces import Trace
-from yolotiny.model.cfg import Cfg, parse_cfg
-from yolotiny.model.network import Network
-from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.model.preprocessing import NORMALIZATIONS, Interpolation, Resize
-from yolotiny.model.presets import NAMED_PRESETS, PRESETS, TINY_PRESETS, built_in, preset
-from yolotiny.model.settings import Origin, Settings
-from yolotiny.support.files import PathLike
-from yolotiny.support.text import decode, read_text
+from yolotiny.network.network import Network
+from yolotiny.spec.partial_settings import PartialSettings
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Interpolation, Resize
+from yolotiny.spec.spec import Origin, Spec
 
 if TYPE_CHECKING:
     from yolotiny.importing.onnx.reading import OnnxTrace
@@ -52,7 +52,7 @@ class Architecture:
     trace: Trace | None = None
     frozen: Checkpoint | None = None
     # For a bundle or a training run.
-    recorded: Settings | None = None
+    recorded: Spec | None = None
     # For a cfg of our own: those of its settings that were only assumed when it was written.
     still_assumed: tuple[str, ...] = ()
     # For an ONNX model from another tool: the family whose habits `stated` holds.
@@ -63,8 +63,8 @@ class Architecture:
         return cls(cfg.network, origin, cfg.stated, cfg.network.built_in, cfg.nms_kind, still_assumed=cfg.assumed)
 
     @classmethod
-    def of_record(cls, settings: Settings, origin: Origin) -> "Architecture":
-        return cls(settings.network, origin, PartialSettings(size=settings.size), assumed=False, recorded=settings)
+    def of_record(cls, spec: Spec, origin: Origin) -> "Architecture":
+        return cls(spec.network, origin, PartialSettings(size=spec.size), assumed=False, recorded=spec)
 
 
 def _hints(given: PartialSettings, frozen: Checkpoint) -> Hints:
@@ -144,8 +144,8 @@ def given_architecture(
     if path.is_file() and kind_of(path) in (Kind.CFG, Kind.UNKNOWN, Kind.EMPTY):
         return Architecture.of_cfg(parse_cfg(read_text(path), str(arch)), Origin.GIVEN)
     frozen = scan(path)
-    if settings := recorded_settings(frozen):
-        return Architecture.of_record(settings, Origin.GIVEN)
+    if spec := recorded_settings(frozen):
+        return Architecture.of_record(spec, Origin.GIVEN)
     if frozen.onnx:
         raise YolotinyError(
             f"{arch} is an ONNX model, which holds its own weights. Give it as --weights, with no --arch."
@@ -164,8 +164,8 @@ def architectures_for(
     """Return the networks to try. The settings that were `given` decide where a graph leaves its heads open."""
     if arch is not None:
         return [given_architecture(arch, given, checkpoint)]
-    if settings := recorded_settings(checkpoint):
-        return [Architecture.of_record(settings, Origin.READ)]
+    if spec := recorded_settings(checkpoint):
+        return [Architecture.of_record(spec, Origin.READ)]
     if cfg := checkpoint.cfg:
         return [Architecture.of_cfg(parse_cfg(decode(cfg.data, cfg.path), cfg.path), Origin.READ)]
     if checkpoint.graph:

@@ -23,7 +23,7 @@ from yolotiny.importing.endings import Hints
 from yolotiny.importing.paddle.reading import trace_graph
 from yolotiny.importing.traces import Trace
 from yolotiny.importing.values import value_problems
-from yolotiny.model.network import Network
+from yolotiny.network.network import Network
 
 _GIVE_ARCH = "Give its own network with --arch: a cfg, or any frozen model of that network."
 _MOST_NAMED = 60

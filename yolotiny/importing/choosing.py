@@ -7,18 +7,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from yolotiny.arrays import payload
 from yolotiny.bundle.names import MANIFEST, RUN_RECORD
 from yolotiny.bundle.versions import recorded_settings
 from yolotiny.errors import YolotinyError, choose, fraction, log
+from yolotiny.files.disk import PathLike, packaged
+from yolotiny.files.labels import read_labels
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
 from yolotiny.importing.traces import Trace
-from yolotiny.model.class_names import ClassScoresLike
-from yolotiny.model.heads import FORMULAS
-from yolotiny.model.heads.anchors import anchors_and_masks
-from yolotiny.model.network import Network
-from yolotiny.model.partial_settings import (
+from yolotiny.network.network import Network
+from yolotiny.spec.class_names import ClassScoresLike
+from yolotiny.spec.heads import FORMULAS
+from yolotiny.spec.heads.anchors import anchors_and_masks
+from yolotiny.spec.partial_settings import (
     AnchorsLike,
     MasksLike,
     NumbersLike,
@@ -30,7 +33,7 @@ from yolotiny.model.partial_settings import (
     parse_normalization,
     parse_size,
 )
-from yolotiny.model.preprocessing import (
+from yolotiny.spec.preprocessing import (
     GREY,
     NORMALIZATIONS,
     Channels,
@@ -39,10 +42,7 @@ from yolotiny.model.preprocessing import (
     Preprocessing,
     Resize,
 )
-from yolotiny.model.settings import DEFAULT_MAX_BOXES, Origin, Settings
-from yolotiny.support.arrays import payload
-from yolotiny.support.files import PathLike, packaged
-from yolotiny.support.labels import read_labels
+from yolotiny.spec.spec import DEFAULT_MAX_BOXES, Origin, Spec
 
 _DEFAULTS = PartialSettings(
     size=(416, 416),
@@ -132,19 +132,19 @@ def _find_published(binding: Binding) -> _Published | None:
     return None
 
 
-def _warn_against_published(known: _Published, settings: Settings, path: str) -> None:
+def _warn_against_published(known: _Published, spec: Spec, path: str) -> None:
     published = known.stated
-    network = settings.network.with_anchors(published.anchors, published.masks)
-    trained = replace(settings, network=network).with_preprocessing(
+    network = spec.network.with_anchors(published.anchors, published.masks)
+    trained = replace(spec, network=network).with_preprocessing(
         normalize=published.normalize, channels=published.channels
     )
     for name, value in trained.spelled().items():
-        if value != (used := settings.spelled().get(name, "another")):
+        if value != (used := spec.spelled().get(name, "another")):
             log.warning(
                 '%s holds %s, which were trained with %s %s; %s is used as you asked. Add --%s "%s" for full accuracy.',
                 *(path, known.name, name, value, used, name, value),
             )
-    if settings.labels != published.labels:
+    if spec.labels != published.labels:
         log.warning("%s holds %s; your labels differ from theirs, and are used as you asked.", path, known.name)
 
 
@@ -171,7 +171,7 @@ class _Chosen:
         """What was only assumed when a file of ours was written is still only assumed."""
         self.origins |= {name: Origin.ASSUMED for name in names if getattr(offered, name, None) is not None}
 
-    def offer_recorded(self, recorded: Settings, stated: PartialSettings, file: str) -> None:
+    def offer_recorded(self, recorded: Spec, stated: PartialSettings, file: str) -> None:
         self.offer(stated, Origin.READ, file)
         self.keep_assumed(recorded.assumed, stated)
 
@@ -245,9 +245,7 @@ def _decoded_as_traced(network: Network, trace: Trace) -> Network:
     return network.with_heads(heads)
 
 
-def choose_settings(
-    binding: Binding, checkpoint: Checkpoint, choices: Choices, *, labels_matter: bool = True
-) -> Settings:
+def choose_settings(binding: Binding, checkpoint: Checkpoint, choices: Choices, *, labels_matter: bool = True) -> Spec:
     """Return the settings of a bound checkpoint. Unless `labels_matter`, a list that does not fit is passed over."""
     network = binding.network
     known = _find_published(binding)
@@ -278,7 +276,7 @@ def choose_settings(
         network = network.with_anchors(final.anchors, final.masks)
     read = [name for name, origin in chosen.origins.items() if origin is Origin.READ]
     padding = GREY if final.padding is None else final.padding
-    settings = Settings(
+    spec = Spec(
         network,
         final.labels,
         Preprocessing(
@@ -296,9 +294,9 @@ def choose_settings(
         class_scores=final.class_score or (),
     ).with_class_scores(choices.class_score)
     if known:
-        _warn_against_published(known, settings, checkpoint.path)
+        _warn_against_published(known, spec, checkpoint.path)
     if kind := binding.architecture.nms_kind:
         log.warning("%s asks for nms_kind=%s; yolotiny suppresses by plain IoU.", network.name, kind)
     for warning in binding.trace.warnings(final.labels) if binding.trace else ():
         log.warning("%s", warning)
-    return settings
+    return spec

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.importing.outputs import InputScale, as_corners
-from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.spec.heads.cells import ScoredBoxes
 
 # A box, a score, a class and an image's number, with one to spare.
 _WIDEST_ROW = 8

@@ -13,10 +13,10 @@ import numpy as np
 
 from yolotiny.importing.nodes import Node, joined
 from yolotiny.importing.outputs import Account, InputScale, account_for
-from yolotiny.model.heads import FORMULAS, HEAD_KINDS
-from yolotiny.model.heads.anchors import AnchorHead, Masks
-from yolotiny.model.heads.head import Head
-from yolotiny.model.layers import grid_of
+from yolotiny.spec.heads import FORMULAS, HEAD_KINDS
+from yolotiny.spec.heads.anchors import AnchorHead, Masks
+from yolotiny.spec.heads.head import Head
+from yolotiny.spec.layer import grid_of
 
 _PROBE_SPREAD = 1.5
 # Enough runs are made to show about this many cells of the coarsest head.

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from yolotiny.importing.endings import TracedHead
 from yolotiny.importing.nodes import ancestors
-from yolotiny.model.heads.anchors import Anchors, anchors_and_masks
-from yolotiny.model.kinds import Layer
-from yolotiny.model.layers import IMAGE, Conv, Shortcut
-from yolotiny.model.network import Network
-from yolotiny.model.partial_settings import parse_anchors
+from yolotiny.network.kinds import Layer
+from yolotiny.network.layers import IMAGE, Conv, Shortcut
+from yolotiny.network.network import Network
+from yolotiny.spec.heads.anchors import Anchors, anchors_and_masks
+from yolotiny.spec.partial_settings import parse_anchors
 
 # YOLOv3-tiny's and YOLOv3's, by their number.
 _USUAL_ANCHORS = {

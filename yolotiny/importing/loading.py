@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from yolotiny.errors import log
+from yolotiny.files.disk import PathLike, packaged
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import DEMO
 from yolotiny.importing.architectures import architectures_for
 from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
-from yolotiny.model.settings import Model, Origin
-from yolotiny.support.files import PathLike, packaged
+from yolotiny.spec.spec import Model, Origin
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ def load_model(source: PathLike, choices: Choices) -> Imported:
     checkpoint.require_sound()
     binding = bind_any(architectures_for(checkpoint, choices.arch, choices.stated()), checkpoint)
     if source == DEMO and choices.labels is None:
-        settings = choose_settings(binding, checkpoint, replace(choices, labels=packaged("demo/labels.txt")))
-        settings = replace(settings, origins={**settings.origins, "labels": Origin.READ})
+        spec = choose_settings(binding, checkpoint, replace(choices, labels=packaged("demo/labels.txt")))
+        spec = replace(spec, origins={**spec.origins, "labels": Origin.READ})
     else:
-        settings = choose_settings(binding, checkpoint, choices)
+        spec = choose_settings(binding, checkpoint, choices)
     if any(tensor.dtype == "float64" for tensor in binding.tensors.values()):
         log.warning("%s holds float64 weights; they are rounded to float32.", checkpoint.path)
-    return Imported(Model(settings, binding.live), checkpoint, binding)
+    return Imported(Model(spec, binding.live), checkpoint, binding)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from yolotiny.model.activations import (
+from yolotiny.arrays import tidy
+from yolotiny.network.activations import (
     LINEAR,
     Activation,
     HardSigmoid,
@@ -22,18 +23,14 @@ from yolotiny.model.activations import (
     Scaled,
     Sigmoid,
     Swish,
-    tidy,
 )
-from yolotiny.model.blocks import Block, Part
-from yolotiny.model.composites.composite import Composite
-from yolotiny.model.kinds import Layer
-from yolotiny.model.layers import (
-    WHOLE,
+from yolotiny.network.blocks import Block, Part
+from yolotiny.network.kinds import Layer
+from yolotiny.network.layers import (
     Activate,
     AveragePool,
     Bilinear,
     GlobalPool,
-    LayerError,
     MaxPool,
     Multiply,
     Route,
@@ -42,7 +39,8 @@ from yolotiny.model.layers import (
     Tile,
     Upsample,
 )
-from yolotiny.model.operations import Analysis
+from yolotiny.network.operations import Analysis, Composite
+from yolotiny.spec.layer import WHOLE, LayerError
 
 _SEQUENCE = itertools.count()
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.arrays import evenly_spaced
 from yolotiny.errors import YolotinyError, log
-from yolotiny.model.blocks import Part
-from yolotiny.model.layers import IMAGE, NORM_EPSILON
-from yolotiny.model.numpy_ops import convolve
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
-from yolotiny.model.settings import Model, Settings
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.images import load_image
+from yolotiny.images.loading import load_image
+from yolotiny.network.blocks import Part
+from yolotiny.network.layers import IMAGE, NORM_EPSILON
+from yolotiny.network.numpy_ops import convolve
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
+from yolotiny.spec.spec import Model, Spec
 
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
@@ -39,10 +39,10 @@ class Inference:
     channels: Channels | None
     notes: list[Note]
 
-    def applied_to(self, settings: Settings) -> Settings:
+    def applied_to(self, spec: Spec) -> Spec:
         """Return `settings` with whatever is clear."""
-        steps = settings.preprocessing
-        return settings.with_preprocessing(
+        steps = spec.preprocessing
+        return spec.with_preprocessing(
             normalize=self.normalize or steps.normalize, channels=self.channels or steps.channels
         )
 
@@ -80,7 +80,7 @@ def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
     if block.norm is None or block.conv.sources != (IMAGE,):
         note = Note("The network does not start with a batch norm, so its input cannot be inferred.", clear=False)
         return Inference(None, None, [note])
-    steps = model.settings.preprocessing
+    steps = model.spec.preprocessing
     canvases = load_canvases(steps, paths, MOST_IMAGES)
     normalizations = dict.fromkeys([*NORMALIZATIONS.values(), steps.normalize])
     orders = list(Channels) if steps.planes == 3 else [steps.channels]

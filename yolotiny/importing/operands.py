@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from yolotiny.errors import gist
 from yolotiny.formats.checkpoint import MALFORMED, MisfitError
 from yolotiny.importing.nodes import Node
-from yolotiny.model.layers import LayerError
+from yolotiny.spec.layer import LayerError
 
 T = TypeVar("T")
 

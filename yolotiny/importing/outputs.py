@@ -13,9 +13,9 @@ from functools import cached_property
 import numpy as np
 
 from yolotiny.importing.layouts import Table, tables_in
-from yolotiny.model.heads.arrays import NUMPY, NumpyArrays
-from yolotiny.model.heads.head import Head, Observed, RowValues
-from yolotiny.model.heads.in_graphs import cell_places
+from yolotiny.spec.heads.arrays import NUMPY, NumpyArrays
+from yolotiny.spec.heads.head import Head, Observed, RowValues
+from yolotiny.spec.heads.in_graphs import cell_places
 
 # ONNX Runtime's sigmoid is good to this in absolute terms.
 ONNXRUNTIME_SIGMOID_STEP = 3e-7

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from yolotiny.arrays import Shape
 from yolotiny.importing.nodes import Node, apply, enlarged, joined, sliced
-from yolotiny.model.composites import COMPOSITE_KINDS
-from yolotiny.model.composites.channel_shuffle import ChannelShuffle
-from yolotiny.model.layers import WHOLE, LayerError, Upsample, grid_of
-from yolotiny.model.numpy_ops import NumpyOperations
-from yolotiny.support.arrays import Shape
+from yolotiny.network.composites import COMPOSITE_KINDS
+from yolotiny.network.composites.channel_shuffle import ChannelShuffle
+from yolotiny.network.layers import Upsample
+from yolotiny.network.numpy_ops import NumpyOperations
+from yolotiny.spec.layer import WHOLE, LayerError, grid_of
 
 MAX_SAMPLE_VALUES = 64_000_000
 # The width and height at which a graph of free size is followed. They differ, so that a swap of the two shows.

@@ -8,9 +8,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from yolotiny.arrays import Shape
 from yolotiny.bundle.bundle import has_manifest, read_as_checkpoint
 from yolotiny.bundle.names import RUN_RECORD
 from yolotiny.errors import YolotinyError, gist, some
+from yolotiny.files.disk import PathLike, read_bytes
+from yolotiny.files.text import SMALL_TEXT_BYTES
 from yolotiny.formats import archives
 from yolotiny.formats.checkpoint import COPY_AGAIN, MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format, SideFile
 from yolotiny.formats.damage import blame_transfer
@@ -27,16 +30,13 @@ from yolotiny.formats.kinds import (
     kind_of,
     locate,
 )
-from yolotiny.formats.onnx_files import read_onnx
+from yolotiny.formats.onnx.files import read_onnx
 from yolotiny.formats.pickles import read_pickle
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.pytorch import is_old_pytorch, pytorch_folder, read_old_pytorch, read_pytorch_zip
 from yolotiny.formats.tensor_files import read_npz, read_safetensors
 from yolotiny.importing.checkpoints.by_order import names_so_far
 from yolotiny.importing.paddle.deploy_configs import DEPLOY_CONFIG_NAMES
-from yolotiny.support.arrays import Shape
-from yolotiny.support.files import PathLike, read_bytes
-from yolotiny.support.text import SMALL_TEXT_BYTES
 
 _WHOLE_FILES = (Kind.PICKLE, Kind.SAFETENSORS, Kind.DARKNET, Kind.ONNX, *ARCHIVES)
 _ARCHIVE_FORMATS = {Kind.ZIP: Format.ZIP, Kind.GZIP: Format.GZIP, Kind.TAR: Format.TAR}

@@ -15,9 +15,9 @@ from yolotiny.importing.detection_columns import DetectionColumns, possible_colu
 from yolotiny.importing.endings import Recognised, TracedHead, UnknownEndingError
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.outputs import InputScale
-from yolotiny.model.heads.cells import CellDecoder, ScoredBoxes, rows_of
-from yolotiny.model.heads.head import CLASSES, PlacedHead
-from yolotiny.model.layers import grid_of
+from yolotiny.spec.heads.cells import CellDecoder, ScoredBoxes, rows_of
+from yolotiny.spec.heads.head import CLASSES, PlacedHead
+from yolotiny.spec.layer import grid_of
 
 _CROWDS = 3
 _CROWD_SIDE = 3

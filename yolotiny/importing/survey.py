@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor, is_optimizer_state
 from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.checkpoints.by_order import names_so_far
 from yolotiny.importing.scanning import scan
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.files import PathLike
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 
 class Role(StringEnum):

@@ -9,8 +9,9 @@ from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, Ten
 from yolotiny.importing.endings import Hints, Recognised, TracedHead, UnknownEndingError, assume_heads, by_stride
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.operands import NOT_UNDERSTOOD
-from yolotiny.model.layers import WHOLE, Conv, Route
-from yolotiny.model.partial_settings import PartialSettings
+from yolotiny.network.layers import Conv, Route
+from yolotiny.spec.layer import WHOLE
+from yolotiny.spec.partial_settings import PartialSettings
 
 # Only PaddleDetection's and PaddleX's exports take one of these beside the image.
 SIZE_INPUTS = ("im_shape", "im_size", "scale_factor")

@@ -7,8 +7,8 @@ import numpy as np
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import Reading
 from yolotiny.formats.damage import zero_tail_problem
-from yolotiny.model.blocks import Part
-from yolotiny.model.network import Network
+from yolotiny.network.blocks import Part
+from yolotiny.network.network import Network
 
 _LEAST_ZERO_RUN = 4
 # Darknet's running averages can leave a dead channel's variance a hair below zero.

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from yolotiny.arrays import Shape
 from yolotiny.importing.nodes import Node, apply, pooled
 from yolotiny.importing.operands import Padded
-from yolotiny.model.blocks import Part
-from yolotiny.model.layers import AveragePool, Conv, LayerError, MaxPool, keeps_grid
-from yolotiny.support.arrays import Shape
+from yolotiny.network.blocks import Part
+from yolotiny.network.layers import AveragePool, Conv, MaxPool, keeps_grid
+from yolotiny.spec.layer import LayerError
 
 _LARGEST_WINDOW = 63
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.intervals import Interval, Resampled, ap_interval, images_with_boxes
 from yolotiny.measuring.operating_points import OperatingPoint, Ranking
@@ -14,17 +15,16 @@ from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
 from yolotiny.measuring.suspects import telling_score
 from yolotiny.measuring.tables import FoundBoxes
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.progress import track
+from yolotiny.spec.spec import Spec
 
 USUAL_THRESHOLD = 0.25
 
 
-def for_scoring(settings: Settings) -> Settings:
+def for_scoring(spec: Spec) -> Spec:
     """Return the settings at which AP is measured. A box may have several classes, as when frameworks validate."""
-    return replace(settings.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=True)
+    return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=True)
 
 
 def as_truth(paths: Sequence[Path], found: Iterable[Detections], score: float) -> list[Sample]:
@@ -35,9 +35,9 @@ def as_truth(paths: Sequence[Path], found: Iterable[Detections], score: float) -
     ]
 
 
-def agreement_score(settings: Settings) -> float:
+def agreement_score(spec: Spec) -> float:
     """Return the score above which a model's detections can stand in for labels. Some models' is near zero."""
-    return max(settings.lowest_score, USUAL_THRESHOLD)
+    return max(spec.lowest_score, USUAL_THRESHOLD)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Thresholds:
     of_class: tuple[float, ...]
 
     @classmethod
-    def of(cls, settings: Settings) -> "Thresholds":
-        return cls(settings.score, settings.class_scores or (settings.score,) * len(settings.labels))
+    def of(cls, spec: Spec) -> "Thresholds":
+        return cls(spec.score, spec.class_scores or (spec.score,) * len(spec.labels))
 
     @classmethod
     def same(cls, score: float, classes: int) -> "Thresholds":
@@ -79,9 +79,9 @@ class Accuracy:
     lowest_score: float = EVAL_SCORE
 
     @classmethod
-    def measure(cls, engine: BoxEngine, samples: Sequence[Sample], scored_with: Settings | None = None) -> "Accuracy":
+    def measure(cls, engine: BoxEngine, samples: Sequence[Sample], scored_with: Spec | None = None) -> "Accuracy":
         """Run a model. The samples' classes must already be matched to its own."""
-        own = engine.settings
+        own = engine.spec
         scored = scored_with or for_scoring(own)
         lowest = min(scored.score, own.lowest_score)
         widest = scored.with_thresholds(lowest, None, max(scored.max_boxes, own.max_boxes))

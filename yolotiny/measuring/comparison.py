@@ -14,7 +14,7 @@ from yolotiny.measuring.intervals import Interval, Resampled, change_interval, i
 from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_SCORE
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 MOST_CHANGED_IMAGES = 20
 LIST_ALL = "Store the detections as JSON lines, which tell an image that shows nothing from one that was not run."

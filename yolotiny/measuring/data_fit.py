@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from yolotiny.arrays import evenly_spaced
 from yolotiny.datasets.yolo import LARGEST_SHARE
 from yolotiny.errors import some
 from yolotiny.measuring.accuracy import Accuracy
@@ -12,7 +13,6 @@ from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.matching import IOU_LEVELS, overlaps
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
-from yolotiny.support.arrays import evenly_spaced
 
 NEAR_NOTHING = 0.05
 _CLEAR_GAIN = 0.15

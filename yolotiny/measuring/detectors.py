@@ -12,6 +12,7 @@ from yolotiny.datasets.dataset import Dataset
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError, at_least, fraction, log
 from yolotiny.exporting.targets.export_folder import is_export
+from yolotiny.files.disk import PathLike
 from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, Thresholds, for_scoring
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
@@ -22,7 +23,6 @@ from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.predicting.opening import Runnable, built_in_score, load_engine, open_runnable
 from yolotiny.predicting.predictor import Predictor, engine_of
-from yolotiny.support.files import PathLike
 
 # Stored detections that all score above this were cut at a threshold that costs AP.
 _NOTABLE_CUT = 0.1
@@ -103,14 +103,14 @@ class ModelDetector(Detector):
         return load_engine(self.model, self._choices)
 
     def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
-        settings = for_scoring(self.model.settings).with_thresholds(scoring.score, scoring.nms, scoring.max_boxes)
-        matched = dataset.matched(settings.labels)
+        spec = for_scoring(self.model.spec).with_thresholds(scoring.score, scoring.nms, scoring.max_boxes)
+        matched = dataset.matched(spec.labels)
         if self.built_in_score > scoring.score:
             log.warning(
                 "%s drops boxes at or below %g in its graph, so its AP is lower than that of its raw heads.",
                 *(self.path, self.built_in_score),
             )
-        accuracy = Accuracy.measure(self.engine, matched.samples, settings)
+        accuracy = Accuracy.measure(self.engine, matched.samples, spec)
         runs_on = self.engine.runs_on
         return Measured(self, matched, accuracy, runs_on.backend, str(runs_on.precision))
 

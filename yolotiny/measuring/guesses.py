@@ -7,20 +7,20 @@ from itertools import permutations
 
 import numpy as np
 
+from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.datasets.dataset import Sample
+from yolotiny.files.labels import spell_labels
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.data_fit import likely_classes
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.tables import FoundBoxes
-from yolotiny.model.partial_settings import parse_anchors
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.pipeline import RawResult
-from yolotiny.support.labels import spell_labels
-from yolotiny.support.overlap import ordered_map
+from yolotiny.spec.partial_settings import parse_anchors
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
+from yolotiny.spec.spec import Spec
 
 _COMMON_ANCHORS = (
     # YOLOv3-tiny; most Paddle 1.x tutorials; Yolo-Fastest.
@@ -45,12 +45,12 @@ _PARTS = 8
 class Guess:
     """Settings to try, and for each of the model's classes the one that it really stands for."""
 
-    settings: Settings
+    spec: Spec
     meaning: tuple[int, ...]
 
     def spelled(self) -> dict[str, str]:
-        labels = [self.settings.labels[true] for true in self.meaning]
-        return {**self.settings.spelled(), "labels": spell_labels(labels)}
+        labels = [self.spec.labels[true] for true in self.meaning]
+        return {**self.spec.spelled(), "labels": spell_labels(labels)}
 
     def changes_from(self, other: "Guess") -> dict[str, str]:
         """Return the flags that turn `other` into this guess."""
@@ -58,24 +58,24 @@ class Guess:
         return {name: value for name, value in self.spelled().items() if value != before.get(name)}
 
 
-def other_inputs(settings: Settings, settled: Normalization | None) -> Iterator[Settings]:
+def other_inputs(spec: Spec, settled: Normalization | None) -> Iterator[Spec]:
     """Yield each single change to the preprocessing. A `settled` normalisation leaves out the others."""
-    steps = settings.preprocessing
+    steps = spec.preprocessing
     # Where a family's habits were assumed, so were the place of the image on the canvas and the grey around it.
-    modes = list(Resize) if settings.family else [Resize.LETTERBOX, Resize.STRETCH]
-    paddings = _COMMON_PADDINGS if "padding" in settings.assumed and steps.keeps_aspect else ()
+    modes = list(Resize) if spec.family else [Resize.LETTERBOX, Resize.STRETCH]
+    paddings = _COMMON_PADDINGS if "padding" in spec.assumed and steps.keeps_aspect else ()
     changed = [
         *(replace(steps, normalize=one) for one in ([settled] if settled else NORMALIZATIONS.values())),
         *(replace(steps, resize=mode) for mode in modes),
         *(replace(steps, padding=value) for value in paddings),
         *(replace(steps, channels=order) for order in Channels if steps.planes == 3),
     ]
-    yield from (replace(settings, preprocessing=other) for other in changed if other != steps)
+    yield from (replace(spec, preprocessing=other) for other in changed if other != steps)
 
 
-def other_masks(settings: Settings) -> Iterator[Settings]:
+def other_masks(spec: Spec) -> Iterator[Spec]:
     """Yield the heads' masks in each other order, and each mask moved along the anchors."""
-    network = settings.network
+    network = spec.network
     masks = network.masks
     choices = list(permutations(masks)) if 0 < len(masks) <= 3 and len(set(map(len, masks))) == 1 else []
     for place, mask in enumerate(masks):
@@ -83,31 +83,31 @@ def other_masks(settings: Settings) -> Iterator[Settings]:
             choices.append((*masks[:place], tuple(range(start, start + len(mask))), *masks[place + 1 :]))
     for other in dict.fromkeys(choices):
         if other != masks:
-            yield replace(settings, network=network.with_anchors(masks=other))
+            yield replace(spec, network=network.with_anchors(masks=other))
 
 
-def common_anchors(settings: Settings) -> Iterator[Settings]:
+def common_anchors(spec: Spec) -> Iterator[Spec]:
     """Yield each set of anchors in common use that has as many as the model's."""
-    network = settings.network
+    network = spec.network
     for anchors in map(parse_anchors, _COMMON_ANCHORS):
         if len(anchors) == len(network.anchors) and anchors != network.anchors:
-            yield replace(settings, network=network.with_anchors(anchors))
+            yield replace(spec, network=network.with_anchors(anchors))
 
 
-def scaled_anchors(settings: Settings) -> Iterator[Settings]:
+def scaled_anchors(spec: Spec) -> Iterator[Spec]:
     """Yield the model's anchors as they would be for other input sizes."""
-    for scale in _ANCHOR_SCALES if settings.network.anchors else ():
-        anchors = np.maximum(np.round(np.array(settings.network.anchors) * scale, 1), 0.1)
-        if anchors.max() <= 3 * max(settings.size):
-            yield replace(settings, network=settings.network.with_anchors(parse_anchors(anchors.tolist())))
+    for scale in _ANCHOR_SCALES if spec.network.anchors else ():
+        anchors = np.maximum(np.round(np.array(spec.network.anchors) * scale, 1), 0.1)
+        if anchors.max() <= 3 * max(spec.size):
+            yield replace(spec, network=spec.network.with_anchors(parse_anchors(anchors.tolist())))
 
 
-def other_formulas(settings: Settings) -> Iterator[Settings]:
+def other_formulas(spec: Spec) -> Iterator[Spec]:
     """Yield each other formula for this kind of head, if the model's own was only assumed."""
-    network = settings.network
-    for name in network.first_head.formulas if "formula" in settings.assumed else ():
+    network = spec.network
+    for name in network.first_head.formulas if "formula" in spec.assumed else ():
         if name != network.formula:
-            yield replace(settings, network=network.with_formula(name))
+            yield replace(spec, network=network.with_formula(name))
 
 
 class GuessEvaluator:
@@ -123,22 +123,22 @@ class GuessEvaluator:
         return RawResult.of(sample.path, steps, partial(self.engine.next_backend().raw, streaming=True))
 
     def detections(self, guess: Guess) -> list[Detections]:
-        settings = for_scoring(guess.settings)
-        steps = settings.preprocessing
+        spec = for_scoring(guess.spec)
+        steps = spec.preprocessing
         if steps not in self._runs:
             self._runs[steps] = list(ordered_map(partial(self._run, steps), self.samples, self.engine.workers))
         meaning = np.array(guess.meaning)
-        found = (run.detections(settings) for run in self._runs[steps])
+        found = (run.detections(spec) for run in self._runs[steps])
         return [replace(one, class_ids=meaning[one.class_ids]) for one in found]
 
     def likely_classes(self, guess: Guess) -> list[int]:
         """Pair each class that a guess detects with the true class that its boxes most often lie on."""
         found = FoundBoxes.of(self.detections(guess))
-        return likely_classes(Outcomes.of(self.samples, guess.settings.labels, found))
+        return likely_classes(Outcomes.of(self.samples, guess.spec.labels, found))
 
     def merit(self, found: list[Detections], part: slice = slice(None)) -> float:
         """Return the mean of AP, which rewards tight boxes, and AP50, which rewards finding them at all."""
-        scores = scoring.score(self.samples[part], found[part], self.engine.settings.labels)
+        scores = scoring.score(self.samples[part], found[part], self.engine.spec.labels)
         return (scores.ap + scores.ap50) / 2
 
     def beyond_noise(self, before: list[Detections], after: list[Detections]) -> bool:

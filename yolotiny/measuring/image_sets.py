@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.arrays import evenly_spaced
+from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
+from yolotiny.images.finding import find_images
 from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.predicting.engine import Engine
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.files import PathLike
-from yolotiny.support.image_files import find_images
-from yolotiny.support.progress import track
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100
@@ -78,8 +78,8 @@ class ImageSet:
         """Return the labelled samples, or else what `engine` detects, standing in for labels."""
         if self.labelled:
             return self.samples
-        found = track(engine.stream(self.paths, for_scoring(engine.settings)), "Running the original", len(self.paths))
-        return as_truth(self.paths, found, agreement_score(engine.settings))
+        found = track(engine.stream(self.paths, for_scoring(engine.spec)), "Running the original", len(self.paths))
+        return as_truth(self.paths, found, agreement_score(engine.spec))
 
     def measured_by(self, standard: str) -> str:
         """Say what a figure on these images was measured against."""

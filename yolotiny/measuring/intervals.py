@@ -6,10 +6,10 @@ from statistics import NormalDist
 
 import numpy as np
 
+from yolotiny.arrays import sigmoid
 from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import average_precisions, mean_of_classes
-from yolotiny.support.arrays import sigmoid
 
 DRAWS = 200
 NORMAL_REACH = NormalDist().inv_cdf(0.975)

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.boxes import iou
+from yolotiny.extras import require
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import OutputFile
+from yolotiny.files.private_paths import path_to_store
+from yolotiny.files.text import spreadsheet_text
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.tables import BoxTable
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import MOST_ROWS_SHOWN, Result, Table
-from yolotiny.support.extras import require
-from yolotiny.support.files import PathLike
-from yolotiny.support.outputs import OutputFile
-from yolotiny.support.private_paths import path_to_store
-from yolotiny.support.text import spreadsheet_text
+from yolotiny.results import MOST_ROWS_SHOWN, Result, Table
 
 _ROWS_AT_ONCE = 50_000
 _Columns = dict[str, np.ndarray]

@@ -9,7 +9,7 @@ import numpy as np
 from yolotiny.boxes import iou
 from yolotiny.measuring.matching import IOU_LEVELS, NO_BOX, Overlaps, overlaps
 from yolotiny.measuring.outcomes import Outcomes
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 MOST_SUSPECTS = 100
 _LEAST_TELLING_SCORE = 0.05

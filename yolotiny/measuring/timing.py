@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.files.disk import PathLike, packaged
 from yolotiny.formats.kinds import DEMO
+from yolotiny.images.finding import find_images
 from yolotiny.predicting.engine import Engine
-from yolotiny.support.files import PathLike, packaged
-from yolotiny.support.image_files import find_images
 
 STAGES = ("decode", "resize", "network", "boxes")
 _WARM_UP_RUNS = 3
@@ -34,7 +34,7 @@ def _repeated(paths: Sequence[Path], count: int) -> list[Path]:
 
 def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
     """Return milliseconds [runs, stages] from file to boxes, one image at a time, after warming up."""
-    settings = engine.settings
+    spec = engine.spec
     rows = []
     for path in _repeated(paths, _WARM_UP_RUNS + runs):
         marks = [time.perf_counter()]
@@ -42,9 +42,9 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
         marks.append(time.perf_counter())
         canvas, framing = engine.fit(image)
         marks.append(time.perf_counter())
-        cells = engine.cells(canvas, settings.score)
+        cells = engine.cells(canvas, spec.score)
         marks.append(time.perf_counter())
-        framing.detections(cells, settings)
+        framing.detections(cells, spec)
         rows.append(np.diff([*marks, time.perf_counter()]))
     return np.array(rows[_WARM_UP_RUNS:]) * 1000
 
@@ -67,7 +67,7 @@ def is_faster_on_one_core(engine: Engine, paths: Sequence[Path]) -> bool:
 
 def _stream_rate(engine: Engine, paths: Sequence[Path], runs: int) -> float:
     start = time.perf_counter()
-    deque(engine.stream(_repeated(paths, runs), engine.settings), 0)
+    deque(engine.stream(_repeated(paths, runs), engine.spec), 0)
     return runs / (time.perf_counter() - start)
 
 

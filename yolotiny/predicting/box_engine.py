@@ -7,10 +7,10 @@ from typing import Generic, NoReturn, TypeVar
 
 from yolotiny.bundle.variants import Precision
 from yolotiny.errors import YolotinyError
-from yolotiny.model.settings import Settings
+from yolotiny.images.loading import ImageLike, LoadedImage
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.images import ImageLike, LoadedImage
+from yolotiny.spec.spec import Spec
 
 Found = TypeVar("Found")
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class RunsOn:
 class BoxEngine(ABC):
     """Turns images into detections. Every method may be called from several threads at once."""
 
-    settings: Settings
+    spec: Spec
 
     @property
     @abstractmethod
@@ -71,24 +71,24 @@ class BoxEngine(ABC):
 
     @abstractmethod
     def detect(
-        self, image: LoadedImage, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
+        self, image: LoadedImage, spec: Spec, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
         """Detect in one image. With `streaming`, other threads are doing the same, and this one keeps to a core."""
 
     @abstractmethod
     def work_through(
-        self, tasks: Iterable[Task[Detections, T]], settings: Settings, rules: ClassRules = ANY_CLASS
+        self, tasks: Iterable[Task[Detections, T]], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[T, None, None]:
         """Yield each task's result in order, with every core busy. An error is raised in its turn."""
 
     def stream(
-        self, images: Iterable[ImageLike], settings: Settings, rules: ClassRules = ANY_CLASS
+        self, images: Iterable[ImageLike], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[Detections, None, None]:
         """Yield the detections of each image in order, with every core busy. A bad image raises in its turn."""
-        return self.work_through(plain_tasks(images), settings, rules)
+        return self.work_through(plain_tasks(images), spec, rules)
 
     @abstractmethod
     def stream_under(
-        self, images: Iterable[ImageLike], choices: Sequence[Settings]
+        self, images: Iterable[ImageLike], choices: Sequence[Spec]
     ) -> Generator[list[Detections], None, None]:
         """Run the network once on each image, and yield its detections under each of several settings."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.errors import YolotinyError
-from yolotiny.model.class_names import ClassesLike, ClassScoresLike, parse_classes
-from yolotiny.model.settings import Settings
+from yolotiny.spec.class_names import ClassesLike, ClassScoresLike, parse_classes
+from yolotiny.spec.spec import Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,26 +18,26 @@ class ClassRules:
     floors: np.ndarray | None = None
     agnostic: bool = False
 
-    def lowest_score(self, settings: Settings) -> float:
-        return settings.lowest_score if self.floors is None else float(self.floors.min())
+    def lowest_score(self, spec: Spec) -> float:
+        return spec.lowest_score if self.floors is None else float(self.floors.min())
 
-    def floors_under(self, settings: Settings) -> np.ndarray | None:
+    def floors_under(self, spec: Spec) -> np.ndarray | None:
         """Return each class's threshold, or None where all have the same."""
-        return settings.floors if self.floors is None and settings.class_scores else self.floors
+        return spec.floors if self.floors is None and spec.class_scores else self.floors
 
 
 ANY_CLASS = ClassRules()
 
 
 def class_rules(
-    settings: Settings, classes: ClassesLike | None, class_score: ClassScoresLike | None, agnostic: bool
+    spec: Spec, classes: ClassesLike | None, class_score: ClassScoresLike | None, agnostic: bool
 ) -> ClassRules:
     """Parse the user's choices. An unknown class is refused with the nearest name."""
     if classes is None and not class_score:
         return ClassRules(None, agnostic=True) if agnostic else ANY_CLASS
-    floors = settings.with_class_scores(class_score).floors
+    floors = spec.with_class_scores(class_score).floors
     if classes is not None:
-        wanted = parse_classes(classes, settings.labels)
+        wanted = parse_classes(classes, spec.labels)
         if not wanted:
             raise YolotinyError("The list of classes is empty. Name at least one, or leave it out.")
         floors[np.setdiff1d(np.arange(len(floors)), wanted)] = math.inf

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, some
+from yolotiny.extras import require
+from yolotiny.images.loading import MAX_PIXELS, ImageLike, encode_image, load_with_size, rgb_as_bgr
 from yolotiny.predicting.drawing import draw_boxes
-from yolotiny.support.display import Result, Table
-from yolotiny.support.extras import require
-from yolotiny.support.images import MAX_PIXELS, ImageLike, encode_image, load_with_size, rgb_as_bgr
+from yolotiny.results import Result, Table
 
 _LONGEST_SIDE_SHOWN = 1280
 

@@ -8,22 +8,22 @@ from functools import partial
 
 import numpy as np
 
-from yolotiny.backends.backend import GPU_BATCH, Backend
-from yolotiny.backends.plans import model_files
-from yolotiny.backends.selection import select
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.concurrency.overlap import batches, ordered_map
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.exporting.model_formats import formats_of
-from yolotiny.model.heads.cells import Cells
-from yolotiny.model.settings import Settings
+from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
 from yolotiny.predicting.box_engine import BoxEngine, Found, RunsOn, T, Task, plain_tasks
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.gpu_decoding import gpu_decoder
 from yolotiny.predicting.pipeline import Framing, fit_image
-from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
-from yolotiny.support.machine import usable_cores
-from yolotiny.support.overlap import batches, ordered_map
+from yolotiny.predicting.plans import model_files
+from yolotiny.predicting.selection import select
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.runtimes.session import GPU_BATCH, Backend
+from yolotiny.spec.heads.cells import Cells
+from yolotiny.spec.spec import Spec
 
 # From how an image lay on the canvas and each head's likely rows, to that image's result.
 Decode = Callable[[Framing, Sequence[Cells]], T]
@@ -77,7 +77,7 @@ class Engine(BoxEngine):
     def __init__(self, bundle: Bundle, choices: EngineChoices, *, expects_many: bool = False) -> None:
         self.bundle = bundle.require_sealed()
         self.choices = choices
-        self.settings = bundle.settings
+        self.spec = bundle.spec
         self.threads = usable_cores() if choices.threads is None else at_least("threads", choices.threads, 1)
         opened = select(bundle, choices.backend, choices.device, choices.precision, self.threads)
         self.plan = opened.plan
@@ -89,9 +89,9 @@ class Engine(BoxEngine):
         for name in filter(bundle.has, others - set(model_files(bundle, self.plan))):
             bundle.checked(name)
         self._turns = itertools.cycle(self.backends)
-        self._trim_to = self.settings.network.size_step if self.plan.precision.trim else 0
+        self._trim_to = self.spec.network.size_step if self.plan.precision.trim else 0
         is_reduced = choices.reduced_decode or self.plan.precision.reduced
-        self._needed = self.settings.preprocessing.scaled_size if is_reduced else None
+        self._needed = self.spec.preprocessing.scaled_size if is_reduced else None
 
     @property
     def runs_on(self) -> RunsOn:
@@ -110,19 +110,19 @@ class Engine(BoxEngine):
         return load_with_size(image, self._needed)
 
     def fit(self, image: LoadedImage) -> tuple[np.ndarray, Framing]:
-        return fit_image(image, self.settings.preprocessing, self._trim_to)
+        return fit_image(image, self.spec.preprocessing, self._trim_to)
 
     def detect_together(
         self,
         images: Sequence[LoadedImage],
-        settings: Settings,
+        spec: Spec,
         rules: ClassRules = ANY_CLASS,
         *,
         streaming: bool = False,
     ) -> list[Detections]:
         """Detect in several images at once."""
-        decode = partial(Framing.detections, settings=settings, rules=rules)
-        return self._together(images, rules.lowest_score(settings), decode, streaming)
+        decode = partial(Framing.detections, spec=spec, rules=rules)
+        return self._together(images, rules.lowest_score(spec), decode, streaming)
 
     def _together(self, images: Sequence[LoadedImage], score: float, decode: Decode[T], streaming: bool) -> list[T]:
         """Send the images that have a canvas of the same size through the network as one batch."""
@@ -141,25 +141,25 @@ class Engine(BoxEngine):
         return self.next_backend().likely_cells(canvas[None], lowest_score, streaming=streaming)[0]
 
     def detect(
-        self, image: LoadedImage, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
+        self, image: LoadedImage, spec: Spec, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
         canvas, framing = self.fit(image)
-        cells = self.cells(canvas, rules.lowest_score(settings), streaming=streaming)
-        return framing.detections(cells, settings, rules)
+        cells = self.cells(canvas, rules.lowest_score(spec), streaming=streaming)
+        return framing.detections(cells, spec, rules)
 
     def work_through(
-        self, tasks: Iterable[Task[Detections, T]], settings: Settings, rules: ClassRules = ANY_CLASS
+        self, tasks: Iterable[Task[Detections, T]], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[T, None, None]:
-        decode = partial(Framing.detections, settings=settings, rules=rules)
-        return self._work_through(tasks, rules.lowest_score(settings), decode)
+        decode = partial(Framing.detections, spec=spec, rules=rules)
+        return self._work_through(tasks, rules.lowest_score(spec), decode)
 
     def stream_under(
-        self, images: Iterable[ImageLike], choices: Sequence[Settings]
+        self, images: Iterable[ImageLike], choices: Sequence[Spec]
     ) -> Generator[list[Detections], None, None]:
         def decode(framing: Framing, cells: Sequence[Cells]) -> list[Detections]:
-            return [framing.detections(cells, settings) for settings in choices]
+            return [framing.detections(cells, spec) for spec in choices]
 
-        return self._work_through(plain_tasks(images), min(settings.lowest_score for settings in choices), decode)
+        return self._work_through(plain_tasks(images), min(spec.lowest_score for spec in choices), decode)
 
     def _work_through(
         self, tasks: Iterable[Task[Found, T]], score: float, decode: Decode[Found]

@@ -7,37 +7,37 @@ from functools import partial
 
 import numpy as np
 
-from yolotiny.backends.devices import CPU, parse_device
-from yolotiny.backends.model_files import RUNTIMES, ModelFile, Named, open_model_file
 from yolotiny.bundle.variants import Precision, parse_precision
+from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.exporting.targets.target import Layout, Outputs, Runtime
-from yolotiny.model.heads.cells import ScoredBoxes, passing_classes
-from yolotiny.model.settings import Settings
+from yolotiny.extras import require_installed
+from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
 from yolotiny.predicting.box_engine import BoxEngine, RunsOn, T, Task
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.decoding import suppress_overlaps
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.predicting.pipeline import fit_image
-from yolotiny.support.extras import require_installed
-from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
-from yolotiny.support.overlap import ordered_map
+from yolotiny.runtimes.choices import CPU, parse_device
+from yolotiny.runtimes.edge import RUNTIMES, ModelFile, Named, open_model_file
+from yolotiny.spec.heads.cells import ScoredBoxes, passing_classes
+from yolotiny.spec.spec import Spec
 
 # From a file's outputs, the settings and a lowest score, to the last image's boxes before suppression.
-ReadBoxes = Callable[[Named, Settings, float], ScoredBoxes]
+ReadBoxes = Callable[[Named, Spec, float], ScoredBoxes]
 
 
-def boxes_of_heads(heads: Sequence[np.ndarray], settings: Settings, score: float) -> ScoredBoxes:
+def boxes_of_heads(heads: Sequence[np.ndarray], spec: Spec, score: float) -> ScoredBoxes:
     """Decode one image's raw heads, each [C, H, W]."""
-    decoder = settings.network.decoder
-    return decoder.boxes(decoder.cells(heads, score), score, multilabel=settings.multilabel)
+    decoder = spec.network.decoder
+    return decoder.boxes(decoder.cells(heads, score), score, multilabel=spec.multilabel)
 
 
-def boxes_of_rows(boxes: np.ndarray, scores: np.ndarray, settings: Settings, score: float) -> ScoredBoxes:
+def boxes_of_rows(boxes: np.ndarray, scores: np.ndarray, spec: Spec, score: float) -> ScoredBoxes:
     """Pick from every row's box, [rows, 4], and scores, [rows, classes]."""
-    rows, class_ids = passing_classes(scores, score, settings.multilabel)
+    rows, class_ids = passing_classes(scores, score, spec.multilabel)
     return boxes[rows], scores[rows, class_ids], class_ids
 
 
@@ -57,15 +57,15 @@ class ExportReader:
     kind: Outputs
     layout: Layout
 
-    def __call__(self, outputs: Named, settings: Settings, score: float) -> ScoredBoxes:
+    def __call__(self, outputs: Named, spec: Spec, score: float) -> ScoredBoxes:
         if self.kind is Outputs.BOXES:
             boxes, scores, class_ids = final_boxes(outputs)
             return boxes[scores > score], scores[scores > score], class_ids[scores > score]
         if self.kind is Outputs.DECODED:
-            return boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], settings, score)
+            return boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], spec, score)
         axes = (2, 0, 1) if self.layout is Layout.NHWC else (0, 1, 2)
-        heads = [outputs[name][-1].transpose(axes).astype(np.float32) for name in settings.network.head_names]
-        return boxes_of_heads(heads, settings, score)
+        heads = [outputs[name][-1].transpose(axes).astype(np.float32) for name in spec.network.head_names]
+        return boxes_of_heads(heads, spec, score)
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ class Feed:
 class FileEngine(BoxEngine):
     """A model file, with the settings that say how to prepare its input and decode its outputs."""
 
-    def __init__(self, feed: Feed, settings: Settings, read: ReadBoxes) -> None:
-        self.settings = settings
+    def __init__(self, feed: Feed, spec: Spec, read: ReadBoxes) -> None:
+        self.spec = spec
         self._feed = feed
         self._read = read
         self._lock = threading.Lock()
@@ -107,30 +107,30 @@ class FileEngine(BoxEngine):
     def load(self, image: ImageLike) -> LoadedImage:
         return load_with_size(image)
 
-    def _detect_under(self, image: LoadedImage, choices: Sequence[Settings], rules: ClassRules) -> list[Detections]:
-        steps = self.settings.preprocessing
+    def _detect_under(self, image: LoadedImage, choices: Sequence[Spec], rules: ClassRules) -> list[Detections]:
+        steps = self.spec.preprocessing
         canvas, framing = fit_image(image, steps)
         with self._lock:
             outputs = self._feed.run(steps.to_input(canvas[None]))
-            boxes = [self._read(outputs, settings, rules.lowest_score(settings)) for settings in choices]
+            boxes = [self._read(outputs, spec, rules.lowest_score(spec)) for spec in choices]
         return [
-            framing.on_image(suppress_overlaps(found, settings, framing.placement, rules), settings)
-            for found, settings in zip(boxes, choices, strict=True)
+            framing.on_image(suppress_overlaps(found, spec, framing.placement, rules), spec)
+            for found, spec in zip(boxes, choices, strict=True)
         ]
 
     def detect(
-        self, image: LoadedImage, settings: Settings, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
+        self, image: LoadedImage, spec: Spec, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
-        return self._detect_under(image, [settings], rules)[0]
+        return self._detect_under(image, [spec], rules)[0]
 
     def work_through(
-        self, tasks: Iterable[Task[Detections, T]], settings: Settings, rules: ClassRules = ANY_CLASS
+        self, tasks: Iterable[Task[Detections, T]], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[T, None, None]:
-        detect = partial(self.detect, settings=settings, rules=rules)
+        detect = partial(self.detect, spec=spec, rules=rules)
         return ordered_map(lambda task: task.run(self.load, detect), tasks, self.workers)
 
     def stream_under(
-        self, images: Iterable[ImageLike], choices: Sequence[Settings]
+        self, images: Iterable[ImageLike], choices: Sequence[Spec]
     ) -> Generator[list[Detections], None, None]:
         return ordered_map(lambda image: self._detect_under(self.load(image), choices, ANY_CLASS), images, self.workers)
 
@@ -159,11 +159,11 @@ def export_engine(export: ExportFolder, choices: EngineChoices) -> FileEngine:
     require_installed(RUNTIMES[runtime][0], f"Running {export.path}")
     # A runtime may abort on a damaged file.
     export.require_unchanged(export.model_files)
-    settings = export.settings
+    spec = export.spec
     try:
         feed = Feed(runtime, open_model_file(runtime, export.path / target.file), target.layout, export.batch)
-        engine = FileEngine(feed, settings, ExportReader(export.outputs, target.layout))
-        engine.detect(LoadedImage.of(np.zeros((*settings.size[::-1], 3), np.uint8)), settings)
+        engine = FileEngine(feed, spec, ExportReader(export.outputs, target.layout))
+        engine.detect(LoadedImage.of(np.zeros((*spec.size[::-1], 3), np.uint8)), spec)
     except YolotinyError:
         raise
     except Exception as error:  # Each runtime has error types of its own.

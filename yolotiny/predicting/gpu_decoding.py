@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from yolotiny.errors import YolotinyError, gist, log
-from yolotiny.support.extras import installed, require
-from yolotiny.support.gpus import describe_gpu
+from yolotiny.extras import installed, require
+from yolotiny.runtimes.gpus import describe_gpu
 
 # The library's NVIMGCODEC_DEVICE_CPU_ONLY.
 _NO_GPU = -99999

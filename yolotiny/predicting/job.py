@@ -5,7 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from yolotiny.concurrency.progress import track
 from yolotiny.errors import YolotinyError, log
+from yolotiny.extras import require
 from yolotiny.predicting.opening import Runnable, built_in_score
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results.files import ResultFiles
@@ -13,8 +15,6 @@ from yolotiny.predicting.results.folder import Earlier, ResultFolder, Rows, taki
 from yolotiny.predicting.results.formats import ResultFormat
 from yolotiny.predicting.sources import InputSource, find_sources, parse_shard, shard_of, source_key
 from yolotiny.predicting.tally import Tally
-from yolotiny.support.extras import require
-from yolotiny.support.progress import track
 
 # Thresholds for each class are float32.
 _ROUNDING = 1e-6
@@ -52,7 +52,7 @@ class Job:
         chosen = frozenset(ResultFormat.parse_all("--format", formats))
         if ResultFormat.PARQUET in chosen:
             require("pyarrow", "Parquet")
-        if query.rules.lowest_score(query.settings) < (built_in := built_in_score(model)) - _ROUNDING:
+        if query.rules.lowest_score(query.spec) < (built_in := built_in_score(model)) - _ROUNDING:
             log.warning("%s drops boxes at or below %g in its graph, so none that low is shown.", model.path, built_in)
         tally = Tally()
         found = find_sources(given, out, tally)

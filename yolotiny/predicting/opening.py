@@ -3,10 +3,10 @@
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
 from yolotiny.exporting.targets.target import Outputs
+from yolotiny.files.disk import PathLike
 from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.engine import Engine, EngineChoices
 from yolotiny.predicting.file_engine import export_engine
-from yolotiny.support.files import PathLike
 
 Runnable = Bundle | ExportFolder
 
@@ -22,7 +22,7 @@ def load_engine(model: Runnable, choices: EngineChoices) -> BoxEngine:
 
 def built_in_score(model: Runnable) -> float:
     """Return the score at which a model's own graph drops boxes, so that no lower threshold can show them."""
-    return model.settings.lowest_score if isinstance(model, ExportFolder) and model.outputs is Outputs.BOXES else 0
+    return model.spec.lowest_score if isinstance(model, ExportFolder) and model.outputs is Outputs.BOXES else 0
 
 
 def weight_hashes(model: Runnable) -> list[str]:

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 from typing_extensions import Self
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.errors import YolotinyError, at_least, log
-from yolotiny.model.class_names import ClassesLike, ClassScoresLike
-from yolotiny.model.preprocessing import Channels
+from yolotiny.files.disk import PathLike
+from yolotiny.images.loading import ImageLike, rgb_as_bgr
 from yolotiny.predicting.box_engine import Task
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine, EngineChoices
@@ -20,9 +21,8 @@ from yolotiny.predicting.sources import find_sources
 from yolotiny.predicting.tally import Tally
 from yolotiny.predicting.video.live import LiveVideo
 from yolotiny.predicting.video.opening import detect_frames, open_video
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import ImageLike, rgb_as_bgr
+from yolotiny.spec.class_names import ClassesLike, ClassScoresLike
+from yolotiny.spec.preprocessing import Channels
 
 # The processes in which a model has been opened. A runtime's threads and locks do not survive a fork.
 _OPENED_IN: set[int] = set()
@@ -168,12 +168,12 @@ class Predictor:
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the classes, by class id."""
-        return self._bundle.settings.labels
+        return self._bundle.spec.labels
 
     @property
     def size(self) -> tuple[int, int]:
         """The network's input width and height."""
-        return self._bundle.settings.size
+        return self._bundle.spec.size
 
     def __repr__(self) -> str:
         choices = f"backend={self.backend!r}, device={self.device!r}, precision={self.precision!r}"
@@ -194,7 +194,7 @@ class Predictor:
     ) -> Detections:
         """Return the detections of one image."""
         engine = self._engine
-        query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        query = Query.of(engine.spec, score, nms, max_boxes, classes, class_score, agnostic, tile)
         return _with_source(image, query.detect(engine, query.load(engine, self._as_bgr(image))))
 
     @checks_arguments
@@ -212,7 +212,7 @@ class Predictor:
     ) -> list[Detections]:
         """Return the detections of each image of a list or a folder, in order."""
         engine = self._engine
-        query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        query = Query.of(engine.spec, score, nms, max_boxes, classes, class_score, agnostic, tile)
         return list(query.work_through(engine, list(self._tasks(images))))
 
     @checks_arguments
@@ -233,7 +233,7 @@ class Predictor:
         A folder is read at any depth, sorted by path. A bad image raises in its turn.
         """
         engine = self._engine
-        query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        query = Query.of(engine.spec, score, nms, max_boxes, classes, class_score, agnostic, tile)
         return query.work_through(engine, self._tasks(images))
 
     @checks_arguments
@@ -256,7 +256,7 @@ class Predictor:
         arrive while you are busy are dropped, and a break is bridged by reconnecting.
         """
         engine = self._engine
-        query = Query.of(engine.settings, score, nms, max_boxes, classes, class_score, agnostic, tile)
+        query = Query.of(engine.spec, score, nms, max_boxes, classes, class_score, agnostic, tile)
         at_least("every", every, 1)
         # A source that cannot be opened raises now, and not at the first frame.
         opened = ExitStack()
@@ -278,7 +278,7 @@ class Predictor:
 
     def raw(self, nchw: np.ndarray) -> list[np.ndarray]:
         """Return the raw heads, coarsest first, for normalised float input of shape [N, C, H, W]."""
-        network = self._engine.settings.network
+        network = self._engine.spec.network
         try:
             array = np.asarray(nchw)
         except ValueError:

@@ -4,13 +4,13 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from yolotiny.model.class_names import ClassesLike, ClassScoresLike
-from yolotiny.model.settings import Settings
+from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
 from yolotiny.predicting.box_engine import BoxEngine, T, Task
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules, class_rules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.tiles import check_tile, detect_tiled
-from yolotiny.support.images import ImageLike, LoadedImage, load_with_size
+from yolotiny.spec.class_names import ClassesLike, ClassScoresLike
+from yolotiny.spec.spec import Spec
 
 # An image that is cut into tiles is held whole only once, so it may be larger than others.
 MAX_TILED_PIXELS = 170_000_000
@@ -20,7 +20,7 @@ MAX_TILED_PIXELS = 170_000_000
 class Query:
     """The thresholds, the rules for each class, and the tiling."""
 
-    settings: Settings
+    spec: Spec
     rules: ClassRules = ANY_CLASS
     tile: int | None = None
     # The limit on boxes that the user gave. Without one, a tiled image has the bundle's limit for each tile.
@@ -29,7 +29,7 @@ class Query:
     @classmethod
     def of(
         cls,
-        settings: Settings,
+        spec: Spec,
         score: float | None = None,
         nms: float | None = None,
         max_boxes: int | None = None,
@@ -38,7 +38,7 @@ class Query:
         agnostic: bool = False,
         tile: int | None = None,
     ) -> "Query":
-        chosen = settings.with_thresholds(score, nms, max_boxes)
+        chosen = spec.with_thresholds(score, nms, max_boxes)
         return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
 
     def load(self, engine: BoxEngine, image: ImageLike) -> LoadedImage:
@@ -47,8 +47,8 @@ class Query:
 
     def detect(self, engine: BoxEngine, image: LoadedImage) -> Detections:
         if self.tile:
-            return detect_tiled(engine, image, self.tile, self.settings, self.rules, self.max_boxes)
-        return engine.detect(image, self.settings, self.rules)
+            return detect_tiled(engine, image, self.tile, self.spec, self.rules, self.max_boxes)
+        return engine.detect(image, self.spec, self.rules)
 
     def one_by_one(self, engine: BoxEngine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
         """Yield each task's result, with every core on one image at a time."""
@@ -59,4 +59,4 @@ class Query:
         # One image's tiles already keep every core busy.
         if self.tile or (isinstance(tasks, list) and len(tasks) == 1):
             return self.one_by_one(engine, tasks)
-        return engine.work_through(tasks, self.settings, self.rules)
+        return engine.work_through(tasks, self.spec, self.rules)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from yolotiny.datasets.prediction_folders import MARKER
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import packaged
+from yolotiny.files.private_paths import path_to_store, stored_path
 from yolotiny.formats.kinds import DEMO
+from yolotiny.images.finding import is_image_file, list_files, list_images
 from yolotiny.predicting.tally import Tally
 from yolotiny.predicting.video.containers import is_video_file
 from yolotiny.predicting.video.live import live_address, live_label
-from yolotiny.support.files import packaged
-from yolotiny.support.image_files import is_image_file, list_files, list_images
-from yolotiny.support.private_paths import path_to_store, stored_path
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from yolotiny.errors import YolotinyError, at_least
-from yolotiny.model.heads.cells import ScoredBoxes
-from yolotiny.model.settings import Settings
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.class_rules import ClassRules
 from yolotiny.predicting.decoding import labelled
 from yolotiny.predicting.detections import Detections
-from yolotiny.support.images import LoadedImage
+from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.spec.spec import Spec
 
 # A tile shares at least this much of its side with the next. Any object up to that size lies whole in some tile.
 _OVERLAP = 0.5
@@ -106,32 +106,30 @@ def _merged(
 
 
 def _tile_detections(
-    engine: BoxEngine, image: LoadedImage, areas: Sequence[Area], settings: Settings, rules: ClassRules
+    engine: BoxEngine, image: LoadedImage, areas: Sequence[Area], spec: Spec, rules: ClassRules
 ) -> Iterator[Detections]:
     # These are views, so only the tiles in flight are ever copied.
     tiles = (image.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
-    return engine.stream(tiles, settings, rules)
+    return engine.stream(tiles, spec, rules)
 
 
 def detect_tiled(
-    engine: BoxEngine, image: LoadedImage, tile: int, settings: Settings, rules: ClassRules, most: int | None
+    engine: BoxEngine, image: LoadedImage, tile: int, spec: Spec, rules: ClassRules, most: int | None
 ) -> Detections:
     """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
     areas = tile_areas(image.width, image.height, tile)
     sides = np.array([astuple(area) for area in areas])
     columns = []
-    for number, (area, one) in enumerate(
-        zip(areas, _tile_detections(engine, image, areas, settings, rules), strict=True)
-    ):
+    for number, (area, one) in enumerate(zip(areas, _tile_detections(engine, image, areas, spec, rules), strict=True)):
         boxes = one.boxes + np.array([area.left, area.top] * 2, np.float32)
         cut = _is_cut(boxes, sides[number], image.width, image.height)
         columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
     boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
     (boxes, scores, class_ids), votes = _merged(
-        (boxes, scores, class_ids), cut, numbers, settings.same_object_iou, rules.agnostic
+        (boxes, scores, class_ids), cut, numbers, spec.same_object_iou, rules.agnostic
     )
     # Several tiles look at each place. Without a vote, the false alarms of all of them would add up.
     witnesses = np.array([(~_is_cut(box, sides, image.width, image.height)).sum() for box in boxes], int)
     agreed = 2 * votes >= witnesses
     merged = boxes[agreed], scores[agreed], class_ids[agreed]
-    return labelled(merged, settings, image.width, image.height)[:most]
+    return labelled(merged, spec, image.width, image.height)[:most]

@@ -10,6 +10,10 @@ import numpy as np
 
 from yolotiny import __version__
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import OutputFile
+from yolotiny.files.private_paths import without_private_folders
+from yolotiny.files.text import printable
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import Changes
 from yolotiny.measuring.detectors import Measured
@@ -19,10 +23,6 @@ from yolotiny.measuring.scoring import precision_curve
 from yolotiny.measuring.suspects import Suspect
 from yolotiny.reporting.provenance import data_facts, subject_of
 from yolotiny.reporting.scenes import close_up, scene_of, worst_images
-from yolotiny.support.files import PathLike
-from yolotiny.support.outputs import OutputFile
-from yolotiny.support.private_paths import without_private_folders
-from yolotiny.support.text import printable
 
 _MOST_IN_MATRIX = 20
 _SUSPECTS_SHOWN = 25

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.files.disk import file_sha256
 from yolotiny.measuring.detectors import Measured, ModelDetector, StoredDetector
-from yolotiny.support.files import file_sha256
 from yolotiny.verifying.checks import Check, Status
 from yolotiny.verifying.detector_checks import check_detector
 
@@ -51,20 +51,20 @@ def subject_of(measured: Measured) -> DetectorFacts:
         return DetectorFacts(name, facts, [], [], checks)
     assert isinstance(detector, ModelDetector)
     model = detector.model
-    settings = model.settings
+    spec = model.spec
     is_bundle = isinstance(model, Bundle)
     facts = {
         "Kind": "Bundle" if isinstance(model, Bundle) else f"Export for {model.target.name}",
-        "Family": settings.family or "",
-        "Licence": settings.license or "",
+        "Family": spec.family or "",
+        "Licence": spec.license or "",
         "Ran on": f"{measured.backend}, in {measured.precision}",
         f"SHA-256 of {'the manifest' if is_bundle else 'export.json'}": model.sha256,
     }
     rows = [
-        (setting, value, str(settings.origins.get("normalize" if setting in ("mean", "std") else setting, "stored")))
-        for setting, value in settings.spelled().items()
+        (setting, value, str(spec.origins.get("normalize" if setting in ("mean", "std") else setting, "stored")))
+        for setting, value in spec.spelled().items()
     ]
-    assumed = [setting for setting in settings.assumed if setting not in _CHOICES]
+    assumed = [setting for setting in spec.assumed if setting not in _CHOICES]
     return DetectorFacts(name, {key: value for key, value in facts.items() if value}, rows, assumed, checks)
 
 

@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 
 from yolotiny.datasets.dataset import Sample
+from yolotiny.images.loading import encode_image, load_image
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.suspects import Suspect
-from yolotiny.support.images import encode_image, load_image
 
 _LONGEST_SIDE = 520
 _CLOSE_UP_SIDE = 300

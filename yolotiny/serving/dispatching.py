@@ -5,11 +5,11 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from yolotiny.backends.backend import GPU_BATCH
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
+from yolotiny.runtimes.session import GPU_BATCH
 
 
 class OverloadedError(Exception):
@@ -66,7 +66,7 @@ class Dispatcher:
                 job.answer.set_exception(error)
         readable = [job for job in jobs if not job.answer.done()]
         query = jobs[0].query
-        found = self.engine.detect_together(images, query.settings, query.rules, streaming=True)
+        found = self.engine.detect_together(images, query.spec, query.rules, streaming=True)
         for job, one in zip(readable, found, strict=True):
             job.answer.set_result(one)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from yolotiny.support.extras import require
+from yolotiny.extras import require
 
 
 class Metrics:

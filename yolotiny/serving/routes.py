@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException as AnyHttpError
 from yolotiny import __version__
 from yolotiny.bundle.records import settings_to_plain
 from yolotiny.errors import YolotinyError, some
+from yolotiny.files.text import printable
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.serving.dispatching import Dispatcher, OverloadedError
@@ -24,7 +25,6 @@ from yolotiny.serving.docs_page import docs_page
 from yolotiny.serving.metrics import Metrics
 from yolotiny.serving.options import RequestLimits, token_digest
 from yolotiny.serving.uploads import read_image
-from yolotiny.support.text import printable
 
 _REFUSALS = {
     400: "Not a readable image, or an unusable parameter",
@@ -63,7 +63,7 @@ class Refusal(BaseModel):
 
 
 def _description(engine: Engine) -> dict[str, object]:
-    recorded = settings_to_plain(engine.settings)
+    recorded = settings_to_plain(engine.spec)
     return {
         **{key: recorded[key] for key in ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds")},
         "sha256": engine.bundle.sha256,
@@ -140,7 +140,7 @@ def build_api(engine: Engine, limits: RequestLimits) -> FastAPI:
         if unknown := [name for name in request.query_params if name not in _PARAMETERS]:
             raise HTTPException(400, f"There is no parameter {some(unknown)}. Use: {', '.join(_PARAMETERS)}.")
         source, data = await read_image(request, limits.max_body_bytes)
-        query = Query.of(engine.settings, score, nms, None, classes, class_score, agnostic)
+        query = Query.of(engine.spec, score, nms, None, classes, class_score, agnostic)
         found = await asyncio.wrap_future(dispatcher.submit(data, query))
         metrics.count_request(200)
         metrics.count_answer(time.perf_counter() - start, found.labels.tolist())

@@ -4,9 +4,9 @@ import signal
 import socket
 
 from yolotiny.errors import YolotinyError, log
+from yolotiny.extras import require, require_installed
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.serving.options import ServeOptions
-from yolotiny.support.extras import require, require_installed
 from yolotiny.tasks.verify import verified_engine
 
 _BACKLOG = 2048

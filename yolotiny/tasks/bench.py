@@ -10,18 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.devices import CPU, parse_device
-from yolotiny.backends.plans import Plan, obstacle
-from yolotiny.backends.selection import AUTO
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.variants import FP32, BackendName, Precision, parse_precision
 from yolotiny.errors import DamagedBundleError, YolotinyError, at_least, choose, gist, log
+from yolotiny.files.disk import PathLike
 from yolotiny.measuring.timing import STAGES, images_per_second, sample_images, stage_times
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support import machine
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
+from yolotiny.predicting.plans import Plan, obstacle
+from yolotiny.predicting.selection import AUTO
+from yolotiny.results import Result, Table
+from yolotiny.runtimes import machine
+from yolotiny.runtimes.choices import CPU, parse_device
 
 # The peak that getrusage reports would include the parent's.
 _FIRST_RESULT = """

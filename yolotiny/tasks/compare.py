@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError, log
+from yolotiny.files.disk import PathLike
+from yolotiny.files.labels import distinct_labels
 from yolotiny.measuring.comparison import Change, Changes, listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
@@ -11,10 +14,7 @@ from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import report_file, write_comparison
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.labels import distinct_labels
+from yolotiny.results import Result, Table
 
 
 class ChangedFigure(TypedDict):

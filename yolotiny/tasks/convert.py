@@ -10,8 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.arguments import as_list, checks_arguments
+from yolotiny.arrays import payload
 from yolotiny.bundle.versions import recorded_settings, settings_record
 from yolotiny.errors import CheckFailedError, YolotinyError, log, some
+from yolotiny.files.disk import PathLike, write_file
+from yolotiny.files.outputs import FolderKind, OutputFile, require_place
+from yolotiny.files.text import read_text
+from yolotiny.formats.cfg.parsing import parse_cfg
+from yolotiny.formats.cfg.writing import beyond_cfg, beyond_darknet, write_cfg
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.kinds import locate
 from yolotiny.formats.records import write_record
@@ -22,15 +29,8 @@ from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
-from yolotiny.model.cfg import parse_cfg
-from yolotiny.model.cfg_writing import beyond_cfg, beyond_darknet, write_cfg
-from yolotiny.support.arguments import as_list, checks_arguments
-from yolotiny.support.arrays import payload
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike, write_file
-from yolotiny.support.outputs import FolderKind, OutputFile, require_place
-from yolotiny.support.string_enum import StringEnum
-from yolotiny.support.text import read_text
+from yolotiny.results import Result, Table
+from yolotiny.string_enum import StringEnum
 
 
 class CheckpointFormat(StringEnum):
@@ -200,13 +200,11 @@ def _needs_cfg(found: Survey, report: Conversion) -> bool:
 def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
     """Return where the cfg goes and its text, or no text if an equal one is there already."""
     assert found.binding is not None
-    settings = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
+    spec = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
     path = out.with_suffix(".cfg")
     if not path.exists():
-        return path, write_cfg(
-            settings.network, settings.stated(), [name for name in settings.assumed if name != "labels"]
-        )
-    if parse_cfg(read_text(path), str(path)).network != settings.network:
+        return path, write_cfg(spec.network, spec.stated(), [name for name in spec.assumed if name != "labels"])
+    if parse_cfg(read_text(path), str(path)).network != spec.network:
         raise YolotinyError(f"{path} exists and describes another network, so it is left alone. Choose another --out.")
     return path, None
 

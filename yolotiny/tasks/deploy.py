@@ -13,12 +13,12 @@ from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
 from yolotiny.bundle.writing import finish_bundle
 from yolotiny.errors import YolotinyError, choose
-from yolotiny.support.extras import NO_REPORTING
-from yolotiny.support.files import PathLike, files_in, write_file
-from yolotiny.support.labels import labels_text
-from yolotiny.support.outputs import FolderKind, add_files, require_writable
-from yolotiny.support.own_wheel import write_own_wheel
-from yolotiny.support.templates import render
+from yolotiny.extras import NO_REPORTING
+from yolotiny.files.disk import PathLike, files_in, write_file
+from yolotiny.files.labels import labels_text
+from yolotiny.files.outputs import FolderKind, add_files, require_writable
+from yolotiny.files.own_wheel import write_own_wheel
+from yolotiny.files.templates import render
 from yolotiny.tasks.verify import require_verified
 
 _TRITON_NAME = "yolotiny"
@@ -100,12 +100,12 @@ def _docker(bundle: Bundle, draft: Path, out: str) -> str:
 
 def _triton(bundle: Bundle, draft: Path, out: str) -> str:
     _needs(bundle, END_TO_END_ONNX, "--end-to-end")
-    settings = bundle.manifest.settings
+    spec = bundle.manifest.spec
     home = draft / _TRITON_NAME
     (home / "1").mkdir(parents=True)
     shutil.copyfile(bundle.checked(END_TO_END_ONNX), home / "1/model.onnx")
-    write_file(home / "labels.txt", labels_text(settings.labels))
-    render("config.pbtxt", home / "config.pbtxt", name=_TRITON_NAME, settings=settings)
+    write_file(home / "labels.txt", labels_text(spec.labels))
+    render("config.pbtxt", home / "config.pbtxt", name=_TRITON_NAME, spec=spec)
     return f"NVIDIA_TF32_OVERRIDE=0 tritonserver --model-repository {shlex.quote(out)}"
 
 

@@ -9,13 +9,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
+from yolotiny.arrays import evenly_spaced
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.manifest import Soundness
+from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.model_formats import ONNX, ONNX_END_TO_END, PIR, formats_of
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import OutputFile
 from yolotiny.grids import image_grid
+from yolotiny.images.finding import find_images
+from yolotiny.images.loading import encode_image, image_suffix, load_image
 from yolotiny.importing.normalization import Inference, infer_normalization
 from yolotiny.measuring.accuracy import agreement_score
 from yolotiny.measuring.guesses import (
@@ -27,16 +34,9 @@ from yolotiny.measuring.guesses import (
     other_masks,
     scaled_anchors,
 )
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.image_files import find_images
-from yolotiny.support.images import encode_image, image_suffix, load_image
-from yolotiny.support.outputs import OutputFile
-from yolotiny.support.progress import track
+from yolotiny.results import Result, Table
+from yolotiny.spec.spec import Spec
 
 _MOST_IMAGES = 256
 _MOST_ROUNDS = 5
@@ -68,27 +68,27 @@ class Diagnosis(Result):
         return Table(("setting", "finding", "value"), [*rows, *((name, "untested", None) for name in self.untested)])
 
 
-def _needing_labels(settings: Settings) -> list[str]:
+def _needing_labels(spec: Spec) -> list[str]:
     """Name the settings of a model that only labelled images can test."""
-    anchors = ["anchors", "masks"] if settings.network.anchors else []
-    formula = ["formula"] if "formula" in settings.assumed else []
-    padding = ["padding"] if "padding" in settings.assumed else []
+    anchors = ["anchors", "masks"] if spec.network.anchors else []
+    formula = ["formula"] if "formula" in spec.assumed else []
+    padding = ["padding"] if "padding" in spec.assumed else []
     return [*anchors, *formula, "resize", *padding, "labels"]
 
 
 def _rivals(evaluator: GuessEvaluator, guess: Guess, inferred: Inference) -> list[Guess]:
     """List every single change to a guess."""
-    settings = guess.settings
+    spec = guess.spec
     others = [
-        *other_inputs(settings, inferred.normalize),
-        *other_formulas(settings),
-        *other_masks(settings),
-        *common_anchors(settings),
-        *scaled_anchors(settings),
+        *other_inputs(spec, inferred.normalize),
+        *other_formulas(spec),
+        *other_masks(spec),
+        *common_anchors(spec),
+        *scaled_anchors(spec),
     ]
     moved = evaluator.likely_classes(guess)
     reordered = replace(guess, meaning=tuple(moved[current] for current in guess.meaning))
-    return [rival for rival in (*(replace(guess, settings=other) for other in others), reordered) if rival != guess]
+    return [rival for rival in (*(replace(guess, spec=other) for other in others), reordered) if rival != guess]
 
 
 def _search(evaluator: GuessEvaluator, guess: Guess, inferred: Inference, notes: list[str]) -> tuple[Guess, list[str]]:
@@ -117,7 +117,7 @@ def _search(evaluator: GuessEvaluator, guess: Guess, inferred: Inference, notes:
         change = ", ".join(f"{name}={value}" for name, value in best.changes_from(guess).items())
         notes.append(f"{change} raises the mean of AP and AP50 from {merit:.3f} to {merit + gain:.3f}.")
         guess = best
-    return guess, _needing_labels(guess.settings)
+    return guess, _needing_labels(guess.spec)
 
 
 def _in_doubt(evaluator: GuessEvaluator, guess: Guess, by_gain: Sequence[tuple[float, Guess]]) -> list[str]:
@@ -154,21 +154,21 @@ def _command(bundle: Bundle, suggested: dict[str, str]) -> str:
 
 def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Path]) -> np.ndarray:
     """Draw the same few images under the guess and under each likely other one, a row for each."""
-    settings = guess.settings
-    masks = [other for other in other_masks(settings) if other.network.masks[0] == settings.network.masks[0]][:1]
-    masks += [other for other in other_masks(settings) if other.network.masks == settings.network.masks[::-1]]
-    others = [*other_formulas(settings), *common_anchors(settings), *masks, *other_inputs(settings, inferred.normalize)]
+    spec = guess.spec
+    masks = [other for other in other_masks(spec) if other.network.masks[0] == spec.network.masks[0]][:1]
+    masks += [other for other in other_masks(spec) if other.network.masks == spec.network.masks[::-1]]
+    others = [*other_formulas(spec), *common_anchors(spec), *masks, *other_inputs(spec, inferred.normalize)]
     evaluator = GuessEvaluator(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_IMAGES)])
     images = []
     for sample in evaluator.samples:
         pixels = load_image(sample.path)
         width = max(1, round(_SHEET_SIDE * pixels.shape[1] / pixels.shape[0]))
         images.append(cv2.resize(pixels, (min(width, 3 * _SHEET_SIDE), _SHEET_SIDE), interpolation=cv2.INTER_AREA))
-    start = Guess(engine.settings, guess.meaning)
+    start = Guess(engine.spec, guess.meaning)
     rows = []
     captions = []
-    for rival in (replace(guess, settings=other) for other in (settings, *others)):
-        sure = [one[one.scores > agreement_score(settings)] for one in evaluator.detections(rival)]
+    for rival in (replace(guess, spec=other) for other in (spec, *others)):
+        sure = [one[one.scores > agreement_score(spec)] for one in evaluator.detections(rival)]
         drawn = [one.plot(image) for image, one in zip(images, sure, strict=True)]
         rows.append(image_grid(drawn, columns=len(drawn)))
         captions.append(
@@ -192,24 +192,24 @@ def diagnose(
     With `sheet`, also draw a few of the images there under each likely setting, to choose from by eye.
     """
     opened = open_bundle(bundle).require_sealed()
-    settings = opened.settings
+    spec = opened.spec
     if data is None and images is None:
         raise YolotinyError("diagnose needs images. Give a few with --images, or labelled ones with --data.")
-    samples = () if data is None else read_dataset(data, images, split).matched(settings.labels).samples
+    samples = () if data is None else read_dataset(data, images, split).matched(spec.labels).samples
     paths = [sample.path for sample in samples] or find_images(images or "")
     if sheet is not None:
         suffix = image_suffix(sheet)
         sheet_file = OutputFile(sheet, overwrite, "--sheet").checked(data, images, *paths)
     inferred = infer_normalization(opened.read_model(), paths)
     notes = [note.text for note in inferred.notes]
-    start = Guess(settings, tuple(range(len(settings.labels))))
+    start = Guess(spec, tuple(range(len(spec.labels))))
     engine = cache(partial(Engine, opened, EngineChoices(precision="fp32")))
     if samples:
         best, untested = _search(GuessEvaluator(engine(), evenly_spaced(samples, _MOST_IMAGES)), start, inferred, notes)
     else:
-        best = replace(start, settings=inferred.applied_to(settings))
+        best = replace(start, spec=inferred.applied_to(spec))
         unclear = {"normalize": inferred.normalize, "channels": inferred.channels}
-        untested = [*(name for name, value in unclear.items() if value is None), *_needing_labels(settings)]
+        untested = [*(name for name, value in unclear.items() if value is None), *_needing_labels(spec)]
         notes.append("Decoding, resizing and label order need --data; --sheet shows them for you to compare.")
     if sheet is not None:
         sheet_file.write(encode_image(_sheet(engine(), best, inferred, paths), suffix))

@@ -6,7 +6,10 @@ from typing import TypedDict
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError, fraction, log, some
+from yolotiny.files.disk import PathLike
+from yolotiny.files.labels import distinct_labels
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
 from yolotiny.measuring.data_fit import misfit
 from yolotiny.measuring.detectors import Scoring, open_detector, read_validation_set
@@ -16,14 +19,11 @@ from yolotiny.measuring.outcome_table import OutcomeTable, outcomes_file
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.measuring.suspects import Suspect, find_suspects
-from yolotiny.model.class_names import spell_class_scores
 from yolotiny.predicting.engine import EngineChoices
 from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import report_file, write_evaluation
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.labels import distinct_labels
+from yolotiny.results import Result, Table
+from yolotiny.spec.class_names import spell_class_scores
 
 # Above this, the user most likely meant the confidence threshold.
 _HIGHEST_USUAL_CUTOFF = 0.1

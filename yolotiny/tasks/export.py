@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.variants import FP32, NumberFormat
 from yolotiny.errors import UnavailableError, YolotinyError, log
@@ -13,17 +14,16 @@ from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, 
 from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.exporting.targets.table import TARGETS, target_named
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Runtime, Target
+from yolotiny.extras import installed, require_installed
+from yolotiny.files.disk import PathLike, files_in
+from yolotiny.files.outputs import FolderKind, Written
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet, divide
 from yolotiny.measuring.scoring import Scores
-from yolotiny.model.partial_settings import SizeLike, parse_size
-from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.extras import installed, require_installed
-from yolotiny.support.files import PathLike, files_in
-from yolotiny.support.outputs import FolderKind, Written
+from yolotiny.results import Result, Table
+from yolotiny.spec.partial_settings import SizeLike, parse_size
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 from yolotiny.verifying.checks import Check, Measurement, Status, checks_as_table, count_checks, require_passed
 from yolotiny.verifying.export_checks import ExportChecks
@@ -69,8 +69,8 @@ def _runners(target: Target, names: str | Sequence[str]) -> tuple[Runner, ...]:
 
 def _at_usable_size(target: Target, model: Model) -> Model:
     """PaddleDetection fits an image's short side to the input's short side, so only a square holds every image."""
-    width, height = model.settings.size
-    if Runtime.PADDLE not in target.runtimes or not model.settings.preprocessing.keeps_aspect or width == height:
+    width, height = model.spec.size
+    if Runtime.PADDLE not in target.runtimes or not model.spec.preprocessing.keeps_aspect or width == height:
         return model
     side = max(width, height)
     log.warning(
@@ -160,7 +160,7 @@ def _write_and_check(
 def _advice(request: ExportRequest, bundle: Bundle, is_gated: bool) -> str:
     if not is_gated:
         return "Try another target, and please report this."
-    cures = ["another --size"] if request.model.settings.size != bundle.settings.size else []
+    cures = ["another --size"] if request.model.spec.size != bundle.spec.size else []
     cures += ["a wider --number-format"] if request.number_format is not NumberFormat.FP32 else []
     return f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
 
@@ -219,7 +219,7 @@ def export_model(
     is_calibrated = request.number_format is NumberFormat.INT8
     if is_calibrated or images or data:
         fewest = FEWEST_IMAGES if is_calibrated else 1
-        validation = ImageSet.read(model.settings.labels, data, images, split, f"An export in {precision}", fewest)
+        validation = ImageSet.read(model.spec.labels, data, images, split, f"An export in {precision}", fewest)
         if is_calibrated:
             calibration, validation = map(validation.part, divide(len(validation.samples)))
             request = replace(request, calibration=calibration.paths)

@@ -6,10 +6,10 @@ import numpy as np
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.errors import YolotinyError
 from yolotiny.grids import channel_grid, image_grid
-from yolotiny.model.heads.cells import confidence_map
-from yolotiny.model.network import Network
-from yolotiny.model.numpy_ops import forward
-from yolotiny.support.images import ImageLike, load_image
+from yolotiny.images.loading import ImageLike, load_image
+from yolotiny.network.network import Network
+from yolotiny.network.numpy_ops import forward
+from yolotiny.spec.heads.cells import confidence_map
 
 
 def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
@@ -26,9 +26,9 @@ def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
 
 def feature_image(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
     """Draw the input, each head's confidence on top of it, and up to `limit` channels of one layer."""
-    settings = bundle.require_sealed().manifest.settings
-    network = settings.network
-    steps = settings.preprocessing
+    spec = bundle.require_sealed().manifest.spec
+    network = spec.network
+    steps = spec.preprocessing
     index, title = _find_layer(network, layer)
     x = steps.to_input(steps.fit(load_image(image))[0][None])
     features, *heads = forward(
@@ -39,7 +39,7 @@ def feature_image(bundle: Bundle, image: ImageLike, layer: str | None, limit: in
     captions = ["input"]
     for name, head, output in zip(network.head_names, network.heads, heads, strict=True):
         confidence = confidence_map(output[0], head.layer)
-        levels = cv2.resize((confidence * 255).astype(np.uint8), settings.size, interpolation=cv2.INTER_NEAREST)
+        levels = cv2.resize((confidence * 255).astype(np.uint8), spec.size, interpolation=cv2.INTER_NEAREST)
         tiles.append(cv2.addWeighted(seen, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.6, 0))
         captions.append(f"{name} confidence, stride {head.stride}")
     count, height, width = features.shape[1:]

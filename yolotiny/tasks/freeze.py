@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, has_manifest, open_bundle
 from yolotiny.bundle.manifest import Manifest, Soundness, SourceCheckpoint, manifest_from_plain, manifest_to_plain
 from yolotiny.bundle.names import INT8_MODEL, REFERENCE
@@ -24,20 +25,19 @@ from yolotiny.exporting.model_formats import (
     PIR,
     ModelFormat,
 )
+from yolotiny.extras import require_installed
+from yolotiny.files.disk import PathLike
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import locate
+from yolotiny.images.finding import find_images
 from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choosing import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.normalization import Inference, infer_normalization
-from yolotiny.model.class_names import ClassScoresLike
-from yolotiny.model.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
-from yolotiny.model.settings import Model, Origin
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.extras import require_installed
-from yolotiny.support.files import PathLike
-from yolotiny.support.image_files import find_images
+from yolotiny.results import Result, Table
+from yolotiny.spec.class_names import ClassScoresLike
+from yolotiny.spec.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
+from yolotiny.spec.spec import Model, Origin
 from yolotiny.verifying.audit.auditing import audit_check, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
 from yolotiny.verifying.checks import Check, checks_as_table, count_checks, require_passed, run_check
@@ -76,19 +76,19 @@ def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format:
 
 def _with_inferred_input(model: Model, found: Inference) -> Model:
     """Let the images settle the normalisation and the channel order, unless the user gave them."""
-    settings = model.settings
+    spec = model.spec
     for note in found.notes:
         (log.info if note.clear else log.warning)("%s", note.text)
     for name, value in (("normalize", found.normalize), ("channels", found.channels)):
         if value is None:
             continue
-        inferred = settings.with_preprocessing(**{name: value})
-        origin = settings.origins[name]
-        if origin is Origin.ASSUMED or (origin is not Origin.GIVEN and inferred != settings):
-            read_from = {setting: file for setting, file in settings.read_from.items() if setting != name}
-            settings = replace(inferred, origins={**settings.origins, name: Origin.INFERRED}, read_from=read_from)
+        inferred = spec.with_preprocessing(**{name: value})
+        origin = spec.origins[name]
+        if origin is Origin.ASSUMED or (origin is not Origin.GIVEN and inferred != spec):
+            read_from = {setting: file for setting, file in spec.read_from.items() if setting != name}
+            spec = replace(inferred, origins={**spec.origins, name: Origin.INFERRED}, read_from=read_from)
 
-    return replace(model, settings=settings)
+    return replace(model, spec=spec)
 
 
 def _pruned_bundle(checkpoint: Checkpoint) -> Manifest | None:
@@ -106,8 +106,8 @@ def _optimized_alike(manifest: Manifest, *places: PathLike) -> Bundle | None:
             continue
         if bundle is None or not bundle.manifest.variants:
             continue
-        old = bundle.settings
-        new = manifest.settings
+        old = bundle.spec
+        new = manifest.spec
         is_alike = (old.network.layers, old.preprocessing) == (new.network.layers, new.preprocessing)
         is_whole = INT8_MODEL not in bundle.manifest.files or not bundle.fault(INT8_MODEL)
         if is_alike and is_whole and bundle.manifest.tensors == manifest.tensors:

@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
+from yolotiny.arrays import Shape, payload
 from yolotiny.bundle.names import MANIFEST, RUN_RECORD
 from yolotiny.bundle.versions import recorded_settings
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import require_place
 from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Tensor
 from yolotiny.formats.kinds import Kind, kind_of, locate
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
-from yolotiny.model.heads.anchors import Anchors
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.arrays import Shape, payload
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.outputs import require_place
+from yolotiny.results import Result, Table
+from yolotiny.spec.heads.anchors import Anchors
 
 if TYPE_CHECKING:
-    from yolotiny.formats.onnx_graphs import OnnxSummary
+    from yolotiny.formats.onnx.graphs import OnnxSummary
 
 
 @dataclass(frozen=True)

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from yolotiny.backends.selection import reference_error
+from yolotiny.arguments import checks_arguments
+from yolotiny.arrays import evenly_spaced
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import INT8_MODEL
 from yolotiny.bundle.variants import FP32, NumberFormat, Precision, Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.errors import YolotinyError, log, some
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import locked
+from yolotiny.images.loading import load_with_size
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second, is_faster_on_one_core
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support import machine
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import load_with_size
-from yolotiny.support.outputs import locked
+from yolotiny.predicting.selection import reference_error
+from yolotiny.results import Result, Table
+from yolotiny.runtimes import machine
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, Loss
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class _PrecisionRuns:
     @cached_property
     def _can_reduce(self) -> bool:
         """Say whether most of the images are JPEGs that can be reduced. Others would show nothing about its cost."""
-        needed = self.bundle.settings.preprocessing.scaled_size
+        needed = self.bundle.spec.preprocessing.scaled_size
         images = (load_with_size(sample.path, needed) for sample in evenly_spaced(self.samples, _MOST_TIMED))
         is_reduced = (one.pixels.shape[1] < one.width for one in images)
         return not self.plan.device.is_gpu and bool(np.mean(list(is_reduced)) > 0.5)
@@ -107,7 +107,7 @@ class _PrecisionRuns:
     def measure(self, number_format: NumberFormat) -> list[Precision]:
         """Measure a number format, alone and with each shortcut that can apply. Return what was measured."""
         tried = [Precision(number_format)]
-        if self.bundle.settings.preprocessing.keeps_aspect:
+        if self.bundle.spec.preprocessing.keeps_aspect:
             tried.append(Precision(number_format, trim=True))
         for precision in tried:
             self._measure_one(precision)
@@ -121,7 +121,7 @@ class _PrecisionRuns:
         """Make this the bundle's int8 model, and return its loss alone and with each shortcut that fp32 bears."""
         from yolotiny.exporting.onnx_writer import save_onnx
 
-        save_onnx(quantized, self.bundle.locate(INT8_MODEL), self.bundle.settings)
+        save_onnx(quantized, self.bundle.locate(INT8_MODEL), self.bundle.spec)
         self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
         # What was measured on an earlier file says nothing of this one.
         self.engines = {
@@ -135,8 +135,8 @@ class _PrecisionRuns:
 
         Once an attempt has passed in some way, no later one is worth much time in float.
         """
-        from yolotiny.exporting.int8.attempts import int8_attempts
-        from yolotiny.exporting.int8.sensitivity import float_share
+        from yolotiny.optimizing.quantization.attempts import int8_attempts
+        from yolotiny.optimizing.quantization.sensitivity import float_share
 
         model = self.bundle.read_model()
         tried: list[tuple[int, onnx.ModelProto]] = []
@@ -263,7 +263,7 @@ def optimize(
     with locked(bundle):
         # Another command may have replaced the bundle while this one waited.
         original = open_bundle(bundle).require_sealed()
-        given = ImageSet.read(original.settings.labels, data, images, split, "optimize")
+        given = ImageSet.read(original.spec.labels, data, images, split, "optimize")
         return _optimize(original, given, limits, EngineChoices(backend, device, str(FP32)))
 
 

@@ -2,7 +2,9 @@
 
 import itertools
 
+from yolotiny.concurrency.overlap import batches
 from yolotiny.errors import log
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.box_engine import BoxEngine, Task
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import EngineChoices
@@ -13,8 +15,6 @@ from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import Row, error_row
 from yolotiny.predicting.sources import InputSource
 from yolotiny.predicting.video.rows import VideoRows
-from yolotiny.support.images import LoadedImage
-from yolotiny.support.overlap import batches
 
 # A task takes a kilobyte, and a job may have millions of images.
 _TASKS_AT_ONCE = 5000

@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.manifest import Manifest, Slimmed
 from yolotiny.bundle.writing import BUNDLE_FOLDER
 from yolotiny.errors import CheckFailedError, YolotinyError, log, some
 from yolotiny.exporting.model_formats import formats_of
+from yolotiny.extras import require_installed
+from yolotiny.files.disk import PathLike
+from yolotiny.files.outputs import locked
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.model.settings import Model
-from yolotiny.slimming.refitting import with_true_statistics
-from yolotiny.slimming.running import best_times
-from yolotiny.slimming.search import Search, fitted_pixels
-from yolotiny.slimming.validation import PrunedModel, Validator
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.extras import require_installed
-from yolotiny.support.files import PathLike
-from yolotiny.support.outputs import locked
+from yolotiny.optimizing.pruning.refitting import with_true_statistics
+from yolotiny.optimizing.pruning.running import best_times
+from yolotiny.optimizing.pruning.search import Search, fitted_pixels
+from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
+from yolotiny.results import Result, Table
+from yolotiny.spec.spec import Model
 from yolotiny.tasks.freeze import write_bundle
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.checks import Check
@@ -92,11 +92,11 @@ def _image_sets(
 ) -> _ImageSets:
     if data is None and (split or val_split):
         raise YolotinyError("--split and --val-split choose within --data. Give --data, or leave them out.")
-    given = ImageSet.read(model.settings.labels, data, images, split, "Pruning")
+    given = ImageSet.read(model.spec.labels, data, images, split, "Pruning")
     if val_split is None:
         rest, report = _held_out(given, _REPORT_SHARE, _MOST_FOR_REPORT)
     else:
-        report = ImageSet.read(model.settings.labels, data, images, val_split, "Pruning")
+        report = ImageSet.read(model.spec.labels, data, images, val_split, "Pruning")
         taken = {path.resolve() for path in report.paths}
         rest = given.part([place for place, path in enumerate(given.paths) if path.resolve() not in taken])
         if len(rest.samples) < _FEWEST_BESIDE_REPORT:
@@ -158,7 +158,7 @@ def slim(
     BUNDLE_FOLDER.require_place(out, opened.path, data, images, Path.cwd(), overwrite=overwrite)
     model = opened.read_model()
     # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
-    model = replace(model, settings=replace(model.settings, network=replace(model.network, aliases={})))
+    model = replace(model, spec=replace(model.spec, network=replace(model.network, aliases={})))
     sets = _image_sets(model, data, images, split, val_split)
     with locked(out):
         return _slim(opened, model, sets, limits, minutes, out, overwrite)
@@ -216,7 +216,7 @@ def _slim(
         ap50_after=after,
         uncertainty=best.measured.reach,
         measured_by=measured_by,
-        size=slimmed.settings.size,
+        size=slimmed.spec.size,
         speedup=speedup,
         checks=frozen.checks,
     )

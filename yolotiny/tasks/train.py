@@ -8,10 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.arguments import as_list, checks_arguments
 from yolotiny.bundle.names import RUN_RECORD
 from yolotiny.errors import YolotinyError, at_least, log
+from yolotiny.files.disk import PathLike
+from yolotiny.files.labels import spell_labels
+from yolotiny.files.outputs import OutputFile, locked, not_ours, require_writable
 from yolotiny.grids import image_grid
-from yolotiny.model.partial_settings import (
+from yolotiny.images.loading import encode_image, image_suffix
+from yolotiny.results import Result, Table
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.spec.partial_settings import (
     AnchorsLike,
     MasksLike,
     NumbersLike,
@@ -22,13 +29,6 @@ from yolotiny.model.partial_settings import (
     spell_anchors,
     spell_masks,
 )
-from yolotiny.support.arguments import as_list, checks_arguments
-from yolotiny.support.display import Result, Table
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import encode_image, image_suffix
-from yolotiny.support.labels import spell_labels
-from yolotiny.support.machine import usable_cores
-from yolotiny.support.outputs import OutputFile, locked, not_ours, require_writable
 from yolotiny.training.classification import ClassificationTask
 from yolotiny.training.detection import DetectionTask
 from yolotiny.training.loading import Sharding

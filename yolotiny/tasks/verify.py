@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from yolotiny.backends.devices import CPU, Device, parse_device
+from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
 from yolotiny.bundle.variants import BackendName, NumberFormat
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError
 from yolotiny.exporting.targets.export_folder import is_export
+from yolotiny.files.disk import PathLike
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
 from yolotiny.measuring.detectors import ModelDetector, holds_detections, open_detector, read_validation_set
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.arguments import checks_arguments
-from yolotiny.support.files import PathLike
+from yolotiny.runtimes.choices import CPU, Device, parse_device
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.bundle_checks import BundleChecks
 from yolotiny.verifying.checks import Check, CheckRunner, Status, Test, require_passed, require_that, run_check
@@ -69,10 +69,10 @@ def _run_asked(tests: Mapping[str, Test]) -> list[Check]:
 
 def _candidate_images(bundle: Bundle, dataset: Dataset | None, images: PathLike | None) -> ImageSet | None:
     if dataset:
-        return ImageSet(dataset.source, dataset.matched(bundle.settings.labels).samples, labelled=True)
+        return ImageSet(dataset.source, dataset.matched(bundle.spec.labels).samples, labelled=True)
     if images is None:
         return None
-    return ImageSet.read(bundle.settings.labels, None, images, None, "--candidate", fewest=1).at_most(_MOST_UNLABELLED)
+    return ImageSet.read(bundle.spec.labels, None, images, None, "--candidate", fewest=1).at_most(_MOST_UNLABELLED)
 
 
 @checks_arguments

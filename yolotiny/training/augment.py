@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.spec.preprocessing import Preprocessing
 
 SLIVER_PIXELS = 5
 Size = tuple[int, int]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, some
-from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.model.partial_settings import parse_size
-from yolotiny.model.walk import walk
+from yolotiny.extras import require
+from yolotiny.images.finding import list_images
+from yolotiny.images.loading import load_image
+from yolotiny.network.paddle_ops import PaddleOperations
+from yolotiny.network.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
-from yolotiny.support.extras import require
-from yolotiny.support.image_files import list_images
-from yolotiny.support.images import load_image
-from yolotiny.support.machine import usable_cores
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.spec.partial_settings import parse_size
 from yolotiny.training import augment
 from yolotiny.training.dali_loader import DaliLoader
 from yolotiny.training.loading import Example, Sharding
@@ -58,12 +58,12 @@ class ClassificationTask(TrainingTask):
         self.training, self.validation = self.divide(
             self._labelled(training), self._labelled(validation) if validation else None
         )
-        settings, loaded = load_start(options, None)
+        spec, loaded = load_start(options, None)
         # A classifier depends on no other setting.
-        trained = origins_after_training(settings, from_scratch=not loaded)
+        trained = origins_after_training(spec, from_scratch=not loaded)
         inputs = {name: trained[name] for name in ("normalize", "channels")}
-        self.settings = replace(settings, origins={**settings.origins, **inputs})
-        network = settings.network
+        self.spec = replace(spec, origins={**spec.origins, **inputs})
+        network = spec.network
         rng = np.random.default_rng(options.seed)
         self.size = parse_size(options.size or _DEFAULT_SIZE)
         network.check_size(*self.size)
@@ -80,7 +80,7 @@ class ClassificationTask(TrainingTask):
     def _dali(self, paddle: Any, threads: int) -> DaliLoader:
         place = paddle.get_device()
         gpu = int(place.partition(":")[2]) if place.startswith("gpu") else None
-        return DaliLoader(self.settings.preprocessing, self.size, gpu, threads)
+        return DaliLoader(self.spec.preprocessing, self.size, gpu, threads)
 
     def batches(self, sharding: Sharding, epoch: int, session: Session, workers: int) -> Iterator[list[Any] | None]:
         options = self.options
@@ -106,7 +106,7 @@ class ClassificationTask(TrainingTask):
             return
         for path, label in self.validation:
             pixels = augment.centre_crop(load_image(path), self.size)
-            yield [self.settings.preprocessing.to_input(pixels[None]), np.array([[label]])]
+            yield [self.spec.preprocessing.to_input(pixels[None]), np.array([[label]])]
 
     def example(self, index: int, epoch: int) -> Example:
         (path, label) = self.training[index]
@@ -116,10 +116,10 @@ class ClassificationTask(TrainingTask):
             pixels = pixels[:, ::-1] if rng.uniform() < self.options.flip else pixels
         else:
             pixels = augment.centre_crop(load_image(path), self.size)
-        return self.settings.preprocessing.to_input(np.ascontiguousarray(pixels[None]))[0], np.array([label], np.int64)
+        return self.spec.preprocessing.to_input(np.ascontiguousarray(pixels[None]))[0], np.array([label], np.int64)
 
     def _logits(self, ops: PaddleOperations, images: Any) -> Any:
-        network = self.settings.network
+        network = self.spec.network
         (features,) = walk(network, ops, images, [network.backbone_end])
         return ops.functional.linear(features.mean((2, 3)), ops.tensors[_KERNEL], ops.tensors[_BIAS])
 
@@ -135,5 +135,5 @@ class ClassificationTask(TrainingTask):
     def preview(self, example: Example) -> np.ndarray:
         image, label = example
         return draw_boxes(
-            self.settings.preprocessing.to_pixels(image), np.array([[0, 0, *self.size]]), label, [self.names[label[0]]]
+            self.spec.preprocessing.to_pixels(image), np.array([[0, 0, *self.size]]), label, [self.names[label[0]]]
         )

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.model.preprocessing import Channels, Preprocessing
-from yolotiny.support.extras import require
-from yolotiny.support.images import load_image, read_image_header
+from yolotiny.extras import require
+from yolotiny.images.loading import load_image, read_image_header
+from yolotiny.spec.preprocessing import Channels, Preprocessing
 from yolotiny.training.augment import centre_window
 
 # An image, and the number of its class.

@@ -8,15 +8,15 @@ import numpy as np
 from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.reading import has_split, read_dataset
 from yolotiny.errors import log
+from yolotiny.files.labels import read_labels
+from yolotiny.images.loading import load_image
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.scoring import score
-from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.model.settings import Settings
-from yolotiny.model.walk import walk
+from yolotiny.network.paddle_ops import PaddleOperations
+from yolotiny.network.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.predicting.pipeline import detect_with
-from yolotiny.support.images import load_image
-from yolotiny.support.labels import read_labels
+from yolotiny.spec.spec import Spec
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
@@ -50,13 +50,13 @@ def scene_of(sample: Sample) -> augment.BoxedImage:
     return augment.BoxedImage(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
 
 
-def yolo_loss(ops: PaddleOperations, settings: Settings, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
+def yolo_loss(ops: PaddleOperations, spec: Spec, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
     """Return the loss of raw heads against padded true boxes in input pixels, summed over the batch."""
     low = corners[..., :2]
     high = corners[..., 2:]
-    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(settings.size)
-    heads = settings.network.trainable_heads()
-    strides = [head.stride for head in settings.network.heads]
+    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(spec.size)
+    heads = spec.network.trainable_heads()
+    strides = [head.stride for head in spec.network.heads]
     return sum(
         head.loss(ops, output, stride, heads, (boxes, class_ids)).sum()
         for head, stride, output in zip(heads, strides, outputs, strict=True)
@@ -71,14 +71,14 @@ class DetectionTask(TrainingTask):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         training, validation = _read(options)
-        settings, self.arrays, complete = start_detector(options, training.names, training.class_count)
+        spec, self.arrays, complete = start_detector(options, training.names, training.class_count)
         # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
-        self.settings = replace(settings, network=replace(settings.network, aliases={}))
-        self.blocks = settings.network.live_blocks
+        self.spec = replace(spec, network=replace(spec.network, aliases={}))
+        self.blocks = spec.network.live_blocks
         self.default_lr = _FINE_TUNING_LR if complete else TrainingTask.default_lr
         self.training, self.validation = self.divide(
-            training.matched(settings.labels).samples,
-            validation.matched(settings.labels).samples if validation else None,
+            training.matched(spec.labels).samples,
+            validation.matched(spec.labels).samples if validation else None,
         )
         # A mosaic holds four images, and a box that finds no room would be taught as background.
         most_in_an_image = max((len(sample.boxes) for sample in self.training), default=1)
@@ -87,7 +87,7 @@ class DetectionTask(TrainingTask):
 
     def example(self, index: int, epoch: int) -> Example:
         options = self.options
-        steps = self.settings.preprocessing
+        steps = self.spec.preprocessing
         rng = self.generator(index, epoch)
         scene = scene_of(self.training[index])
         if not options.augment:
@@ -112,20 +112,20 @@ class DetectionTask(TrainingTask):
             log.warning(
                 "Some images have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
-        return yolo_loss(ops, self.settings, walk(self.settings.network, ops, images), corners, class_ids)
+        return yolo_loss(ops, self.spec, walk(self.spec.network, ops, images), corners, class_ids)
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
-        settings = for_scoring(self.settings)
+        spec = for_scoring(self.spec)
 
         def run(image: np.ndarray) -> list[np.ndarray]:
-            return [head.numpy() for head in walk(settings.network, ops, ops.paddle.to_tensor(image))]
+            return [head.numpy() for head in walk(spec.network, ops, ops.paddle.to_tensor(image))]
 
-        found = [detect_with(run, sample.path, settings) for sample in self.validation]
-        scores = score(self.validation, found, settings.labels)
+        found = [detect_with(run, sample.path, spec) for sample in self.validation]
+        scores = score(self.validation, found, spec.labels)
         return {"ap": scores.ap, "ap50": scores.ap50}
 
     def preview(self, example: Example) -> np.ndarray:
         image, boxes, class_ids, _ = example
         real = boxes[:, 2] > boxes[:, 0]
-        captions = [self.settings.labels[class_id] for class_id in class_ids[real]]
-        return draw_boxes(self.settings.preprocessing.to_pixels(image), boxes[real], class_ids[real], captions)
+        captions = [self.spec.labels[class_id] for class_id in class_ids[real]]
+        return draw_boxes(self.spec.preprocessing.to_pixels(image), boxes[real], class_ids[real], captions)

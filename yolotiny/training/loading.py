@@ -11,9 +11,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from yolotiny.concurrency.signals import uninterrupted
 from yolotiny.errors import YolotinyError
-from yolotiny.support.extras import require
-from yolotiny.support.signals import uninterrupted
+from yolotiny.extras import require
 from yolotiny.training.options import LastBatch
 
 Example = tuple[np.ndarray, ...]

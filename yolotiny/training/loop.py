@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.concurrency.progress import track
 from yolotiny.errors import YolotinyError, log
-from yolotiny.model.blocks import Part
-from yolotiny.support.progress import track
+from yolotiny.network.blocks import Part
 from yolotiny.training.loading import Sharding
 from yolotiny.training.run_folder import OPTIMIZER, Progress, RunFolder
 from yolotiny.training.schedule import Schedule
@@ -19,7 +19,7 @@ from yolotiny.training.training_ops import TrainingOperations
 def _frozen_count(task: TrainingTask) -> int:
     """Count the blocks that `--freeze` keeps fixed."""
     choice = (task.options.freeze or "0").strip().lower()
-    network = task.settings.network
+    network = task.spec.network
     if choice == "backbone":
         choice = str(sum(block.index <= network.backbone_end for block in task.blocks))
     if not choice.isdecimal() or int(choice) >= len(task.blocks):

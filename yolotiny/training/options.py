@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from yolotiny.errors import YolotinyError, at_least, fraction
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 
 class TaskKind(StringEnum):

@@ -16,13 +16,13 @@ from yolotiny.bundle.names import RUN_RECORD
 from yolotiny.bundle.records import from_plain
 from yolotiny.bundle.versions import FORMAT_VERSION, check_format_version, settings_record
 from yolotiny.errors import YolotinyError, choose, gist
+from yolotiny.extras import installed, require
+from yolotiny.files.disk import read_bytes, replacing, write_file
+from yolotiny.files.private_paths import anchored_path, is_hidden, stored_path
+from yolotiny.files.text import SMALL_TEXT_BYTES
 from yolotiny.formats.kinds import DEMO
 from yolotiny.formats.tensor_files import safetensors_bytes
 from yolotiny.importing.scanning import scan
-from yolotiny.support.extras import installed, require
-from yolotiny.support.files import read_bytes, replacing, write_file
-from yolotiny.support.private_paths import anchored_path, is_hidden, stored_path
-from yolotiny.support.text import SMALL_TEXT_BYTES
 from yolotiny.training.options import Mode, Options, flag_name
 from yolotiny.training.task import TrainingTask
 
@@ -173,14 +173,14 @@ class RunFolder:
         if improved:
             progress.best_value = value
             progress.best_file = self._file_name(row)
-        settings = settings_record(self.task.settings)
+        spec = settings_record(self.task.spec)
         whole = safetensors_bytes(
-            weights | {OPTIMIZER + key: state[key] for key in state}, {**settings, "progress": asdict(progress)}
+            weights | {OPTIMIZER + key: state[key] for key in state}, {**spec, "progress": asdict(progress)}
         )
         if improved or (every and due):
             write_file(
                 self.path / self._file_name(row),
-                safetensors_bytes(weights, settings) if self.options.weights_only else whole,
+                safetensors_bytes(weights, spec) if self.options.weights_only else whole,
             )
         # In this order, a kill at any point leaves a record whose files all exist.
         write_file(self.path / LAST, whole)

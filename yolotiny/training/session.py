@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from yolotiny.backends.devices import WEBGPU, parse_device
 from yolotiny.errors import YolotinyError
-from yolotiny.support import machine
-from yolotiny.support.extras import require
-from yolotiny.support.paddle_runtime import require_gpu
+from yolotiny.extras import require
+from yolotiny.runtimes import machine
+from yolotiny.runtimes.choices import WEBGPU, parse_device
+from yolotiny.runtimes.paddle_inference import require_gpu
 
 
 def _tune_cpu() -> None:

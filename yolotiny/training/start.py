@@ -6,21 +6,21 @@ import numpy as np
 
 from yolotiny.datasets.class_matching import name_key
 from yolotiny.errors import log, some
+from yolotiny.formats.cfg.presets import TINY_PRESETS
 from yolotiny.formats.checkpoint import Checkpoint, Format
 from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.choosing import Choices, choose_settings
 from yolotiny.importing.scanning import scan
-from yolotiny.model.blocks import Part
-from yolotiny.model.presets import TINY_PRESETS
-from yolotiny.model.settings import Origin, Settings
+from yolotiny.network.blocks import Part
+from yolotiny.spec.spec import Origin, Spec
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
 
 _HEAD_SPREAD = 0.01
 
 
-def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, np.ndarray]]:
+def load_start(options: Options, size: str | None) -> tuple[Spec, dict[str, np.ndarray]]:
     """Return the settings, and whichever tensors the given weights hold."""
     choices = Choices(
         options.arch, None, size, options.anchors, options.masks, options.normalize, options.channels, options.resize
@@ -36,19 +36,19 @@ def load_start(options: Options, size: str | None) -> tuple[Settings, dict[str, 
     return choose_settings(binding, checkpoint, choices, labels_matter=False), binding.live
 
 
-def origins_after_training(settings: Settings, *, from_scratch: bool) -> dict[str, Origin]:
+def origins_after_training(spec: Spec, *, from_scratch: bool) -> dict[str, Origin]:
     """Return where the settings of a trained model come from.
 
     New weights are right for whatever they were trained with. Fine-tuning does not confirm what was only assumed.
     """
-    assumed = () if from_scratch else settings.assumed
-    return {name: Origin.ASSUMED if name in assumed else Origin.GIVEN for name in settings.origins}
+    assumed = () if from_scratch else spec.assumed
+    return {name: Origin.ASSUMED if name in assumed else Origin.GIVEN for name in spec.origins}
 
 
-def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
+def _kept_labels(spec: Spec, names: tuple[str, ...] | None, count: int) -> tuple[str, ...] | None:
     """Return the labels under which the heads stay valid, or None if the classes change."""
-    labels = settings.labels
-    unnamed = settings.origins["labels"] is Origin.ASSUMED
+    labels = spec.labels
+    unnamed = spec.origins["labels"] is Origin.ASSUMED
     if count != len(labels):
         return None
     if names is None or unnamed:
@@ -62,22 +62,22 @@ def _kept_labels(settings: Settings, names: tuple[str, ...] | None, count: int) 
 
 def start_detector(
     options: Options, names: tuple[str, ...] | None, count: int
-) -> tuple[Settings, dict[str, np.ndarray], bool]:
+) -> tuple[Spec, dict[str, np.ndarray], bool]:
     """Return the settings, every starting tensor, and whether all of them came from the given weights."""
-    settings, loaded = load_start(options, options.size)
-    settings.network.trainable_heads()
-    heads = [name for block in settings.network.head_blocks for name in block.shapes]
-    labels = _kept_labels(settings, names, count) if heads[0] in loaded else None
-    class_scores = settings.class_scores if labels else ()
+    spec, loaded = load_start(options, options.size)
+    spec.network.trainable_heads()
+    heads = [name for block in spec.network.head_blocks for name in block.shapes]
+    labels = _kept_labels(spec, names, count) if heads[0] in loaded else None
+    class_scores = spec.class_scores if labels else ()
     if labels is None:
         labels = names or tuple(map(str, range(count)))
         if heads[0] in loaded:
             log.warning(
                 "The classes change, from %s to %s, so the heads are reset%s.",
-                *(some(settings.labels), some(labels), ", and their thresholds too" if settings.class_scores else ""),
+                *(some(spec.labels), some(labels), ", and their thresholds too" if spec.class_scores else ""),
             )
         loaded = {name: array for name, array in loaded.items() if name not in heads}
-    network = settings.network.resized({}, len(labels))
+    network = spec.network.resized({}, len(labels))
     rng = np.random.default_rng(options.seed)
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
@@ -88,12 +88,10 @@ def start_detector(
                 arrays[shift] = bias
     if loaded and (new := [block.name for block in network.live_blocks if block.kernel not in loaded]):
         log.info("These layers start fresh: %s.", some(new, 12))
-    origins = origins_after_training(settings, from_scratch=not loaded)
+    origins = origins_after_training(spec, from_scratch=not loaded)
     if names:
         origins["labels"] = Origin.GIVEN
     if not class_scores:
         origins.pop("class_score", None)
-    settings = replace(
-        settings, network=network, labels=labels, origins=origins, read_from={}, class_scores=class_scores
-    )
-    return settings, arrays | loaded, len(loaded) == len(arrays)
+    spec = replace(spec, network=network, labels=labels, origins=origins, read_from={}, class_scores=class_scores)
+    return spec, arrays | loaded, len(loaded) == len(arrays)

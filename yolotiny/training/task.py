@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from yolotiny.errors import YolotinyError
-from yolotiny.model.blocks import Block, Part
-from yolotiny.model.paddle_ops import PaddleOperations
-from yolotiny.model.settings import Settings
+from yolotiny.network.blocks import Block, Part
+from yolotiny.network.paddle_ops import PaddleOperations
+from yolotiny.spec.spec import Spec
 from yolotiny.training.loading import Example, Sharding, load_batches
 from yolotiny.training.options import Options
 from yolotiny.training.session import Session
@@ -25,7 +25,7 @@ class TrainingTask(ABC):
     """The data, the starting weights, the loss and the validation of one kind of training."""
 
     metrics: tuple[str, ...]
-    settings: Settings
+    spec: Spec
     # The starting value of every tensor.
     arrays: dict[str, np.ndarray]
     blocks: Sequence[Block]

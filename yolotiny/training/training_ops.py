@@ -6,10 +6,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from yolotiny.model.blocks import Block
-from yolotiny.model.layers import Conv
-from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
-from yolotiny.support.extras import require
+from yolotiny.extras import require
+from yolotiny.network.blocks import Block
+from yolotiny.network.layers import Conv
+from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 
 
 def _side_by_side(x: np.ndarray, before: int, after: int) -> np.ndarray:

@@ -6,19 +6,19 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from yolotiny.backends.backend import Backend, BackendOptions, Heads
-from yolotiny.backends.devices import CPU, Device
-from yolotiny.backends.paddle_backend import PlainPaddleBackend
-from yolotiny.backends.plans import Plan, model_files, obstacle, open_backends, package_of
-from yolotiny.backends.selection import variant_fault
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.names import MANIFEST, REFERENCE
 from yolotiny.bundle.reference import Case, Reference, reference_of
 from yolotiny.bundle.variants import BackendName, NumberFormat, Precision, Variant
 from yolotiny.errors import UnavailableError
 from yolotiny.exporting.model_formats import MODEL_FORMATS, ModelFormat, formats_of
-from yolotiny.support.extras import installed, require_installed
-from yolotiny.support.machine import features, usable_cores
+from yolotiny.extras import installed, require_installed
+from yolotiny.predicting.plans import Plan, model_files, obstacle, open_backends, package_of
+from yolotiny.predicting.selection import variant_fault
+from yolotiny.runtimes.choices import CPU, Device
+from yolotiny.runtimes.machine import features, usable_cores
+from yolotiny.runtimes.paddle_session import PlainPaddleBackend
+from yolotiny.runtimes.session import Backend, BackendOptions, Heads
 from yolotiny.verifying.checks import Check, CheckRunner, Measurement, Status, require_that
 from yolotiny.verifying.end_to_end_checks import check_end_to_end
 from yolotiny.verifying.model_file_checks import check_outputs, check_stored_parameters, check_values, first_divergence
@@ -30,7 +30,7 @@ class BundleChecks(CheckRunner):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         self.bundle = bundle
-        self.settings = bundle.settings
+        self.spec = bundle.spec
 
     @cached_property
     def reference(self) -> Reference:
@@ -52,12 +52,12 @@ class BundleChecks(CheckRunner):
 
     def _first_divergence(self, model_format: ModelFormat) -> str | None:
         path = self.bundle.locate(model_format.file)
-        return first_divergence(path, model_format, self.settings.network, self.reference)
+        return first_divergence(path, model_format, self.spec.network, self.reference)
 
     def check_parameters(self, model_format: ModelFormat, *, values: bool) -> None:
         """Read a model file back and compare it with the manifest. For a wrong one, find the first wrong layer."""
         name = model_format.file
-        network = self.settings.network
+        network = self.spec.network
         read_back = cache(partial(model_format.read_back, self.bundle.locate(name)))
         parameters = self.run(
             f"parameters {name}",
@@ -85,7 +85,7 @@ class BundleChecks(CheckRunner):
         if backend is BackendName.PADDLE:
             # Trying oneDNN would take longer than the check itself.
             path = self.bundle.locate(model_format.file)
-            opened: Backend = PlainPaddleBackend(BackendOptions(lambda: path, self.settings, usable_cores()))
+            opened: Backend = PlainPaddleBackend(BackendOptions(lambda: path, self.spec, usable_cores()))
         else:
             (opened,) = open_backends(self.bundle, Plan(backend), usable_cores())
         cases = self.reference.main, self.reference.second
@@ -98,7 +98,7 @@ class BundleChecks(CheckRunner):
         self.run(f"outputs {backend}", partial(self._quick_outputs, model_format, backend), needs=model_format.files)
 
     def _from_pixels(self, backend: Backend, streaming: bool, image: np.ndarray) -> Heads:
-        canvas = self.settings.preprocessing.to_pixels(image[0])
+        canvas = self.spec.preprocessing.to_pixels(image[0])
         with backend.borrow_heads(canvas[None], streaming=streaming) as heads:
             return [head.copy() for head in heads]
 
@@ -139,7 +139,7 @@ class BundleChecks(CheckRunner):
         def test() -> str:
             require_installed(package_of(model_format.backends[0]), "Running it")
             path = self.bundle.locate(model_format.file)
-            return check_end_to_end(path, model_format.backends[0], self.settings, self.reference)
+            return check_end_to_end(path, model_format.backends[0], self.spec, self.reference)
 
         self.run(f"boxes {model_format.file}", test, needs=(*model_format.files, REFERENCE))
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, gist
-from yolotiny.support.display import Table
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.results import Table
+from yolotiny.string_enum import StringEnum
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from yolotiny.backends.devices import CPU, Device
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.variants import BackendName
 from yolotiny.datasets.dataset import Dataset
@@ -18,6 +17,7 @@ from yolotiny.measuring.comparison import LIST_ALL, listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order, silent_classes
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
 from yolotiny.measuring.scoring import Scores
+from yolotiny.runtimes.choices import CPU, Device
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, describe_change
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.audit.blind_classes import blind_classes
@@ -55,7 +55,7 @@ def _blind_classes(measured: Measured) -> list[int]:
 
 def _changed_settings(new: Detector, old: Detector) -> list[str]:
     models = [one.model for one in (new, old) if isinstance(one, ModelDetector) and isinstance(one.model, Bundle)]
-    return differing_settings(models[0].settings, models[1].settings) if len(models) == 2 else []
+    return differing_settings(models[0].spec, models[1].spec) if len(models) == 2 else []
 
 
 def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
@@ -63,7 +63,7 @@ def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
     other = baseline.model if isinstance(baseline, ModelDetector) else None
     if not isinstance(other, Bundle):
         raise CheckFailedError(f"{baseline.path} is not a bundle, so only its accuracy can be compared. Add --data.")
-    changes = differing_settings(bundle.settings, other.settings)
+    changes = differing_settings(bundle.spec, other.spec)
     if changes or bundle.manifest.tensors != other.manifest.tensors:
         differences = f" Settings that differ: {'; '.join(changes)}." if changes else ""
         raise CheckFailedError(

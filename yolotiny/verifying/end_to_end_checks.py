@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.names import CLASS_SCORES_CONSTANT, INPUT_NAME
+from yolotiny.bundle.names import CLASS_SCORES_CONSTANT
 from yolotiny.bundle.reference import Case, Reference
 from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError
 from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP
-from yolotiny.model.heads.cells import ScoredBoxes
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.decoding import decode_heads
+from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 _BOXES_WANTED = 20
 
 
-def revealing_score(case: Case, settings: Settings) -> float:
+def revealing_score(case: Case, spec: Spec) -> float:
     """Find a threshold that lets some boxes through. The seeded input shows nothing, and empty lists would agree."""
-    decoder = settings.network.decoder
+    decoder = spec.network.decoder
     images = zip(*case.heads, strict=True)
     all_cells = (decoder.cells(outputs, -math.inf) for outputs in images)
-    scores = [decoder.boxes(cells, -math.inf, multilabel=settings.multilabel)[1] for cells in all_cells]
+    scores = [decoder.boxes(cells, -math.inf, multilabel=spec.multilabel)[1] for cells in all_cells]
     best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
     # The widest gap among the lower half keeps rounding from moving a box across the threshold.
     half = len(best) // 2
@@ -33,16 +33,16 @@ def revealing_score(case: Case, settings: Settings) -> float:
     return float(best[cut] + best[cut + 1]) / 2
 
 
-def revealing(case: Case, settings: Settings) -> Settings:
+def revealing(case: Case, spec: Spec) -> Spec:
     """Return settings under which a case shows some boxes, and no rounding can change which."""
-    return settings.with_thresholds(max(revealing_score(case, settings), 1e-5), None, None)
+    return spec.with_thresholds(max(revealing_score(case, spec), 1e-5), None, None)
 
 
-def _run_onnx(path: Path, lowered: Settings | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+def _run_onnx(path: Path, lowered: Spec | None, pixels: np.ndarray) -> list[ScoredBoxes]:
     import onnx
 
-    from yolotiny.backends.onnxruntime_backend import open_session
     from yolotiny.exporting.end_to_end import SCORE_CONSTANT
+    from yolotiny.runtimes.onnxruntime_session import open_session
 
     model = onnx.load(path)
     changed = {SCORE_CONSTANT: lowered.floors[:1], CLASS_SCORES_CONSTANT: lowered.floors} if lowered else {}
@@ -53,7 +53,7 @@ def _run_onnx(path: Path, lowered: Settings | None, pixels: np.ndarray) -> list[
     return [(boxes[:count], scores[:count], ids[:count]) for boxes, scores, ids, count in zip(*outputs, strict=True)]
 
 
-def _lower_thresholds(program: Any, lowered: Settings) -> None:
+def _lower_thresholds(program: Any, lowered: Spec) -> None:
     for op in program.blocks[0].ops:
         holds_class_scores = any(CLASS_SCORES_CONSTANT in slot.arguments for slot in op.outputs)
         for attribute in op.attrs:
@@ -66,8 +66,8 @@ def _lower_thresholds(program: Any, lowered: Settings) -> None:
                     scalar.r = lowered.score
 
 
-def _run_paddle(path: Path, lowered: Settings | None, pixels: np.ndarray) -> list[ScoredBoxes]:
-    from yolotiny.support.paddle_runtime import open_predictor, parse_program, run_predictor
+def _run_paddle(path: Path, lowered: Spec | None, pixels: np.ndarray) -> list[ScoredBoxes]:
+    from yolotiny.runtimes.paddle_inference import open_predictor, parse_program, run_predictor
 
     program = parse_program(path.read_bytes())
     if lowered:
@@ -90,15 +90,15 @@ def unmatched_boxes(
     return int((~close.any(0)).sum() + (~close.any(1)).sum())
 
 
-def check_end_to_end(path: Path, backend: BackendName, settings: Settings, reference: Reference) -> str:
+def check_end_to_end(path: Path, backend: BackendName, spec: Spec, reference: Reference) -> str:
     """Check that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
     run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
     compared = 0
-    revealed = [(case, revealing(case, settings)) for case in (reference.main, reference.second)]
+    revealed = [(case, revealing(case, spec)) for case in (reference.main, reference.second)]
     for case, lowered in [(reference.second, None), *revealed]:
-        pixels = np.stack([settings.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
+        pixels = np.stack([spec.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
         for row, found in enumerate(run(path, lowered, pixels)):
-            expected = decode_heads([head[row] for head in case.heads], lowered or settings, case.size)
+            expected = decode_heads([head[row] for head in case.heads], lowered or spec, case.size)
             if wrong := unmatched_boxes(found, expected, [*case.size] * 2):
                 raise CheckFailedError(
                     f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."

@@ -12,20 +12,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from yolotiny.backends.model_files import RUNTIMES, Named
-from yolotiny.bundle.reference import seeded_case, seeded_images
+from yolotiny.bundle.reference import seeded_case
 from yolotiny.bundle.variants import NumberFormat
+from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
-from yolotiny.model.heads.cells import ScoredBoxes
-from yolotiny.model.preprocessing import Placement
-from yolotiny.model.settings import Settings
+from yolotiny.extras import require_installed
+from yolotiny.images.drawn import seeded_images
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
 from yolotiny.predicting.file_engine import boxes_of_rows, final_boxes
-from yolotiny.support.children import ChildFailedError, in_child
-from yolotiny.support.extras import require_installed
+from yolotiny.runtimes.edge import RUNTIMES, Named
+from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.spec.preprocessing import Placement
+from yolotiny.spec.spec import Spec
 from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
 from yolotiny.verifying.candidates.conclusion import Identity
 from yolotiny.verifying.candidates.side_by_side import Question
@@ -50,12 +51,12 @@ def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *argume
         raise CheckFailedError(f"{path} is not this model: {error}") from error
 
 
-def _final_boxes(outputs: Named, kind: Outputs, settings: Settings) -> ScoredBoxes:
+def _final_boxes(outputs: Named, kind: Outputs, spec: Spec) -> ScoredBoxes:
     """Read the last image's boxes from outputs that go beyond the raw heads."""
     if kind is Outputs.BOXES:
         return final_boxes(outputs)
-    found = boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], settings, settings.lowest_score)
-    return suppress_overlaps(found, settings, Placement(0, 0, *settings.size))
+    found = boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], spec, spec.lowest_score)
+    return suppress_overlaps(found, spec, Placement(0, 0, *spec.size))
 
 
 def check_decoding(
@@ -63,13 +64,13 @@ def check_decoding(
 ) -> tuple[int, np.ndarray, Named]:
     """Hold a file that decodes to the reference's boxes. Returns their count, the input, and the file's outputs."""
     model = request.model
-    case = seeded_case(model, model.settings.size)
-    tensor = input_steps(target, request).to_input(seeded_images(1, *model.settings.size)).repeat(request.batch, 0)
+    case = seeded_case(model, model.spec.size)
+    tensor = input_steps(target, request).to_input(seeded_images(1, *model.spec.size)).repeat(request.batch, 0)
     outputs = in_runtime(runtime, path, run_file, tensor)
-    settings = model.settings if request.outputs is Outputs.BOXES else revealing(case, model.settings)
-    expected = decode_heads([head[0] for head in case.heads], settings, case.size)
-    found = _final_boxes(outputs, request.outputs, settings)
-    wrong = unmatched_boxes(found, expected, [*settings.size] * 2, _SCORE_STEP)
+    spec = model.spec if request.outputs is Outputs.BOXES else revealing(case, model.spec)
+    expected = decode_heads([head[0] for head in case.heads], spec, case.size)
+    found = _final_boxes(outputs, request.outputs, spec)
+    wrong = unmatched_boxes(found, expected, [*spec.size] * 2, _SCORE_STEP)
     require_that(not wrong, f"{path}: {wrong} boxes differ from the reference's {len(expected[1])}.")
     return len(expected[1]), tensor, outputs
 
@@ -120,8 +121,8 @@ class ExportChecks(CheckRunner):
             self.compared = replace(self.compared, sample=tensor, outputs=outputs)
         if request.outputs is Outputs.BOXES:
             # The threshold is in the graph, and lets nothing of the seeded image through.
-            settings = revealing(seeded_case(model, model.settings.size), model.settings)
-            lowered = replace(request, model=replace(model, settings=settings))
+            spec = revealing(seeded_case(model, model.spec.size), model.spec)
+            lowered = replace(request, model=replace(model, spec=spec))
             with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
                 count += check_decoding(runtime, self._twin(lowered, scratch), self.target, lowered)[0]
         return f"all {count} boxes on a generated test image equal the bundle's"

@@ -10,27 +10,27 @@ from yolotiny.bundle.manifest import TensorEntry
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import CheckFailedError, some
 from yolotiny.exporting.model_formats import ONNX, formats_of
+from yolotiny.files.disk import PathLike
+from yolotiny.files.labels import spell_labels
 from yolotiny.importing.architectures import Architecture
 from yolotiny.importing.binding import bind
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.traces import Trace
 from yolotiny.measuring.timing import sample_images, stage_times
-from yolotiny.model.partial_settings import spell_anchors
-from yolotiny.model.settings import Origin, Settings
 from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.support.files import PathLike
-from yolotiny.support.labels import spell_labels
+from yolotiny.spec.partial_settings import spell_anchors
+from yolotiny.spec.spec import Origin, Spec
 from yolotiny.verifying.checks import Measurement, require_that
 
 _LATENCY_RUNS = 30
 
 
-def differing_settings(ours: Settings, theirs: Settings) -> list[str]:
+def differing_settings(ours: Spec, theirs: Spec) -> list[str]:
     """Name each setting that differs, with both values."""
 
-    def spelled(settings: Settings) -> dict[str, str]:
-        labels = spell_labels(settings.labels)
-        return {"labels": labels, **settings.spelled(every=True), "max_boxes": str(settings.max_boxes)}
+    def spelled(spec: Spec) -> dict[str, str]:
+        labels = spell_labels(spec.labels)
+        return {"labels": labels, **spec.spelled(every=True), "max_boxes": str(spec.max_boxes)}
 
     new = spelled(ours)
     old = spelled(theirs)
@@ -41,14 +41,14 @@ def differing_settings(ours: Settings, theirs: Settings) -> list[str]:
     return found
 
 
-def _other_decoding(settings: Settings, trace: Trace) -> list[str]:
+def _other_decoding(spec: Spec, trace: Trace) -> list[str]:
     """Name what a graph decodes by and a bundle does not, unless the user chose that."""
-    pairs = [(ours.layer, theirs.layer) for ours, theirs in zip(settings.network.heads, trace.heads, strict=True)]
+    pairs = [(ours.layer, theirs.layer) for ours, theirs in zip(spec.network.heads, trace.heads, strict=True)]
     differs = {
         "formula": any(ours.formula != theirs.formula for ours, theirs in pairs),
         "anchors": any(spell_anchors(ours.priors) != spell_anchors(theirs.priors) for ours, theirs in pairs),
     }
-    given = {name for name, origin in settings.origins.items() if origin is Origin.GIVEN}
+    given = {name for name, origin in spec.origins.items() if origin is Origin.GIVEN}
     if "masks" in given:
         given.add("anchors")
     return [name for name, is_other in differs.items() if is_other and trace.decodes and name not in given]
@@ -69,14 +69,14 @@ class Gates:
 
     def source(self, weights: PathLike) -> str:
         manifest = self.bundle.manifest
-        binding = bind(Architecture.of_record(manifest.settings, Origin.GIVEN), scan(weights))
+        binding = bind(Architecture.of_record(manifest.spec, Origin.GIVEN), scan(weights))
         arrays = binding.live
         wrong = [entry.name for entry in manifest.tensors if TensorEntry.of(entry.name, arrays[entry.name]) != entry]
         require_that(
             not wrong,
             f"{self.bundle.path} was not frozen from {weights}: {len(wrong)} parameters differ: {some(wrong, 3)}.",
         )
-        if binding.trace and (other := _other_decoding(manifest.settings, binding.trace)):
+        if binding.trace and (other := _other_decoding(manifest.spec, binding.trace)):
             raise CheckFailedError(
                 f"{self.bundle.path} has the weights of {weights}, but not its {' or its '.join(other)}, "
                 "so their boxes differ. Freeze it again."

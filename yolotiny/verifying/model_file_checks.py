@@ -5,19 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
 from yolotiny.bundle.manifest import Manifest, TensorEntry
 from yolotiny.bundle.reference import Case, Reference, difference, sample, sampled_forward
 from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError, YolotinyError, some
 from yolotiny.exporting.model_formats import ModelFormat
+from yolotiny.extras import installed
 from yolotiny.formats.checkpoint import Checkpoint, Format
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.paddle.reading import own_heads
 from yolotiny.importing.values import value_problems
-from yolotiny.model.blocks import Part
-from yolotiny.model.network import Network
-from yolotiny.support.extras import installed
+from yolotiny.network.blocks import Part
+from yolotiny.network.network import Network
+from yolotiny.runtimes.session import Heads
 from yolotiny.verifying.checks import Measurement
 
 
@@ -32,7 +32,7 @@ def graph_names(stored: Checkpoint, network: Network, model_format: ModelFormat)
 def check_stored_parameters(stored: Checkpoint, manifest: Manifest, model_format: ModelFormat) -> str:
     """Check that each parameter has the source's name, shape, sizes and bits, and lies where it belongs."""
     expected = manifest.tensors
-    network = manifest.settings.network
+    network = manifest.spec.network
     tensors = stored.named()
     # All that an ONNX file's own hash can say is that something changed; the parameters may say what.
     if stored.format is not Format.ONNX or not tensors:
@@ -76,7 +76,7 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
     """Run a copy of the model that also puts out each convolution's result."""
     import onnx
 
-    from yolotiny.backends.onnxruntime_backend import open_session
+    from yolotiny.runtimes.onnxruntime_session import open_session
 
     model = onnx.load_from_string(path.read_bytes())
     onnx.checker.check_model(model)

@@ -7,9 +7,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from yolotiny.errors import some
-from yolotiny.support.display import Result, Table
-from yolotiny.support.private_paths import without_private_folders
-from yolotiny.support.text import printable
+from yolotiny.files.private_paths import without_private_folders
+from yolotiny.files.text import printable
+from yolotiny.results import Result, Table
 from yolotiny.verifying.checks import Check, Status, checks_as_table, count_checks
 
 # How both kinds of file start.

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from yolotiny.support.extras import require
+from yolotiny.extras import require
 
 OPSETS = (9, 10, 11, 12, 13, 14, 17, 18, 19, 21, 23)
 _LAST = 2**62

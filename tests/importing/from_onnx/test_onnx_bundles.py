@@ -10,7 +10,7 @@ import yolotiny
 from tests.helpers import BACKENDS, IMAGES, LABELS, REAL, needs_real_data, python
 from tests.importing.from_onnx.families import BLOCKS, ULTRALYTICS, build, ultralytics
 from tests.importing.from_onnx.spellings import Builder, Spelling, run, save
-from yolotiny.support.extras import installed
+from yolotiny.extras import installed
 
 LICENSE = ULTRALYTICS["license"]
 

@@ -22,10 +22,10 @@ from tests.importing.from_onnx.families import (
 from tests.importing.from_onnx.spellings import Builder, Grid, Spelling, run, save
 from tests.importing.test_endings import assert_same_boxes, imported_and_checked
 from yolotiny import YolotinyError
-from yolotiny.bundle.reference import seeded_images
-from yolotiny.model.layers import Upsample
-from yolotiny.model.preprocessing import NORMALIZATIONS
-from yolotiny.model.settings import Origin
+from yolotiny.images.drawn import seeded_images
+from yolotiny.network.layers import Upsample
+from yolotiny.spec.preprocessing import NORMALIZATIONS
+from yolotiny.spec.spec import Origin
 
 ATTENTIVE = {"blocks": [Builder.attention]}
 V5_ANCHORS = {"anchors": "4,6,8,5,9,12,14,20,24,15,30,34", "masks": "3,4,5;0,1,2"}
@@ -58,7 +58,7 @@ def read(tmp_path, model, spelling=PLAIN, **choices):
 
 
 def assert_same_function(model, family, seed=0, **options):
-    image = model.settings.preprocessing.to_input(seeded_images(1, *model.settings.size))
+    image = model.spec.preprocessing.to_input(seeded_images(1, *model.spec.size))
     boxes, scores = run(build(family, seed=seed, **{**options, "ending": "truth"}), image)
     assert scores.std() > 0.02
     assert_same_boxes(model, image, boxes[0], scores[0])
@@ -74,8 +74,8 @@ def test_each_family_and_ending_gives_the_same_boxes(tmp_path, form, seed):
     source = build(family, spelling, ending=ending, **options)
     model, detail = read(tmp_path, source, spelling, size="96x64", **anchors)
     assert_same_function(model, family, **options)
-    assert model.settings.family == name
-    assert ("formula" in model.settings.assumed) != is_decoded
+    assert model.spec.family == name
+    assert ("formula" in model.spec.assumed) != is_decoded
     assert ("every box and score equals yolotiny's" in detail) == is_decoded
 
 
@@ -107,10 +107,10 @@ def test_an_attention_scale_that_float16_rounded_is_kept_as_it_is(tmp_path, half
     ],
 )
 def test_a_familys_habits_come_with_it_as_assumed(tmp_path, family, options, habits):
-    settings = read(tmp_path, build(family, **options))[0].settings
+    spec = read(tmp_path, build(family, **options))[0].spec
     names = ("normalize", "channels", "resize", "nms", "padding", "multilabel")
-    assert [settings.spelled(every=True)[name] for name in names] == habits.split()
-    assert {"labels", *names[:4]} <= set(settings.assumed)
+    assert [spec.spelled(every=True)[name] for name in names] == habits.split()
+    assert {"labels", *names[:4]} <= set(spec.assumed)
 
 
 @pytest.mark.parametrize(
@@ -125,19 +125,19 @@ def test_a_selection_states_its_settings_and_gives_the_predictors_detections(tmp
     source = build(ultralytics, bins=1, **options)
     yolotiny.freeze(save(source, tmp_path / "m.onnx"), tmp_path / "bundle", onnx_only=True)
     predictor = yolotiny.Predictor(tmp_path / "bundle", backend="onnxruntime")
-    settings = read(tmp_path, source)[0].settings
-    assert {name: (getattr(settings, name), settings.origins[name]) for name in stated} == {
+    spec = read(tmp_path, source)[0].spec
+    assert {name: (getattr(spec, name), spec.origins[name]) for name in stated} == {
         name: (value, Origin.READ) for name, value in stated.items()
     }
     pixels = seeded_images(1, 96, 64)
-    (output,) = run(source, settings.preprocessing.to_input(pixels))
+    (output,) = run(source, spec.preprocessing.to_input(pixels))
     theirs = np.sort(output[0, :, 4] if options["ending"] == "top-k" else output[:, 6])[::-1][:15]
     assert len(theirs) == 15
     assert predictor(pixels[0], score=0.2).scores[:15] == pytest.approx(theirs, abs=1e-4)
 
 
 def test_one_class_for_each_box_is_seen_even_where_every_box_is_larger_than_the_image(tmp_path):
-    assert not read(tmp_path, build(ultralytics, ending="nms", best_only=True))[0].settings.multilabel
+    assert not read(tmp_path, build(ultralytics, ending="nms", best_only=True))[0].spec.multilabel
 
 
 def test_an_nms_across_classes_is_named(tmp_path, caplog):
@@ -188,7 +188,7 @@ def test_a_graph_that_normalises_its_own_input_is_fed_pixels(tmp_path):
 
     b = Normalising(PLAIN)
     model, _ = read(tmp_path, b.model(ultralytics(b)))
-    assert model.settings.preprocessing.normalize == NORMALIZATIONS["none"]
+    assert model.spec.preprocessing.normalize == NORMALIZATIONS["none"]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_graph_that_normalises_its_own_input_is_fed_pixels(tmp_path):
     ],
 )
 def test_labels_are_read_from_the_metadata(tmp_path, caplog, names, labels):
-    assert read(tmp_path, build(ultralytics, metadata={"names": names}))[0].settings.labels == labels
+    assert read(tmp_path, build(ultralytics, metadata={"names": names}))[0].spec.labels == labels
     assert ("`names` in its metadata cannot be read" in caplog.text) == (labels[0] == "0")
 
 
@@ -210,13 +210,13 @@ def test_labels_of_another_count_are_refused_until_given(tmp_path):
     source = build(ultralytics, metadata={"names": "['a', 'b']"})
     with pytest.raises(YolotinyError, match=r"my model\.onnx has 2 labels, but .* 3 classes"):
         read(tmp_path, source)
-    assert read(tmp_path, source, labels=LABELS)[0].settings.labels == LABELS
+    assert read(tmp_path, source, labels=LABELS)[0].spec.labels == LABELS
 
 
 def test_a_missing_licence_is_pointed_out(tmp_path, caplog):
     read(tmp_path, build(ultralytics, metadata=ULTRALYTICS))
     assert "licence" not in caplog.text
-    assert read(tmp_path, build(yolov5))[0].settings.license is None
+    assert read(tmp_path, build(yolov5))[0].spec.license is None
     assert "states no licence. YOLOv5 is published under AGPL-3.0" in caplog.text
 
 

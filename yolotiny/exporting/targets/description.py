@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from yolotiny.arrays import Shape, npz_bytes, tidy
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry, seal
-from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
-from yolotiny.model.activations import tidy
-from yolotiny.model.preprocessing import Channels, Preprocessing
-from yolotiny.support.arrays import Shape, npz_bytes
-from yolotiny.support.files import as_bytes, files_in
-from yolotiny.support.labels import labels_text
-from yolotiny.support.templates import render
+from yolotiny.files.disk import as_bytes, files_in
+from yolotiny.files.labels import labels_text
+from yolotiny.files.templates import render
+from yolotiny.spec.preprocessing import Channels, Preprocessing
+from yolotiny.spec.spec import INPUT_NAME
 
 EXPORT_RECORD = "export.json"
 RUN_SCRIPT = "run.py"
@@ -54,18 +53,18 @@ class Port:
 
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     """Return the preprocessing that a target's file expects. PaddleDetection's takes RGB whatever the model does."""
-    steps = request.model.settings.preprocessing
+    steps = request.model.spec.preprocessing
     is_rgb = target.runtimes[0] is Runtime.PADDLE and request.outputs is Outputs.BOXES
     return replace(steps, channels=Channels.RGB) if is_rgb else steps
 
 
 def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, Any]:
-    settings = request.model.settings
+    spec = request.model.spec
     steps = input_steps(target, request)
     mean, divisor = steps.mean_and_divisor
     heads = [
         {"name": name, "stride": head.stride, **head.layer.runner_facts()}
-        for name, head in zip(settings.network.head_names, settings.network.heads, strict=True)
+        for name, head in zip(spec.network.head_names, spec.network.heads, strict=True)
     ]
     return {
         "format": EXPORT_FORMAT,
@@ -91,17 +90,17 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         },
         "output_kind": request.outputs,
         "outputs": heads,
-        "labels": settings.labels,
+        "labels": spec.labels,
         "thresholds": {
-            "score": settings.score,
-            "nms": settings.nms,
-            "max_boxes": settings.max_boxes,
-            **({"class_scores": settings.class_scores} if settings.class_scores else {}),
+            "score": spec.score,
+            "nms": spec.nms,
+            "max_boxes": spec.max_boxes,
+            **({"class_scores": spec.class_scores} if spec.class_scores else {}),
         },
-        "clip_before_nms": settings.clip_before_nms,
-        "multilabel": settings.multilabel,
-        "family": settings.family,
-        "license": settings.license,
+        "clip_before_nms": spec.clip_before_nms,
+        "multilabel": spec.multilabel,
+        "family": spec.family,
+        "license": spec.license,
     }
 
 
@@ -117,7 +116,7 @@ def describe_export(
     """Write everything but the model and its self-test. No user's text goes into a runner or the README."""
     content = _content(target, request, port)
     content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256}
-    (folder / LABELS).write_bytes(as_bytes(labels_text(request.model.settings.labels)))
+    (folder / LABELS).write_bytes(as_bytes(labels_text(request.model.spec.labels)))
     np.save(folder / SAMPLE, sample)
     (folder / EXPECTED).write_bytes(npz_bytes(expected))
     head = request.model.network.first_head

@@ -24,16 +24,16 @@ from yolotiny.exporting.targets.description import (
 )
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import Outputs, Target
+from yolotiny.files.disk import PathLike, as_bytes, read_bytes, sha256
+from yolotiny.files.labels import labels_text
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.model.heads import HEAD_KINDS
-from yolotiny.model.heads.anchors import AnchorHead
-from yolotiny.model.kinds import Layer
-from yolotiny.model.layers import IMAGE, Conv
-from yolotiny.model.network import Network
-from yolotiny.model.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
-from yolotiny.model.settings import Settings
-from yolotiny.support.files import PathLike, as_bytes, read_bytes, sha256
-from yolotiny.support.labels import labels_text
+from yolotiny.network.kinds import Layer
+from yolotiny.network.layers import IMAGE, Conv
+from yolotiny.network.network import Network
+from yolotiny.spec.heads import HEAD_KINDS
+from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.spec.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ExportFolder:
     number_format: NumberFormat
     batch: int
     # Their network has the export's heads, and stands in for all that comes before them.
-    settings: Settings
+    spec: Spec
     files: Mapping[str, FileEntry]
     bundle_sha256: str
     weights_sha256: str | None
@@ -105,11 +105,11 @@ def _preprocessing(given: Mapping[str, Any]) -> Preprocessing:
     )
 
 
-def _settings(record: Mapping[str, Any]) -> Settings:
+def _spec(record: Mapping[str, Any]) -> Spec:
     labels = from_plain(record["labels"], tuple[str, ...])
     steps = _preprocessing(record["input"])
     thresholds = record["thresholds"]
-    return Settings(
+    return Spec(
         _network(record["outputs"], len(labels), steps.planes),
         labels,
         steps,
@@ -169,7 +169,7 @@ def open_export(path: PathLike) -> ExportFolder:
                 outputs=Outputs(record["output_kind"]),
                 number_format=NumberFormat(record["precision"]),
                 batch=int(record["input"]["batch"]),
-                settings=_settings(record),
+                spec=_spec(record),
                 files={_inside(name): FileEntry(**entry) for name, entry in record["files"].items()},
                 bundle_sha256=str(record["bundle_sha256"]),
                 weights_sha256=record.get("weights_sha256"),

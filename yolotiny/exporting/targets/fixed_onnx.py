@@ -5,26 +5,27 @@ from pathlib import Path
 
 import onnx
 
-from yolotiny.bundle.names import INPUT_NAME
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding, add_suppression
-from yolotiny.exporting.int8.quantization import quantize, quantizes_a_convolution_by_channel
-from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, declare, save_onnx
+from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, save_onnx
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
-from yolotiny.model.layers import grid_of
-from yolotiny.model.walk import walk
-from yolotiny.support.extras import require
-from yolotiny.support.openvino_runtime import core
+from yolotiny.extras import require
+from yolotiny.formats.onnx.nodes import declare
+from yolotiny.network.walk import walk
+from yolotiny.optimizing.quantization.quantization import quantize, quantizes_a_convolution_by_channel
+from yolotiny.runtimes.openvino.core import core
+from yolotiny.spec.layer import grid_of
+from yolotiny.spec.spec import INPUT_NAME
 
 
 def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
     model = request.model
-    width, height = model.settings.size
+    width, height = model.spec.size
     graph = OnnxLayers(model.weights, opset=request.opset, size=(width, height))
     decoded = add_decoding(graph, walk(model.network, graph, INPUT_NAME), model.network, (width, height))
     if request.outputs is Outputs.BOXES:
-        outputs = add_suppression(graph, decoded, model.settings, graph.constant([width, height] * 2), request.batch)
+        outputs = add_suppression(graph, decoded, model.spec, graph.constant([width, height] * 2), request.batch)
     else:
         cells = sum(
             head.layer.rows_per_cell * model.network.cells(head.index, width, height) for head in model.network.heads
@@ -51,7 +52,7 @@ def _with_heads(request: ExportRequest) -> onnx.ModelProto:
     if request.number_format is NumberFormat.INT8:
         built = _quantized(request)
     else:
-        built = build_onnx(request.model, opset=request.opset, size=request.model.settings.size)
+        built = build_onnx(request.model, opset=request.opset, size=request.model.spec.size)
     batch, _, height, width = request.input_shape
     del built.graph.input[:], built.graph.output[:]
     built.graph.input.append(declare(INPUT_NAME, request.input_shape))
@@ -80,7 +81,7 @@ def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     model = _fixed(request)
     if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
-    save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.settings)
+    save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.spec)
 
 
 def write_openvino(request: ExportRequest, path: Path) -> None:

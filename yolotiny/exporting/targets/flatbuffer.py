@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.support.arrays import Shape
-from yolotiny.support.extras import require
+from yolotiny.arrays import Shape
+from yolotiny.extras import require
 
 SIGNATURE = "serving_default"
 _SCHEMA_VERSION = 3

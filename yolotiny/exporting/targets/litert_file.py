@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from typing_extensions import assert_never
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.arrays import Shape
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value, with_weights_inside
 from yolotiny.exporting.targets.target import ExportRequest
-from yolotiny.model.activations import (
+from yolotiny.extras import require
+from yolotiny.images.loading import load_image
+from yolotiny.network.activations import (
     Activation,
     HardSigmoid,
     HardSwish,
@@ -29,15 +31,14 @@ from yolotiny.model.activations import (
     Sigmoid,
     Swish,
 )
-from yolotiny.model.blocks import Block
-from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, Window, grid_of
-from yolotiny.model.numpy_ops import NumpyOperations
-from yolotiny.model.operations import Operations, Sides, fixed_sides
-from yolotiny.model.walk import walk
-from yolotiny.support.arrays import Shape
-from yolotiny.support.extras import require
-from yolotiny.support.images import load_image
-from yolotiny.support.machine import usable_cores
+from yolotiny.network.blocks import Block
+from yolotiny.network.layers import AveragePool, Bilinear, MaxPool, Window
+from yolotiny.network.numpy_ops import NumpyOperations
+from yolotiny.network.operations import Operations, Sides, fixed_sides
+from yolotiny.network.walk import walk
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.spec.layer import grid_of
+from yolotiny.spec.spec import INPUT_NAME
 
 _SAME = 0
 _VALID = 1
@@ -269,7 +270,7 @@ def _quantized(model: bytes, request: ExportRequest) -> bytes:
     # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
     for name in (*request.in_float, *request.model.network.head_names) if request.in_float else ():
         quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
-    steps = request.model.settings.preprocessing
+    steps = request.model.spec.preprocessing
     images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in request.calibration)
     inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from typing_extensions import assert_never
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.arrays import Shape
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.target import ExportRequest
-from yolotiny.model.activations import (
+from yolotiny.network.activations import (
     Activation,
     HardSigmoid,
     HardSwish,
@@ -25,12 +25,12 @@ from yolotiny.model.activations import (
     Sigmoid,
     Swish,
 )
-from yolotiny.model.blocks import Block, Weights
-from yolotiny.model.composites.composite import Composite
-from yolotiny.model.layers import AveragePool, Bilinear, MaxPool, grid_of
-from yolotiny.model.operations import Operations, Sides, fixed_sides
-from yolotiny.model.walk import walk
-from yolotiny.support.arrays import Shape
+from yolotiny.network.blocks import Block, Weights
+from yolotiny.network.layers import AveragePool, Bilinear, MaxPool
+from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
+from yolotiny.network.walk import walk
+from yolotiny.spec.layer import grid_of
+from yolotiny.spec.spec import INPUT_NAME
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
@@ -51,10 +51,10 @@ class _Layer:
     name: str
     inputs: list["_Layer"]
     width: int
-    settings: _Settings
+    spec: _Settings
 
 
-def _spelled(settings: _Settings) -> list[str]:
+def _spelled(spec: _Settings) -> list[str]:
     def number(value: float) -> str:
         # ncnn tells a float from an integer by its spelling, and reads at most 15 characters.
         return f"{value:.8e}" if isinstance(value, float) else str(value)
@@ -63,7 +63,7 @@ def _spelled(settings: _Settings) -> list[str]:
         f"{_LIST_BASE - key}={','.join(map(number, [len(value), *value]))}"
         if isinstance(value, list)
         else f"{key}={number(value)}"
-        for key, value in settings.items()
+        for key, value in spec.items()
     ]
 
 
@@ -79,10 +79,8 @@ class _NcnnGraph(Operations[_Layer]):
         # The convolution whose own activation comes next, and can be made a part of it.
         self._unfinished: _Layer | None = None
 
-    def layer(self, kind: str, inputs: list[_Layer], settings: _Settings, width: int | None = None) -> _Layer:
-        self.layers.append(
-            _Layer(kind, f"{kind.lower()}_{len(self.layers)}", inputs, width or inputs[0].width, settings)
-        )
+    def layer(self, kind: str, inputs: list[_Layer], spec: _Settings, width: int | None = None) -> _Layer:
+        self.layers.append(_Layer(kind, f"{kind.lower()}_{len(self.layers)}", inputs, width or inputs[0].width, spec))
         return self.layers[-1]
 
     def conv(self, x: _Layer, block: Block) -> _Layer:
@@ -96,7 +94,7 @@ class _NcnnGraph(Operations[_Layer]):
             bias.tobytes(),
         ]
         before, after = conv.pads
-        settings: _Settings = {
+        spec: _Settings = {
             0: conv.filters,
             1: conv.size,
             3: conv.stride,
@@ -105,18 +103,18 @@ class _NcnnGraph(Operations[_Layer]):
             15: after,
             16: after,
         }
-        settings |= {5: 1, 6: kernel.size}
+        spec |= {5: 1, 6: kernel.size}
         if conv.groups > 1:
-            settings[7] = conv.groups
+            spec[7] = conv.groups
         self._unfinished = self.layer(
-            "ConvolutionDepthWise" if conv.groups > 1 else "Convolution", [x], settings, conv.filters
+            "ConvolutionDepthWise" if conv.groups > 1 else "Convolution", [x], spec, conv.filters
         )
         return self._unfinished
 
     def _rectified(self, x: _Layer, slope: float, follows_conv: bool) -> _Layer:
         if not follows_conv:
             return self.layer("ReLU", [x], {0: slope})
-        x.settings |= {9: 2, 10: [slope]} if slope else {9: 1}
+        x.spec |= {9: 2, 10: [slope]} if slope else {9: 1}
         return x
 
     def activate(self, x: _Layer, activation: Activation) -> _Layer:
@@ -218,7 +216,7 @@ class _NcnnGraph(Operations[_Layer]):
             for source in layer.inputs:
                 inputs.append(f"{source.name}_{taken[source.name]}" if readers[source.name] > 1 else source.name)
                 taken[source.name] += 1
-            lines.append([layer.kind, layer.name, len(inputs), 1, *inputs, layer.name, *_spelled(layer.settings)])
+            lines.append([layer.kind, layer.name, len(inputs), 1, *inputs, layer.name, *_spelled(layer.spec)])
             if (count := readers[layer.name]) > 1:
                 copies = [f"{layer.name}_{number}" for number in range(count)]
                 lines.append(["Split", f"split_{layer.name}", 1, count, layer.name, *copies])
@@ -230,9 +228,7 @@ class _NcnnGraph(Operations[_Layer]):
 def write_ncnn(request: ExportRequest, folder: Path) -> None:
     """Write `model.param` and `model.bin`."""
     network = request.model.network
-    graph = _NcnnGraph(
-        request.model.weights, request.model.settings.size, half=request.number_format is NumberFormat.FP16
-    )
+    graph = _NcnnGraph(request.model.weights, request.model.spec.size, half=request.number_format is NumberFormat.FP16)
     _, planes, height, width = request.input_shape
     image = graph.layer("Input", [], {0: width, 1: height, 2: planes}, planes)
     image.name = INPUT_NAME

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from yolotiny.bundle.names import INPUT_NAME
+from yolotiny.arrays import tidy
+from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.paddle_writer import (
     Ends,
@@ -18,13 +19,12 @@ from yolotiny.exporting.paddle_writer import (
     write_paddle,
 )
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
-from yolotiny.model.activations import Activation, HardSwish, Relu6, Sigmoid, Swish, tidy
-from yolotiny.model.paddle_ops import PaddleOperations, PaddleTensor
-from yolotiny.model.preprocessing import Channels
-from yolotiny.model.settings import Settings
-from yolotiny.model.walk import walk
-from yolotiny.support.children import ChildFailedError, in_child
-from yolotiny.support.extras import require
+from yolotiny.extras import require
+from yolotiny.network.activations import Activation, HardSwish, Relu6, Sigmoid, Swish
+from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
+from yolotiny.network.walk import walk
+from yolotiny.spec.preprocessing import Channels
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 _LITE_PLACES = ("x86", "arm")
 
@@ -42,10 +42,10 @@ class _LiteOperations(PaddleOperations):
         return super().activate(x, activation)
 
 
-def _heads_for_lite(ops: PaddleOperations, settings: Settings) -> Ends:
-    width, height = settings.size
-    image = ops.paddle.static.data(INPUT_NAME, [1, settings.network.planes, height, width], "float32")
-    return [image], walk(settings.network, _LiteOperations(ops.tensors), image)
+def _heads_for_lite(ops: PaddleOperations, spec: Spec) -> Ends:
+    width, height = spec.size
+    image = ops.paddle.static.data(INPUT_NAME, [1, spec.network.planes, height, width], "float32")
+    return [image], walk(spec.network, _LiteOperations(ops.tensors), image)
 
 
 def _optimize_for_lite(graph: Path, place: str) -> None:
@@ -73,26 +73,26 @@ def write_paddle_lite(request: ExportRequest, folder: Path) -> None:
             shutil.copyfile(graph.with_name(f"{place}.nb"), folder / f"model.{place}.nb")
 
 
-def _detections(ops: PaddleOperations, settings: Settings) -> Ends:
+def _detections(ops: PaddleOperations, spec: Spec) -> Ends:
     """Take PaddleDetection's three inputs. Its images are always RGB."""
     paddle = ops.paddle
-    width, height = settings.size
+    width, height = spec.size
     resized = paddle.static.data("im_shape", [None, 2], "float32")
     image = paddle.static.data(INPUT_NAME, [None, 3, height, width], "float32")
     factors = paddle.static.data("scale_factor", [None, 2], "float32")
     x = image
-    if settings.preprocessing.channels is Channels.BGR:
+    if spec.preprocessing.channels is Channels.BGR:
         x = ops.concat([ops.channels(image, plane, plane + 1) for plane in (2, 1, 0)])
-    boxes, scores = add_decoding(ops, settings, x, settings.size)
-    if settings.clip_before_nms:
+    boxes, scores = add_decoding(ops, spec, x, spec.size)
+    if spec.clip_before_nms:
         boxes = clipped(ops, boxes, resized)
     # Paddle drops an input that nothing reads, and pipelines feed all three.
     scales = box_sides(ops, factors + paddle.scale(resized, 0.0))
-    return [resized, image, factors], add_suppression(ops, settings, boxes / scales, scores)
+    return [resized, image, factors], add_suppression(ops, spec, boxes / scales, scores)
 
 
-def _infer_cfg(settings: Settings) -> str:
-    steps = settings.preprocessing
+def _infer_cfg(spec: Spec) -> str:
+    steps = spec.preprocessing
     size = [steps.height, steps.width]
     letterbox = steps.keeps_aspect
     resize = {"type": "Resize", "target_size": size, "keep_ratio": letterbox, "interp": steps.interpolation.opencv_code}
@@ -106,13 +106,13 @@ def _infer_cfg(settings: Settings) -> str:
     }
     content = {
         "mode": "paddle",
-        "draw_threshold": settings.lowest_score,
+        "draw_threshold": spec.lowest_score,
         "metric": "COCO",
         "use_dynamic_shape": False,
         "arch": "YOLO",
         "min_subgraph_size": 3,
         "Preprocess": [resize, *pad, normalize, {"type": "Permute"}],
-        "label_list": list(settings.labels),
+        "label_list": list(spec.labels),
     }
     # Escaped to ASCII, labels survive PaddleDetection's reading it in the system's own encoding.
     return yaml.safe_dump(content, sort_keys=False)
@@ -129,4 +129,4 @@ def write_paddledetection(request: ExportRequest, folder: Path) -> None:
         write_paddle(request.model, graph)
         return
     save_graph(request.model, graph, _detections, ["bbox", "bbox_num"])
-    (folder / "infer_cfg.yml").write_bytes(_infer_cfg(request.model.settings).encode())
+    (folder / "infer_cfg.yml").write_bytes(_infer_cfg(request.model.spec).encode())

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from yolotiny.exporting.targets.target import Runner, Target
-from yolotiny.model.heads.head import Head
-from yolotiny.model.heads.in_scripts import decoding_source
-from yolotiny.support.files import packaged
-from yolotiny.support.templates import TEMPLATES, filled
+from yolotiny.files.disk import packaged
+from yolotiny.files.templates import TEMPLATES, filled
+from yolotiny.spec.heads.head import Head
+from yolotiny.spec.heads.in_scripts import decoding_source
 
 # `run.py` must be one file. So the text of what these lines would import takes their place, further down.
 _STAND_INS = "\nfrom head import Arrays, Head\nfrom runtime import load_model\n"

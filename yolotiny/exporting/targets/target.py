@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from yolotiny.arrays import Shape
 from yolotiny.bundle.variants import NumberFormat
-from yolotiny.model.settings import Model
-from yolotiny.support.arrays import Shape
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.spec.spec import Model
+from yolotiny.string_enum import StringEnum
 
 
 class Outputs(StringEnum):
@@ -65,7 +65,7 @@ class ExportRequest:
     @property
     def input_shape(self) -> Shape:
         """In the order NCHW."""
-        width, height = self.model.settings.size
+        width, height = self.model.spec.size
         return self.batch, self.model.network.planes, height, width
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from yolotiny.arrays import Shape
 from yolotiny.formats.checkpoint import Checkpoint, Reading, Tensor
 from yolotiny.importing.checkpoints.sizing import Fit, fit
-from yolotiny.model.blocks import Part
-from yolotiny.model.network import Aliases, Network
-from yolotiny.support.arrays import Shape
+from yolotiny.network.blocks import Part
+from yolotiny.network.network import Aliases, Network
 
 
 def _as_needed(tensor: Tensor, part: Part, shape: Shape) -> Tensor:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from yolotiny.formats.cfg.writing import layer_entries
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.importing.nodes import Node, NodeOperations, image_node
-from yolotiny.model.cfg_writing import layer_entries
-from yolotiny.model.layers import Conv, Multiply, Route, Shortcut
-from yolotiny.model.network import Aliases, Network
-from yolotiny.model.walk import walk
+from yolotiny.network.layers import Conv, Multiply, Route, Shortcut
+from yolotiny.network.network import Aliases, Network
+from yolotiny.network.walk import walk
 
 # Activations are easily changed; other layers mean a more distant network.
 _ACTIVATION_DISTANCE = 0.01

@@ -8,8 +8,8 @@ from yolotiny.formats.checkpoint import COPY_AGAIN, MisfitError, Reading, Tensor
 from yolotiny.formats.damage import text_mode_problem
 from yolotiny.formats.darknet import darknet_file, header_size
 from yolotiny.importing.checkpoints.sizing import Fit, fit
-from yolotiny.model.blocks import Part, Weights
-from yolotiny.model.network import Network
+from yolotiny.network.blocks import Part, Weights
+from yolotiny.network.network import Network
 
 _MOST_CLASSES_TRIED = 256
 

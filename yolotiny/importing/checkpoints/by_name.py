@@ -10,9 +10,9 @@ from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
 from yolotiny.importing.checkpoints.coherence import settle
 from yolotiny.importing.checkpoints.sizing import Fit, Numbering, could_be_kernel, fit, numberings
 from yolotiny.importing.checkpoints.units import Unit, find_units, natural
-from yolotiny.model.blocks import NORM_PARTS, Block, Part
-from yolotiny.model.layers import IMAGE, Conv, Route
-from yolotiny.model.network import Network
+from yolotiny.network.blocks import NORM_PARTS, Block, Part
+from yolotiny.network.layers import IMAGE, Conv, Route
+from yolotiny.network.network import Network
 
 _NUMBERED = re.compile(r"(?P<prefix>.*?)(?P<kind>conv2d|batch_norm)(?:2d)?_(?P<number>\d{1,9})\.(?P<suffix>[wb]_\d)")
 _MAX_STEPS = 50_000

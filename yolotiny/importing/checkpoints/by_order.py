@@ -7,13 +7,13 @@ from itertools import islice, product
 
 import numpy as np
 
+from yolotiny.arrays import Shape
+from yolotiny.formats.cfg.presets import TINY_PRESETS, built_in
 from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, Reading, Tensor
 from yolotiny.importing.checkpoints.coherence import settle
 from yolotiny.importing.checkpoints.sizing import Fit, Numbering, could_be_kernel, fit, numberings
-from yolotiny.model.blocks import NORM_PARTS, Block, Part
-from yolotiny.model.network import Network
-from yolotiny.model.presets import TINY_PRESETS, built_in
-from yolotiny.support.arrays import Shape
+from yolotiny.network.blocks import NORM_PARTS, Block, Part
+from yolotiny.network.network import Network
 
 # Stock optimizers keep up to three tensors of a parameter's shape: none for SGD, three for RMSProp.
 _STATE_COUNTS = range(4)

@@ -7,8 +7,8 @@ import numpy as np
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.importing.checkpoints.sizing import Fit
-from yolotiny.model.blocks import Part
-from yolotiny.model.moments import correlation, input_moments, summed_kernel
+from yolotiny.network.blocks import Part
+from yolotiny.network.moments import correlation, input_moments, summed_kernel
 
 # One wrongly wired layer costs most of a unit of correlation.
 _CLEAR_MARGIN = 0.5

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from yolotiny.arrays import Shape
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.checkpoint import Reading
-from yolotiny.model.blocks import Block
-from yolotiny.model.network import Network
-from yolotiny.support.arrays import Shape
+from yolotiny.network.blocks import Block
+from yolotiny.network.network import Network
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from yolotiny.formats.checkpoint import Tensor
-from yolotiny.model.blocks import NORM_PARTS, Part
+from yolotiny.network.blocks import NORM_PARTS, Part
 
 _LEAVES = {
     **dict.fromkeys(("weight", "weights", "kernel", "w", "w_0", "scale", "gamma"), Part.SCALE),

@@ -11,8 +11,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from yolotiny.errors import gist
-from yolotiny.formats.onnx_graphs import Operator
-from yolotiny.model.layers import LayerError
+from yolotiny.formats.onnx.graphs import Operator
+from yolotiny.spec.layer import LayerError
 
 # Those that only move values.
 MOVING = frozenset(

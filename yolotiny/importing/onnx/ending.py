@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from yolotiny.formats.onnx_graphs import OnnxGraph, Operator
+from yolotiny.arrays import tidy
+from yolotiny.formats.onnx.graphs import OnnxGraph, Operator
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.onnx.array_operators import MOVING
 from yolotiny.importing.onnx.operands import Constant, single_number
@@ -11,7 +12,6 @@ from yolotiny.importing.onnx.tracing import Tracer, is_convolution, is_fully_con
 from yolotiny.importing.operands import Unsupported, not_a_network
 from yolotiny.importing.selections import SelectionNumbers
 from yolotiny.importing.traces import no_heads, unread_convolutions
-from yolotiny.model.activations import tidy
 
 _NMS = "NonMaxSuppression"
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")

@@ -10,16 +10,16 @@ import numpy as np
 from yolotiny.formats.checkpoint import Tensor
 from yolotiny.importing.endings import TracedHead
 from yolotiny.importing.nodes import Node, ancestors
-from yolotiny.model.activations import HardSwish, Scaled, Swish
-from yolotiny.model.blocks import Part
-from yolotiny.model.composites.attention import Attention
-from yolotiny.model.composites.channel_shuffle import ChannelShuffle
-from yolotiny.model.composites.space_to_depth import SpaceToDepth
-from yolotiny.model.heads.anchors import AnchorHead
-from yolotiny.model.heads.distances import DistanceHead
-from yolotiny.model.layers import Conv
-from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
+from yolotiny.network.activations import HardSwish, Scaled, Swish
+from yolotiny.network.blocks import Part
+from yolotiny.network.composites.attention import Attention
+from yolotiny.network.composites.channel_shuffle import ChannelShuffle
+from yolotiny.network.composites.space_to_depth import SpaceToDepth
+from yolotiny.network.layers import Conv
+from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.heads.distances import DistanceHead
+from yolotiny.spec.partial_settings import PartialSettings
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
 
 _PADDING = 114
 # A graph that makes its input this much smaller takes pixel values, and not shares of 255.

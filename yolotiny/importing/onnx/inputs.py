@@ -6,8 +6,8 @@ import numpy as np
 
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import MisfitError
-from yolotiny.formats.onnx_graphs import DeclaredPort, OnnxGraph
-from yolotiny.model.network import MAX_SIDE
+from yolotiny.formats.onnx.graphs import DeclaredPort, OnnxGraph
+from yolotiny.spec.spec import MAX_SIDE
 
 MAX_BATCH = 64
 _PLANES = (1, 3)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from yolotiny.errors import log
+from yolotiny.files.labels import names_in
+from yolotiny.files.text import SMALL_TEXT_BYTES, clean_name, printable
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.model.network import MAX_SIDE
-from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.support.labels import names_in
-from yolotiny.support.text import SMALL_TEXT_BYTES, clean_name, printable
+from yolotiny.spec.partial_settings import PartialSettings
+from yolotiny.spec.spec import MAX_SIDE
 
 T = TypeVar("T")
 _LONGEST_LICENSE = 500

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from yolotiny.formats.checkpoint import Tensor
-from yolotiny.formats.onnx_graphs import Operator
+from yolotiny.formats.onnx.graphs import Operator
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.operands import MishPart, Padded, Unsupported, expect, same_on_both_axes
 from yolotiny.importing.samples import Sampler, SampleValues
-from yolotiny.model.layers import LayerError
+from yolotiny.spec.layer import LayerError
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,9 @@ from yolotiny.importing.onnx.operands import Call, Constant, Operand, single_num
 from yolotiny.importing.operands import MishPart, expect, tanh_of
 from yolotiny.importing.samples import SampleValues
 from yolotiny.importing.windows import awaits_one_bias, channel_gains, with_bias
-from yolotiny.model.activations import HardSigmoid, HardSwish, Leaky, Mish, Relu, Sigmoid
-from yolotiny.model.layers import WHOLE, GlobalPool, LayerError
+from yolotiny.network.activations import HardSigmoid, HardSwish, Leaky, Mish, Relu, Sigmoid
+from yolotiny.network.layers import GlobalPool
+from yolotiny.spec.layer import WHOLE, LayerError
 
 _CHANNEL_AXES = (1, -3)
 

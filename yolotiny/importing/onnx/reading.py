@@ -7,7 +7,7 @@ import numpy as np
 
 from yolotiny.errors import UnavailableError
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Tensor
-from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.endings import Hints, Recognised, by_stride, recognise_ending
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.onnx.ending import Ending, find_ending, last_convolutions, only_moves, selection_numbers
@@ -20,9 +20,9 @@ from yolotiny.importing.onnx.tracing import Tracer
 from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
-from yolotiny.model.partial_settings import PartialSettings
-from yolotiny.model.preprocessing import NORMALIZATIONS
-from yolotiny.model.settings import NO_NMS
+from yolotiny.spec.partial_settings import PartialSettings
+from yolotiny.spec.preprocessing import NORMALIZATIONS
+from yolotiny.spec.spec import NO_NMS
 
 _USUAL_SIZE = (640, 640)
 

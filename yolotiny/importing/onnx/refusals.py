@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx
 
 from yolotiny.formats.checkpoint import MisfitError
-from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.onnx.tracing import is_convolution, is_fully_connected
 from yolotiny.importing.operands import Unsupported, not_a_network
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper
 
+from yolotiny.concurrency.children import ChildFailedError, in_child
+from yolotiny.extras import require, require_installed
 from yolotiny.formats.checkpoint import MisfitError
-from yolotiny.formats.onnx_graphs import OnnxGraph
+from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.onnx.inputs import Inputs
-from yolotiny.support.children import ChildFailedError, in_child
-from yolotiny.support.extras import require, require_installed
 
 # Values by name, for one run.
 Values = dict[str, np.ndarray]

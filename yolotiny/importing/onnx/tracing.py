@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from yolotiny.formats.checkpoint import Tensor
-from yolotiny.formats.onnx_graphs import OnnxGraph, Operator
+from yolotiny.formats.onnx.graphs import OnnxGraph, Operator
 from yolotiny.importing.nodes import Node, image_node
 from yolotiny.importing.onnx.array_operators import MOVING, ON_CONSTANTS, ON_SAMPLES, compute, result_size
 from yolotiny.importing.onnx.inputs import Inputs
@@ -13,7 +13,7 @@ from yolotiny.importing.onnx.operands import Call, Constant, Operand, Weights
 from yolotiny.importing.onnx.operators import OPERATORS
 from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of
 from yolotiny.importing.samples import Sampler, SampleValues, require_small
-from yolotiny.model.layers import LayerError
+from yolotiny.spec.layer import LayerError
 
 # For all of a graph's operators together.
 MAX_COMPUTED_VALUES = 400_000_000

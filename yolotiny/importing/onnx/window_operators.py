@@ -2,22 +2,14 @@
 
 import numpy as np
 
+from yolotiny.arrays import tidy
 from yolotiny.importing.nodes import Node, apply, enlarged, pooled
 from yolotiny.importing.onnx.operands import Call
 from yolotiny.importing.operands import Padded, as_padded, same_on_both_axes
 from yolotiny.importing.windows import Sliding, convolved, window_pool, with_bias, with_norm
-from yolotiny.model.activations import tidy
-from yolotiny.model.blocks import Part
-from yolotiny.model.layers import (
-    NORM_EPSILON,
-    WHOLE,
-    AveragePool,
-    Bilinear,
-    GlobalPool,
-    LayerError,
-    MaxPool,
-    Upsample,
-)
+from yolotiny.network.blocks import Part
+from yolotiny.network.layers import NORM_EPSILON, AveragePool, Bilinear, GlobalPool, MaxPool, Upsample
+from yolotiny.spec.layer import WHOLE, LayerError
 
 _LARGEST_FACTOR = 32
 _FROM_CELL_MIDDLES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")

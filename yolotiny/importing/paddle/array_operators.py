@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from yolotiny.arrays import softmax
 from yolotiny.importing.paddle.operands import Call
 from yolotiny.importing.samples import require_small
-from yolotiny.model.layers import LayerError
-from yolotiny.support.arrays import softmax
+from yolotiny.spec.layer import LayerError
 
 _Rule = Callable[[Call], np.ndarray | list[np.ndarray]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from yolotiny.formats.programs import Graph, pir_ops
 from yolotiny.importing.paddle.tracing import Variable
-from yolotiny.support.paddle_runtime import parse_program
+from yolotiny.runtimes.paddle_inference import parse_program
 
 _FEED_KIND = 9
 _FETCH_KIND = 10

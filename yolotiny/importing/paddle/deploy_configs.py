@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.files.labels import names_in, read_labels
+from yolotiny.files.text import decode
+from yolotiny.files.yaml_text import parse_yaml
 from yolotiny.formats.checkpoint import MALFORMED, SideFile
-from yolotiny.model.partial_settings import PartialSettings, parse_anchors, parse_masks
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
-from yolotiny.support.labels import names_in, read_labels
-from yolotiny.support.text import decode
-from yolotiny.support.yaml_text import parse_yaml
+from yolotiny.spec.partial_settings import PartialSettings, parse_anchors, parse_masks
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
 
 DEPLOY_CONFIG_NAMES = ("infer_cfg.yml", "inference.yml", "model.yml", "infer_cfg.yaml", "model.yaml")
 _INTERPOLATIONS = {

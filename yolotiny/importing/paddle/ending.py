@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from yolotiny.arrays import tidy
 from yolotiny.formats.programs import Op
 from yolotiny.importing.endings import Recognised, TracedHead
 from yolotiny.importing.nodes import Node, ancestors
@@ -11,9 +12,10 @@ from yolotiny.importing.paddle.array_operators import MOVING_OPERATORS
 from yolotiny.importing.paddle.operands import Stored
 from yolotiny.importing.paddle.tracing import Step, Tracer, Variable
 from yolotiny.importing.traces import unread_convolutions
-from yolotiny.model.activations import Sigmoid, tidy
-from yolotiny.model.heads.anchors import AnchorHead
-from yolotiny.model.layers import WHOLE, Conv
+from yolotiny.network.activations import Sigmoid
+from yolotiny.network.layers import Conv
+from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.layer import WHOLE
 
 DECODERS = ("yolo_box", "yolov3_loss", "yolo_loss")
 _SUPPRESSIONS = ("multiclass_nms", "multiclass_nms2", "multiclass_nms3", "matrix_nms")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from yolotiny.arrays import Shape
 from yolotiny.formats.programs import AttributeValue, Graph, Op
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.operands import MishPart, Padded, Unsupported, expect, same_on_both_axes
 from yolotiny.importing.samples import Sampler, SampleValues
-from yolotiny.model.layers import LayerError
-from yolotiny.support.arrays import Shape
+from yolotiny.spec.layer import LayerError
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,9 @@ from yolotiny.importing.paddle.array_operators import section_edges
 from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored, Volume, single_number
 from yolotiny.importing.samples import SampleValues
 from yolotiny.importing.windows import awaits_one_bias, channel_gains, with_bias
-from yolotiny.model.activations import HardSigmoid, Leaky, Mish, Relu, Sigmoid
-from yolotiny.model.layers import WHOLE, Bilinear, LayerError, Tile, Upsample
+from yolotiny.network.activations import HardSigmoid, Leaky, Mish, Relu, Sigmoid
+from yolotiny.network.layers import Bilinear, Tile, Upsample
+from yolotiny.spec.layer import WHOLE, LayerError
 
 _CHANNEL_AXES = (1, -3)
 

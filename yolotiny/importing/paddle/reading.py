@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from yolotiny.arrays import tidy
 from yolotiny.errors import UnavailableError, some
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.programs import Graph
@@ -28,8 +29,7 @@ from yolotiny.importing.paddle.ending import (
 from yolotiny.importing.paddle.running import SourceGraph
 from yolotiny.importing.paddle.tracing import Tracer, Variable, fixed_size
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, no_heads, worded
-from yolotiny.model.activations import tidy
-from yolotiny.model.partial_settings import PartialSettings
+from yolotiny.spec.partial_settings import PartialSettings
 
 _USUAL_SIZE = (416, 416)
 

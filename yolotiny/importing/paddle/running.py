@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import UnavailableError, some
+from yolotiny.extras import require_installed
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.records import write_record
 from yolotiny.importing.paddle.cutting import Subgraph, cut_graph
 from yolotiny.importing.paddle.tracing import Variable
-from yolotiny.support.children import ChildFailedError, in_child
-from yolotiny.support.extras import require_installed
-from yolotiny.support.paddle_runtime import let_crashes_end_the_process, open_predictor, run_named
+from yolotiny.runtimes.paddle_inference import let_crashes_end_the_process, open_predictor, run_named
 
 _Feeds = Mapping[str, np.ndarray]
 # Each wanted variable's value in each run.

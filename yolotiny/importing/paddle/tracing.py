@@ -13,7 +13,7 @@ from yolotiny.importing.paddle.array_operators import ARRAY_OPERATORS
 from yolotiny.importing.paddle.operands import Call, Folded, Operand, Stored
 from yolotiny.importing.paddle.operators import OPERATORS
 from yolotiny.importing.samples import FREE_SIZE, Sampler, SampleValues
-from yolotiny.model.layers import LayerError
+from yolotiny.spec.layer import LayerError
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Paddle's operators that hold weights or slide a window, in each version's spelling."""
 
+from yolotiny.arrays import tidy
 from yolotiny.importing.nodes import Node, apply, scaled
 from yolotiny.importing.operands import Padded, as_padded, expect, same_on_both_axes
 from yolotiny.importing.paddle.operands import Call, Volume
 from yolotiny.importing.windows import Sliding, convolved, window_pool, with_norm
-from yolotiny.model.activations import tidy
-from yolotiny.model.blocks import Part
-from yolotiny.model.layers import NORM_EPSILON, WHOLE, AveragePool, Conv, GlobalPool, LayerError, MaxPool
+from yolotiny.network.blocks import Part
+from yolotiny.network.layers import NORM_EPSILON, AveragePool, Conv, GlobalPool, MaxPool
+from yolotiny.spec.layer import WHOLE, LayerError
 
 
 def _window(call: Call, size: int) -> Sliding:

@@ -8,8 +8,8 @@ from yolotiny.datasets.class_matching import are_numbers, number_in, places_by_n
 from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import YolotinyError, log, some
+from yolotiny.files.text import clean_name
 from yolotiny.measuring.stored.files import Form, StoredDetections, label_folder
-from yolotiny.support.text import clean_name
 
 # A class by its number from 0, and by its name where something gives one.
 _Class = tuple[int, str | None]

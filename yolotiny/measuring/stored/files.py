@@ -19,7 +19,7 @@ from yolotiny.datasets.prediction_folders import require_finished, result_files
 from yolotiny.datasets.yolo import LARGEST_SHARE, holds_boxes
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.measuring.tables import FoundBoxes
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 
 MAX_STORED_BYTES = 4 << 30
 _SNIFFED_BYTES = 4096

@@ -9,6 +9,10 @@ from pathlib import Path
 
 from yolotiny.datasets.prediction_folders import DATA_SET, FRAMES
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import portable_name
+from yolotiny.files.labels import labels_text
+from yolotiny.files.private_paths import anchored_path
+from yolotiny.images.loading import ImageLike, encode_image, load_image, read_image_header
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.results.formats import (
     ResultFormat,
@@ -24,10 +28,6 @@ from yolotiny.predicting.results.formats import (
 )
 from yolotiny.predicting.results.ledger import Ledger
 from yolotiny.predicting.sources import InputSource, source_key
-from yolotiny.support.files import portable_name
-from yolotiny.support.images import ImageLike, encode_image, load_image, read_image_header
-from yolotiny.support.labels import labels_text
-from yolotiny.support.private_paths import anchored_path
 
 # Every labelling tool reads these.
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")

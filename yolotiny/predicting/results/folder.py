@@ -15,9 +15,14 @@ from typing import Any, BinaryIO
 
 from yolotiny.bundle.records import settings_from_plain
 from yolotiny.bundle.versions import migrated, settings_record
+from yolotiny.concurrency.signals import uninterrupted
 from yolotiny.datasets.prediction_folders import MARKER, PARTIAL, result_files
 from yolotiny.errors import YolotinyError, log, some
+from yolotiny.files.disk import remove, replacing, sweep_all_drafts, write_error, write_file
+from yolotiny.files.outputs import locked, not_ours, require_writable
+from yolotiny.files.private_paths import anchored_path, stored_path, without_private_folders
 from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.images.finding import UNFINISHED
 from yolotiny.predicting.opening import Runnable, weight_hashes
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results.files import ResultFiles
@@ -25,11 +30,6 @@ from yolotiny.predicting.results.formats import PER_IMAGE_FORMATS, ResultFormat,
 from yolotiny.predicting.results.ledger import Ledger, has_ledger
 from yolotiny.predicting.results.older_folders import adopt
 from yolotiny.predicting.sources import InputSource, source_key
-from yolotiny.support.files import remove, replacing, sweep_all_drafts, write_error, write_file
-from yolotiny.support.image_files import UNFINISHED
-from yolotiny.support.outputs import locked, not_ours, require_writable
-from yolotiny.support.private_paths import anchored_path, stored_path, without_private_folders
-from yolotiny.support.signals import uninterrupted
 
 Rows = Generator[Row, None, None]
 
@@ -100,7 +100,7 @@ class ResultFolder:
         self._has_failures = False
         self._asked_formats = formats
         chosen = formats or frozenset([ResultFormat.IMAGES])
-        self.files = ResultFiles(path, stem, chosen, query.settings.labels, self._begun, sources)
+        self.files = ResultFiles(path, stem, chosen, query.spec.labels, self._begun, sources)
 
     def _earlier_record(self) -> dict[str, Any]:
         """Return the marker's record of the run to go on with. Refuse one of another model or other thresholds."""
@@ -108,8 +108,8 @@ class ResultFolder:
         marker = own if own.exists() and self._partial_lines.exists() else self.path / MARKER
         with suppress(*MALFORMED):
             record, *marks = json.loads(marker.read_bytes())
-            settings = settings_from_plain(migrated({**record, "origins": {}}, self.path))
-            if settings == self._query.settings and marks == _marks(self._model, self._query):
+            spec = settings_from_plain(migrated({**record, "origins": {}}, self.path))
+            if spec == self._query.spec and marks == _marks(self._model, self._query):
                 return record
         raise YolotinyError(
             f"{self.path} holds results of another model or other thresholds. Leave out --resume to replace them."
@@ -154,7 +154,7 @@ class ResultFolder:
     def _mark(self, folder: Path) -> None:
         """Record what decides this run's results."""
         run = {"formats": sorted(self.files.formats), "working_folder": anchored_path(".")}
-        record = {**settings_record(self._query.settings), **run}
+        record = {**settings_record(self._query.spec), **run}
         write_file(folder / MARKER, json.dumps([record, *_marks(self._model, self._query)]))
 
     def _begin(self) -> None:

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from yolotiny.concurrency.overlap import batches
 from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.errors import YolotinyError
-from yolotiny.support.extras import require
-from yolotiny.support.overlap import batches
-from yolotiny.support.string_enum import StringEnum
-from yolotiny.support.text import printable, spreadsheet_text
+from yolotiny.extras import require
+from yolotiny.files.text import printable, spreadsheet_text
+from yolotiny.string_enum import StringEnum
 
 # One line of `detections.jsonl`.
 Row = dict[str, Any]

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yolotiny.support.files import as_bytes, file_sha256, remove, replacing, write_error, write_file
-from yolotiny.support.outputs import in_the_way, is_locked
+from yolotiny.files.disk import as_bytes, file_sha256, remove, replacing, write_error, write_file
+from yolotiny.files.outputs import in_the_way, is_locked
 
 _PREFIX = ".yolotiny-written-"
 # Lines that name no file: a run has started, or has ended.

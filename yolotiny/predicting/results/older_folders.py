@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from yolotiny.datasets.prediction_folders import result_files
+from yolotiny.files.disk import file_sha256, files_in
 from yolotiny.predicting.results.formats import read_rows
 from yolotiny.predicting.results.ledger import write_ledger
-from yolotiny.support.files import file_sha256, files_in
 
 _TABLES = (".jsonl", ".coco.json", ".parquet", ".csv")
 _OF_ONE_SOURCE = re.compile(r"(labels/.*\.txt|Annotations/.*\.xml|.*\.(jpg|png|mp4))")

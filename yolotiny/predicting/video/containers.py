@@ -4,8 +4,8 @@ import re
 from enum import Enum
 from pathlib import Path
 
-from yolotiny.support.image_files import IMAGE_SUFFIXES, JPEG_START, is_image_file
-from yolotiny.support.jpeg import is_motion_jpeg
+from yolotiny.images.finding import IMAGE_SUFFIXES, JPEG_START, is_image_file
+from yolotiny.images.jpeg import is_motion_jpeg
 
 # A file with one of these suffixes that is no video gets a video's error message.
 VIDEO_SUFFIXES = frozenset(

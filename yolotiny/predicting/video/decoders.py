@@ -10,10 +10,10 @@ from typing import Any
 import cv2
 import numpy as np
 
+from yolotiny.concurrency.overlap import read_ahead
+from yolotiny.extras import install_line, installed, require
 from yolotiny.predicting.video.containers import Container
 from yolotiny.predicting.video.frames import Capture, with_square_pixels
-from yolotiny.support.extras import install_line, installed, require
-from yolotiny.support.overlap import read_ahead
 
 # A frame's time in seconds, if the file states it, and the function that gives its BGR pixels until the next is taken.
 Decoded = tuple[float | None, Callable[[], Any]]

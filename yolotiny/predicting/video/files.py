@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
 from yolotiny.predicting.video.containers import Container, container_of
 from yolotiny.predicting.video.decoders import UnreadableError, open_decoder
 from yolotiny.predicting.video.frames import DamagedFramesError, Frame, plausible_rate
 from yolotiny.predicting.video.framing import is_broken_off, stated_seconds
-from yolotiny.support.files import PathLike
 
 # How long after its start the last frame may end, in gaps between frames. Trimming may cut into a frame.
 _LAST_FRAME = 1.5

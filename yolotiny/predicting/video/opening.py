@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
+from yolotiny.files.disk import PathLike
+from yolotiny.images.loading import LoadedImage, load_image
 from yolotiny.predicting.box_engine import BoxEngine, Task
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.query import Query
@@ -13,8 +15,6 @@ from yolotiny.predicting.video.containers import is_video_file
 from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.frames import Frame
 from yolotiny.predicting.video.live import LiveVideo, live_address, live_label
-from yolotiny.support.files import PathLike
-from yolotiny.support.images import LoadedImage, load_image
 
 
 class StillImage:

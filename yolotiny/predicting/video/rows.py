@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.job import Job
@@ -18,7 +19,6 @@ from yolotiny.predicting.video.frames import DamagedFramesError, Frame
 from yolotiny.predicting.video.live import LiveVideo, newest_frames
 from yolotiny.predicting.video.opening import StillImage, detect_frames, frame_task, open_video
 from yolotiny.predicting.video.writing import recording
-from yolotiny.support.images import LoadedImage
 
 
 class _Clip:

@@ -8,8 +8,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from yolotiny.support.extras import installed, require
-from yolotiny.support.signals import uninterrupted
+from yolotiny.concurrency.signals import uninterrupted
+from yolotiny.extras import installed, require
 
 _TICKS_PER_SECOND = 90_000
 # Gives a draft, and puts it in place at the end of its block.

@@ -7,7 +7,7 @@ from typing_extensions import assert_never
 
 from yolotiny.bundle.manifest import Audit, Soundness
 from yolotiny.importing.normalization import Inference
-from yolotiny.model.settings import Model
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.audit.behaviour import Behaviour
 from yolotiny.verifying.audit.blind_classes import zeroed_classes
 from yolotiny.verifying.audit.findings import Finding, Subject
@@ -56,7 +56,7 @@ def audit_weights(
         return damaged
     wiring = Wiring(subject)
     # Only an import from ONNX has a family. A checkpoint may be an untrained start, or a network set by hand.
-    if wiring.no_evidence and model.settings.family:
+    if wiring.no_evidence and model.spec.family:
         checked = "No zeroed blocks or extreme values were found, and its scores depend on the image."
         return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.formats.cfg.writing import activation_entries
 from yolotiny.importing.normalization import Inference, load_canvases
-from yolotiny.model.activations import LINEAR, Activation, HardSwish, Leaky, Mish, Relu, Swish
-from yolotiny.model.blocks import Block, Part
-from yolotiny.model.cfg_writing import activation_entries
-from yolotiny.model.layers import NORM_EPSILON, WHOLE, Conv
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.settings import Model
+from yolotiny.network.activations import LINEAR, Activation, HardSwish, Leaky, Mish, Relu, Swish
+from yolotiny.network.blocks import Block, Part
+from yolotiny.network.layers import NORM_EPSILON, Conv
+from yolotiny.network.numpy_ops import forward
+from yolotiny.spec.layer import WHOLE
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.audit.findings import Finding, Subject, with_scale_and_offset_exchanged
 
 MOST_IMAGES = 12
@@ -62,7 +63,7 @@ def _with_activation(model: Model, old: Activation, new: Activation) -> Model:
         replace(layer, activation=new) if isinstance(layer, Conv) and layer.activation == old else layer
         for layer in model.network.layers
     ]
-    return replace(model, settings=replace(model.settings, network=replace(model.network, layers=tuple(layers))))
+    return replace(model, spec=replace(model.spec, network=replace(model.network, layers=tuple(layers))))
 
 
 class Behaviour:
@@ -72,7 +73,7 @@ class Behaviour:
         self.subject = subject
         self.model = subject.model
         network = self.model.network
-        steps = self.model.settings.preprocessing
+        steps = self.model.spec.preprocessing
         self.images = steps.to_input(load_canvases(steps, paths, MOST_IMAGES))
         self.blocks = [block for block in network.live_blocks if block.norm and network.strides[block.index] != WHOLE]
         self.scores = layer_scores(self.model, self.images, self.blocks)
@@ -83,9 +84,9 @@ class Behaviour:
         return self.scores[0] < _FITS
 
     def _input(self, inferred: Inference) -> Iterator[Finding]:
-        settings = self.model.settings
-        better = inferred.applied_to(settings).spelled()
-        flags = [f"--{name} {value}" for name, value in better.items() if value != settings.spelled().get(name)]
+        spec = self.model.spec
+        better = inferred.applied_to(spec).spelled()
+        flags = [f"--{name} {value}" for name, value in better.items() if value != spec.spelled().get(name)]
         if flags:
             yield Finding(
                 self.blocks[0],

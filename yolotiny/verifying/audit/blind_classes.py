@@ -3,7 +3,7 @@
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.model.settings import Model
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.audit.findings import Finding, Subject
 
 _NO_CLASS = -1
@@ -28,7 +28,7 @@ def blind_classes(model: Model) -> list[int]:
 
 def zeroed_classes(subject: Subject) -> list[Finding]:
     model = subject.model
-    labels = [model.settings.labels[class_id] for class_id in blind_classes(model)]
+    labels = [model.spec.labels[class_id] for class_id in blind_classes(model)]
     text = (
         f"The filters of the class {some(labels)} are all zeros in every head, so the model cannot see that class. "
         "Go back to the checkpoint that training saved."

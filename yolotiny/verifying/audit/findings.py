@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolotiny.model.blocks import Block, Part
-from yolotiny.model.settings import Model
+from yolotiny.network.blocks import Block, Part
+from yolotiny.spec.spec import Model
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from yolotiny.bundle.reference import Case
-from yolotiny.model.heads.arrays import NUMPY
-from yolotiny.model.heads.cells import rows_of
-from yolotiny.model.heads.head import RowValues
+from yolotiny.spec.heads.arrays import NUMPY
+from yolotiny.spec.heads.cells import rows_of
+from yolotiny.spec.heads.head import RowValues
 from yolotiny.verifying.audit.findings import Finding, Subject
 from yolotiny.verifying.sources.comparing import source_case
 
@@ -61,7 +61,7 @@ def odd_responses(subject: Subject) -> list[Finding]:
     """Look for absurd outputs, and for scores that are the same for any image."""
     model = subject.model
     step = model.network.size_step
-    width, height = (min(side, max(_LONGEST_SIDE // step, 1) * step) for side in model.settings.size)
+    width, height = (min(side, max(_LONGEST_SIDE // step, 1) * step) for side in model.spec.size)
     case = source_case(model.at_size((width, height)), ())
     peak = max(float(np.abs(np.nan_to_num(head, nan=np.inf)).max()) for head in case.heads)
     return [*_absurd_outputs(subject, peak), *_constant_scores(subject, case)]

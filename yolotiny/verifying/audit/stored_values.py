@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from yolotiny.model.blocks import Block, Part
+from yolotiny.network.blocks import Block, Part
 from yolotiny.verifying.audit.findings import Finding, Subject
 
 # A hole of 4 KB is 1,024 values. It may lie across two tensors, or end in a header.

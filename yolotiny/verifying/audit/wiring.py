@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.model.blocks import Block, Part
-from yolotiny.model.layers import IMAGE, NORM_EPSILON
-from yolotiny.model.moments import Moments, correlation, input_moments, summed_kernel
+from yolotiny.network.blocks import Block, Part
+from yolotiny.network.layers import IMAGE, NORM_EPSILON
+from yolotiny.network.moments import Moments, correlation, input_moments, summed_kernel
 from yolotiny.verifying.audit.findings import Finding, Subject, with_scale_and_offset_exchanged
 
 # A healthy layer's correlation is above this; one that is clearly below it is worth a warning.

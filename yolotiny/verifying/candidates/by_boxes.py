@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.backends.model_files import Named
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import some
 from yolotiny.importing.outputs import InputScale, account_for
-from yolotiny.model.heads.cells import ScoredBoxes
-from yolotiny.model.network import MAX_SIDE
-from yolotiny.model.preprocessing import Placement, Preprocessing
 from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
+from yolotiny.runtimes.edge import Named
+from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.spec.preprocessing import Placement, Preprocessing
+from yolotiny.spec.spec import MAX_SIDE
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.differences import Differences
 from yolotiny.verifying.candidates.feeding import PIXELS, other_input
@@ -33,15 +33,15 @@ _UNLIKE_SHARE = 0.05
 
 def reference_rows(pair: SideBySide, runs: Sequence[Sequence[np.ndarray]]) -> list[Rows]:
     """Decode the reference's heads of several images."""
-    settings = pair.model.settings
+    spec = pair.model.spec
     raws = map(np.concatenate, zip(*runs, strict=True))
-    return [Rows.of(head, raw, settings.labels) for head, raw in zip(settings.network.heads, raws, strict=True)]
+    return [Rows.of(head, raw, spec.labels) for head, raw in zip(spec.network.heads, raws, strict=True)]
 
 
 def _fault(pair: SideBySide, canvases: Sequence[np.ndarray], steps: Preprocessing) -> str | None:
     """Say what keeps a file's outputs, in whatever layout, from being the reference's boxes and scores."""
     heads = pair.model.network.heads
-    frame = InputScale.of_onnx(pair.model.settings.size)
+    frame = InputScale.of_onnx(pair.model.spec.size)
     for canvas in canvases:
         outputs = {name: output[-1:] for name, output in pair.theirs(canvas, steps).items()}
         raws = [(head.stride, raw) for head, raw in zip(heads, pair.ours(canvas), strict=True)]
@@ -116,7 +116,7 @@ def compare_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Co
     if finding := differences.finding or fault:
         return Conclusion(Identity.OTHER, f"{finding}. Convert it again.", values)
     best = np.max([rows.scores.max((0, 1, 2)) for rows in expected], 0)
-    labels = pair.model.settings.labels
+    labels = pair.model.spec.labels
     if unseen := [labels[place] for place in np.flatnonzero(best < _CLEARLY_ABOVE * least)]:
         detail = (
             f"its boxes follow the reference's, but {number_format} rounds the low scores of {some(unseen, 3)} away"
@@ -134,20 +134,16 @@ def _of_class(found: ScoredBoxes, class_id: int) -> ScoredBoxes:
 
 def compare_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Conclusion:
     """Compare the final boxes. They show only the classes that occur above the threshold."""
-    settings = pair.model.settings
+    spec = pair.model.spec
     if pair.feed.file.number_format is not NumberFormat.FP32:
         return Conclusion(Identity.NEEDS_IMAGES, "it puts out only final boxes, which quantization moves")
 
     def selected(outputs: Named) -> ScoredBoxes:
-        return suppress_overlaps(
-            reader(outputs, settings, settings.lowest_score), settings, Placement(0, 0, *settings.size)
-        )
+        return suppress_overlaps(reader(outputs, spec, spec.lowest_score), spec, Placement(0, 0, *spec.size))
 
-    expected = [
-        decode_heads([raw[0] for raw in pair.ours(canvas)], settings, settings.size) for canvas in pair.canvases
-    ]
+    expected = [decode_heads([raw[0] for raw in pair.ours(canvas)], spec, spec.size) for canvas in pair.canvases]
 
-    labels = settings.labels
+    labels = spec.labels
 
     def unlike(steps: Preprocessing) -> np.ndarray:
         """Count, for each class, the boxes on either side that the other lacks."""
@@ -156,7 +152,7 @@ def compare_final_boxes(pair: SideBySide, reader: FinalBoxes) -> Conclusion:
             found = selected(pair.theirs(canvas, steps))
             for class_id in np.union1d(found[2], wanted[2]):
                 counts[class_id] += unmatched_boxes(
-                    _of_class(found, class_id), _of_class(wanted, class_id), [*settings.size] * 2
+                    _of_class(found, class_id), _of_class(wanted, class_id), [*spec.size] * 2
                 )
         return counts
 

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
-from yolotiny.backends.onnxruntime_backend import open_session
 from yolotiny.bundle.reference import Case, difference, sample, sampled_forward
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.target import Runtime
-from yolotiny.model.heads.anchors import AnchorHead
-from yolotiny.model.partial_settings import spell_anchors
-from yolotiny.model.preprocessing import Preprocessing
+from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.session import Heads
+from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.partial_settings import spell_anchors
+from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.differences import MOST_BIAS, Differences
 from yolotiny.verifying.candidates.feeding import PIXELS, miscalibration, other_input
@@ -91,11 +91,11 @@ class HeadComparison:
 
     @cached_property
     def _differences(self) -> Differences:
-        settings = self.pair.model.settings
+        spec = self.pair.model.spec
         _, _, ours, theirs = zip(*self._runs, strict=True)
         return Differences(
             *(
-                [Rows.of(head, raw, settings.labels) for head, raw in zip(settings.network.heads, joined, strict=True)]
+                [Rows.of(head, raw, spec.labels) for head, raw in zip(spec.network.heads, joined, strict=True)]
                 for joined in (_joined(ours), _joined(theirs))
             )
         )

@@ -15,9 +15,9 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.model.preprocessing import Preprocessing
-from yolotiny.model.settings import Model
 from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.spec.preprocessing import Preprocessing
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
 from yolotiny.verifying.candidates.comparing import Compared, compare_file
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
@@ -96,7 +96,7 @@ class _CandidateChecks(CheckRunner):
 
     def _request(self) -> ExportRequest:
         export = self.export
-        model = self.bundle.read_model().at_size(export.settings.size)
+        model = self.bundle.read_model().at_size(export.spec.size)
         return ExportRequest(model, export.outputs, export.number_format, export.batch)
 
     def export_settings(self) -> str:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.model_files import Named, open_model_file
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import some
 from yolotiny.exporting.targets.description import Port
@@ -13,6 +12,7 @@ from yolotiny.exporting.targets.target import Layout, Runtime
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.file_engine import FileEngine, ReadBoxes
+from yolotiny.runtimes.edge import Named, open_model_file
 from yolotiny.verifying.candidates.by_boxes import compare_final_boxes, compare_rows, exact_fault, reference_rows
 from yolotiny.verifying.candidates.by_heads import HeadComparison
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
@@ -42,7 +42,7 @@ def _conclude(pair: SideBySide) -> tuple[Conclusion, ReadBoxes | None]:
         return HeadComparison(pair, raw).conclude(), raw
     if final := FinalBoxes.find(outputs, network.classes):
         return compare_final_boxes(pair, final), final
-    rows = DecodedRows.find(outputs, reference_rows(pair, [pair.first.heads]), pair.model.settings.size)
+    rows = DecodedRows.find(outputs, reference_rows(pair, [pair.first.heads]), pair.model.spec.size)
     fault = None
     if pair.feed.file.number_format is NumberFormat.FP32 and not (fault := exact_fault(pair)):
         return Conclusion(Identity.SAME, f"all its outputs equal the reference's on {len(pair.canvases)} images"), rows
@@ -83,7 +83,7 @@ def compare_file(runtime: Runtime, path: Path, question: Question) -> Compared:
     thresholded = isinstance(reader, FinalBoxes)
     scores = None
     if question.samples and reader:
-        accuracy = Accuracy.measure(FileEngine(pair.feed, pair.fed_settings, reader), question.samples)
+        accuracy = Accuracy.measure(FileEngine(pair.feed, pair.fed_spec, reader), question.samples)
         scores = Scores.of(accuracy.thresholded) if thresholded else accuracy.scores
     return Compared(conclusion, pair.feed.file.input, *_example(pair, reader), scores, thresholded)
 

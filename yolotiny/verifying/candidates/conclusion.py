@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yolotiny.support.string_enum import StringEnum
+from yolotiny.string_enum import StringEnum
 from yolotiny.verifying.checks import Measurement
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from yolotiny.boxes import iou
 from yolotiny.errors import some
-from yolotiny.model.heads.anchors import AnchorHead
+from yolotiny.spec.heads.anchors import AnchorHead
 from yolotiny.verifying.candidates.rows import GEOMETRY, Rows
 
 # A channel that varies less than this, or than a third of a quantization step, may round to one value.

@@ -7,12 +7,12 @@ from functools import cache
 
 import numpy as np
 
-from yolotiny.backends.model_files import ModelFile
 from yolotiny.errors import CheckFailedError
 from yolotiny.exporting.targets.description import Port
 from yolotiny.exporting.targets.target import Layout
-from yolotiny.model.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing
-from yolotiny.model.settings import Settings
+from yolotiny.runtimes.edge import ModelFile
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing
+from yolotiny.spec.spec import Spec
 
 PIXELS = NORMALIZATIONS["none"]
 # Another input explains a file when it leaves at most this share of the error.
@@ -26,16 +26,16 @@ _NARROW = 0.55
 Respond = Callable[[Preprocessing], np.ndarray]
 
 
-def input_geometry(port: Port, settings: Settings) -> tuple[Layout, int, tuple[int, int]]:
+def input_geometry(port: Port, spec: Spec) -> tuple[Layout, int, tuple[int, int]]:
     """Return a file's layout, batch and size. Whatever it leaves free is taken from the bundle."""
-    planes = settings.network.planes
+    planes = spec.network.planes
     if not port.shape:
-        return Layout.NCHW, 1, settings.size
+        return Layout.NCHW, 1, spec.size
     if len(port.shape) != 4 or (planes not in port.shape[1::2] and port.shape[1] != -1):
         raise CheckFailedError(f"its input has the shape {list(port.shape)}, which is no image of {planes} channels.")
     layout = Layout.NHWC if port.shape[3] == planes else Layout.NCHW
     height, width = port.shape[1:3] if layout is Layout.NHWC else port.shape[2:]
-    size = (width if width > 0 else settings.size[0], height if height > 0 else settings.size[1])
+    size = (width if width > 0 else spec.size[0], height if height > 0 else spec.size[1])
     return layout, max(port.shape[0], 1), size
 
 

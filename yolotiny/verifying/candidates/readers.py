@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
-from yolotiny.backends.model_files import Named
+from yolotiny.arrays import Shape, sigmoid
 from yolotiny.errors import CheckFailedError
 from yolotiny.importing.layouts import tables_in
 from yolotiny.importing.outputs import as_corners
-from yolotiny.model.heads.cells import ScoredBoxes, rows_of
-from yolotiny.model.heads.head import PlacedHead
-from yolotiny.model.settings import Settings
 from yolotiny.predicting.file_engine import boxes_of_heads, boxes_of_rows, final_boxes
-from yolotiny.support.arrays import Shape, sigmoid
+from yolotiny.runtimes.edge import Named
+from yolotiny.runtimes.session import Heads
+from yolotiny.spec.heads.cells import ScoredBoxes, rows_of
+from yolotiny.spec.heads.head import PlacedHead
+from yolotiny.spec.spec import Spec
 from yolotiny.verifying.candidates.rows import Rows, logit
 
 # From an output without its batch axis, to [C, H, W].
@@ -97,8 +97,8 @@ class RawHeads:
         """Return the reference's heads with the loss that reading them through this file's sigmoid would bring."""
         return self._changed(expected, lambda values: logit(sigmoid(values)))
 
-    def __call__(self, outputs: Named, settings: Settings, score: float) -> ScoredBoxes:
-        return boxes_of_heads([raw[0] for raw in self.read(outputs)], settings, score)
+    def __call__(self, outputs: Named, spec: Spec, score: float) -> ScoredBoxes:
+        return boxes_of_heads([raw[0] for raw in self.read(outputs)], spec, score)
 
     def __str__(self) -> str:
         text = f"its heads are {', '.join(name for name, _ in self.picks)}"
@@ -192,10 +192,10 @@ class DecodedRows:
         columns = self.scores.read(outputs, self.shapes)
         return [one[..., -self.classes :] * one[..., : -self.classes].prod(-1, keepdims=True) for one in columns]
 
-    def __call__(self, outputs: Named, settings: Settings, score: float) -> ScoredBoxes:
+    def __call__(self, outputs: Named, spec: Spec, score: float) -> ScoredBoxes:
         boxes = np.concatenate([one.reshape(-1, 4) for one in self.read_boxes(outputs)]).astype(np.float32)
         scores = np.concatenate([one.reshape(-1, self.classes) for one in self.read_scores(outputs)])
-        return boxes_of_rows(boxes, scores, settings, score)
+        return boxes_of_rows(boxes, scores, spec, score)
 
     def __str__(self) -> str:
         return f"it decodes in its graph, to {' and '.join(dict.fromkeys((self.boxes.output, self.scores.output)))}"
@@ -220,13 +220,13 @@ class FinalBoxes:
                 return cls(name)
         return None
 
-    def __call__(self, outputs: Named, settings: Settings, score: float) -> ScoredBoxes:
+    def __call__(self, outputs: Named, spec: Spec, score: float) -> ScoredBoxes:
         if self.table is None:
             boxes, scores, class_ids = final_boxes(outputs)
         else:
             rows = outputs[self.table][-1].astype(np.float32)
             boxes, scores, class_ids = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.intp)
-        kept = (scores > score) & (class_ids < len(settings.labels))
+        kept = (scores > score) & (class_ids < len(spec.labels))
         return boxes[kept], scores[kept], class_ids[kept]
 
     def __str__(self) -> str:

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.model.heads.arrays import NUMPY
-from yolotiny.model.heads.head import CLASSES, PlacedHead, RowValues
-from yolotiny.model.heads.in_graphs import cell_places
+from yolotiny.spec.heads.arrays import NUMPY
+from yolotiny.spec.heads.head import CLASSES, PlacedHead, RowValues
+from yolotiny.spec.heads.in_graphs import cell_places
 
 GEOMETRY = ("x", "y", "width", "height")
 # A score closer than this to 0 or 1 has lost its logit to rounding.

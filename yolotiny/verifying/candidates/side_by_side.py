@@ -7,26 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.backend import Heads
-from yolotiny.backends.model_files import Named, open_model_file
-from yolotiny.backends.onnxruntime_backend import open_session
-from yolotiny.bundle.names import INPUT_NAME
-from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.arrays import evenly_spaced
+from yolotiny.bundle.reference import Case
 from yolotiny.datasets.dataset import Sample
 from yolotiny.exporting.onnx_writer import build_onnx
 from yolotiny.exporting.targets.target import Runtime
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.preprocessing import Preprocessing
-from yolotiny.model.settings import Model, Settings
+from yolotiny.extras import installed
+from yolotiny.files.disk import packaged
+from yolotiny.images.drawn import drawn_scenes, seeded_images
+from yolotiny.images.finding import list_images
+from yolotiny.images.loading import load_image
+from yolotiny.network.numpy_ops import forward
 from yolotiny.predicting.file_engine import Feed
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.extras import installed
-from yolotiny.support.files import packaged
-from yolotiny.support.image_files import list_images
-from yolotiny.support.images import load_image
-from yolotiny.support.machine import usable_cores
+from yolotiny.runtimes.edge import Named, open_model_file
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.session import Heads
+from yolotiny.spec.preprocessing import Preprocessing
+from yolotiny.spec.spec import INPUT_NAME, Model, Spec
 from yolotiny.verifying.candidates.feeding import input_geometry
-from yolotiny.verifying.candidates.probes import drawn_scenes
 
 # So many images are enough to compare channels on.
 ENOUGH_IMAGES = 6
@@ -53,10 +52,10 @@ class SideBySide:
     def __init__(self, runtime: Runtime, path: Path, question: Question) -> None:
         self.path = path
         file = open_model_file(runtime, path)
-        layout, own_batch, size = input_geometry(file.input, question.model.settings)
+        layout, own_batch, size = input_geometry(file.input, question.model.spec)
         self.feed = Feed(runtime, file, layout, question.batch or own_batch)
         self.model = question.model.at_size(size)
-        self.own = self.model.settings.preprocessing
+        self.own = self.model.spec.preprocessing
         # How the file is fed, which may turn out to be with plain pixel values.
         self.fed = question.fed or self.own
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
@@ -70,7 +69,7 @@ class SideBySide:
 
     @cached_property
     def seeded_canvas(self) -> np.ndarray:
-        return seeded_images(1, *self.model.settings.size)[0]
+        return seeded_images(1, *self.model.spec.size)[0]
 
     @cached_property
     def seeded(self) -> Case:
@@ -90,7 +89,7 @@ class SideBySide:
         """The user's images. Where those are too few, also drawn scenes and the demo's."""
         canvases = [self.first_canvas, *self._fitted(self._images[1:])]
         if len(canvases) < ENOUGH_IMAGES:
-            canvases += [*drawn_scenes(*self.model.settings.size), *self._fitted(list_images(packaged("demo")))]
+            canvases += [*drawn_scenes(*self.model.spec.size), *self._fitted(list_images(packaged("demo")))]
         return canvases
 
     @cached_property
@@ -109,8 +108,8 @@ class SideBySide:
         return self.feed.run((steps or self.fed).to_input(canvas[None]))
 
     @property
-    def fed_settings(self) -> Settings:
-        return replace(self.model.settings, preprocessing=self.fed)
+    def fed_spec(self) -> Spec:
+        return replace(self.model.spec, preprocessing=self.fed)
 
     def __str__(self) -> str:
         steps = self.fed

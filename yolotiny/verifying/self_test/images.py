@@ -5,11 +5,11 @@ from pathlib import Path
 
 import cv2
 
-from yolotiny.support.arrays import evenly_spaced
-from yolotiny.support.files import packaged
-from yolotiny.support.image_files import list_images
-from yolotiny.support.images import encode_image, load_image
-from yolotiny.verifying.candidates.probes import drawn_scenes
+from yolotiny.arrays import evenly_spaced
+from yolotiny.files.disk import packaged
+from yolotiny.images.drawn import drawn_scenes
+from yolotiny.images.finding import list_images
+from yolotiny.images.loading import encode_image, load_image
 
 _MOST_IMAGES = 3
 _LONGEST_SIDE = 1280

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from yolotiny.backends.model_files import Named
 from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs
-from yolotiny.model.heads.arrays import NUMPY
-from yolotiny.model.heads.cells import ScoredBoxes, rows_of
-from yolotiny.model.heads.head import CLASSES, Head, RowValues
-from yolotiny.model.settings import Settings
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.decoding import suppress_overlaps
 from yolotiny.predicting.file_engine import ExportReader, boxes_of_heads
 from yolotiny.predicting.pipeline import Framing, fit_image
-from yolotiny.support.images import LoadedImage
+from yolotiny.runtimes.edge import Named
+from yolotiny.spec.heads.arrays import NUMPY
+from yolotiny.spec.heads.cells import ScoredBoxes, rows_of
+from yolotiny.spec.heads.head import CLASSES, Head, RowValues
+from yolotiny.spec.spec import Spec
 from yolotiny.verifying.self_test.expectations import BoxTolerance, ExpectedBox, PostprocessingCase, SparseArray
 
 # As a logit or as a score, this passes no threshold.
@@ -63,26 +63,26 @@ def _as_final_boxes(found: ScoredBoxes) -> Named:
     return {"boxes": boxes, "scores": scores, "class_ids": class_ids, "counts": np.array([len(found[1])])}
 
 
-def _outputs(heads: Sequence[np.ndarray], settings: Settings, kind: Outputs, layout: Layout, framing: Framing) -> Named:
+def _outputs(heads: Sequence[np.ndarray], spec: Spec, kind: Outputs, layout: Layout, framing: Framing) -> Named:
     if kind is Outputs.HEADS:
         laid_out = (head.transpose(1, 2, 0) if layout is Layout.NHWC else head for head in heads)
-        return {name: head[None] for name, head in zip(settings.network.head_names, laid_out, strict=True)}
-    found = boxes_of_heads(heads, settings, settings.lowest_score / 2)
+        return {name: head[None] for name, head in zip(spec.network.head_names, laid_out, strict=True)}
+    found = boxes_of_heads(heads, spec, spec.lowest_score / 2)
     if kind is Outputs.DECODED:
-        return _as_rows(found, settings.network.classes)
-    return _as_final_boxes(suppress_overlaps(found, settings, framing.placement))
+        return _as_rows(found, spec.network.classes)
+    return _as_final_boxes(suppress_overlaps(found, spec, framing.placement))
 
 
 def postprocessing_case(request: ExportRequest, layout: Layout, real_heads: Sequence[np.ndarray]) -> PostprocessingCase:
     """Plant objects in every head and anchor, and return what the reference's post-processing makes of them."""
-    settings = request.model.settings
+    spec = request.model.spec
     random = np.random.RandomState(0)
-    pairs = zip(real_heads, settings.network.heads, strict=True)
+    pairs = zip(real_heads, spec.network.heads, strict=True)
     heads = [_plant_objects(real, head.layer, random) for real, head in pairs]
-    _, framing = fit_image(LoadedImage.of(np.zeros((*_IMAGE_SIZE[::-1], 3), np.uint8)), settings.preprocessing)
-    outputs = _outputs(heads, settings, request.outputs, layout, framing)
-    found = ExportReader(request.outputs, layout)(outputs, settings, settings.lowest_score)
+    _, framing = fit_image(LoadedImage.of(np.zeros((*_IMAGE_SIZE[::-1], 3), np.uint8)), spec.preprocessing)
+    outputs = _outputs(heads, spec, request.outputs, layout, framing)
+    found = ExportReader(request.outputs, layout)(outputs, spec, spec.lowest_score)
     if request.outputs is not Outputs.BOXES:
-        found = suppress_overlaps(found, settings, framing.placement)
+        found = suppress_overlaps(found, spec, framing.placement)
     sparse = {name: SparseArray.of(output, _NOTHING) for name, output in outputs.items()}
-    return PostprocessingCase(*_IMAGE_SIZE, _EXACT, ExpectedBox.each_of(framing.on_image(found, settings)), sparse)
+    return PostprocessingCase(*_IMAGE_SIZE, _EXACT, ExpectedBox.each_of(framing.on_image(found, spec)), sparse)

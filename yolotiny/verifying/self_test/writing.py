@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.backends.model_files import Named, open_model_file
 from yolotiny.bundle.reference import difference
 from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.description import CHECK_FOLDER, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
-from yolotiny.model.numpy_ops import forward
+from yolotiny.images.loading import LoadedImage, load_image
+from yolotiny.network.numpy_ops import forward
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.file_engine import ExportReader, Feed, FileEngine, boxes_of_heads
 from yolotiny.predicting.pipeline import RawResult
-from yolotiny.support.images import LoadedImage, load_image
+from yolotiny.runtimes.edge import Named, open_model_file
 from yolotiny.verifying.self_test.expectations import BoxTolerance, Expectations, ExpectedBox, ImageCase, SampledArray
 from yolotiny.verifying.self_test.images import write_images
 from yolotiny.verifying.self_test.made_up_outputs import postprocessing_case
@@ -54,7 +54,7 @@ class _Writer:
         self.source = source
         self.request = request = source.request
         self.layout = source.target.layout
-        self.settings = request.model.settings
+        self.spec = request.model.spec
         self.fed = input_steps(source.target, request)
         self.feed = Feed(runtime, open_model_file(runtime, path), self.layout, request.batch)
         self.run_reference = partial(forward, request.model.network, request.model.weights)
@@ -62,12 +62,12 @@ class _Writer:
 
     def _best_boxes(self, reference: RawResult) -> Detections:
         """Return the reference's best detections, from below the stored thresholds if too few pass those."""
-        usual = reference.detections(self.settings)
+        usual = reference.detections(self.spec)
         # A graph that ends in NMS has its threshold built in.
         if len(usual) >= _FEWEST_BOXES or self.request.outputs is Outputs.BOXES:
             return usual[:_MOST_BOXES]
-        scores = np.sort(boxes_of_heads(reference.heads, self.settings, -math.inf)[1])
-        lowered = self.settings.with_thresholds(float(scores[-_CANDIDATES:][0]), None, None)
+        scores = np.sort(boxes_of_heads(reference.heads, self.spec, -math.inf)[1])
+        lowered = self.spec.with_thresholds(float(scores[-_CANDIDATES:][0]), None, None)
         return reference.detections(lowered)[:_FEWEST_BOXES]
 
     def _as_on_other_devices(self, pixels: np.ndarray) -> Iterator[LoadedImage]:
@@ -82,10 +82,10 @@ class _Writer:
 
     def _steady(self, boxes: Detections, pixels: np.ndarray, score: float) -> Detections:
         """Keep the boxes that the file finds, with room to spare, however a device rounds while it resizes."""
-        settings = replace(self.settings.with_thresholds(score, None, None), preprocessing=self.fed)
-        engine = FileEngine(self.feed, settings, ExportReader(self.request.outputs, self.layout))
+        spec = replace(self.spec.with_thresholds(score, None, None), preprocessing=self.fed)
+        engine = FileEngine(self.feed, spec, ExportReader(self.request.outputs, self.layout))
         for image in self._as_on_other_devices(pixels):
-            boxes = boxes[self.tolerance.halved().finds(boxes, engine.detect(image, settings))]
+            boxes = boxes[self.tolerance.halved().finds(boxes, engine.detect(image, spec))]
         return boxes
 
     def _input_level(self) -> float:
@@ -97,7 +97,7 @@ class _Writer:
     def image_case(self, path: Path, reference: RawResult) -> ImageCase:
         pixels = load_image(path)
         best = self._best_boxes(reference)
-        score = float(f"{best.scores.min() / 2:.2g}") if len(best) else self.settings.lowest_score
+        score = float(f"{best.scores.min() / 2:.2g}") if len(best) else self.spec.lowest_score
         tensor = self.feed.tensor(self.fed.to_input(self.fed.fit(pixels)[0][None]))
         return ImageCase(
             file=f"{CHECK_FOLDER}/{path.name}",
@@ -112,7 +112,7 @@ class _Writer:
         port = self.feed.file.input
         axes = (0, 3, 1, 2) if self.layout is Layout.NHWC else (0, 1, 2, 3)
         image = (self.source.sample[:1].astype(np.float32) - port.zero_point) * (port.scale or 1)
-        heads = zip(self.settings.network.head_names, self.run_reference(image.transpose(axes)), strict=True)
+        heads = zip(self.spec.network.head_names, self.run_reference(image.transpose(axes)), strict=True)
         errors = {name: self.source.outputs[name].transpose(axes) - head for name, head in heads}
         return {name: math.sqrt(np.square(error).mean()) for name, error in errors.items()}
 
@@ -133,10 +133,10 @@ def write_self_test(runtime: Runtime, path: Path, source: SelfTestSource) -> Non
     folder.mkdir()
     writer = _Writer(runtime, path, source)
     images = write_images(folder, source.request.included_images)
-    references = [RawResult.of(image, writer.settings.preprocessing, writer.run_reference) for image in images]
+    references = [RawResult.of(image, writer.spec.preprocessing, writer.run_reference) for image in images]
     weights = (file for file in sorted(path.parent.glob("model.*")) if file.suffix not in _TEXT_SUFFIXES)
     Expectations(
-        labels=writer.settings.labels,
+        labels=writer.spec.labels,
         tolerance=writer.tolerance,
         share_missing=_SHARE_MISSING,
         images=list(map(writer.image_case, images, references)),

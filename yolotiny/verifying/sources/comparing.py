@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.reference import Case, seeded_images
+from yolotiny.bundle.reference import Case
 from yolotiny.errors import CheckFailedError
+from yolotiny.files.disk import packaged
+from yolotiny.images.drawn import seeded_images
+from yolotiny.images.loading import load_image
 from yolotiny.importing.normalization import load_canvases
 from yolotiny.importing.outputs import Account, InputScale, account_for
 from yolotiny.importing.traces import Trace
-from yolotiny.model.numpy_ops import forward
-from yolotiny.model.settings import Model
-from yolotiny.support.files import packaged
-from yolotiny.support.images import load_image
+from yolotiny.network.numpy_ops import forward
+from yolotiny.spec.spec import Model
 
 _MOST_IMAGES = 4
 NO_BOXES = "its outputs equal yolotiny's, but hold no boxes"
@@ -22,12 +23,12 @@ SAME_BOXES = "every box and score equals yolotiny's"
 
 def source_case(model: Model, paths: Sequence[Path]) -> Case:
     """Run our forward pass on some of the user's images, or else on one of the demo's and a seeded one."""
-    steps = model.settings.preprocessing
+    steps = model.spec.preprocessing
     if paths:
         canvases = load_canvases(steps, paths, _MOST_IMAGES)
     else:
         demo, _ = steps.fit(load_image(packaged("demo/00.jpg")))
-        canvases = np.stack([demo, *seeded_images(1, *model.settings.size)])
+        canvases = np.stack([demo, *seeded_images(1, *model.spec.size)])
     images = steps.to_input(canvases)
     heads = zip(*(forward(model.network, model.weights, image[None]) for image in images), strict=True)
     return Case(images, [np.concatenate(outputs) for outputs in heads])

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.errors import CheckFailedError
+from yolotiny.extras import require_installed
 from yolotiny.importing.onnx.reading import OnnxTrace
 from yolotiny.importing.onnx.running import Values
 from yolotiny.importing.outputs import InputScale
-from yolotiny.model.settings import Model
-from yolotiny.support.extras import require_installed
+from yolotiny.spec.spec import Model
 from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
 
@@ -39,7 +39,7 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     model = model.at_size(source.size)
     if source.inputs.image.dtype == "uint8":
         # Only whole pixel values can be fed, whatever normalisation was asked for.
-        model = Model(model.settings.with_preprocessing(normalize=trace.habits.normalize), model.weights)
+        model = Model(model.spec.with_preprocessing(normalize=trace.habits.normalize), model.weights)
     case = source_case(model, paths)
     names = list(trace.names.values())
     runs = source.run_on_images(case.image, [*names, *trace.ending.per_cell, *trace.ending.selected])

@@ -17,7 +17,7 @@ from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.paddle.ending import Suppression
 from yolotiny.importing.paddle.reading import PaddleTrace
 from yolotiny.importing.paddle.running import Results
-from yolotiny.model.heads.cells import ScoredBoxes
+from yolotiny.spec.heads.cells import ScoredBoxes
 from yolotiny.verifying.end_to_end_checks import revealing_score, unmatched_boxes
 from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, other_decoding, require_accounted, source_case
@@ -133,11 +133,11 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
     values = _graph_values(imported, trace)
     if any(dtype != "float32" for dtype, shape in graph.parameters.values() if len(shape) == 4):
         raise UnavailableError(f"{graph.path} is not in float32, so Paddle would not give the same figures")
-    model = imported.model.at_size(trace.size or imported.model.settings.size)
+    model = imported.model.at_size(trace.size or imported.model.spec.size)
     case = source_case(model, paths)
     suppression = trace.ending.suppression
     # A lower threshold only adds detections, and with none to compare the check could not fail.
-    score = float(np.float32(min(trace.stated.score or 1, revealing_score(case, model.settings)))) if suppression else 0
+    score = float(np.float32(min(trace.stated.score or 1, revealing_score(case, model.spec)))) if suppression else 0
     wanted = [*trace.variables.values(), *trace.ending.outputs, *(suppression.results if suppression else ())]
     results = replace(trace.source, values=values).run_on_images(case.image, wanted, _SCALE, score)
     sources = {node: np.concatenate(results[variable]) for node, variable in trace.variables.items()}

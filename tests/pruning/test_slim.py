@@ -1,0 +1,316 @@
+"""The parts of pruning: channels, refitting, distillation and validation."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import paddle
+import pytest
+
+import yolotiny
+from benchmarks.damages import class_shifted
+from tests.helpers import (
+    EVERYTHING,
+    NEWER_LAYERS,
+    SHAPES,
+    network_of,
+    random_arrays,
+    save_darknet,
+)
+from tests.importing.from_onnx import families
+from tests.importing.from_onnx.spellings import Spelling
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.network.blocks import Part
+from yolotiny.network.composites.channel_shuffle import ChannelShuffle
+from yolotiny.network.layers import Slice
+from yolotiny.network.paddle_ops import PaddleOperations
+from yolotiny.network.walk import walk
+from yolotiny.optimizing.pruning.channels import find_spaces
+from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
+from yolotiny.optimizing.pruning.distilling import distil
+from yolotiny.optimizing.pruning.evidence import Estimate
+from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
+from yolotiny.optimizing.pruning.refitting import Refitter, with_true_statistics
+from yolotiny.optimizing.pruning.running import LoadedModel
+from yolotiny.optimizing.pruning.search import fitted_pixels, spend_distillation
+from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations
+from yolotiny.optimizing.pruning.unshuffling import without_shuffles
+from yolotiny.optimizing.pruning.validation import Validator
+from yolotiny.optimizing.pruning.widths import ladder
+from yolotiny.tasks.slim import _image_sets
+from yolotiny.verifying.accuracy_gate import Limits
+
+COCO = SHAPES / "instances.json"
+# A shortcut, a depthwise layer, squeeze-excite and a concat, all on channels that may go.
+JOINED = """
+[net]|width=32|height=32
+[convolutional]|batch_normalize=1|filters=16|size=3|stride=2|pad=1|activation=leaky
+[convolutional]|batch_normalize=1|filters=16|size=3|pad=1|activation=relu
+[shortcut]|from=0|activation=linear
+[convolutional]|batch_normalize=1|filters=16|groups=16|size=3|pad=1|activation=relu
+[avgpool]
+[convolutional]|filters=12|activation=relu
+[convolutional]|filters=16|activation=logistic
+[scale_channels]|from=3
+[convolutional]|batch_normalize=1|filters=24|size=3|pad=1|activation=leaky
+[route]|layers=-1,-2
+[convolutional]|filters=7|activation=linear
+[yolo]|classes=2|num=1|anchors=4,5|mask=0
+""".replace("|", "\n")
+
+
+def model_of(cfg, folder):
+    yolotiny.freeze(save_darknet(folder, cfg), folder / "b", onnx_only=True)
+    return open_bundle(folder / "b").read_model()
+
+
+def noise(model, count=32):
+    width, height = model.spec.size
+    return np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def heads(model, pixels):
+    return np.concatenate([one.ravel() for one in LoadedModel(model).heads(model.spec.preprocessing.to_input(pixels))])
+
+
+def spaces_in(spaces, layer):
+    return [space for space, _ in spaces.places[layer]]
+
+
+def test_joined_channels_go_together():
+    spaces = find_spaces(network_of(JOINED))
+    (joined,), (squeezed,), (last,) = (spaces_in(spaces, layer) for layer in (0, 5, 8))
+    assert spaces.free == (joined, squeezed, last)
+    assert [spaces_in(spaces, layer) for layer in (1, 3, 6, 9)] == [[joined]] * 3 + [[joined, last]]
+    assert spaces.staying(9, {joined: np.array([1, 3]), last: np.array([23])}).tolist() == [23, 25, 27]
+
+
+def family_model(family, folder, **options):
+    onnx.save(
+        families.build(family, Spelling(opset=13), metadata=families.ULTRALYTICS, **options), folder / "model.onnx"
+    )
+    yolotiny.freeze(folder / "model.onnx", folder / "b", onnx_only=True)
+    return open_bundle(folder / "b").read_model()
+
+
+FAMILIES = {
+    "yolov8": (families.ultralytics, {}),
+    "yolo11": (families.ultralytics, {"blocks": (families.c2f, families.Builder.attention)}),
+    "yolo26": (families.ultralytics, {"bins": 1}),
+    "yolox": (families.yolox, {}),
+    "nanodet": (families.nanodet, {}),
+    "picodet": (families.picodet, {}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_channels_that_nothing_reads_go_from_splits_and_shuffles_without_a_change(name, tmp_path):
+    family, options = FAMILIES[name]
+    original = family_model(family, tmp_path, **options)
+    model = without_shuffles(original)
+    pixels = noise(model, 4)
+    np.testing.assert_allclose(heads(model, pixels), heads(original, pixels), atol=1e-4)
+    assert not any(isinstance(layer, ChannelShuffle) for layer in model.network.layers)
+    spaces = find_spaces(model.network)
+    kept = {space: np.arange(spaces.widths[space])[::-2][::-1] for space in spaces.free}
+    weights = dict(model.weights)
+    for block in (block for block in model.network.live_blocks if block.conv.groups == 1):
+        stays = np.isin(np.arange(block.inputs), spaces.staying(block.conv.sources[0], kept))
+        weights[block.kernel] = weights[block.kernel] * stays[:, None, None]
+    model = replace(model, weights=weights)
+    narrow = Refitter(model, spaces, pixels).narrowed(kept)
+    np.testing.assert_allclose(heads(narrow, pixels), heads(model, pixels), atol=1e-3)
+    splits = [
+        (old, new)
+        for old, new in zip(model.network.layers, narrow.network.layers, strict=True)
+        if isinstance(old, Slice)
+    ]
+    assert any(new.stop - new.start < old.stop - old.start for old, new in splits)
+    assert set(rank_channels(model, spaces, pixels)) == set(spaces.free)
+
+
+@pytest.mark.parametrize("name", ["yolov8", "yolo26", "yolox"])
+def test_distillation_mends_the_boxes_and_the_scores_of_each_kind_of_head(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._shares_of", lambda _: np.linspace(0, 1, 40))
+    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._RELATIVE_RATE", 0.05)
+    family, options = FAMILIES[name]
+    model = family_model(family, tmp_path, **options)
+    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    hurt = {block.kernel: 0.6 * model.weights[block.kernel] for block in model.network.head_blocks}
+    hurt = replace(model, weights={**model.weights, **hurt})
+    mended = distil(hurt, LoadedModel(model), images, 1)
+    inputs = model.spec.preprocessing.to_input(fitted_pixels(model, images))
+    wanted, before, after = (LoadedModel(one).heads(inputs)[-1] for one in (model, hurt, mended))
+    for part, (start, stop) in model.network.first_head.channels.items():
+        errors = [np.abs(one - wanted)[:, start:stop].mean() for one in (before, after)]
+        assert errors[1] < 0.8 * errors[0], part
+
+
+def test_a_copy_of_a_channel_is_needed_last_and_costs_nothing():
+    values = np.random.default_rng(0).normal(size=(500, 3)) * [1, 3, 2]
+    ranking = rank([Need(np.cov(values[:, [0, 1, 2, 1]].T), np.eye(4))])
+    assert ranking.order.tolist() == [1, 2, 0, 3]
+    np.testing.assert_allclose(ranking.losses[2:], [values[:, 0].var(), 0, 0], atol=0.02)
+
+
+def test_copied_channels_are_removed_without_changing_the_function(tmp_path):
+    model = model_of(JOINED, tmp_path)
+    weights = {name: values.copy() for name, values in model.weights.items()}
+    spaces = find_spaces(model.network)
+    (joined,) = spaces_in(spaces, 0)
+    for block in model.network.blocks:
+        if spaces_in(spaces, block.index) == [joined]:
+            for name in block.names.values():
+                weights[name][8:] = weights[name][:8]
+    model = replace(model, weights=weights)
+    pixels = noise(model)
+    kept = {joined: np.sort(rank_channels(model, spaces, pixels)[joined].order[:8])}
+    narrow = Refitter(model, spaces, pixels).narrowed(kept)
+    assert sorted(kept[joined] % 8) == list(range(8))
+    assert [block.conv.filters for block in narrow.network.blocks] == [8, 8, 8, 12, 8, 24, 7]
+    expected = heads(model, pixels)
+    assert np.std(heads(narrow, pixels) - expected) < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("cfg", [EVERYTHING, NEWER_LAYERS, JOINED], ids=["everything", "newer", "joined"])
+def test_every_plan_is_a_network_that_runs(cfg, tmp_path):
+    model = model_of(cfg, tmp_path)
+    spaces = find_spaces(model.network)
+    pixels = noise(model, 8)
+    refitter = Refitter(model, spaces, pixels)
+    plans = ladder(spaces, rank_channels(model, spaces, pixels), model.spec.size)
+    np.testing.assert_allclose(heads(refitter.narrowed(plans[0]), pixels), heads(model, pixels), atol=0.01)
+    narrowest = refitter.narrowed({space: np.arange(2) for space in spaces.free})
+    assert heads(narrowest, pixels).shape == heads(model, pixels).shape
+    assert all(len(kept) % 8 == 0 or len(kept) == spaces.widths[space] for space, kept in plans[-1].items())
+
+
+def test_true_statistics_keep_the_function(tmp_path):
+    model = model_of(JOINED, tmp_path)
+    pixels = noise(model)
+    restated = with_true_statistics(model, pixels)
+    np.testing.assert_allclose(heads(restated, pixels), heads(model, pixels), atol=1e-3)
+    first = model.network.blocks[0].parts(restated.weights)
+    inputs = paddle.to_tensor(model.spec.preprocessing.to_input(pixels))
+    seen = paddle.nn.functional.conv2d(inputs, paddle.to_tensor(first[Part.KERNEL]), None, 2, 1).numpy()
+    np.testing.assert_allclose(first[Part.VARIANCE], seen.var((0, 2, 3)), rtol=1e-3)
+
+
+def test_the_curvature_is_the_losses_second_derivative():
+    head = network_of(JOINED).first_head
+    target = np.random.default_rng(0).normal(size=(1, 7, 1, 1))
+
+    def loss(values):
+        return float(distillation_loss(PaddleOperations({}), paddle.to_tensor(values), target, head))
+
+    steps = 1e-3 * np.eye(7).reshape(7, 1, 7, 1, 1)
+    second = [(loss(target + step) + loss(target - step) - 2 * loss(target)) / 1e-6 for step in steps]
+    np.testing.assert_allclose(head.curvature(target).ravel(), second, rtol=1e-3)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("window", ["size=3\npad=1", "size=5\npad=1\nstride=2", "size=3\nstride=2\npad_before=0"])
+def test_the_fast_convolutions_have_paddles_gradients(window, groups):
+    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups={groups}\n{window}"))
+    arrays = random_arrays(network)
+    learned = [block.kernel for block in network.live_blocks] + [network.head_blocks[0].names[Part.BIAS]]
+    image = np.random.default_rng(0).random((2, 3, 32, 32), np.float32)
+    gradients = []
+    for kind in (PaddleOperations, SmallBatchOperations):
+        tensors = {name: paddle.to_tensor(one, stop_gradient=name not in learned) for name, one in arrays.items()}
+        walk(network, kind(tensors), paddle.to_tensor(image))[0].square().mean().backward()
+        gradients.append(np.concatenate([tensors[name].grad.numpy().ravel() for name in learned]))
+    np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_distillation_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
+    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._shares_of", lambda _: np.linspace(0, 1, 50))
+    model = open_bundle(bundle).read_model().at_size((96, 96))
+    images = ImageSet.read(model.spec.labels, None, SHAPES / "images", None, "")
+    last = model.network.head_blocks[-1].kernel
+    hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
+    distilled = distil(hurt, LoadedModel(model), images, 1)
+    pixels = fitted_pixels(model, images)
+    before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, distilled))
+    assert after < 0.75 * before
+
+
+@pytest.mark.parametrize(
+    ("drops", "rungs"),
+    [
+        ({6: 0.015}, [6, 6]),
+        ({6: 0.009, 7: 0.015}, [6, 7, 7]),
+        ({6: 0.009, 7: 0.09}, [6, 7, 6]),
+        ({6: -0.01, 7: 0.0}, [6, 7, 7]),
+        ({6: 0.03, 4: 0.002}, [6, 4, 4]),
+        ({6: 0.03, 4: 0.05, 3: 0.05}, [6, 4, 3]),
+        ({6: 0.9, 3: 0.9}, [6, 3, 3]),
+    ],
+)
+def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
+    shares = []
+
+    def distilled(rung, share):
+        shares.append((rung, share))
+        return SimpleNamespace(drop=drops[rung], loss=SimpleNamespace(other_excesses=[]))
+
+    spend_distillation(distilled, good=2, rung=6, last=7, max_drop=0.01)
+    assert [rung for rung, _ in shares] == rungs
+    assert sum(share for _, share in shares) == pytest.approx(1)
+    assert shares[-1][1] > 0.5
+
+
+def validator_of(model, max_drop):
+    return Validator(model, ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, ""), Limits(max_drop), "it")
+
+
+def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
+    model = open_bundle(bundle).read_model()
+    weights = {name: values.copy() for name, values in model.weights.items()}
+    for block in model.network.head_blocks:
+        weights[block.names[Part.BIAS]][5::8] = -1000
+    trial = validator_of(model, 0.4)(replace(model, weights=weights))
+    assert (trial.drop < 0.4, list(trial.loss.classes), trial.passed) == (True, ["circle"], False)
+
+
+def test_the_interval_reaches_two_standard_errors_over_the_images(bundle):
+    """A candidate that is blind on every other image loses a share of the boxes, which varies like a coin's heads."""
+    outcomes = validator_of(open_bundle(bundle).read_model(), 0.01).gate.reference
+    blind = outcomes.with_found(outcomes.found[outcomes.found.images % 2 == 0])
+    assert Estimate.measured(outcomes, outcomes) == Estimate(0, 1 / outcomes.box_counts.sum())
+    assert Estimate.measured(outcomes, blind).reach == pytest.approx(2 * 0.5 / len(outcomes.samples) ** 0.5, rel=0.4)
+
+
+def test_two_estimates_count_by_their_certainty():
+    joined = Estimate(0, 0.03).joined(Estimate(0.25, 0.04))
+    assert (joined.drop, joined.error) == pytest.approx((0.09, 0.024))
+
+
+def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_loss(bundle):
+    model = open_bundle(bundle).read_model()
+    smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.anchors))
+    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "").part(range(6))
+    validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
+    trial = validator(replace(model, spec=replace(model.spec, network=smaller_boxes)))
+    assert (trial.loss.passed, trial.passed, validator.original.passed) == (True, False, True)
+    assert "unlike the original" in replace(trial, expected=Estimate(0.03, 0.01)).objections[0]
+    assert "AP50 fell" in replace(trial, watched_drop=0.04).objections[0]
+    assert validator.images_to_tell(validator.original) > 100
+
+
+def test_a_class_with_one_box_does_not_block_a_model_that_agrees_on_the_rest(bundle):
+    model = open_bundle(bundle).read_model()
+    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    without = [sample for sample in images.samples if 0 not in sample.class_ids]
+    with_one = next(sample for sample in images.samples if (sample.class_ids == 0).sum() == 1)
+    validator = Validator(model, replace(images, samples=[*without, with_one]), Limits(0.01, given_ap_drop=1), "it")
+    trial = validator(class_shifted(model.folded(), 0, -30))
+    assert (trial.measured.drop > 0.3, trial.passed, trial.objections) == (True, True, [])
+
+
+def test_fitting_searching_and_reporting_share_no_image(bundle):
+    sets = _image_sets(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
+    assert sorted(path for one in sets for path in one.paths) == sorted((SHAPES / "images").iterdir())
+    assert [len(one.paths) for one in sets] == [9, 9, 6]

@@ -1,0 +1,106 @@
+"""`yolotiny slim` as a whole: what it writes, and when it refuses."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import yolotiny
+from benchmarks.damages import box_zeroed
+from tests.helpers import (
+    MOBILENET,
+    PICODET,
+    SHAPES,
+    coco_results,
+    pycocotools_ap,
+    snapshot,
+)
+from yolotiny.bundle.bundle import open_bundle
+from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.optimizing.pruning.search import Search
+from yolotiny.optimizing.pruning.validation import Validator
+from yolotiny.tasks.slim import _image_sets
+from yolotiny.verifying.accuracy_gate import Limits
+
+COCO = SHAPES / "instances.json"
+
+
+def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli, bundle, tmp_path, monkeypatch):
+    def flattered(search, _):
+        original = search._validator.original
+        search.trials.append(replace(original, model=original.model.at_size((32, 32))))
+
+    monkeypatch.setattr(Search, "run", flattered)
+    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
+    assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_an_accurate_model_that_is_no_faster_is_refused_for_its_speed(cli, letterboxed, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolotiny.tasks.slim.best_times", lambda models: [1.0] * len(models))
+    outcome = cli("slim", letterboxed, "--data", COCO, "--out", tmp_path / "new", "--minutes", 0, "--max-drop", 0.3)
+    assert (outcome.status, "ran no faster here" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+@pytest.mark.parametrize(
+    ("weights", "needed"),
+    [("demo", None), (MOBILENET / "export", 70), pytest.param(PICODET / "export", None, marks=pytest.mark.slow)],
+    ids=["demo", "mobilenet", "picodet"],
+)
+def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, needed, monkeypatch):
+    monkeypatch.setattr(Validator, "images_to_tell", lambda *_: needed)
+    original, new = tmp_path / "original", tmp_path / "new"
+    yolotiny.freeze(weights, original, onnx_only=True, size=256)
+    before = snapshot(original)
+    images = ("--data", COCO, "--images", SHAPES / "images")
+    outcome = cli("slim", original, "--out", new, *images, "--max-drop", 0.3, "--minutes", 0, "--json")
+    result = outcome.json
+    assert ("above --max-drop 0.3. About 70 could tell" in outcome.err) == bool(needed)
+    assert result["flops_after"] < result["flops_before"]
+    assert result["ap50_before"] - result["ap50_after"] <= 0.3
+    assert snapshot(original) == before
+    assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
+    assert yolotiny.verify(new).passed
+    validation = _image_sets(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None).report
+    image_ids = [int(path.stem) for path in validation.paths]
+    (ap_before, ap50_before), (ap_after, ap50_after) = (
+        pycocotools_ap(COCO, coco_results(one, validation.paths), image_ids) for one in (original, new)
+    )
+    assert [result["ap50_before"], result["ap50_after"]] == pytest.approx([ap50_before, ap50_after], abs=1e-3)
+    assert ap_before - ap_after <= 0.6
+    again = yolotiny.freeze(new, tmp_path / "again", onnx_only=True)
+    assert again["audit"] == json.loads((original / "manifest.json").read_text())["audit"]
+    assert again["slimmed"]["flops_after"] == result["flops_after"]
+
+
+def test_nothing_is_written_when_nothing_can_be_pruned(cli, letterboxed, tmp_path):
+    """Every cut moves some box, and here none may."""
+    flags = ("--images", SHAPES / "images", "--minutes", 0, "--max-drop", 0.2, "--max-ap-drop", 0)
+    outcome = cli("slim", letterboxed, "--out", tmp_path / "new", *flags)
+    assert (outcome.status, "No channels can be pruned" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+    assert "agreement with the original" in outcome.err
+    assert "kept AP50, but AP fell by" in outcome.err
+
+
+def test_a_smaller_cut_is_found_when_distillation_falls_short(tmp_path, monkeypatch):
+    """Distillation that ruins each model leaves the search with what refitting alone can do: here, the first cut."""
+    yolotiny.freeze(MOBILENET / "export", tmp_path, onnx_only=True)
+    model = open_bundle(tmp_path).read_model()
+    monkeypatch.setattr(
+        "yolotiny.optimizing.pruning.search.distil", lambda start, *_: box_zeroed(start.folded(), range(4))
+    )
+    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    validator = Validator(model, images, Limits(0.04, given_ap_drop=0.01), "it")
+    search = Search(validator, images)
+    search.run(1)
+    *earlier, last = search.trials
+    assert ([trial.passed for trial in earlier], last.passed) == ([False] * len(earlier), True)
+    assert last.flops < 0.9 * validator.original.flops
+
+
+def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):
+    images = ("--images", SHAPES / "images")
+    (tmp_path / "mine.txt").touch()
+    cli("slim", bundle, "--out", bundle, *images).refused(bundle)
+    cli("slim", bundle, "--out", tmp_path, *images).refused(tmp_path)
+    cli("slim", bundle, "--out", tmp_path / "new").refused("--data", "--images")
+    cli("slim", bundle, "--out", tmp_path / "new", *images, "--minutes", -1).refused("--minutes")

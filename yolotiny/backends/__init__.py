@@ -1,1 +1,0 @@
-"""One adapter for each runtime, and the choice among them."""

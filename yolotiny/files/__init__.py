@@ -1,0 +1,1 @@
+"""Reading and writing files and text safely. Nothing here knows of models."""

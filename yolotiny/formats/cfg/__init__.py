@@ -1,0 +1,1 @@
+"""Darknet's cfg, in which the built-in networks are written too."""

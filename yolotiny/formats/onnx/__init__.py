@@ -1,0 +1,1 @@
+"""ONNX graphs: reading, restoring and building them."""

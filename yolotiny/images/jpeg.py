@@ -1,0 +1,139 @@
+"""Decode a JPEG quickly, upright and at a fraction of its size, and notice one that was cut short."""
+
+import io
+import itertools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from yolotiny.images.finding import JPEG_START
+
+# From a JPEG's bytes to upright BGR pixels.
+JpegDecoder = Callable[[bytes], np.ndarray]
+# From an image's width and height to those at which it will be used.
+NeededSize = Callable[[int, int], tuple[int, int]]
+
+_ORIENTATION = 0x0112
+_JPEG_END = b"\xff\xd9"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_PROGRESSIVE = b"\xff\xc2"
+# OpenCV's code for the mirroring that each EXIF orientation needs, after any exchange of rows and columns.
+_MIRRORS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+# A JPEG file with so many images of one size is a video.
+_FEWEST_FRAMES = 3
+_MOST_COMPARED = 12
+_LONGEST_HEADER = 1 << 18
+_MID_GREY = bytes([128] * 3)
+# The factors by which a JPEG can be reduced while it is decoded.
+_REDUCTIONS = (8, 4, 2)
+# A reduced image may fall this little short of the size that is needed, as half of 480 does of 256.
+_NEARLY = 0.9
+
+
+@dataclass(frozen=True)
+class Header:
+    """An image's size as it is stored, and the EXIF orientation, from 1 to 8, that makes it upright."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    @property
+    def turned(self) -> bool:
+        """Whether making it upright exchanges its width and height."""
+        return self.orientation in (5, 6, 7, 8)
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.turned else (self.width, self.height)
+
+
+def header_of(image: Image.Image) -> Header:
+    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+    return Header(*image.size, orientation if orientation in range(1, 9) else 1)
+
+
+def _reduction(width: int, height: int, needed: NeededSize) -> int:
+    """Return the largest factor by which a JPEG can shrink and still have nearly the needed size."""
+    needed_width, needed_height = needed(width, height)
+    room = min(width / needed_width, height / needed_height) / _NEARLY
+    return next((factor for factor in _REDUCTIONS if factor <= room), 1)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn and mirror pixels as an EXIF orientation asks."""
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    return cv2.flip(pixels, _MIRRORS[orientation]) if orientation in _MIRRORS else pixels
+
+
+def jpeg_header(data: bytes) -> Header | None:
+    """Read the header of a colour or grey JPEG. None for any other file, and for the few that only Pillow reads."""
+    if not data.startswith(JPEG_START):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    except (ValueError, LookupError):  # The second is for a subsampling that simplejpeg has no name for.
+        return None
+    if colours not in ("YCbCr", "Gray", "RGB"):
+        return None
+    # Pillow reads a header in Python, which holds up all threads, for half as long as a small image's pixels take.
+    return header_of(Image.open(io.BytesIO(data), formats=["JPEG"])) if b"Exif" in data else Header(width, height)
+
+
+def _jpeg_pixels(data: bytes, smallest: tuple[int, int] | None) -> np.ndarray | None:
+    """Decode in full, or at the least fraction that has the `smallest` size. None if only Pillow can tell.
+
+    A file that was cut short is refused.
+    """
+    size = {"min_width": smallest[0], "min_height": smallest[1]} if smallest else {}
+    decode = partial(simplejpeg.decode_jpeg, data, "BGR", **size)
+    try:
+        return decode(strict=True)
+    except ValueError as warning:
+        if re.search("premature end of JPEG file", str(warning), re.IGNORECASE):
+            raise ValueError("the JPEG ends before its last pixel") from None
+        if re.search("premature end|instead of RST", str(warning), re.IGNORECASE):
+            raise ValueError("the JPEG was cut short, and then closed with an end marker") from None
+        # Many cameras pad the last block. After any other warning, such as for stray bytes, the rest is unchecked.
+        return decode(strict=False) if "before marker 0xd9" in str(warning) else None
+
+
+def _may_be_cut(data: bytes, pixels: np.ndarray) -> bool:
+    """Say whether a JPEG is worth a second look. Decoders fill the blocks that a cut file lacks with mid grey."""
+    corners = (pixels[0, 0], pixels[0, -1], pixels[-1, 0], pixels[-1, -1])
+    # A progressive file that is cut lacks only detail, so its pixels show nothing.
+    is_progressive = _JPEG_PROGRESSIVE in data
+    lacks_end = data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN)
+    return is_progressive or lacks_end or any(corner.tobytes() == _MID_GREY for corner in corners)
+
+
+def decode_jpeg(
+    data: bytes, header: Header, needed: NeededSize | None, decoder: JpegDecoder | None
+) -> np.ndarray | None:
+    """Return upright BGR pixels, reduced if far fewer are `needed`. None if only Pillow can read the file."""
+    if decoder:
+        decoded = decoder(data)
+        is_whole = not _may_be_cut(data, decoded) or _jpeg_pixels(data, (1, 1)) is not None
+        return decoded if is_whole else None
+    factor = _reduction(*header.upright_size, needed) if needed else 1
+    reduced = math.ceil(header.width / factor), math.ceil(header.height / factor)
+    pixels = _jpeg_pixels(data, reduced if factor > 1 else None)
+    return None if pixels is None else _upright(pixels, header.orientation)
+
+
+def is_motion_jpeg(data: bytes) -> bool:
+    """Say whether a JPEG is followed by more of its size. Previews are smaller, and an MPO says what it is."""
+    if data.count(JPEG_START) < _FEWEST_FRAMES or b"MPF\0" in data:
+        return False
+    starts = itertools.islice(re.finditer(re.escape(JPEG_START), data), _MOST_COMPARED)
+    headers = (jpeg_header(data[start.start() : start.start() + _LONGEST_HEADER]) for start in starts)
+    sizes = [(header.width, header.height) if header else None for header in headers]
+    return sizes[0] is not None and sizes.count(sizes[0]) >= _FEWEST_FRAMES

@@ -1,0 +1,1 @@
+"""Making a model faster: quantization and channel pruning."""

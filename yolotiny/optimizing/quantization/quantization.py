@@ -1,0 +1,100 @@
+"""Make the int8 model with NNCF."""
+
+import io
+import logging
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from yolotiny.exporting.onnx_writer import build_onnx
+from yolotiny.extras import require
+from yolotiny.formats.onnx.nodes import OPSET
+from yolotiny.optimizing.quantization.calibration_runs import calibration_input
+from yolotiny.spec.spec import INPUT_NAME, Model
+
+
+def _make_activations_unsigned(model: onnx.ModelProto) -> None:
+    """Shift the activations' levels up by 128. With signed ones, OpenVINO gets the heads badly wrong."""
+    zero_points = {node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    for tensor in model.graph.initializer:
+        if tensor.name in zero_points and tensor.data_type == onnx.TensorProto.INT8:
+            shifted = onnx.numpy_helper.to_array(tensor).astype(int) + 128
+            tensor.CopyFrom(onnx.numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    del model.graph.value_info[:]
+
+
+def _make_activations_signed(model: onnx.ModelProto) -> None:
+    """NNCF gives 255 unsigned levels to what is never negative. Cover the same range with the 127 positive ones."""
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in (node for node in model.graph.node if node.op_type == "QuantizeLinear"):
+        scale, zero_point = (stored[name] for name in node.input[1:])
+        if zero_point.data_type == onnx.TensorProto.UINT8:
+            step = np.array(onnx.numpy_helper.to_array(scale) * 255 / 127, np.float32)
+            scale.CopyFrom(onnx.numpy_helper.from_array(step, scale.name))
+            zero_point.CopyFrom(onnx.numpy_helper.from_array(np.zeros(step.shape, np.int8), zero_point.name))
+    del model.graph.value_info[:]
+
+
+def quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
+    """Say whether a convolution's own result has a range for each channel, which ONNX Runtime cannot run."""
+    results = {node.output[0] for node in model.graph.node if node.op_type == "Conv"}
+    lists = {tensor.name for tensor in model.graph.initializer if np.prod(tensor.dims) > 1}
+    quantizers = (node for node in model.graph.node if node.op_type == "QuantizeLinear")
+    return any(node.input[0] in results and node.input[1] in lists for node in quantizers)
+
+
+def quantize(
+    model: Model,
+    calibration: Sequence[Path],
+    *,
+    full_range: bool,
+    opset: int = OPSET,
+    in_float: Sequence[str] = (),
+    per_tensor: bool = False,
+    symmetric: bool = False,
+    clip_outliers: bool = False,
+) -> onnx.ModelProto:
+    """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
+
+    Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
+    The blocks named `in_float` are left as they are. With `per_tensor`, each activation has one range, even before a
+    depthwise convolution, which costs some accuracy. With `symmetric`, every value is signed and every zero point 0.
+    With `clip_outliers`, an activation's range is the one with the least squared error, and not that of its extremes.
+    """
+    require("onnxruntime", "Calibrating int8")
+    nncf = require("nncf", "Making an int8 model")
+    ranges = require("nncf.quantization.range_estimator", "Making an int8 model").RangeEstimatorParametersSet
+    parameters = require("nncf.quantization.advanced_parameters", "Making an int8 model")
+    steps = model.spec.preprocessing
+
+    def as_input(image: Path) -> dict[str, np.ndarray]:
+        return {INPUT_NAME: calibration_input(image, steps)}
+
+    advanced = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE,
+        # The default is the mean of each image's extremes, which clips the response to an object that few show.
+        activations_range_estimator_params=ranges.HISTOGRAM if clip_outliers else ranges.MINMAX,
+        # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
+        disable_bias_correction=True,
+        activations_quantization_params=parameters.QuantizationParameters(
+            per_channel=False if per_tensor or symmetric else None
+        ),
+    )
+    logging.getLogger("nncf").setLevel(logging.ERROR)
+    with redirect_stdout(io.StringIO()):
+        quantized = nncf.quantize(
+            build_onnx(model.folded(), opset=opset),
+            nncf.Dataset(list(calibration), as_input),
+            preset=nncf.QuantizationPreset.PERFORMANCE if symmetric else nncf.QuantizationPreset.MIXED,
+            subset_size=len(calibration),
+            ignored_scope=nncf.IgnoredScope(names=list(in_float)),
+            advanced_parameters=advanced,
+        )
+    if symmetric:
+        _make_activations_signed(quantized)
+    else:
+        _make_activations_unsigned(quantized)
+    return quantized

@@ -1,0 +1,1 @@
+"""One `Session` for each runtime, and the hardware that they run on."""

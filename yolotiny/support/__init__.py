@@ -1,1 +1,0 @@
-"""Files, text, images and optional frameworks. Nothing here knows of models."""
