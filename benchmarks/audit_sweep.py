@@ -20,14 +20,13 @@ from yolotiny.exporting.onnx_writer import build_onnx
 from yolotiny.formats.checkpoint import Tensor
 from yolotiny.images.finding import find_images
 from yolotiny.images.loading import load_image
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.normalization import infer_normalization
 from yolotiny.importing.values import value_problems
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
-from yolotiny.predicting.pipeline import detect_with
-from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.onnxruntime_session import open_onnx
 from yolotiny.verifying.audit.auditing import audit_weights
 
 SHAPES = (REAL / "shapes/instances.json", None)
@@ -57,7 +56,7 @@ IMAGES = 16
 
 
 def ap50(model, samples, pixels):
-    session = open_session(build_onnx(model.folded()).SerializeToString(), 1)
+    session = open_onnx(build_onnx(model.folded()).SerializeToString(), 1)
     spec = for_scoring(model.spec)
 
     def run(image):

@@ -18,13 +18,12 @@ from common import COCO, REAL, print_table
 
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import installed
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.scoring import score
-from yolotiny.optimizing.pruning.running import LoadedModel
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -70,7 +69,7 @@ def damaged(model, box_counts, random):
     yield "box channels zeroed", damages.box_zeroed(model, range(4), random.integers(heads))
     for first, second in ((0, 1), (2, 3), (0, 2)):
         yield "box channels exchanged", damages.box_exchanged(model, first, second)
-    if model.network.anchors:
+    if model.network.layout.anchors:
         for low, high in ((0.5, 0.7), (0.7, 0.85), (1.15, 1.4), (1.4, 2)):
             yield "anchors scaled", damages.anchors_scaled(model, random.uniform(low, high))
         yield "anchors scaled", damages.anchors_scaled(model, 0.6, random.integers(heads))

@@ -11,7 +11,6 @@ from common import REAL, WEIGHTS, print_table
 import yolotiny
 from yolotiny.errors import UnavailableError
 from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.runtimes.edge import open_model_file
 
 BCCD = REAL / "bccd"
 MODELS = {

@@ -15,7 +15,7 @@ from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import Changes, measure_both
 from yolotiny.measuring.detectors import open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices
 
 SETS = 300
 

@@ -15,7 +15,7 @@ from yolotiny.boxes import iou
 from yolotiny.measuring.detectors import Scoring, open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.suspects import find_suspects
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices
 
 FAULTS = ["wrong class", "missing box", "badly placed box"] * 2 + ["duplicate", "emptied file"]
 SEEDS = range(1000, 1200)

@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["yolotiny"]) if __name__ == "__main__" 
     from tests.importing.from_onnx.spellings import Spelling
     from yolotiny import YolotinyError
     from yolotiny.formats.cfg.parsing import parse_cfg
-    from yolotiny.importing.choosing import Choices
+    from yolotiny.importing.choices import Choices
     from yolotiny.importing.loading import load_model
     from yolotiny.importing.survey import read_checkpoint
     from yolotiny.tasks.inspect import list_checkpoint
@@ -71,7 +71,7 @@ def exercise(folder, name, content):
     except YolotinyError:
         return "refused"
     live = model.weights
-    assert {name: array.shape for name, array in live.items()} == model.spec.network.shapes()
+    assert {name: array.shape for name, array in live.items()} == model.network.shapes()
     assert all(np.isfinite(array).all() for array in live.values())
     return "read"
 

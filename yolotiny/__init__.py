@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from yolotiny.errors import YolotinyError
+from yolotiny.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from yolotiny import boxes as boxes
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from yolotiny.verifying.checks import Check
     from yolotiny.verifying.reports import Verdict
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Benchmark",

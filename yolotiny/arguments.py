@@ -99,3 +99,12 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
 def as_list(texts: str | Sequence[str]) -> list[str]:
     """Return the values of a flag that may be repeated, of which a caller may give just one."""
     return [texts] if isinstance(texts, str) else [str(text) for text in texts]
+
+
+def call_with(function: Callable[..., R], values: Mapping[str, Any], **others: Any) -> R:
+    """Call a function with those of `values`, such as a command's `locals()`, that it has a parameter for.
+
+    A None leaves the parameter its default.
+    """
+    parameters = inspect.signature(function).parameters
+    return function(**{name: values[name] for name in parameters if values.get(name) is not None} | others)

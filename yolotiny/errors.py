@@ -31,6 +31,21 @@ class UnavailableError(YolotinyError):
     """A package, a device or a file that a step needs is not there. A check that meets this is skipped."""
 
 
+class NoNetworkError(YolotinyError):
+    """A step needs a model's list of layers, and the model is only a graph."""
+
+    def __init__(self, model: object, obstacle: str, purpose: str = "This command") -> None:
+        super().__init__(model, obstacle, purpose)
+
+    def __str__(self) -> str:
+        model, obstacle, purpose = self.args
+        return (
+            f"{purpose} needs the layers of {model}, which could not be read from its graph: {obstacle}. "
+            "Export the model without that. As it is, it can be run, evaluated, quantized, and exported to onnx or "
+            "openvino."
+        )
+
+
 def choose(setting: str, value: str, options: Collection[str]) -> str:
     """Return `value` in its standard spelling, or refuse it with the list of options."""
     spelled = str(value).strip().lower()

@@ -465,7 +465,7 @@ class Detector {
   // Returns the boxes above their thresholds, in the input's pixels.
   std::vector<Detection> candidates(const Outputs& outputs, const std::vector<float>& thresholds) const {
     const int classes = static_cast<int>(thresholds.size());
-    if (!classes || classes != heads_.at(0).class_count) {
+    if (!classes || (!heads_.empty() && classes != heads_[0].class_count)) {
       fail("export.json has the wrong number of classes. Copy it again.");
     }
     const bool multilabel = export_.at("multilabel").get<bool>();

@@ -64,7 +64,7 @@ def prepare(image):
 
 
 def decode(outputs):
-    """Return every row's box [rows, 4] and class scores [rows, classes], from the raw heads."""
+    """Turn the raw heads into every row's `boxes` [1, rows, 4] and class `scores` [1, rows, classes]."""
     boxes = []
     scores = []
     for facts in EXPORT["outputs"]:
@@ -80,7 +80,7 @@ def decode(outputs):
         cell = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), 2)[:, :, None]
         boxes.append(head.boxes(Arrays(), row, cell, head.stride, priors).reshape(-1, 4))
         scores.append(head.scores(Arrays(), row).reshape(-1, head.classes))
-    return np.concatenate(boxes), np.concatenate(scores)
+    return {"boxes": np.concatenate(boxes)[None], "scores": np.concatenate(scores)[None]}
 
 
 def suppress(boxes, scores, classes):
@@ -105,9 +105,8 @@ def final_boxes(outputs, thresholds, low, high):
         kept = (classes >= 0) & (scores > thresholds[classes])
         return boxes[kept], scores[kept], classes[kept]
     if EXPORT["output_kind"] == "heads":
-        boxes, scores = decode(outputs)
-    else:
-        boxes, scores = outputs["boxes"][0], outputs["scores"][0]
+        outputs = decode(outputs)
+    boxes, scores = outputs["boxes"][0], outputs["scores"][0]
     passing = scores > thresholds
     if not EXPORT["multilabel"]:
         passing &= np.arange(scores.shape[1]) == scores.argmax(1)[:, None]

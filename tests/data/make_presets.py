@@ -51,7 +51,7 @@ def write(folder):
     from yolotiny.files.disk import packaged
     from yolotiny.formats.cfg.writing import write_cfg
     from yolotiny.importing.architectures import given_architecture
-    from yolotiny.importing.choosing import Choices
+    from yolotiny.importing.choices import Choices
     from yolotiny.spec.partial_settings import parse_anchors
 
     for name, (size, anchors, scale) in PRESETS.items():

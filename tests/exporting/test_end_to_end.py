@@ -5,7 +5,7 @@ import pytest
 
 import yolotiny
 from tests.helpers import IMAGES
-from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.onnxruntime_session import open_onnx
 from yolotiny.runtimes.paddle_inference import open_predictor, run_predictor
 
 
@@ -18,7 +18,7 @@ def test_no_one_and_many_boxes_in_one_batch_equal_the_predictor(bundle, quick_fr
     expected = yolotiny.Predictor(quick_freeze(size=size), "onnxruntime").batch(images)
     assert [min(len(one), 2) for one in expected] == [0, 1, 2]
     rgb = np.stack(images)[..., ::-1].copy()
-    boxes, scores, class_ids, counts = open_session(bundle / "end_to_end.onnx", 1).run(
+    boxes, scores, class_ids, counts = open_onnx(bundle / "end_to_end.onnx", 1).run(
         ["boxes", "scores", "class_ids", "counts"], {"image": rgb}
     )
     rows, paddle_counts = run_predictor(open_predictor(bundle / "end_to_end.pdmodel"), rgb)
@@ -39,7 +39,7 @@ def test_only_standard_operators(bundle):
 def test_channel_order_and_normalisation_are_inside(quick_freeze):
     out = quick_freeze(channels="bgr", normalize="imagenet", score=0.1, end_to_end=True)
     image = cv2.resize(cv2.imread(str(IMAGES[1])), (256, 256))
-    scores, counts = open_session(out / "end_to_end.onnx", 1).run(
+    scores, counts = open_onnx(out / "end_to_end.onnx", 1).run(
         ["scores", "counts"], {"image": image[None, ..., ::-1].copy()}
     )
     assert counts[0] > 0

@@ -9,7 +9,7 @@ import pytest
 import yolotiny
 from tests.exporting.test_export import ALONE
 from tests.helpers import IMAGES, python
-from yolotiny.runtimes.onnxruntime_session import open_session
+from yolotiny.runtimes.onnxruntime_session import open_onnx
 from yolotiny.runtimes.paddle_inference import open_predictor, run_predictor
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Preprocessing, Resize
 
@@ -47,7 +47,7 @@ def test_the_end_to_end_files_report_one_class_too(best_class_only):
     image = cv2.resize(cv2.imread(str(IMAGES[1])), (256, 256))
     expected = yolotiny.Predictor(best_class_only)(image).scores
     rgb = image[None, ..., ::-1].copy()
-    scores, counts = open_session(best_class_only / "end_to_end.onnx", 1).run(["scores", "counts"], {"image": rgb})
+    scores, counts = open_onnx(best_class_only / "end_to_end.onnx", 1).run(["scores", "counts"], {"image": rgb})
     rows, _ = run_predictor(open_predictor(best_class_only / "end_to_end.pdmodel"), rgb)
     np.testing.assert_allclose(scores[0, : counts[0]], expected, atol=1e-4)
     np.testing.assert_allclose(np.sort(rows[:, 1])[::-1], expected, atol=1e-4)

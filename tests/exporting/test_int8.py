@@ -8,10 +8,9 @@ from tests.helpers import IMAGES
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.network.blocks import Part
 from yolotiny.network.numpy_ops import forward
-from yolotiny.optimizing.quantization.calibration_runs import calibration_input, calibration_session
-from yolotiny.optimizing.quantization.quantization import quantize
+from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.optimizing.quantization.rounding import round_with_feedback, rounded
-from yolotiny.optimizing.quantization.sensitivity import float_share, in_float, most_sensitive
+from yolotiny.optimizing.quantization.sensitivity import in_float, most_sensitive
 
 
 @pytest.fixture(scope="module")

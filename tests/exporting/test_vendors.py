@@ -8,11 +8,11 @@ from onnx import numpy_helper
 
 import yolotiny
 from tests.helpers import IMAGES, INT8, PICODET, python
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
+from yolotiny.runtimes.choices import NumberFormat
 
 
 def test_tensorrt_gets_signed_int8_with_zero_points_of_0_and_its_flag(letterboxed, tmp_path):

@@ -74,7 +74,7 @@ def test_lower_precisions_keep_the_accuracy(shapes, backend, precision):
 def test_tf32_is_really_off_in_fp32_and_on_when_asked_for(tmp_path):
     yolotiny.freeze(save_darknet(tmp_path, packaged("yolov3-tiny.cfg").read_text()), tmp_path / "b", onnx_only=True)
     code = "import sys; from yolotiny.predicting.selection import *; from yolotiny.bundle.bundle import open_bundle; "
-    code += "b = open_bundle(sys.argv[1]); print(*(reference_error(b, select(b, 'onnxruntime', 0, p, 1).backends[0]) "
+    code += "b = open_bundle(sys.argv[1]); print(*(reference_error(b, select(b, 'onnxruntime', 0, p, 1).sessions[0]) "
     environment = {name: value for name, value in os.environ.items() if name != "NVIDIA_TF32_OVERRIDE"}
     full, short = map(
         float, python("-c", code + "for p in ('fp32', 'tf32')))", tmp_path / "b", env=environment).stdout.split()

@@ -12,7 +12,7 @@ from tests.exporting.test_export import all_targets, script_share
 from tests.helpers import BACKENDS, IMAGES, PICODET, PPYOLOE, REAL, SHAPES, matched_share, needs_real_data
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.extras import installed
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.network.numpy_ops import forward
 

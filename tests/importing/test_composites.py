@@ -8,7 +8,7 @@ from tests.exporting.test_export import ALL, heads_of_export
 from tests.importing.random_graphs import save_random_detector
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.extras import installed
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.network.numpy_ops import forward
 

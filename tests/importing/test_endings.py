@@ -14,7 +14,7 @@ from tests.importing.random_graphs import save_random_detector
 from yolotiny import YolotinyError
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.extras import installed
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.network.numpy_ops import forward
 from yolotiny.runtimes.paddle_inference import parse_program
@@ -89,7 +89,7 @@ def test_yolov5s_own_rows_are_read_for_a_free_or_a_fixed_batch(tmp_path, batch):
     model, _ = imported_and_checked(tmp_path)
     centre, size, objectness, classes = np.split(rows[0], [2, 4, 5], 1)
     assert_same_boxes(model, image[:1], np.c_[centre - size / 2, centre + size / 2], objectness * classes)
-    assert (model.network.formula, model.network.anchors) == ("yolov5", ((5, 7), (11, 13), (17, 19)))
+    assert (model.network.layout.formula, model.network.layout.anchors) == ("yolov5", ((5, 7), (11, 13), (17, 19)))
 
 
 def test_yolo_box_without_nms_is_compared_too(tmp_path):

@@ -11,7 +11,7 @@ from tests.helpers import CHECKPOINTS, DATA, FLUID, SHAPES, assert_heads, darkne
 from yolotiny import YolotinyError, read_checkpoint
 from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.records import record_size, write_record
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.network.activations import Leaky
 from yolotiny.network.numpy_ops import forward
@@ -22,7 +22,7 @@ ANSWERS = json.loads((DATA / "fluid/answers.json").read_text())
 
 def assert_is_the_shapes_model(path):
     model = load_model(path, Choices()).model
-    assert_heads(lambda image: forward(model.spec.network, model.weights, image), SHAPES / "expected-heads.npz")
+    assert_heads(lambda image: forward(model.network, model.weights, image), SHAPES / "expected-heads.npz")
 
 
 def test_records_equal_paddles_own_bytes(arrays):

@@ -30,7 +30,7 @@ from yolotiny.formats.cfg.writing import write_cfg
 from yolotiny.formats.frozen import read_graph
 from yolotiny.formats.records import write_record
 from yolotiny.importing.checkpoints.by_graph import match_graph
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.importing.paddle.operators import OPERATORS
 from yolotiny.network.numpy_ops import forward

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yolotiny.spec.heads.anchors import AnchorHead
-from yolotiny.spec.heads.cells import CellDecoder
 from yolotiny.spec.heads.centre_size import CentreSizeHead
 from yolotiny.spec.heads.distances import DistanceHead
 from yolotiny.spec.heads.head import PlacedHead
@@ -24,7 +23,7 @@ HEADS = [
 
 
 def decoded(head, raw, score):
-    decoder = CellDecoder([PlacedHead(0, 8, head)])
+    decoder = CellDecoder([PlacedHead(8, head)])
     return decoder.boxes(decoder.cells([raw], score), score, multilabel=True)
 
 
@@ -57,4 +56,4 @@ def test_the_bound_loses_no_box(head, score, seed):
 @pytest.mark.parametrize("head", HEADS)
 def test_the_bound_drops_the_background(head):
     raw = np.full((head.width, 4, 5), -8, np.float32)
-    assert not len(CellDecoder([PlacedHead(0, 8, head)]).cells([raw], 0.05)[0].values)
+    assert not len(CellDecoder([PlacedHead(8, head)]).cells([raw], 0.05)[0].values)

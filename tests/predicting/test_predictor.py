@@ -16,8 +16,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.extras import require
 from yolotiny.images.loading import load_with_size
-from yolotiny.predicting.decoding import decode_heads
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.runtimes.openvino import winograd
 from yolotiny.runtimes.openvino.core import core
 
@@ -93,7 +92,7 @@ def test_batches_streams_and_threads_agree(bundle, backend):
 
 
 def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
-    (backend,) = Engine(open_bundle(bundle), EngineChoices("openvino")).backends
+    (backend,) = open_engine(open_bundle(bundle), EngineChoices("openvino")).sessions
     rng = np.random.default_rng(0)
     first, second, large = (rng.integers(0, 256, (2, side, side, 3), np.uint8) for side in (64, 64, 256))
     with backend.borrow_heads(second) as heads:
@@ -106,7 +105,7 @@ def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
 
 
 def test_started_runs_keep_their_own_answers_in_any_order(bundle):
-    (backend,) = Engine(open_bundle(bundle), EngineChoices("openvino")).backends
+    (backend,) = open_engine(open_bundle(bundle), EngineChoices("openvino")).sessions
     rng = np.random.default_rng(0)
     # Single images get a fixed shape and are queued; pairs go to the model with a free shape.
     shapes = [(1, 64, 64, 3)] * 4 + [(2, 64, 64, 3), (2, 128, 128, 3)]

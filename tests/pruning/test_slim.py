@@ -33,7 +33,6 @@ from yolotiny.optimizing.pruning.distilling import distil
 from yolotiny.optimizing.pruning.evidence import Estimate
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter, with_true_statistics
-from yolotiny.optimizing.pruning.running import LoadedModel
 from yolotiny.optimizing.pruning.search import fitted_pixels, spend_distillation
 from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
@@ -290,7 +289,7 @@ def test_two_estimates_count_by_their_certainty():
 
 def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_loss(bundle):
     model = open_bundle(bundle).read_model()
-    smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.anchors))
+    smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.layout.anchors))
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "").part(range(6))
     validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
     trial = validator(replace(model, spec=replace(model.spec, network=smaller_boxes)))

@@ -4,7 +4,7 @@ import pytest
 from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.onnx_writer import save_onnx
-from yolotiny.optimizing.quantization.quantization import quantize
+from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.optimizing.quantization.sensitivity import in_float
 from yolotiny.runtimes.machine import cpu_flags
 from yolotiny.runtimes.openvino import int8_rewrites, thin_layers

@@ -9,19 +9,18 @@ from tests.helpers import IMAGES, PICODET, python
 from tests.importing.from_onnx import families
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.names import INT8_MODEL
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.bundle.writing import finish_bundle
 from yolotiny.exporting.onnx_writer import build_onnx, save_onnx
 from yolotiny.images.loading import load_image
 from yolotiny.network.box_branches import box_branches
 from yolotiny.network.numpy_ops import forward
-from yolotiny.optimizing.quantization.quantization import quantize
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.optimizing.quantization.calibration import quantize
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.openvino import hard_sigmoids
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.runtimes.openvino.graphs import nodes
-from yolotiny.runtimes.openvino.session import OpenVinoBackend
-from yolotiny.runtimes.session import BackendOptions
 
 
 def with_branches(b):
@@ -59,7 +58,7 @@ def test_branches_are_put_off_only_where_that_pays(branched, bundle):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int8", 0.25)])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_few_cells_get_the_values_of_the_whole_network(branched, precision, tolerance, batch):
-    (backend,) = Engine(branched, EngineChoices("openvino", precision=precision)).backends
+    (backend,) = Engine(branched, EngineChoices("openvino", precision=precision)).sessions
     assert backend._sparse_heads
     model = branched.read_model()
     steps = model.spec.preprocessing

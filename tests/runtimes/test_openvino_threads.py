@@ -6,13 +6,11 @@ import pytest
 
 from tests.helpers import IMAGES, python
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.images.loading import load_image
-from yolotiny.optimizing.quantization.quantization import quantize
+from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.optimizing.quantization.sensitivity import in_float
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.openvino.core import core
-from yolotiny.runtimes.openvino.session import OpenVinoBackend
-from yolotiny.runtimes.session import BackendOptions
 
 # The bindings ask NumPy for its version while they hold their lock. A pause there is what a busy machine causes.
 TWO_THREADS_READ_A_CONSTANT = """

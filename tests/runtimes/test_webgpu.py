@@ -27,7 +27,6 @@ from tests.helpers import (
 from tests.software_vulkan import ALLOW_SOFTWARE, needs_webgpu
 from yolotiny.extras import require
 from yolotiny.runtimes.vulkan import GpuAdapter, vulkan_adapters
-from yolotiny.runtimes.webgpu_session import WebGpuBackend
 
 pytestmark = needs_webgpu
 
@@ -61,13 +60,13 @@ def test_the_demo_gives_paddles_heads_and_boxes(shapes):
 def test_an_anchor_free_model_matches_the_cpu_with_every_node_on_the_gpu(cli, tmp_path, monkeypatch):
     yolotiny.freeze(DATA / "picodet-xs.onnx", tmp_path / "b", onnx_only=True)
     runtime = require("onnxruntime")
-    open_session = runtime.InferenceSession
+    open_onnx = runtime.InferenceSession
     sessions = []
 
     def profiled(model, options, *providers, **spec):
         options.enable_profiling = not providers
         options.profile_file_prefix = str(tmp_path / "profile")
-        sessions.append(open_session(model, options, *providers, **spec))
+        sessions.append(open_onnx(model, options, *providers, **spec))
         return sessions[-1]
 
     monkeypatch.setattr(runtime, "InferenceSession", profiled)

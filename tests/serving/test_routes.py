@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import IMAGES, LABELS
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.serving.options import ServeOptions
 from yolotiny.serving.routes import build_api
 
@@ -16,7 +16,7 @@ IMAGE = IMAGES[1].read_bytes()
 @pytest.fixture(scope="module")
 def client(letterboxed):
     limits = ServeOptions("", token="s3cret", max_body_mb=0.1).limits
-    api = build_api(Engine(open_bundle(letterboxed), EngineChoices()), limits)
+    api = build_api(open_engine(open_bundle(letterboxed), EngineChoices()), limits)
     return TestClient(api, headers={"Authorization": "Bearer s3cret"})
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tests.helpers import CHECKPOINTS, DATA, FLUID, snapshot
 from yolotiny import read_checkpoint
 from yolotiny.extras import require
-from yolotiny.importing.choosing import Choices
+from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 
 WRAPPED = CHECKPOINTS / "paddle-3.3/wrapped.pdparams"
@@ -118,7 +118,7 @@ def test_convert_overwrites_no_input_and_no_folder(cli, tmp_path, out, words):
 
 def test_the_anchors_of_a_graph_survive_conversion(cli, tmp_path):
     cli("convert", DATA / "fluid/frozen-decoded", "--out", tmp_path / "w.pdparams")
-    assert load_model(tmp_path / "w.pdparams", Choices()).model.spec.network.heads[1].layer.priors[0] == (10, 11)
+    assert load_model(tmp_path / "w.pdparams", Choices()).model.network.heads[1].layer.priors[0] == (10, 11)
 
 
 def test_a_darknet_backbone_ends_at_the_first_head(cli, arrays, tmp_path):

@@ -12,15 +12,15 @@ import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.bundle.variants import BackendName, DeviceKind, Precision, Variant, ranked, with_choice
+from yolotiny.bundle.variants import Variant, ranked, with_choice
 from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
-from yolotiny.optimizing.quantization import attempts
 from yolotiny.optimizing.quantization.sensitivity import in_float
-from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.predicting.predictor import engine_of
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.runtimes import machine
+from yolotiny.runtimes.choices import DeviceKind, Precision, Runtime
 from yolotiny.verifying.accuracy_gate import Loss
 
 DATA = SHAPES / "instances.json"
@@ -122,7 +122,7 @@ def test_one_core_must_be_clearly_faster_on_a_small_model(bundle, monkeypatch, o
     monkeypatch.setattr(
         timing, "stage_times", lambda engine, *_: np.array([[on_all if engine.threads > 1 else on_one]])
     )
-    engine = Engine(open_bundle(bundle), EngineChoices("opencv", "cpu", threads=2))
+    engine = open_engine(open_bundle(bundle), EngineChoices("opencv", "cpu", threads=2))
     assert timing.is_faster_on_one_core(engine, IMAGES) is expected
 
 
@@ -141,7 +141,7 @@ def test_a_lone_image_keeps_to_one_core_where_that_was_measured(optimized, tmp_p
     alone = predictor(IMAGES[0])
     streamed, _ = predictor.stream(IMAGES[:2])
     np.testing.assert_allclose(alone.boxes, streamed.boxes, atol=1e-3)
-    (backend,) = engine_of(predictor).backends
+    (backend,) = engine_of(predictor).sessions
     compiled = [backend._compile(route) for route in backend._compiled]
     assert [model.get_property("INFERENCE_NUM_THREADS") for model in compiled] == threads
 
@@ -248,7 +248,7 @@ def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_
 def timed(**speeds):
     """Variants with these speeds, each less accurate than the one before."""
     return [
-        Variant(Precision.parse(name), BackendName.OPENVINO, DeviceKind.CPU, speed, 0.9, place / 1000, 0.01, "", "")
+        Variant(Precision.parse(name), Runtime.OPENVINO, DeviceKind.CPU, speed, 0.9, place / 1000, 0.01, "", "")
         for place, (name, speed) in enumerate(speeds.items())
     ]
 

@@ -13,9 +13,8 @@ from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
-from yolotiny.optimizing.quantization import quantization
 from yolotiny.predicting.detections import Detections
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.verifying.accuracy_gate import Gate, Limits
 
 DATA = ("--data", SHAPES / "instances.json")
 ANCHORS = np.array([10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319])
@@ -121,7 +120,7 @@ def test_a_herd_that_is_missed_counts_as_one_image(images, missed_in, is_lost):
         found = [Detections(boxes[:n], np.ones(n), classes[:n], classes[:n], 99, 99) for n in counts]
         return Outcomes.of(samples, ["tree", "giraffe"], FoundBoxes.of(found))
 
-    gate = AccuracyGate(finding([6] * images), Limits(0.01), "the model", "data")
+    gate = Gate(finding([6] * images), Limits(0.01), "the model", "data")
     loss = gate.loss(Scores.of(finding([1] * missed_in + [6] * (images - missed_in))))
     assert list(loss.classes) == (["giraffe"] if is_lost else [])
 

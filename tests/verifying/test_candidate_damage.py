@@ -13,12 +13,12 @@ import yolotiny
 from benchmarks import damages
 from tests.helpers import IMAGES, PICODET, REAL, REPORTED, SHAPES, needs_real_data
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.quantization.quantization import quantize
+from yolotiny.optimizing.quantization.calibration import quantize
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.verifying import export_checks
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate

@@ -13,7 +13,7 @@ from tests.helpers import SHAPES, random_arrays
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import Model
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 

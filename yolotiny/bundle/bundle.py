@@ -10,14 +10,15 @@ import numpy as np
 from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_plain, seal
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
 from yolotiny.bundle.versions import check_format_version, migrated
-from yolotiny.errors import DamagedBundleError, YolotinyError, gist
+from yolotiny.errors import DamagedBundleError, NoNetworkError, YolotinyError, gist
 from yolotiny.files.disk import PathLike, read_bytes, sha256
 from yolotiny.formats.checkpoint import MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format
 from yolotiny.formats.frozen import read_frozen
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, holds_model, kind_of, locate
 from yolotiny.formats.onnx.files import OnnxFile, onnx_problem, read_onnx
 from yolotiny.formats.tensor_files import RECORD_KEY
-from yolotiny.spec.spec import Model, Spec
+from yolotiny.network.model import AnyModel, GraphModel, Model
+from yolotiny.spec.spec import Spec
 
 RESTORE = "Copy the bundle again, or freeze it again."
 MAX_MANIFEST_BYTES = 16 << 20
@@ -25,6 +26,10 @@ MAX_MANIFEST_BYTES = 16 << 20
 
 class NotABundleError(YolotinyError):
     """A path holds something other than a bundle."""
+
+
+class NotFrozenError(NotABundleError):
+    """A path holds a model that `freeze` may take."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,13 @@ class Bundle:
     sha256: str
     sealed: bool
     lone: bool = False
+    # For a temporary bundle: the file that the user gave, which was frozen on the way.
+    frozen_from: Path | None = None
+
+    @property
+    def name(self) -> Path:
+        """The path that the user knows it by."""
+        return self.frozen_from or self.path
 
     @property
     def spec(self) -> Spec:
@@ -57,7 +69,7 @@ class Bundle:
 
     @property
     def paths(self) -> list[Path]:
-        return [self.locate(name) for name in (MANIFEST, *self.manifest.files)]
+        return [self.frozen_from] if self.frozen_from else list(map(self.locate, (MANIFEST, *self.manifest.files)))
 
     @property
     def paddle_graph(self) -> str | None:
@@ -104,13 +116,22 @@ class Bundle:
         path = self.checked(ONNX_MODEL)
         return read_onnx(read_bytes(path, MAX_CHECKPOINT_BYTES), str(path))
 
-    def read_model(self) -> Model:
-        """Return the model that was frozen."""
+    def read_any_model(self) -> AnyModel:
+        """Return the model that was frozen, with or without a network."""
         checkpoint = self.require_sealed().read_parameters()
         checkpoint.require_sound()
-        stored = checkpoint.named()
-        weights = {name: np.require(stored[name].array, requirements="A") for name in self.spec.network.shapes()}
-        return Model(self.spec, weights)
+        stored = checkpoint.arrays()
+        weights = {entry.name: np.require(stored[entry.name], requirements="A") for entry in self.manifest.tensors}
+        if self.manifest.network:
+            return Model(self.spec, self.manifest.network, weights)
+        return GraphModel(self.spec, self.checked(ONNX_MODEL).read_bytes(), weights, str(self.manifest.without_network))
+
+    def read_model(self, purpose: str = "This command") -> Model:
+        """Return the model that was frozen, or refuse one without a network."""
+        model = self.read_any_model()
+        if isinstance(model, GraphModel):
+            raise NoNetworkError(self.name, model.obstacle, purpose)
+        return model
 
 
 def _with_manifest(path: Path, text: str | bytes, manifest_path: Path) -> Bundle:
@@ -136,7 +157,7 @@ def _open_onnx(path: Path) -> Bundle:
     except MALFORMED as error:
         raise DamagedBundleError(f"{onnx_problem(path, error)} {RESTORE}") from error
     if RECORD_KEY not in file.metadata:
-        raise YolotinyError(
+        raise NotFrozenError(
             f"{path} carries no yolotiny manifest, so it is not a bundle. Give the bundle folder or its {ONNX_MODEL}, "
             f"or make one: yolotiny-freeze --weights {shlex.quote(str(path))} --onnx"
         )
@@ -160,7 +181,7 @@ def require_manifest(source: PathLike) -> None:
 
 def _not_a_bundle(source: PathLike, path: Path) -> YolotinyError:
     if holds_model(path):
-        return NotABundleError(
+        return NotFrozenError(
             f"{source} is a checkpoint, not a bundle. "
             f'Freeze it first: yolotiny-freeze --weights "{source}" --onnx --out bundle'
         )

@@ -14,7 +14,9 @@ from yolotiny.bundle.variants import Variant
 from yolotiny.bundle.versions import FORMAT_VERSION
 from yolotiny.files.disk import file_sha256, sha256
 from yolotiny.formats.records import record_size
-from yolotiny.spec.spec import Model, Spec
+from yolotiny.network.model import AnyModel, GraphModel
+from yolotiny.network.network import Network
+from yolotiny.spec.spec import Spec
 from yolotiny.string_enum import StringEnum
 
 FORMAT = "yolotiny-bundle"
@@ -106,6 +108,8 @@ class _Contents:
     variants: tuple[Variant, ...] = ()
     audit: Audit | None = None
     slimmed: Slimmed | None = None
+    # For a model that is only a graph: what kept it from being read as a network.
+    without_network: str | None = None
 
 
 @dataclass(frozen=True)
@@ -113,12 +117,17 @@ class Manifest(_Contents):
     """All that a bundle says about itself."""
 
     spec: Spec = field(kw_only=True)
+    network: Network | None = field(kw_only=True)
 
     @classmethod
-    def of(cls, model: Model, source: SourceCheckpoint | None = None) -> "Manifest":
+    def of(cls, model: AnyModel, source: SourceCheckpoint | None = None) -> "Manifest":
         """Describe a model that has no files yet."""
+        if isinstance(model, GraphModel):
+            tensors = tuple(TensorEntry.of(*entry) for entry in model.weights.items())
+            return cls(source, tensors, without_network=model.obstacle, spec=model.spec, network=None)
         tensors = tuple(TensorEntry.of(name, model.weights[name]) for name in model.network.shapes())
-        return cls(source, tensors, tuple(block.name for block in model.network.unread_blocks), spec=model.spec)
+        unread = tuple(block.name for block in model.network.unread_blocks)
+        return cls(source, tensors, unread, spec=model.spec, network=model.network)
 
 
 def manifest_to_plain(manifest: Manifest) -> Json:
@@ -127,7 +136,7 @@ def manifest_to_plain(manifest: Manifest) -> Json:
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        **settings_to_plain(manifest.spec),
+        **settings_to_plain(manifest.spec, manifest.network),
         **contents,
         "source": contents["source"] or {},
     }
@@ -141,7 +150,10 @@ def manifest_from_plain(record: Mapping[str, Any]) -> Manifest:
     contents = from_plain({**record, "source": record["source"] or None}, _Contents)
     if any(Path(name).name != name for name in contents.files):
         raise ValueError("it lists a file outside the bundle")
-    return Manifest(**vars(contents), spec=settings_from_plain(record))
+    spec, network = settings_from_plain(record)
+    if (network is None) != bool(contents.without_network):
+        raise ValueError("it lists no layers")
+    return Manifest(**vars(contents), spec=spec, network=network)
 
 
 def seal(content: Mapping[str, Any]) -> str:

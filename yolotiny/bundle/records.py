@@ -4,20 +4,23 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
 
-from yolotiny.bundle.variants import Precision
 from yolotiny.errors import YolotinyError
 from yolotiny.formats.cfg.writing import beyond_cfg, write_cfg
 from yolotiny.network.kinds import LAYER_KINDS, Layer
 from yolotiny.network.network import Network
+from yolotiny.runtimes.choices import Precision
 from yolotiny.spec.heads.anchors import Anchors, Masks
+from yolotiny.spec.heads.head import Head, PlacedHead
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import Origin, Spec
+from yolotiny.spec.tables import TableLayout
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -58,6 +61,14 @@ def _layer(record: Json, index: int) -> Layer:
     return replace(from_plain(record, kind), place=f"layer {index}")
 
 
+def _head_record(head: PlacedHead) -> Json:
+    return {"stride": head.stride, **layer_record(head.layer)}
+
+
+def _head(record: Json) -> PlacedHead:
+    return PlacedHead(record["stride"], cast(Head, _layer(record, 0)))
+
+
 @dataclass(frozen=True)
 class _PreprocessingRecord:
     width: int
@@ -86,7 +97,7 @@ class _SettingsRecord:
     # These three, and `network`, repeat for other programs what `layers` holds.
     anchors: Anchors
     masks: Masks
-    formula: str
+    formula: str | None
     preprocessing: _PreprocessingRecord
     thresholds: _Thresholds
     clip_before_nms: bool
@@ -100,19 +111,23 @@ class _SettingsRecord:
     multilabel: bool = True
     family: str | None = None
     license: str | None = None
+    # Without layers, one of these says what the outputs are.
+    heads: list[Json] | None = None
+    table: TableLayout | None = None
+    source_table: TableLayout | None = None
 
 
-def settings_to_plain(spec: Spec) -> Json:
-    """Return settings as a manifest and a training checkpoint record them."""
-    network = spec.network
+def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
+    """Return a spec, and the network behind it if there is one, as a manifest and a training checkpoint record them."""
     steps = spec.preprocessing
     normalize = steps.normalize
+    heads = spec.heads
     record = _SettingsRecord(
-        architecture=re.split(r"[/\\]", network.name)[-1],
+        architecture=re.split(r"[/\\]", heads.name)[-1] if heads else "an ONNX graph",
         labels=spec.labels,
-        anchors=network.anchors,
-        masks=network.masks,
-        formula=network.formula,
+        anchors=heads.anchors if heads else (),
+        masks=heads.masks if heads else (),
+        formula=heads.formula if heads else None,
         preprocessing=_PreprocessingRecord(
             *spec.size,
             steps.resize,
@@ -127,13 +142,16 @@ def settings_to_plain(spec: Spec) -> Json:
         clip_before_nms=spec.clip_before_nms,
         origins=spec.origins,
         read_from=spec.read_from,
-        network=None if beyond_cfg(network) else write_cfg(network, PartialSettings(size=spec.size)),
-        planes=network.planes,
-        layers=[layer_record(layer) for layer in network.layers],
-        aliases=network.aliases,
+        network=write_cfg(network, PartialSettings(size=spec.size)) if network and not beyond_cfg(network) else None,
+        planes=steps.planes,
+        layers=list(map(layer_record, network.layers)) if network else [],
+        aliases=network.aliases if network else {},
         multilabel=spec.multilabel,
         family=spec.family,
         license=spec.license,
+        heads=[_head_record(head) for head in heads.heads] if heads and not network else None,
+        table=spec.layout if isinstance(spec.layout, TableLayout) else None,
+        source_table=spec.source_layout,
     )
     plain = to_plain(record)
     if not spec.class_scores:
@@ -141,15 +159,14 @@ def settings_to_plain(spec: Spec) -> Json:
     return plain
 
 
-def _spec(record: _SettingsRecord) -> Spec:
-    layers = tuple(_layer(entry, index) for index, entry in enumerate(record.layers))
-    network = Network(layers, record.planes, record.architecture, aliases=record.aliases)
-    if len(record.labels) != network.classes:
+def _spec(record: _SettingsRecord, network: Network | None) -> Spec:
+    heads = network.layout if network else HeadLayout(tuple(map(_head, record.heads or ())), record.architecture)
+    if len(record.labels) != (record.table or heads.first_head).classes:
         raise ValueError("the labels do not fit the network")
     steps = record.preprocessing
     normalize = Normalization.of(steps.mean, steps.std)
     return Spec(
-        network,
+        record.table or heads,
         record.labels,
         Preprocessing(
             steps.width,
@@ -171,13 +188,18 @@ def _spec(record: _SettingsRecord) -> Spec:
         record.family,
         record.license,
         record.thresholds.class_scores,
+        network.size_step if network else 0,
+        record.source_table,
     )
 
 
-def settings_from_plain(record: Mapping[str, Any]) -> Spec:
-    """Read settings in today's layout. Raises ValueError for anything else."""
+def settings_from_plain(plain: Mapping[str, Any]) -> tuple[Spec, Network | None]:
+    """Read a spec and any network, in today's format. Raises ValueError for anything else."""
     try:
-        return _spec(from_plain(record, _SettingsRecord))
+        record = from_plain(plain, _SettingsRecord)
+        layers = tuple(_layer(entry, index) for index, entry in enumerate(record.layers))
+        network = Network(layers, record.planes, record.architecture, aliases=record.aliases) if layers else None
+        return _spec(record, network), network
     except LookupError as error:
         raise ValueError(f"{error} is missing") from error
     except YolotinyError as error:

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from yolotiny.bundle.records import layer_record, settings_from_plain, settings_to_plain
-from yolotiny.errors import YolotinyError, gist
+from yolotiny.errors import NoNetworkError, YolotinyError, gist
 from yolotiny.files.disk import PathLike
 from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.formats.checkpoint import MALFORMED, Checkpoint
+from yolotiny.network.model import Blueprint
+from yolotiny.network.network import Network
 from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.spec.spec import Spec
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def check_format_version(record: Mapping[str, Any], path: PathLike) -> None:
@@ -51,7 +53,7 @@ def _from_version_2(record: Mapping[str, Any]) -> Mapping[str, Any]:
     formula_origin = "inferred" if origins.get("arch") == "inferred" else "read"
     return {
         **record,
-        "formula": network.formula,
+        "formula": network.layout.formula,
         "clip_before_nms": False,
         "origins": {**origins, "formula": "assumed" if was_assumed else formula_origin},
         "planes": network.planes,
@@ -59,25 +61,34 @@ def _from_version_2(record: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
+def _from_version_3(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Every model of version 3 had a network."""
+    return {**record, "without_network": None}
+
+
 def migrated(record: Mapping[str, Any], path: PathLike) -> Mapping[str, Any]:
     """Return a manifest, or the settings in a training checkpoint, in today's layout."""
     check_format_version(record, path)
-    for version, migrate in enumerate((_from_version_1, _from_version_2), 1):
+    for version, migrate in enumerate((_from_version_1, _from_version_2, _from_version_3), 1):
         if record["format_version"] <= version:
             record = migrate(record)
     return record
 
 
-def settings_record(spec: Spec) -> Mapping[str, object]:
+def settings_record(spec: Spec, network: Network | None = None) -> Mapping[str, object]:
     """Return settings as a checkpoint's metadata holds them."""
-    return {"format_version": FORMAT_VERSION, **settings_to_plain(spec)}
+    return {"format_version": FORMAT_VERSION, **settings_to_plain(spec, network)}
 
 
-def recorded_settings(checkpoint: Checkpoint) -> Spec | None:
-    """Return the settings that a bundle or a training run stored with its weights."""
+def recorded_blueprint(checkpoint: Checkpoint) -> Blueprint | None:
+    """Return the network and the spec that a bundle or a training run stored with its weights."""
     if checkpoint.recorded is None:
         return None
     try:
-        return settings_from_plain(migrated(checkpoint.recorded, checkpoint.path))
+        record = migrated(checkpoint.recorded, checkpoint.path)
+        spec, network = settings_from_plain(record)
+        if network is None:
+            raise NoNetworkError(checkpoint.path, record["without_network"])
     except MALFORMED as error:
         raise YolotinyError(f"{checkpoint.path} has damaged settings ({gist(error)}). Copy it again.") from error
+    return Blueprint(spec, network)

@@ -10,7 +10,7 @@ _STAGES = ("decoding", "preprocessing", "network", "post-processing")
 
 
 def command(
-    bundle: flags.Bundle,
+    bundle: flags.Runnable,
     images: Annotated[str | None, option("--images", "DIR", "Images to time; by default the demo's.")] = None,
     runs: Annotated[int, option("--runs", "N", "Images to time for each row.")] = 100,
     backend: Annotated[str | None, option("--backend", "NAME", "Only this backend.", flags.RUNNING)] = None,
@@ -22,11 +22,10 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Measure latency, throughput, time per stage and memory on each backend."""
+    from yolotiny.arguments import call_with
     from yolotiny.tasks.bench import bench
 
-    report = bench(
-        bundle, images=images, runs=runs, backend=backend, device=device, precision=precision, threads=threads
-    )
+    report = call_with(bench, locals())
     if as_json:
         print_json(asdict(report))
         return

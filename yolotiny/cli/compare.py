@@ -47,21 +47,11 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Say whether a new detector is better than an old one, worse, or too close to tell."""
+    from yolotiny.arguments import call_with
     from yolotiny.files.text import printable
     from yolotiny.tasks.compare import compare
 
-    result = compare(
-        old,
-        new,
-        data,
-        images=images,
-        split=split,
-        backend=backend,
-        device=device,
-        precision=precision,
-        report=report,
-        overwrite=overwrite,
-    )
+    result = call_with(compare, locals())
     if as_json:
         print_json(asdict(result))
         return

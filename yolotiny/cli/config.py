@@ -4,7 +4,7 @@ import difflib
 import glob
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,8 @@ from yolotiny.errors import YolotinyError, gist
 if TYPE_CHECKING:
     from yolotiny.tasks.deploy import Project
 
+Command = Callable[..., None]
+_CONFIGURABLE: dict[str, Command] = {}
 _COMMANDS = ("freeze", "verify")
 # These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
 _PATHS = frozenset({"out", "bundle", "images", "data", "baseline", "candidate", "junit", "markdown"})
@@ -51,12 +53,17 @@ def _read(path: str) -> Mapping[str, Any]:
         raise YolotinyError(f'{path} is not usable TOML: {gist(error)}. Write lines such as: size = "416"') from error
 
 
+def configurable(command: Command) -> Command:
+    """Let a config file set a command's flags, in a table that has the name of the command's module."""
+    _CONFIGURABLE[command.__module__.rpartition(".")[2]] = command
+    return command
+
+
 def _flags(command: str) -> dict[str, Any]:
     """Return a command's parameters, by their flags without the dashes."""
-    from yolotiny.cli.main import build_app
-
-    group: Any = typer.main.get_command(build_app())
-    parameters = (one for one in group.commands[command].params if one.name != "config")
+    app = typer.Typer(add_completion=False)
+    app.command()(_CONFIGURABLE[command])
+    parameters = (one for one in typer.main.get_command(app).params if one.name != "config")
     return {one.opts[0].lstrip("-"): one for one in parameters}
 
 

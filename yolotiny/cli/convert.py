@@ -29,19 +29,10 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint in another format, without its optimizer state."""
+    from yolotiny.arguments import call_with
     from yolotiny.tasks.convert import convert
 
-    report = convert(
-        path,
-        out,
-        to=to,
-        arch=arch,
-        select=select or (),
-        strip=strip or (),
-        drop=drop or (),
-        backbone=backbone,
-        overwrite=overwrite,
-    )
+    report = call_with(convert, locals())
     if as_json:
         print_json(asdict(report))
         return

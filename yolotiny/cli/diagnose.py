@@ -16,10 +16,11 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Find wrong anchors, normalisation or label order, and print the fix."""
+    from yolotiny.arguments import call_with
     from yolotiny.files.text import printable
     from yolotiny.tasks.diagnose import diagnose
 
-    result = diagnose(bundle, images=images, data=data, split=split, sheet=sheet, overwrite=overwrite)
+    result = call_with(diagnose, locals())
     if as_json:
         print_json(asdict(result))
         return

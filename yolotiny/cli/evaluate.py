@@ -89,26 +89,11 @@ def command(
 
     It also helps to choose confidence thresholds, and finds labels that may be wrong.
     """
+    from yolotiny.arguments import call_with
     from yolotiny.files.text import printable
     from yolotiny.tasks.evaluate import evaluate
 
-    result = evaluate(
-        bundle,
-        data,
-        images=images,
-        split=split,
-        backend=backend,
-        device=device,
-        precision=precision,
-        score=score,
-        nms=nms,
-        max_boxes=max_boxes,
-        report=report,
-        outcomes=outcomes,
-        threshold=threshold,
-        for_recall=for_recall,
-        overwrite=overwrite,
-    )
+    result = call_with(evaluate, locals())
     if as_json:
         print_json(asdict(result))
         return

@@ -29,7 +29,7 @@ MaxDrop = Annotated[float, option("--max-drop", "X", "The allowed drop in AP50 a
 
 
 def command(
-    bundle: flags.Bundle,
+    bundle: flags.Freezable,
     to: To,
     out: Out,
     runner: Runner = None,
@@ -48,26 +48,10 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Convert a bundle for a device, and check the result in that device's runtime."""
+    from yolotiny.arguments import call_with
     from yolotiny.tasks.export import export_model
 
-    exported = export_model(
-        bundle,
-        to,
-        out,
-        size=size,
-        batch=batch,
-        opset=opset,
-        outputs=outputs,
-        precision=precision,
-        images=images,
-        data=data,
-        split=split,
-        max_drop=max_drop,
-        max_ap_drop=max_ap_drop,
-        runner=runner or (),
-        include_images=include_images,
-        overwrite=overwrite,
-    )
+    exported = call_with(export_model, locals())
     if as_json:
         print_json(asdict(exported))
         return

@@ -18,7 +18,9 @@ Json = Annotated[bool, option("--json", None, "Print only JSON on standard outpu
 Overwrite = Annotated[bool, option("--overwrite", None, "Also replace output files that someone has added or changed.")]
 Bundle = Annotated[str, Argument(metavar="BUNDLE", help="A folder that `freeze` wrote, or its model.onnx.")]
 Runnable = Annotated[str, Argument(metavar="MODEL", help="A bundle, its model.onnx, or an export folder.")]
-ANY_DETECTOR = "A bundle, an export folder, or stored detections: JSON lines, COCO results or YOLO text files."
+AnyModel = Annotated[str, Argument(metavar="MODEL", help="A bundle, an export folder, or whatever `freeze` takes.")]
+Freezable = Annotated[str, Argument(metavar="MODEL", help="A bundle, or whatever `freeze` takes.")]
+ANY_DETECTOR = "A bundle, an export, whatever `freeze` takes, or detections as JSON lines, COCO results or YOLO files."
 Detector = Annotated[str, Argument(metavar="DETECTOR", help=ANY_DETECTOR)]
 Checkpoint = Annotated[str, Argument(metavar="PATH", help="A checkpoint in any supported format, or a bundle.")]
 

@@ -2,7 +2,7 @@ import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from yolotiny.cli import flags
-from yolotiny.cli.config import FreezeConfig
+from yolotiny.cli.config import FreezeConfig, configurable
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json, table
 from yolotiny.errors import some
@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 _FILES = "Files to write"
 _KERNELS_SHOWN = 3
-# A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
-_NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 _EVALUATION_SCORE = 0.05
 
 Weights = Annotated[str, option("--weights", "PATH|demo", "A checkpoint, a Paddle or ONNX model, a run or a bundle.")]
@@ -46,12 +44,13 @@ EndToEnd = Annotated[bool, option("--end-to-end", None, "Also write models from 
 PaddleFormat = Annotated[str, option("--paddle-format", "NAME", "pdmodel, or pir for Paddle 3's .json.", _FILES)]
 
 
-def _settings_table(spec: "Spec") -> str:
-    network = spec.network
-    about = {"family": spec.family, "license": spec.license}
+def _settings_table(manifest: "Manifest") -> str:
+    spec = manifest.spec
+    network = manifest.network
+    arch = network and f"{network.name}, {network.classes} classes, {network.flops(*spec.size) / 1e9:.2f} GFLOP"
+    about = {"family": spec.family, "license": spec.license, "arch": arch}
     values = {
         **{name: text for name, text in about.items() if text},
-        "arch": f"{network.name}, {network.classes} classes, {network.flops(*spec.size) / 1e9:.2f} GFLOP",
         "labels": some(spec.labels),
         **spec.spelled(),
     }
@@ -75,7 +74,7 @@ def _parameters_table(manifest: "Manifest") -> str:
 
 def _closing_lines(spec: "Spec", out: str) -> list[str]:
     """Say what nobody confirmed, and how to confirm it."""
-    from yolotiny.spec.spec import Origin
+    from yolotiny.spec.spec import NEED_CONFIRMING, Origin
 
     lines = []
     if spec.score < _EVALUATION_SCORE and spec.origins["score"] is Origin.READ:
@@ -83,7 +82,7 @@ def _closing_lines(spec: "Spec", out: str) -> list[str]:
             f"The confidence threshold of {spec.score:g} is meant for measuring AP. For fewer, surer boxes, "
             "use --score 0.5."
         )
-    if assumed := [name for name in _NEED_CONFIRMING if name in spec.assumed]:
+    if assumed := [name for name in NEED_CONFIRMING if name in spec.assumed]:
         bundle = shlex.quote(out)
         lines.append(f"These settings were assumed, since weights do not store them: {', '.join(assumed)}.")
         lines.append(
@@ -92,6 +91,7 @@ def _closing_lines(spec: "Spec", out: str) -> list[str]:
     return lines
 
 
+@configurable
 def command(
     weights: Weights,
     out: Out = "bundle",
@@ -123,42 +123,16 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Turn a checkpoint into a verified bundle, or refuse and name the cause."""
+    from yolotiny.arguments import call_with
     from yolotiny.bundle.manifest import manifest_from_plain
     from yolotiny.tasks.freeze import freeze
 
-    frozen = freeze(
-        weights,
-        out,
-        arch=arch,
-        labels=labels,
-        size=size,
-        anchors=anchors,
-        masks=masks,
-        normalize=normalize,
-        channels=channels,
-        resize=resize,
-        score=score,
-        nms=nms,
-        interpolation=interpolation,
-        mean=mean,
-        std=std,
-        formula=formula,
-        padding=padding,
-        multilabel=multilabel,
-        class_score=class_score,
-        images=images,
-        accept_suspect=accept_suspect,
-        onnx=onnx,
-        onnx_only=onnx_only,
-        end_to_end=end_to_end,
-        paddle_format=paddle_format,
-        overwrite=overwrite,
-    )
+    frozen = call_with(freeze, locals())
     if as_json:
         print_json(frozen)
         return
     manifest = manifest_from_plain(frozen)
-    parts = [_settings_table(manifest.spec), _parameters_table(manifest)]
+    parts = [_settings_table(manifest), _parameters_table(manifest)]
     if manifest.pruned:
         parts.append(f"Left out, since no output depends on them: {some(manifest.pruned)}")
     parts += [checks_table(frozen.checks), f"Wrote {out}: {', '.join(sorted(manifest.files))}"]

@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from yolotiny import __version__
 from yolotiny.cli.commands import COMMANDS_BY_JOB, FREEZE
 from yolotiny.cli.flags import option
 from yolotiny.cli.parsers import GroupParser
 from yolotiny.cli.stopping import stopping_on_signals
 from yolotiny.errors import YolotinyError, log
+from yolotiny.version import __version__
 
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
 _INTERRUPTED = 130

@@ -21,18 +21,10 @@ def command(
 
     It also tries trimmed padding and reduced JPEG decoding. The results are stored in the bundle.
     """
+    from yolotiny.arguments import call_with
     from yolotiny.tasks.optimize import optimize
 
-    trials = optimize(
-        bundle,
-        data=data,
-        images=images,
-        split=split,
-        max_drop=max_drop,
-        max_ap_drop=max_ap_drop,
-        backend=backend,
-        device=device,
-    )
+    trials = call_with(optimize, locals())
     if as_json:
         print_json([asdict(trial) for trial in trials])
         return

@@ -37,7 +37,7 @@ def _show(row: "Row", as_json: bool, listed: bool) -> None:
 
 
 def command(
-    bundle: flags.Runnable,
+    bundle: flags.AnyModel,
     sources: Annotated[
         list[str], Argument(metavar="SOURCE...", help="Images, folders, globs, videos, camera:N, URLs or demo.")
     ],
@@ -82,14 +82,14 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Detect objects in images, videos or a camera."""
-    from yolotiny.predicting.engine import EngineChoices
     from yolotiny.predicting.job import Job
-    from yolotiny.predicting.opening import open_runnable
+    from yolotiny.predicting.opening import EngineChoices
     from yolotiny.predicting.query import Query
+    from yolotiny.tasks.on_the_way import runnable_or_frozen
     from yolotiny.tasks.predict import local_rows
 
     prepare_to_predict()
-    opened = open_runnable(bundle)
+    opened = runnable_or_frozen(bundle)
     query = Query.of(opened.spec, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
     if ray and out and not formats:

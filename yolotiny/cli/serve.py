@@ -8,7 +8,7 @@ _LOAD = "Load"
 
 
 def command(
-    bundle: flags.Bundle,
+    bundle: flags.Runnable,
     host: Annotated[str, option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "N", "The port to listen on.", min=1, max=65535)] = 8000,
     token: Annotated[

@@ -28,20 +28,10 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Prune channels and distil, into a smaller and faster bundle."""
+    from yolotiny.arguments import call_with
     from yolotiny.tasks.slim import slim
 
-    result = slim(
-        bundle,
-        out,
-        data=data,
-        images=images,
-        split=split,
-        val_split=val_split,
-        max_drop=max_drop,
-        max_ap_drop=max_ap_drop,
-        minutes=minutes,
-        overwrite=overwrite,
-    )
+    result = call_with(slim, locals())
     if as_json:
         print_json(asdict(result))
         return

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from yolotiny.cli import flags
-from yolotiny.cli.config import VerifyConfig
+from yolotiny.cli.config import VerifyConfig, configurable
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json
 from yolotiny.errors import CheckFailedError, YolotinyError
@@ -13,6 +13,7 @@ _GATES = "Further checks"
 _REPORTS = "Reports"
 
 
+@configurable
 def command(
     bundle: flags.Bundle,
     weights: Annotated[
@@ -71,6 +72,7 @@ def command(
 
     It also checks any Paddle inference model against its own graph.
     """
+    from yolotiny.arguments import call_with
     from yolotiny.files.outputs import OutputFile
     from yolotiny.tasks.inspect import protect_checkpoints
     from yolotiny.tasks.verify import verify
@@ -84,27 +86,7 @@ def command(
             protect_checkpoints(target, bundle, weights, baseline)
             inputs = (bundle, baseline, data, images, candidate, config)
             files[flag] = OutputFile(target, overwrite, flag, SIGNATURE).checked(*inputs)
-    report = verify(
-        bundle,
-        weights=weights,
-        data=data,
-        images=images,
-        split=split,
-        min_ap50=min_ap50,
-        baseline=baseline,
-        max_drop=max_drop,
-        max_size_mb=max_size_mb,
-        max_latency_ms=max_latency_ms,
-        device=device,
-        require=require or (),
-        min_recall=min_recall,
-        min_precision=min_precision,
-        max_class_drop=max_class_drop,
-        candidate=candidate,
-        min_ap=min_ap,
-        min_class_recall=min_class_recall,
-        max_ap_drop=max_ap_drop,
-    )
+    report = call_with(verify, locals())
     if junit:
         files["--junit"].write(report.to_junit())
     if markdown:

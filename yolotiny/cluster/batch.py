@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.bundle import Bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist, log
 from yolotiny.extras import require
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.job import Job
+from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import ResultFormat
@@ -49,8 +49,6 @@ def ray_rows(job: Job, choices: EngineChoices, address: str | None, actors: int 
 
     The rows come back to this process, which alone writes them: Ray hands over each once, even after a retry.
     """
-    if not isinstance(job.model, Bundle):
-        raise YolotinyError(f"{job.model.path} is an export folder, and --ray takes a bundle. Leave out --ray for it.")
     if video := next((source for source in job.sources if not source.is_image), None):
         raise YolotinyError(
             f"{video.label} is a video or a camera, and --ray takes images only. Leave out --ray for it."

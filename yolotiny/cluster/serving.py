@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.bundle import open_bundle
 from yolotiny.cluster.shipping import gpus_for, pack, ray_session, unpack
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.extras import require, require_installed
 from yolotiny.images.loading import LoadedImage
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices, open_runnable
 from yolotiny.runtimes.machine import usable_cores
 from yolotiny.serving.options import RequestLimits, ServeOptions
 from yolotiny.serving.server import announce, listen
@@ -62,7 +61,7 @@ def _application(options: ServeOptions, *, one_machine: bool) -> Any:
         logging_config=_QUIET,
     )
     choices = EngineChoices(options.backend, device, options.precision, threads)
-    return deployment.bind(pack(open_bundle(options.bundle)), choices, one_machine)
+    return deployment.bind(pack(open_runnable(options.bundle)), choices, one_machine)
 
 
 def application(arguments: Mapping[str, Any]) -> Any:

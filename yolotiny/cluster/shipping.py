@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_FILES, MANIFEST
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.exporting.targets.description import EXPORT_RECORD
+from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.extras import NO_REPORTING, require
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable
 from yolotiny.runtimes.choices import CPU, FIRST_CUDA, parse_device
 from yolotiny.runtimes.machine import usable_cores
 
@@ -57,8 +59,11 @@ def ray_session(address: str | None) -> Iterator[Any]:
         ray.shutdown()
 
 
-def pack(bundle: Bundle) -> dict[str, bytes]:
+def pack(bundle: Runnable) -> dict[str, bytes]:
     """The files that a Predictor may need."""
+    if isinstance(bundle, ExportFolder):
+        bundle.require_unchanged(bundle.model_files)
+        return {name: (bundle.path / name).read_bytes() for name in (EXPORT_RECORD, *bundle.model_files)}
     names = [name for name in bundle.manifest.files if name not in END_TO_END_FILES]
     files = {name: bundle.checked(name).read_bytes() for name in names}
     return files if bundle.lone else {**files, MANIFEST: bundle.locate(MANIFEST).read_bytes()}
@@ -69,7 +74,7 @@ def unpack(files: dict[str, bytes], choices: EngineChoices) -> Engine:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    return Engine(open_bundle(folder), choices)
+    return open_engine(open_runnable(folder), choices)
 
 
 def _session_folder() -> str | None:

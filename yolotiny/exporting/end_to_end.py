@@ -7,12 +7,13 @@ from onnx import TensorProto, helper
 from yolotiny.bundle.names import CLASS_SCORES_CONSTANT
 from yolotiny.exporting.onnx_writer import OnnxLayers
 from yolotiny.formats.onnx.arrays import OnnxArrays
-from yolotiny.formats.onnx.nodes import declare
+from yolotiny.formats.onnx.nodes import OnnxNodes, declare
+from yolotiny.network.model import Model
 from yolotiny.network.network import Network
 from yolotiny.network.walk import walk
 from yolotiny.spec.heads.in_graphs import decode_in_graph
 from yolotiny.spec.preprocessing import GREY_WEIGHTS, Channels, Preprocessing
-from yolotiny.spec.spec import INPUT_NAME, Model, Spec
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 SCORE_CONSTANT = "score_threshold"
 
@@ -37,14 +38,14 @@ def add_decoding(
     return boxes.name, scores.name
 
 
-def _best_class_only(graph: OnnxLayers, scores: str) -> str:
+def _best_class_only(graph: OnnxNodes, scores: str) -> str:
     """Set all but each row's best score to zero."""
     ops = OnnxArrays(graph)
     best = ops.largest(ops.array(scores)).name
     return graph.node("Where", graph.node("Less", scores, best), graph.constant(0), scores)
 
 
-def _suppress(graph: OnnxLayers, boxes: str, scores: str, spec: Spec) -> tuple[str, str]:
+def _suppress(graph: OnnxNodes, boxes: str, scores: str, spec: Spec) -> tuple[str, str]:
     """Return each image's best scores [N, K], and their places in its class-by-cell table."""
     most = spec.max_boxes
     lowest = graph.constant([spec.lowest_score], name=SCORE_CONSTANT)
@@ -59,7 +60,7 @@ def _suppress(graph: OnnxLayers, boxes: str, scores: str, spec: Spec) -> tuple[s
 
 
 def add_suppression(
-    graph: OnnxLayers, decoded: tuple[str, str], spec: Spec, sides: str, batch: int | str = "batch"
+    graph: OnnxNodes, decoded: tuple[str, str], spec: Spec, sides: str, batch: int | str = "batch"
 ) -> list[onnx.ValueInfoProto]:
     """Add NMS, clip the boxes to `sides`, and return the four outputs. This needs opset 13."""
     clipped = graph.node("Min", graph.node("Relu", decoded[0]), sides)

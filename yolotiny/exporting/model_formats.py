@@ -6,6 +6,7 @@ The writers import their frameworks only when they run, so that predicting pays 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import Manifest
@@ -18,16 +19,16 @@ from yolotiny.bundle.names import (
     PADDLE_PARAMETERS,
     PIR_GRAPH,
 )
-from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import log
 from yolotiny.files.disk import read_bytes
 from yolotiny.formats.checkpoint import MAX_CHECKPOINT_BYTES, Checkpoint
 from yolotiny.formats.frozen import read_frozen
 from yolotiny.formats.onnx.files import read_onnx
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import AnyModel, GraphModel, Model
+from yolotiny.runtimes.choices import Runtime
 
 # From the model, its manifest and the file's path, to the name of the program that wrote it.
-Writer = Callable[[Model, Manifest, Path], str]
+Writer = Callable[[Any, Manifest, Path], str]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ModelFormat:
     # Reads it with our own readers, which accept nothing short or shifted.
     read_back: Callable[[Path], Checkpoint]
     # Those that can run it, the one that `freeze` prefers first.
-    backends: tuple[BackendName, ...]
+    backends: tuple[Runtime, ...]
     parameter_file: str | None = None
     # Whether it goes from pixels to boxes, and not from normalised input to raw heads.
     end_to_end: bool = False
@@ -65,10 +66,13 @@ def _write_paddle_end_to_end(model: Model, _: Manifest, path: Path) -> str:
     return "paddle"
 
 
-def _write_onnx(model: Model, manifest: Manifest, path: Path) -> str:
+def _write_onnx(model: AnyModel, manifest: Manifest, path: Path) -> str:
     """Convert the Paddle model beside `path` if there is one, or else write straight from the network."""
     from yolotiny.exporting import onnx_writer, paddle2onnx_converter
 
+    if isinstance(model, GraphModel):
+        onnx_writer.save_onnx(onnx_writer.float_graph(model), path, model.spec, replace(manifest, source=None))
+        return "yolotiny"
     converts = path.with_name(PADDLE_PARAMETERS).exists()
     if converts and (obstacle := paddle2onnx_converter.obstacle(path.parent, model.network)):
         log.warning("%s, so yolotiny's own writer makes the ONNX model. It passes the same checks.", obstacle)
@@ -97,21 +101,21 @@ def _read_onnx(path: Path) -> Checkpoint:
     return read_onnx(read_bytes(path, MAX_CHECKPOINT_BYTES), str(path))
 
 
-_ONNX_BACKENDS = (BackendName.ONNXRUNTIME, BackendName.OPENCV, BackendName.OPENVINO, BackendName.TENSORRT)
+_ONNX_BACKENDS = (Runtime.ONNXRUNTIME, Runtime.OPENCV, Runtime.OPENVINO, Runtime.TENSORRT)
 PADDLE = ModelFormat(
-    PADDLE_GRAPH, "paddle", _write_paddle, _read_paddle, (BackendName.PADDLE, BackendName.OPENVINO), PADDLE_PARAMETERS
+    PADDLE_GRAPH, "paddle", _write_paddle, _read_paddle, (Runtime.PADDLE, Runtime.OPENVINO), PADDLE_PARAMETERS
 )
-PIR = ModelFormat(PIR_GRAPH, "paddle", _write_paddle, _read_paddle, (BackendName.PADDLE,), PADDLE_PARAMETERS)
+PIR = ModelFormat(PIR_GRAPH, "paddle", _write_paddle, _read_paddle, (Runtime.PADDLE,), PADDLE_PARAMETERS)
 ONNX = ModelFormat(ONNX_MODEL, "onnx", _write_onnx, _read_onnx, _ONNX_BACKENDS)
 ONNX_END_TO_END = ModelFormat(
-    END_TO_END_ONNX, None, _write_onnx_end_to_end, _read_onnx, (BackendName.ONNXRUNTIME,), end_to_end=True
+    END_TO_END_ONNX, None, _write_onnx_end_to_end, _read_onnx, (Runtime.ONNXRUNTIME,), end_to_end=True
 )
 PADDLE_END_TO_END = ModelFormat(
     END_TO_END_PADDLE,
     None,
     _write_paddle_end_to_end,
     _read_paddle,
-    (BackendName.PADDLE,),
+    (Runtime.PADDLE,),
     END_TO_END_PARAMETERS,
     end_to_end=True,
 )

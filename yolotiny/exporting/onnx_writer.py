@@ -31,11 +31,12 @@ from yolotiny.network.activations import (
 )
 from yolotiny.network.blocks import Block, Part, Weights
 from yolotiny.network.layers import AveragePool, Bilinear, MaxPool, Side, Window
+from yolotiny.network.model import AnyModel, Model
 from yolotiny.network.network import Network
 from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
 from yolotiny.network.walk import walk
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import INPUT_NAME, Model, Spec
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 
 def _geometry(window: Window) -> dict[str, list[int]]:
@@ -172,13 +173,13 @@ class OnnxLayers(OnnxNodes, Operations[str]):
 def name_interface(model: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     """Give the input and the heads their stable names, with the batch and the size left free."""
     graph = model.graph
-    renamed = dict(zip((output.name for output in graph.output), network.head_names, strict=True))
+    renamed = dict(zip((output.name for output in graph.output), network.layout.names, strict=True))
     for node in graph.node:
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [renamed.get(name, name) for name in node.output]
     del graph.input[:], graph.output[:], graph.value_info[:]
     graph.input.append(declare(INPUT_NAME, ["batch", network.planes, "height", "width"]))
-    for name, head in zip(network.head_names, network.heads, strict=True):
+    for name, head in zip(network.layout.names, network.heads, strict=True):
         graph.output.append(declare(name, ["batch", network.widths[head.index], f"{name}_rows", f"{name}_columns"]))
     return model
 
@@ -188,6 +189,11 @@ def build_onnx(model: Model, *, opset: int = OPSET, size: tuple[int, int] | None
     graph = OnnxLayers(model.weights, opset=opset, size=size)
     heads = walk(model.network, graph, INPUT_NAME)
     return name_interface(graph.model([], [declare(name, None) for name in heads]), model.network)
+
+
+def float_graph(model: AnyModel, opset: int = OPSET) -> onnx.ModelProto:
+    """Return any model as ONNX, with its batch norms folded where we know its layers."""
+    return build_onnx(model.folded(), opset=opset) if isinstance(model, Model) else onnx.load_from_string(model.graph)
 
 
 def save_onnx(model: onnx.ModelProto, path: Path, spec: Spec, manifest: Manifest | None = None) -> None:

@@ -17,19 +17,21 @@ from yolotiny.extras import require
 from yolotiny.files.ascii_paths import ascii_target
 from yolotiny.formats.programs import pir_ops
 from yolotiny.formats.records import record_size
+from yolotiny.network.model import Model
+from yolotiny.network.network import Network
 from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.paddle_inference import parse_program
 from yolotiny.spec.heads.in_graphs import decode_in_graph
 from yolotiny.spec.preprocessing import GREY_WEIGHTS, Channels
-from yolotiny.spec.spec import INPUT_NAME, Model, Spec
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 # Paddle's mode and default programs belong to the whole process.
 _ONE_AT_A_TIME = threading.Lock()
 
 # The feeds and the fetches of a graph.
 Ends = tuple[list[PaddleTensor], list[PaddleTensor]]
-_Builder = Callable[[PaddleOperations, Spec], Ends]
+_Builder = Callable[[PaddleOperations, Model], Ends]
 
 
 def load_paddle() -> Any:
@@ -58,9 +60,9 @@ def _static_mode(paddle: Any, pir: bool) -> Iterator[None]:
         yield
 
 
-def _raw_heads(ops: PaddleOperations, spec: Spec) -> Ends:
-    image = ops.paddle.static.data(INPUT_NAME, [None, spec.network.planes, None, None], "float32")
-    return [image], walk(spec.network, ops, image)
+def _raw_heads(ops: PaddleOperations, model: Model) -> Ends:
+    image = ops.paddle.static.data(INPUT_NAME, [None, model.network.planes, None, None], "float32")
+    return [image], walk(model.network, ops, image)
 
 
 def _normalised(paddle: Any, spec: Spec, image: Any) -> Any:
@@ -75,10 +77,10 @@ def _normalised(paddle: Any, spec: Spec, image: Any) -> Any:
 
 
 def add_decoding(
-    ops: PaddleOperations, spec: Spec, x: PaddleTensor, size: tuple[int, int] | None = None
+    ops: PaddleOperations, network: Network, x: PaddleTensor, size: tuple[int, int] | None = None
 ) -> tuple[PaddleTensor, PaddleTensor]:
     """Add the network and its decoding. Returns boxes [N, rows, 4] in input pixels, and scores [N, rows, classes]."""
-    return decode_in_graph(PaddleArrays(ops), spec.network.heads, walk(spec.network, ops, x), size)
+    return decode_in_graph(PaddleArrays(ops), network.heads, walk(network, ops, x), size)
 
 
 def box_sides(ops: PaddleOperations, pairs: PaddleTensor) -> PaddleTensor:
@@ -130,11 +132,12 @@ def add_suppression(ops: PaddleOperations, spec: Spec, boxes: PaddleTensor, scor
     return [outputs["Out"], outputs["NmsRoisNum"]]
 
 
-def _detections(ops: PaddleOperations, spec: Spec) -> Ends:
+def _detections(ops: PaddleOperations, model: Model) -> Ends:
+    spec = model.spec
     paddle = ops.paddle
     image = paddle.static.data(INPUT_NAME, [None, None, None, 3], "uint8")
     x = _normalised(paddle, spec, image)
-    boxes, scores = add_decoding(ops, spec, x)
+    boxes, scores = add_decoding(ops, model.network, x)
     if spec.clip_before_nms:
         size = paddle.reshape(paddle.slice(paddle.shape(x), [0], [2], [4]), [1, 2])
         boxes = clipped(ops, boxes, paddle.cast(size, "float32"))
@@ -160,7 +163,7 @@ def _save(model: Model, prefix: Path, build: _Builder, pir: bool) -> None:
                 )
                 for name, shape in model.network.shapes().items()
             }
-            feeds, fetches = build(PaddleOperations(parameters), model.spec)
+            feeds, fetches = build(PaddleOperations(parameters), model)
         for name in parameters:
             static.global_scope().var(name).get_tensor().set(np.asarray(model.weights[name]), place)
         # PIR has no clone(for_test=True); this graph was built for testing from the start.
@@ -217,7 +220,7 @@ def save_graph(model: Model, graph: Path, build: _Builder, outputs: list[str]) -
 
 def write_paddle(model: Model, graph: Path) -> None:
     """Write the model from normalised input to raw heads."""
-    save_graph(model, graph, _raw_heads, model.network.head_names)
+    save_graph(model, graph, _raw_heads, model.network.layout.names)
 
 
 def write_paddle_end_to_end(model: Model, graph: Path) -> None:

@@ -6,9 +6,9 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from yolotiny import __version__
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import packaged
+from yolotiny.version import __version__
 
 _WHEEL = "Wheel-Version: 1.0\nGenerator: yolotiny\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 

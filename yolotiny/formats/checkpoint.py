@@ -126,6 +126,8 @@ class Checkpoint:
     graph: Graph | None = None
     # The graph of an ONNX model from another tool.
     onnx: "OnnxGraph | None" = None
+    # The ONNX file of a bundle without a network.
+    own_graph: bytes | None = field(default=None, repr=False)
     # A Darknet file's bytes. Only a network can cut them into tensors.
     darknet: bytes | None = None
     cfg: SideFile | None = None
@@ -181,3 +183,11 @@ class MisfitError(YolotinyError):
         super().__init__(message)
         self.distance = distance
         self.partly = partly or {}
+
+
+class NotLiftedError(MisfitError):
+    """A graph cannot be read as a network, for a `cause` that does not keep it from running."""
+
+    def __init__(self, path: str, cause: str, advice: str) -> None:
+        super().__init__(f"{path} cannot be read as a network: {cause}. {advice}", 400)
+        self.cause = cause

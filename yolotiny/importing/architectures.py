@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from yolotiny.bundle.versions import recorded_settings
+from yolotiny.bundle.versions import recorded_blueprint
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import PathLike
 from yolotiny.files.text import decode, read_text
@@ -19,14 +19,16 @@ from yolotiny.formats.programs import Graph
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.endings import Hints
 from yolotiny.importing.lifting import lift
+from yolotiny.importing.operands import not_a_network
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
 from yolotiny.importing.paddle.reading import trace_graph
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.traces import Trace
+from yolotiny.network.model import Blueprint
 from yolotiny.network.network import Network
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Interpolation, Resize
-from yolotiny.spec.spec import Origin, Spec
+from yolotiny.spec.spec import Origin
 
 if TYPE_CHECKING:
     from yolotiny.importing.onnx.reading import OnnxTrace
@@ -52,7 +54,7 @@ class Architecture:
     trace: Trace | None = None
     frozen: Checkpoint | None = None
     # For a bundle or a training run.
-    recorded: Spec | None = None
+    recorded: Blueprint | None = None
     # For a cfg of our own: those of its settings that were only assumed when it was written.
     still_assumed: tuple[str, ...] = ()
     # For an ONNX model from another tool: the family whose habits `stated` holds.
@@ -63,8 +65,8 @@ class Architecture:
         return cls(cfg.network, origin, cfg.stated, cfg.network.built_in, cfg.nms_kind, still_assumed=cfg.assumed)
 
     @classmethod
-    def of_record(cls, spec: Spec, origin: Origin) -> "Architecture":
-        return cls(spec.network, origin, PartialSettings(size=spec.size), assumed=False, recorded=spec)
+    def of_record(cls, recorded: Blueprint, origin: Origin) -> "Architecture":
+        return cls(recorded.network, origin, PartialSettings(size=recorded.spec.size), assumed=False, recorded=recorded)
 
 
 def _hints(given: PartialSettings, frozen: Checkpoint) -> Hints:
@@ -123,7 +125,10 @@ def trace_of_onnx(checkpoint: Checkpoint, hints: Hints) -> "OnnxTrace":
 
 def _of_onnx(checkpoint: Checkpoint, given: PartialSettings) -> Architecture:
     trace = trace_of_onnx(checkpoint, _hints(given, checkpoint))
-    network = lift(trace.heads, trace.decodes, Path(trace.path).name, {})
+    try:
+        network = lift(trace.heads, trace.decodes, Path(trace.path).name, {})
+    except YolotinyError as error:
+        raise not_a_network(trace.path, str(error).partition(". ")[0]) from error
     return Architecture(
         network, Origin.READ, trace.habits, assumed=True, trace=trace, frozen=checkpoint, family=trace.family.name
     )
@@ -144,8 +149,8 @@ def given_architecture(
     if path.is_file() and kind_of(path) in (Kind.CFG, Kind.UNKNOWN, Kind.EMPTY):
         return Architecture.of_cfg(parse_cfg(read_text(path), str(arch)), Origin.GIVEN)
     frozen = scan(path)
-    if spec := recorded_settings(frozen):
-        return Architecture.of_record(spec, Origin.GIVEN)
+    if recorded := recorded_blueprint(frozen):
+        return Architecture.of_record(recorded, Origin.GIVEN)
     if frozen.onnx:
         raise YolotinyError(
             f"{arch} is an ONNX model, which holds its own weights. Give it as --weights, with no --arch."
@@ -164,8 +169,8 @@ def architectures_for(
     """Return the networks to try. The settings that were `given` decide where a graph leaves its heads open."""
     if arch is not None:
         return [given_architecture(arch, given, checkpoint)]
-    if spec := recorded_settings(checkpoint):
-        return [Architecture.of_record(spec, Origin.READ)]
+    if recorded := recorded_blueprint(checkpoint):
+        return [Architecture.of_record(recorded, Origin.READ)]
     if cfg := checkpoint.cfg:
         return [Architecture.of_cfg(parse_cfg(decode(cfg.data, cfg.path), cfg.path), Origin.READ)]
     if checkpoint.graph:

@@ -71,7 +71,9 @@ def _own_trace(architecture: Architecture, checkpoint: Checkpoint) -> Trace | No
         return architecture.trace
     network = architecture.network
     # Any formula of a kind stands for that kind.
-    hints = Hints(network.classes, network.masks, next(iter(network.first_head.formulas)), architecture.stated.size)
+    hints = Hints(
+        network.classes, network.layout.masks, next(iter(network.first_head.formulas)), architecture.stated.size
+    )
     if checkpoint.graph is None:
         return trace_of_onnx(checkpoint, hints)
     return trace_graph(checkpoint.graph, checkpoint.arrays(), hints)

@@ -32,7 +32,7 @@ def _assumed_anchors(counts: Sequence[int]) -> list[Anchors]:
 
 
 def _with_one_anchor_list(network: Network, decodes: bool) -> Network:
-    if not network.anchors:
+    if not network.layout.anchors:
         return network
     per_head = [head.layer.priors for head in network.heads]
     return network.with_anchors(*anchors_and_masks(per_head if decodes else _assumed_anchors(list(map(len, per_head)))))

@@ -12,9 +12,10 @@ from yolotiny.errors import YolotinyError, log
 from yolotiny.images.loading import load_image
 from yolotiny.network.blocks import Part
 from yolotiny.network.layers import IMAGE, NORM_EPSILON
+from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.network.numpy_ops import convolve
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing, Resize
-from yolotiny.spec.spec import Model, Spec
+from yolotiny.spec.spec import Spec
 
 MOST_IMAGES = 32
 # How many times better than its nearest rival a candidate must score.
@@ -74,8 +75,10 @@ def _mismatch(model: Model, steps: Preprocessing, canvases: np.ndarray) -> float
     return float(np.mean((seen_mean - mean) ** 2 / variance + np.log(seen_variance / variance) ** 2)) + 1e-9
 
 
-def infer_normalization(model: Model, paths: Sequence[Path]) -> Inference:
+def infer_normalization(model: AnyModel, paths: Sequence[Path]) -> Inference:
     """Try each normalisation and channel order on the images, and keep what fits clearly best."""
+    if isinstance(model, GraphModel):
+        return Inference(None, None, [Note("Its layers are not known, so its input cannot be inferred.", clear=False)])
     block = model.network.live_blocks[0]
     if block.norm is None or block.conv.sources != (IMAGE,):
         note = Note("The network does not start with a batch norm, so its input cannot be inferred.", clear=False)

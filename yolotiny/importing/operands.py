@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from yolotiny.errors import gist
-from yolotiny.formats.checkpoint import MALFORMED, MisfitError
+from yolotiny.formats.checkpoint import MALFORMED, NotLiftedError
 from yolotiny.importing.nodes import Node
 from yolotiny.spec.layer import LayerError
 
@@ -47,12 +47,10 @@ def cause_of(error: Exception) -> str:
     return str(error) if isinstance(error, LayerError) else f"it cannot be understood ({gist(error)})"
 
 
-def not_a_network(path: str, cause: Unsupported | str) -> MisfitError:
+def not_a_network(path: str, cause: Unsupported | str) -> NotLiftedError:
     """Word why a graph cannot be read."""
-    return MisfitError(
-        f"{path} cannot be read as a network: {cause}. Export a model without it; "
-        "the manual's page on formats lists what is supported.",
-        400,
+    return NotLiftedError(
+        path, str(cause), "Export a model without it; the manual's page on formats lists what is supported."
     )
 
 

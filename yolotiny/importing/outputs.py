@@ -12,13 +12,12 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.importing.layouts import Table, tables_in
+from yolotiny.importing.layouts.head_rows import Table, tables_in
+from yolotiny.spec.agreement import ONNXRUNTIME_SIGMOID_STEP
 from yolotiny.spec.heads.arrays import NUMPY, NumpyArrays
 from yolotiny.spec.heads.head import Head, Observed, RowValues
 from yolotiny.spec.heads.in_graphs import cell_places
 
-# ONNX Runtime's sigmoid is good to this in absolute terms.
-ONNXRUNTIME_SIGMOID_STEP = 3e-7
 _BOXES = "boxes"
 _SCORES = "scores"
 # Float32's rounding, and that of fitted anchors, stay well within these.
@@ -114,8 +113,7 @@ def _difference(theirs: np.ndarray, ours: np.ndarray, subject: str, unit: str = 
     return Difference(float(np.median(shares)), f"{subject} differ by up to {gaps.max():.3g}{unit}")
 
 
-def as_corners(columns: np.ndarray) -> np.ndarray:
-    """Turn a centre and a size into x1, y1, x2, y2."""
+def _from_centres(columns: np.ndarray) -> np.ndarray:
     centre, size = np.split(columns, 2, -1)
     return NUMPY.join([centre - size / 2, centre + size / 2])
 
@@ -168,9 +166,11 @@ class _Level:
         raw = [(part, self.row[part]) for part in self.head.channels]
         chances = [(part, ops.sigmoid(self.row[part])) for part in self.head.logit_parts]
         scores = self.head.scores(ops, self.row)
-        # Exports for Rockchip's NPUs add each cell's total score, and YOLOv6 an objectness that is always 1.
+        # Exports for Rockchip's NPUs add each cell's total score, those for OAK cameras its best, and YOLOv6
+        # an objectness that is always 1.
         total = scores.sum(-1, keepdims=True).clip(0, 1)
-        return [(_SCORES, scores), *raw, *chances, ("total", total), ("one", np.ones_like(total))]
+        spare = [("total", total), ("one", np.ones_like(total)), ("best", scores.max(-1, keepdims=True))]
+        return [(_SCORES, scores), *raw, *chances, *self.head.half_decoded(ops, self.row).items(), *spare]
 
     @cached_property
     def plain(self) -> list[tuple[str, np.ndarray, np.ndarray]]:
@@ -202,7 +202,7 @@ class _Level:
         """Yield each way in which four columns may be boxes, with those columns as corners in input pixels."""
         for scale, centred in itertools.product(self.frame.scales if columns.shape[-1] >= 4 else (), (False, True)):
             pixels = columns[..., :4] / np.array(scale * 2)
-            corners = as_corners(pixels) if centred else pixels
+            corners = _from_centres(pixels) if centred else pixels
             for head in itertools.chain([self.head], self._fitted(corners)):
                 yield _Match(_BOXES, 4, head, centred=centred), corners
 

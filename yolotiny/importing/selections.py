@@ -11,13 +11,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.boxes import iou
-from yolotiny.importing.detection_columns import DetectionColumns, possible_columns
 from yolotiny.importing.endings import Recognised, TracedHead, UnknownEndingError
+from yolotiny.importing.layouts.tables import possible_tables
 from yolotiny.importing.nodes import Node
-from yolotiny.importing.outputs import InputScale
-from yolotiny.spec.heads.cells import CellDecoder, ScoredBoxes, rows_of
+from yolotiny.spec.heads.cells import rows_of
 from yolotiny.spec.heads.head import CLASSES, PlacedHead
 from yolotiny.spec.layer import grid_of
+from yolotiny.spec.layout import Named, ScoredBoxes, part_of
+from yolotiny.spec.raw_heads import HeadLayout
+from yolotiny.spec.tables import TableLayout
 
 _CROWDS = 3
 _CROWD_SIDE = 3
@@ -32,9 +34,8 @@ _BOX_SHARE = 2e-4
 _IOU_STEP = 0.01
 _FAR_APART = 1e9
 
-Outputs = Mapping[str, np.ndarray]
 # From the values of the heads' sources, each [runs, C, H, W], to the outputs of each run.
-RunSelection = Callable[[Mapping[Node, np.ndarray]], Sequence[Outputs]]
+RunSelection = Callable[[Mapping[Node, np.ndarray]], Sequence[Named]]
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,6 @@ class Rule:
     limit: int | None = None
 
 
-def _part(found: ScoredBoxes, wanted: np.ndarray) -> ScoredBoxes:
-    return found[0][wanted], found[1][wanted], found[2][wanted]
-
-
 def _cut_off(theirs: ScoredBoxes, rule: Rule) -> float:
     """Return the score below which a limit on the number of detections may have dropped some."""
     _, scores, class_ids = theirs
@@ -82,12 +79,12 @@ class _Comparison:
     def __init__(self, heads: Sequence[TracedHead], raws: Sequence[np.ndarray], rule: Rule, size: tuple[int, int]):
         self.rule = rule
         self.size = np.array(size)
-        decoder = CellDecoder([PlacedHead(0, head.stride, head.layer) for head in heads])
+        layout = HeadLayout(tuple(PlacedHead(head.stride, head.layer) for head in heads), "")
         self.least_score = max(rule.score or 0, _LEAST_SCORE)
         lowest = self.least_score * (1 - _SCORE_SHARE)
-        cells = decoder.cells(raws, lowest)
-        self.decoded = decoder.boxes(cells, lowest, multilabel=True)
-        self.offered = decoder.boxes(cells, lowest, multilabel=rule.multilabel)
+        cells = layout.likely(layout.named([raw[None] for raw in raws]), lowest)
+        self.decoded = layout.boxes(cells, lowest, multilabel=True)
+        self.offered = layout.boxes(cells, lowest, multilabel=rule.multilabel)
 
     def _clipped(self, boxes: np.ndarray) -> np.ndarray:
         return boxes.clip(0, np.tile(self.size - 1, 2))
@@ -123,18 +120,20 @@ class _Comparison:
         """
         best = np.sort(self.offered[1])[::-1]
         floor = max(self.least_score, _cut_off(theirs, self.rule), *best[_MOST_COMPARED : _MOST_COMPARED + 1])
-        compared = _part(theirs, theirs[1] > floor * (1 + _SCORE_SHARE))
+        compared = part_of(theirs, theirs[1] > floor * (1 + _SCORE_SHARE))
         places = [
             next((place for place in self._equal(self.decoded, box, score) if self.decoded[2][place] == class_id), -1)
             for box, score, class_id in zip(*compared, strict=True)
         ]
         if -1 in places:
             return places.count(-1), len(places)
-        wanted = _part(self.offered, self.offered[1] > floor * (1 + 3 * _SCORE_SHARE))
-        lacking = _part(wanted, np.array([not self._is_kept(theirs, *one) for one in zip(*wanted, strict=True)], bool))
+        wanted = part_of(self.offered, self.offered[1] > floor * (1 + 3 * _SCORE_SHARE))
+        lacking = part_of(
+            wanted, np.array([not self._is_kept(theirs, *one) for one in zip(*wanted, strict=True)], bool)
+        )
         if self.rule.iou is None:
             return len(lacking[1]), len(places)
-        kept = _part(self.decoded, np.array(places, int))
+        kept = part_of(self.decoded, np.array(places, int))
         crowded = np.triu(self._overlaps(kept, kept, _FAR_APART) > self.rule.iou + _IOU_STEP, 1).any(0)
         is_better = kept[1] >= lacking[1][:, None] * (1 - _SCORE_SHARE)
         # Some graphs keep classes apart by only the input's size, so that very large boxes still meet.
@@ -143,11 +142,17 @@ class _Comparison:
         return int(crowded.sum() + (~suppressed).sum()), len(places)
 
 
+def _detections(table: TableLayout, outputs: Named) -> ScoredBoxes:
+    """Read a graph's detections, without the copies that a fixed batch makes."""
+    rows = np.unique(np.column_stack(table.read(outputs, 0)), axis=0)
+    return rows[:, :4], rows[:, 4], rows[:, 5]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Where a graph's detections are, and the rule that they follow."""
 
-    columns: DetectionColumns
+    table: TableLayout
     rule: Rule
     # How many detections on random values showed that.
     compared: int = 0
@@ -156,15 +161,14 @@ class Selection:
         self,
         heads: Sequence[TracedHead],
         raws: Sequence[np.ndarray],
-        runs: Sequence[Outputs],
+        runs: Sequence[Named],
         size: tuple[int, int],
     ) -> tuple[int, int]:
         """Count the detections that break the rule in these runs, and those that were compared."""
         counts = []
         for number, outputs in enumerate(runs):
-            theirs = self.columns.read(outputs)
             comparison = _Comparison(heads, [raw[number] for raw in raws], self.rule, size)
-            counts.append((1, 1) if theirs is None else comparison.faults(theirs))
+            counts.append(comparison.faults(_detections(self.table, outputs)))
         wrong, compared = np.sum(counts, 0).tolist()
         return wrong, compared
 
@@ -217,19 +221,19 @@ def _with_limits(rule: Rule, numbers: SelectionNumbers, found: Sequence[ScoredBo
 
 
 def recognise_selection(
-    recognised: Recognised, run: RunSelection, numbers: SelectionNumbers, frame: InputScale, batch: int
+    recognised: Recognised, run: RunSelection, numbers: SelectionNumbers, size: tuple[int, int]
 ) -> Selection:
     """Return the rule by which a graph chooses among its heads' boxes, or raise UnknownEndingError."""
     heads = recognised.heads
-    probes = _crowd_probes(heads, frame.size)
+    probes = _crowd_probes(heads, size)
     runs = run(probes)
     raws = [head.raw(probes) for head in heads]
     failures = []
-    for columns in possible_columns(runs, frame, batch):
-        found = [detections for outputs in runs if (detections := columns.read(outputs))]
-        for rule in _rules(numbers, recognised.clips) if len(found) == len(runs) else ():
-            selection = Selection(columns, _with_limits(rule, numbers, found))
-            wrong, compared = selection.faults(heads, raws, runs[:_CROWDS], frame.size)
+    for table in filter(lambda one: one.is_usual, possible_tables(runs, size, heads[0].layer.classes)):
+        found = [_detections(table, outputs) for outputs in runs]
+        for rule in _rules(numbers, recognised.clips):
+            selection = Selection(table, _with_limits(rule, numbers, found))
+            wrong, compared = selection.faults(heads, raws, runs[:_CROWDS], size)
             if compared and not wrong:
                 return replace(selection, compared=compared)
             failures.append(wrong or np.inf)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from yolotiny.errors import gist, some
-from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, Tensor
+from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, NotLiftedError, Tensor
 from yolotiny.importing.endings import Hints, Recognised, TracedHead, UnknownEndingError, assume_heads, by_stride
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.operands import NOT_UNDERSTOOD
@@ -51,11 +51,9 @@ def worded(path: str) -> Iterator[None]:
     try:
         yield
     except UnknownEndingError as error:
-        raise MisfitError(
-            f"{path} ends in a decoding that no kind of head reproduces: {error}. Export the model without its "
-            "post-processing, and choose the decoding with --formula; the manual's page on formats lists those.",
-            400,
-        ) from error
+        cause = f"it ends in a decoding that no kind of head reproduces: {error}"
+        advice = "The manual's page on formats lists the kinds. If it has one, export it without its post-processing."
+        raise NotLiftedError(path, cause, advice) from error
     except NOT_UNDERSTOOD as error:
         raise MisfitError(f"{path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}") from error
 
@@ -88,6 +86,6 @@ def assume_raw_heads(path: str, outputs: Sequence[Node], name_of: Callable[[Node
     listed = some(f"{name_of(node)} has {node.width}" for (node,) in apart)
     raise MisfitError(
         f"{path}: the channels of its outputs fit no usual head ({listed}). If they are YOLO heads, "
-        "say with --masks how many anchors each has; otherwise name their kind with --formula.",
+        "say with --masks how many anchors each has. Otherwise export it with its decoding, so that it ends in boxes.",
         500,
     )

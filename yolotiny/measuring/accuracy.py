@@ -15,8 +15,8 @@ from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
 from yolotiny.measuring.suspects import telling_score
 from yolotiny.measuring.tables import FoundBoxes
-from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
 from yolotiny.spec.spec import Spec
 
 USUAL_THRESHOLD = 0.25
@@ -79,7 +79,7 @@ class Accuracy:
     lowest_score: float = EVAL_SCORE
 
     @classmethod
-    def measure(cls, engine: BoxEngine, samples: Sequence[Sample], scored_with: Spec | None = None) -> "Accuracy":
+    def measure(cls, engine: Engine, samples: Sequence[Sample], scored_with: Spec | None = None) -> "Accuracy":
         """Run a model. The samples' classes must already be matched to its own."""
         own = engine.spec
         scored = scored_with or for_scoring(own)

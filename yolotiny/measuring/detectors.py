@@ -1,7 +1,7 @@
 """A detector is anything that gives boxes for an image: a bundle, an export folder, or stored detections."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +19,9 @@ from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.measuring.stored.classes import on_classes
 from yolotiny.measuring.stored.files import Form, read_stored, stored_files, stored_form
 from yolotiny.measuring.stored.images import on_images
-from yolotiny.predicting.box_engine import BoxEngine
-from yolotiny.predicting.engine import EngineChoices
-from yolotiny.predicting.opening import Runnable, built_in_score, load_engine, open_runnable
-from yolotiny.predicting.predictor import Predictor, engine_of
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable
+from yolotiny.predicting.predictor import Predictor, loaded_by
 
 # Stored detections that all score above this were cut at a threshold that costs AP.
 _NOTABLE_CUT = 0.1
@@ -86,7 +85,7 @@ class ModelDetector(Detector):
     """A bundle, or an export folder in its own runtime."""
 
     def __init__(self, model: Runnable, choices: EngineChoices) -> None:
-        self.path = model.path
+        self.path = model.name
         self.model = model
         self._choices = choices
 
@@ -96,32 +95,30 @@ class ModelDetector(Detector):
 
     @property
     def built_in_score(self) -> float:
-        return built_in_score(self.model)
+        return self.model.spec.built_in_score
 
     @cached_property
-    def engine(self) -> BoxEngine:
-        return load_engine(self.model, self._choices)
+    def engine(self) -> Engine:
+        return open_engine(self.model, self._choices)
 
     def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
         spec = for_scoring(self.model.spec).with_thresholds(scoring.score, scoring.nms, scoring.max_boxes)
         matched = dataset.matched(spec.labels)
         if self.built_in_score > scoring.score:
             log.warning(
-                "%s drops boxes at or below %g in its graph, so its AP is lower than that of its raw heads.",
+                "%s drops boxes at or below %g in its graph, so its AP is lower than it would be without that.",
                 *(self.path, self.built_in_score),
             )
         accuracy = Accuracy.measure(self.engine, matched.samples, spec)
-        runs_on = self.engine.runs_on
-        return Measured(self, matched, accuracy, runs_on.backend, str(runs_on.precision))
+        return Measured(self, matched, accuracy, self.engine.plan.backend.value, str(self.engine.plan.precision))
 
 
 class PredictorDetector(ModelDetector):
     """A bundle as the user has already loaded it."""
 
     def __init__(self, predictor: Predictor) -> None:
-        engine = engine_of(predictor)
-        super().__init__(engine.bundle, EngineChoices())
-        self.engine = engine
+        model, self.engine = loaded_by(predictor)
+        super().__init__(model, EngineChoices())
 
 
 class StoredDetector(Detector):
@@ -174,7 +171,13 @@ def holds_detections(path: PathLike) -> bool:
     return _form_of_detections(path) is not None
 
 
-def open_detector(path: PathLike | Predictor, choices: EngineChoices, *, only_for_bundles: bool = False) -> Detector:
+def open_detector(
+    path: PathLike | Predictor,
+    choices: EngineChoices,
+    *,
+    only_for_bundles: bool = False,
+    open_model: Callable[[PathLike], Runnable] = open_runnable,
+) -> Detector:
     """Open whatever detector a path holds. It refuses choices that it cannot follow, unless `only_for_bundles`."""
     if isinstance(path, Predictor):
         if not only_for_bundles and choices != EngineChoices():
@@ -187,7 +190,7 @@ def open_detector(path: PathLike | Predictor, choices: EngineChoices, *, only_fo
             )
         return StoredDetector(Path(path), form)
     try:
-        model = open_runnable(path)
+        model = open_model(path)
     except NotABundleError as error:
         raise NotABundleError(
             f"{error} Stored detections would do too, as `predict`'s JSON lines, COCO results or YOLO text files."

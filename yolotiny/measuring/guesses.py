@@ -62,7 +62,7 @@ def other_inputs(spec: Spec, settled: Normalization | None) -> Iterator[Spec]:
     """Yield each single change to the preprocessing. A `settled` normalisation leaves out the others."""
     steps = spec.preprocessing
     # Where a family's habits were assumed, so were the place of the image on the canvas and the grey around it.
-    modes = list(Resize) if spec.family else [Resize.LETTERBOX, Resize.STRETCH]
+    modes = list(Resize) if spec.family or not spec.heads else [Resize.LETTERBOX, Resize.STRETCH]
     paddings = _COMMON_PADDINGS if "padding" in spec.assumed and steps.keeps_aspect else ()
     changed = [
         *(replace(steps, normalize=one) for one in ([settled] if settled else NORMALIZATIONS.values())),
@@ -75,39 +75,45 @@ def other_inputs(spec: Spec, settled: Normalization | None) -> Iterator[Spec]:
 
 def other_masks(spec: Spec) -> Iterator[Spec]:
     """Yield the heads' masks in each other order, and each mask moved along the anchors."""
-    network = spec.network
-    masks = network.masks
+    if (heads := spec.heads) is None:
+        return
+    masks = heads.masks
     choices = list(permutations(masks)) if 0 < len(masks) <= 3 and len(set(map(len, masks))) == 1 else []
     for place, mask in enumerate(masks):
-        for start in range(len(network.anchors) - len(mask) + 1):
+        for start in range(len(heads.anchors) - len(mask) + 1):
             choices.append((*masks[:place], tuple(range(start, start + len(mask))), *masks[place + 1 :]))
     for other in dict.fromkeys(choices):
         if other != masks:
-            yield replace(spec, network=network.with_anchors(masks=other))
+            yield replace(spec, layout=heads.with_anchors(masks=other))
 
 
 def common_anchors(spec: Spec) -> Iterator[Spec]:
     """Yield each set of anchors in common use that has as many as the model's."""
-    network = spec.network
+    heads = spec.heads
     for anchors in map(parse_anchors, _COMMON_ANCHORS):
-        if len(anchors) == len(network.anchors) and anchors != network.anchors:
-            yield replace(spec, network=network.with_anchors(anchors))
+        if heads and len(anchors) == len(heads.anchors) and anchors != heads.anchors:
+            yield replace(spec, layout=heads.with_anchors(anchors))
 
 
 def scaled_anchors(spec: Spec) -> Iterator[Spec]:
     """Yield the model's anchors as they would be for other input sizes."""
-    for scale in _ANCHOR_SCALES if spec.network.anchors else ():
-        anchors = np.maximum(np.round(np.array(spec.network.anchors) * scale, 1), 0.1)
+    heads = spec.heads
+    if heads is None or not heads.anchors:
+        return
+    for scale in _ANCHOR_SCALES:
+        anchors = np.maximum(np.round(np.array(heads.anchors) * scale, 1), 0.1)
         if anchors.max() <= 3 * max(spec.size):
-            yield replace(spec, network=spec.network.with_anchors(parse_anchors(anchors.tolist())))
+            yield replace(spec, layout=heads.with_anchors(parse_anchors(anchors.tolist())))
 
 
 def other_formulas(spec: Spec) -> Iterator[Spec]:
     """Yield each other formula for this kind of head, if the model's own was only assumed."""
-    network = spec.network
-    for name in network.first_head.formulas if "formula" in spec.assumed else ():
-        if name != network.formula:
-            yield replace(spec, network=network.with_formula(name))
+    heads = spec.heads
+    if heads is None or "formula" not in spec.assumed:
+        return
+    for name in heads.first_head.formulas:
+        if name != heads.formula:
+            yield replace(spec, layout=heads.with_formula(name))
 
 
 class GuessEvaluator:
@@ -120,7 +126,7 @@ class GuessEvaluator:
         self._runs: dict[Preprocessing, list[RawResult]] = {}
 
     def _run(self, steps: Preprocessing, sample: Sample) -> RawResult:
-        return RawResult.of(sample.path, steps, partial(self.engine.next_backend().raw, streaming=True))
+        return RawResult.of(sample.path, steps, partial(self.engine.next_session().run_one, streaming=True))
 
     def detections(self, guess: Guess) -> list[Detections]:
         spec = for_scoring(guess.spec)

@@ -3,8 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,15 +41,15 @@ def stage_times(engine: Engine, paths: Sequence[Path], runs: int) -> np.ndarray:
         marks.append(time.perf_counter())
         canvas, framing = engine.fit(image)
         marks.append(time.perf_counter())
-        cells = engine.cells(canvas, spec.score)
+        likely = engine.likely(canvas, spec.score)
         marks.append(time.perf_counter())
-        framing.detections(cells, spec)
+        framing.detections(likely, spec)
         rows.append(np.diff([*marks, time.perf_counter()]))
     return np.array(rows[_WARM_UP_RUNS:]) * 1000
 
 
-def is_faster_on_one_core(engine: Engine, paths: Sequence[Path]) -> bool:
-    """Say whether one image at a time is clearly faster on a single core than on all of the engine's.
+def is_faster_on_one_core(open_on: Callable[[int | None], Engine], paths: Sequence[Path]) -> bool:
+    """Say whether one image at a time is clearly faster on a single core than on all. `open_on` takes the threads.
 
     A small network's layer can be done in less time than it takes to share it out among threads.
     """
@@ -58,9 +57,10 @@ def is_faster_on_one_core(engine: Engine, paths: Sequence[Path]) -> bool:
     def milliseconds(timed: Engine) -> float:
         return float(np.median(stage_times(timed, paths, _RUNS_A_TURN).sum(1)))
 
+    engine = open_on(None)
     if engine.threads == 1 or engine.plan.device.is_gpu or milliseconds(engine) > _LONGEST_FOR_ONE_CORE:
         return False
-    on_one_core = Engine(engine.bundle, replace(engine.choices, threads=1))
+    on_one_core = open_on(1)
     gains = [milliseconds(engine) / milliseconds(on_one_core) for _ in range(_TURNS)]
     return bool(np.median(gains) >= _CLEAR_GAIN)
 

@@ -13,10 +13,10 @@ from yolotiny.errors import YolotinyError
 from yolotiny.network.blocks import Block
 from yolotiny.network.kinds import Layer
 from yolotiny.network.layers import IMAGE, Conv
-from yolotiny.spec.heads.anchors import AnchorHead, Anchors, Masks, anchors_and_masks
-from yolotiny.spec.heads.cells import CellDecoder
+from yolotiny.spec.heads.anchors import Anchors
 from yolotiny.spec.heads.head import Head, PlacedHead, TrainableHead
 from yolotiny.spec.layer import WHOLE, LayerError, grid_of
+from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import MAX_SIDE
 
 MAX_LAYERS = 1000
@@ -82,7 +82,7 @@ class Network:
     def heads(self) -> tuple[PlacedHead, ...]:
         """The heads, coarsest first."""
         found = [
-            PlacedHead(index, int(self.strides[index]), layer)
+            PlacedHead(int(self.strides[index]), layer, index)
             for index, layer in enumerate(self.layers)
             if isinstance(layer, Head)
         ]
@@ -94,34 +94,14 @@ class Network:
         return self.heads[0].layer
 
     @cached_property
-    def decoder(self) -> CellDecoder:
-        return CellDecoder(self.heads)
+    def layout(self) -> HeadLayout:
+        """Its heads as the outputs of a model file, without their places among the layers."""
+        heads = tuple(PlacedHead(head.stride, replace(head.layer, sources=())) for head in self.heads)
+        return HeadLayout(heads, self.name)
 
     @property
     def classes(self) -> int:
         return self.first_head.classes
-
-    @property
-    def formula(self) -> str:
-        """How the heads are decoded: once, or for each head where they differ."""
-        formulas = [head.layer.formula for head in self.heads]
-        return formulas[0] if len(set(formulas)) == 1 else "; ".join(formulas)
-
-    @cached_property
-    def _anchors_and_masks(self) -> tuple[Anchors, Masks]:
-        heads = [head.layer for head in self.heads if isinstance(head.layer, AnchorHead)]
-        if len({head.anchors for head in heads}) == 1:
-            return heads[0].anchors, tuple(head.mask for head in heads)
-        return anchors_and_masks([head.priors for head in heads])
-
-    @property
-    def anchors(self) -> Anchors:
-        """One list for all heads, even where each has its own. It is empty for a kind of head without anchors."""
-        return self._anchors_and_masks[0]
-
-    @property
-    def masks(self) -> Masks:
-        return self._anchors_and_masks[1]
 
     def trainable_heads(self) -> list[TrainableHead]:
         """Return the heads, coarsest first, or refuse a kind that has no loss."""
@@ -132,10 +112,6 @@ class Network:
                 "Train it in the framework that made it; `slim` and `optimize` can still make it faster."
             )
         return heads
-
-    @property
-    def head_names(self) -> list[str]:
-        return [f"head{number}" for number in range(len(self.heads))]
 
     def ancestors(self, indices: Iterable[int]) -> set[int]:
         """Return the given layers and all that they read."""
@@ -229,19 +205,6 @@ class Network:
             strides.pop()
         return math.lcm(*map(int, strides))
 
-    def check_size(self, width: int, height: int) -> None:
-        """Refuse an input size that the strides do not divide, naming the nearest that work."""
-        step = self.size_step
-        if max(width, height) > MAX_SIDE:
-            raise YolotinyError(f"The input size {width}x{height} is past the limit of {MAX_SIDE}. Use a smaller one.")
-        if min(width, height) < 1 or width % step or height % step:
-            below = "x".join(str(max(step, side - side % step)) for side in (width, height))
-            above = "x".join(str(max(step, side + -side % step)) for side in (width, height))
-            raise YolotinyError(
-                f"The input size {width}x{height} does not suit {self.name}, whose strides need multiples of {step}. "
-                f"Use {' or '.join(dict.fromkeys((below, above)))}."
-            )
-
     def cells(self, index: int, width: int, height: int) -> int:
         """Count the cells of a layer's grid at this input size."""
         stride = int(self.strides[index])
@@ -275,45 +238,13 @@ class Network:
             layers.append(layer)
         return replace(self, layers=tuple(layers))
 
-    def with_heads(self, heads: Sequence[Head]) -> "Network":
-        """Return this network with other heads on the same sources, coarsest first."""
+    def with_layout(self, layout: HeadLayout) -> "Network":
+        """Return this network with other heads on the same sources."""
         layers = list(self.layers)
-        for old, new in zip(self.heads, heads, strict=True):
-            layers[old.index] = replace(new, sources=old.layer.sources, place=old.layer.place)
+        for old, new in zip(self.heads, layout.heads, strict=True):
+            layers[old.index] = replace(new.layer, sources=old.layer.sources, place=old.layer.place)
         return replace(self, layers=tuple(layers))
-
-    def with_formula(self, name: str) -> "Network":
-        """Return this network with its heads decoded by a named formula."""
-        formulas = self.first_head.formulas
-        if name not in formulas:
-            raise YolotinyError(
-                f"The formula {name} does not suit {self.name}, which has {self.first_head.title} heads. "
-                f"Use one of: {', '.join(formulas)}."
-            )
-        return self.with_heads([replace(head.layer, **formulas[name]) for head in self.heads])
 
     def with_anchors(self, anchors: Anchors | None = None, masks: Sequence[Sequence[int]] | None = None) -> "Network":
         """Return this network with other anchors, or other masks for each head, coarsest first."""
-        pool = anchors or self.anchors
-        chosen = self.masks if masks is None else tuple(map(tuple, masks))
-        heads = [head.layer for head in self.heads if isinstance(head.layer, AnchorHead)]
-        if not heads:
-            raise YolotinyError(
-                f"{self.name} has {self.first_head.title} heads, which have no anchors. "
-                "Leave out --anchors and --masks."
-            )
-        counts = [len(mask) for mask in self.masks]
-        if [len(mask) for mask in chosen] != counts:
-            raise YolotinyError(
-                f"The masks do not fit {self.name}, whose heads have {counts} anchors, coarsest first. "
-                'Give one group for each head, such as "3,4,5;0,1,2".'
-            )
-        for mask in chosen:
-            if not all(0 <= slot < len(pool) for slot in mask):
-                raise YolotinyError(
-                    f"The mask {','.join(map(str, mask))} needs anchors beyond the {len(pool)} there are. "
-                    "Masks count from 0: give more anchors or other masks."
-                )
-        return self.with_heads(
-            [replace(head, anchors=pool, mask=mask) for head, mask in zip(heads, chosen, strict=True)]
-        )
+        return self.with_layout(self.layout.with_anchors(anchors, masks))

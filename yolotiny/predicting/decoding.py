@@ -1,13 +1,11 @@
-"""From the likely rows of raw heads to detections: clipping, the rules for each class, and NMS."""
-
-from collections.abc import Sequence
+"""From scored boxes to detections: clipping, the rules for each class, and NMS."""
 
 import numpy as np
 
 from yolotiny.boxes import nms
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
-from yolotiny.spec.heads.cells import Cells, ScoredBoxes
+from yolotiny.spec.layout import Named, ScoredBoxes, part_of
 from yolotiny.spec.preprocessing import Placement
 from yolotiny.spec.spec import Spec
 
@@ -18,26 +16,17 @@ def suppress_overlaps(
     """Apply the rules for each class, then NMS, then the limit on boxes. `placement` is where the image lies."""
     boxes, scores, class_ids = found
     if (floors := rules.floors_under(spec)) is not None:
-        wanted = scores > floors[class_ids]
-        boxes, scores, class_ids = boxes[wanted], scores[wanted], class_ids[wanted]
+        boxes, scores, class_ids = part_of(found, scores > floors[class_ids])
     if spec.clip_before_nms:
         boxes = placement.clipped(boxes)
     kept = nms(boxes, scores, spec.nms, class_ids=None if rules.agnostic else class_ids, limit=spec.max_boxes)
     return boxes[kept], scores[kept], class_ids[kept]
 
 
-def decode_cells(
-    cells: Sequence[Cells], spec: Spec, placement: Placement, rules: ClassRules = ANY_CLASS
-) -> ScoredBoxes:
-    """Turn each head's likely rows into final boxes on the canvas."""
-    found = spec.network.decoder.boxes(cells, rules.lowest_score(spec), multilabel=spec.multilabel)
-    return suppress_overlaps(found, spec, placement, rules)
-
-
-def decode_heads(outputs: Sequence[np.ndarray], spec: Spec, size: tuple[int, int]) -> ScoredBoxes:
-    """Turn the raw heads of an image that fills a canvas of this size into final boxes."""
-    cells = spec.network.decoder.cells(outputs, spec.lowest_score)
-    return decode_cells(cells, spec, Placement(0, 0, *size))
+def final_boxes(outputs: Named, spec: Spec, size: tuple[int, int] | None = None) -> ScoredBoxes:
+    """Turn the outputs for an image that fills a canvas of this size, or of the spec's, into final boxes."""
+    found = spec.layout.read(outputs, spec.lowest_score, multilabel=spec.multilabel)
+    return suppress_overlaps(found, spec, Placement(0, 0, *(size or spec.size)))
 
 
 def labelled(found: ScoredBoxes, spec: Spec, width: int, height: int) -> Detections:

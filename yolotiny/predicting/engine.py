@@ -1,48 +1,33 @@
-"""A loaded model and the steps from an image to its detections, which the Predictor and the commands share."""
+"""The one engine: a spec and its sessions, from an image to its detections."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from yolotiny.bundle.bundle import Bundle
 from yolotiny.concurrency.overlap import batches, ordered_map
-from yolotiny.errors import YolotinyError, at_least
-from yolotiny.exporting.model_formats import formats_of
+from yolotiny.errors import YolotinyError
 from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
-from yolotiny.predicting.box_engine import BoxEngine, Found, RunsOn, T, Task, plain_tasks
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.gpu_decoding import gpu_decoder
 from yolotiny.predicting.pipeline import Framing, fit_image
-from yolotiny.predicting.plans import model_files
-from yolotiny.predicting.selection import select
-from yolotiny.runtimes.machine import usable_cores
-from yolotiny.runtimes.session import GPU_BATCH, Backend
-from yolotiny.spec.heads.cells import Cells
+from yolotiny.predicting.work import Found, T, Task, plain_tasks
+from yolotiny.runtimes.choices import Precision
+from yolotiny.runtimes.session import GPU_BATCH, Session
+from yolotiny.runtimes.table import Plan
+from yolotiny.spec.layout import Likely
 from yolotiny.spec.spec import Spec
 
-# From how an image lay on the canvas and each head's likely rows, to that image's result.
-Decode = Callable[[Framing, Sequence[Cells]], T]
+# From how an image lay on the canvas and its likely rows, to that image's result.
+Decode = Callable[[Framing, Likely], T]
 # Some tasks' results, and the error that ended them, if one did.
 _Results = tuple[list[T], YolotinyError | None]
 _LONGEST_RUN = 8
 # A run of large images is finished in parts.
 _MOST_HELD_BYTES = 8 << 20
-
-
-@dataclass(frozen=True)
-class EngineChoices:
-    """How the user asks for a model to be run, still unparsed."""
-
-    backend: str = "auto"
-    device: str | int = "auto"
-    precision: str = "auto"
-    threads: int | None = None
-    reduced_decode: bool = False
 
 
 def _runs(items: Iterable[T], workers: int) -> Iterator[Sequence[T]]:
@@ -71,39 +56,29 @@ def _until_failure(results: Iterable[T]) -> _Results[T]:
     return found, None
 
 
-class Engine(BoxEngine):
-    """A bundle, opened on its backends."""
+class Engine:
+    """Turns images into detections. Every method may be called from several threads at once."""
 
-    def __init__(self, bundle: Bundle, choices: EngineChoices, *, expects_many: bool = False) -> None:
-        self.bundle = bundle.require_sealed()
-        self.choices = choices
-        self.spec = bundle.spec
-        self.threads = usable_cores() if choices.threads is None else at_least("threads", choices.threads, 1)
-        opened = select(bundle, choices.backend, choices.device, choices.precision, self.threads)
-        self.plan = opened.plan
-        self.backends = opened.backends
-        for backend in self.backends:
-            backend.expects_many = expects_many
-        # The backend has checked its own files. Damage to another shows that this copy cannot be trusted either.
-        others = {name for one in formats_of(bundle) if not one.end_to_end for name in one.files}
-        for name in filter(bundle.has, others - set(model_files(bundle, self.plan))):
-            bundle.checked(name)
-        self._turns = itertools.cycle(self.backends)
-        self._trim_to = self.spec.network.size_step if self.plan.precision.trim else 0
-        is_reduced = choices.reduced_decode or self.plan.precision.reduced
-        self._needed = self.spec.preprocessing.scaled_size if is_reduced else None
-
-    @property
-    def runs_on(self) -> RunsOn:
-        return RunsOn(self.plan.backend.value, str(self.plan.device), self.plan.precision)
+    def __init__(
+        self, sessions: Sequence[Session], spec: Spec | None = None, plan: Plan | None = None, *, reduced: bool = False
+    ) -> None:
+        """The `spec` and the `plan` are the artifact's, unless given. With `reduced`, large JPEGs are decoded small."""
+        artifact = sessions[0].artifact
+        self.sessions = sessions
+        self.spec = spec or artifact.spec
+        self.plan = plan or Plan(artifact.runtime, Precision(artifact.number_format))
+        self.threads = sessions[0].options.threads
+        self._turns = itertools.cycle(sessions)
+        self._trim_to = self.spec.size_step if self.plan.precision.trim else 0
+        self._needed = self.spec.preprocessing.scaled_size if reduced or self.plan.precision.reduced else None
 
     @property
     def workers(self) -> int:
         """How many threads to work with. A spare one fills the gaps while others wait for Python's lock."""
         return max(self.threads + (self.threads > 1), 2 * len(self.plan.device.gpus))
 
-    def next_backend(self) -> Backend:
-        """Return the backend whose turn it is, which spreads the work over several GPUs."""
+    def next_session(self) -> Session:
+        """Return the session whose turn it is, which spreads the work over several GPUs."""
         return next(self._turns)
 
     def load(self, image: ImageLike) -> LoadedImage:
@@ -131,33 +106,41 @@ class Engine(BoxEngine):
         for shape in {canvas.shape for canvas in canvases}:
             places = [place for place, canvas in enumerate(canvases) if canvas.shape == shape]
             batch = np.stack([canvases[place] for place in places])
-            all_cells = self.next_backend().likely_cells(batch, score, streaming=streaming)
-            for place, cells in zip(places, all_cells, strict=True):
-                found[place] = decode(framings[place], cells)
+            of_each = self.next_session().likely(batch, self.spec, score, streaming=streaming)
+            for place, likely in zip(places, of_each, strict=True):
+                found[place] = decode(framings[place], likely)
         return [found[place] for place in range(len(images))]
 
-    def cells(self, canvas: np.ndarray, lowest_score: float, *, streaming: bool = False) -> list[Cells]:
-        """Run the network on one canvas, and return each head's rows that may reach that score."""
-        return self.next_backend().likely_cells(canvas[None], lowest_score, streaming=streaming)[0]
+    def likely(self, canvas: np.ndarray, lowest_score: float, *, streaming: bool = False) -> Likely:
+        """Run the network on one canvas, and return the rows that may reach that score."""
+        return self.next_session().likely(canvas[None], self.spec, lowest_score, streaming=streaming)[0]
 
     def detect(
         self, image: LoadedImage, spec: Spec, rules: ClassRules = ANY_CLASS, *, streaming: bool = False
     ) -> Detections:
+        """Detect in one image. With `streaming`, other threads are doing the same, and this one keeps to a core."""
         canvas, framing = self.fit(image)
-        cells = self.cells(canvas, rules.lowest_score(spec), streaming=streaming)
-        return framing.detections(cells, spec, rules)
+        likely = self.likely(canvas, rules.lowest_score(spec), streaming=streaming)
+        return framing.detections(likely, spec, rules)
 
     def work_through(
         self, tasks: Iterable[Task[Detections, T]], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[T, None, None]:
+        """Yield each task's result in order, with every core busy. An error is raised in its turn."""
         decode = partial(Framing.detections, spec=spec, rules=rules)
         return self._work_through(tasks, rules.lowest_score(spec), decode)
+
+    def stream(self, images: Iterable[ImageLike], spec: Spec) -> Generator[Detections, None, None]:
+        """Yield the detections of each image in order."""
+        return self.work_through(plain_tasks(images), spec)
 
     def stream_under(
         self, images: Iterable[ImageLike], choices: Sequence[Spec]
     ) -> Generator[list[Detections], None, None]:
-        def decode(framing: Framing, cells: Sequence[Cells]) -> list[Detections]:
-            return [framing.detections(cells, spec) for spec in choices]
+        """Run the network once on each image, and yield its detections under each of several specs."""
+
+        def decode(framing: Framing, likely: Likely) -> list[Detections]:
+            return [framing.detections(likely, spec) for spec in choices]
 
         return self._work_through(plain_tasks(images), min(spec.lowest_score for spec in choices), decode)
 
@@ -187,16 +170,16 @@ class Engine(BoxEngine):
             except YolotinyError as error:
                 return partial(task.failed, error), 0
             canvas, framing = self.fit(image)
-            cells = self.next_backend().start(canvas[None], score)
-            return lambda: task.done(image, decode(framing, cells()[0])), image.pixels.nbytes
+            likely = self.next_session().start(canvas[None], self.spec, score)
+            return lambda: task.done(image, decode(framing, likely()[0])), image.pixels.nbytes
 
         def at_once(image: LoadedImage) -> Found:
             canvas, framing = self.fit(image)
-            return decode(framing, self.cells(canvas, score, streaming=True))
+            return decode(framing, self.likely(canvas, score, streaming=True))
 
         def results(run: Sequence[Task[Found, T]]) -> Iterator[T]:
             if len(run) == 1:
-                # With nothing to do meanwhile, handing it to the backend's threads would only add a wait.
+                # With nothing to do meanwhile, handing it to the runtime's threads would only add a wait.
                 yield run[0].run(self.load, at_once)
                 return
             started = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from yolotiny.concurrency.progress import track
 from yolotiny.errors import YolotinyError, log
 from yolotiny.extras import require
-from yolotiny.predicting.opening import Runnable, built_in_score
+from yolotiny.predicting.opening import Runnable
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.results.files import ResultFiles
 from yolotiny.predicting.results.folder import Earlier, ResultFolder, Rows, taking
@@ -52,8 +52,8 @@ class Job:
         chosen = frozenset(ResultFormat.parse_all("--format", formats))
         if ResultFormat.PARQUET in chosen:
             require("pyarrow", "Parquet")
-        if query.rules.lowest_score(query.spec) < (built_in := built_in_score(model)) - _ROUNDING:
-            log.warning("%s drops boxes at or below %g in its graph, so none that low is shown.", model.path, built_in)
+        if query.rules.lowest_score(query.spec) < (built_in := model.spec.built_in_score) - _ROUNDING:
+            log.warning("%s drops boxes at or below %g in its graph, so none that low is shown.", model.name, built_in)
         tally = Tally()
         found = find_sources(given, out, tally)
         job = cls(model, query, found, tally)

@@ -1,20 +1,17 @@
-"""The one way from an image to its detections: fit it to the canvas, run a network, and decode."""
+"""Fit an image to the canvas, and bring the network's answer back onto the image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
-from yolotiny.predicting.decoding import decode_cells, labelled
+from yolotiny.predicting.decoding import labelled, suppress_overlaps
 from yolotiny.predicting.detections import Detections
-from yolotiny.spec.heads.cells import Cells, ScoredBoxes
+from yolotiny.spec.layout import Likely, Named, ScoredBoxes
 from yolotiny.spec.preprocessing import Placement, Preprocessing
 from yolotiny.spec.spec import Spec
-
-# From normalised input, [1, C, H, W], to the raw heads.
-RunNetwork = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -25,9 +22,10 @@ class Framing:
     width: int
     height: int
 
-    def detections(self, cells: Sequence[Cells], spec: Spec, rules: ClassRules = ANY_CLASS) -> Detections:
+    def detections(self, likely: Likely, spec: Spec, rules: ClassRules = ANY_CLASS) -> Detections:
         """Turn the network's answer for that canvas into boxes on the image."""
-        return self.on_image(decode_cells(cells, spec, self.placement, rules), spec)
+        found = spec.layout.boxes(likely, rules.lowest_score(spec), multilabel=spec.multilabel)
+        return self.on_image(suppress_overlaps(found, spec, self.placement, rules), spec)
 
     def on_image(self, found: ScoredBoxes, spec: Spec) -> Detections:
         """Move final boxes from the canvas onto the image."""
@@ -44,21 +42,16 @@ def fit_image(image: LoadedImage, steps: Preprocessing, trim_to: int = 0) -> tup
 
 @dataclass(frozen=True)
 class RawResult:
-    """One image's raw heads, which can be decoded under any settings."""
+    """All of one image's outputs, which can be decoded under any spec."""
 
-    # Each [C, H, W].
-    heads: Sequence[np.ndarray]
+    outputs: Named
     framing: Framing
 
     @classmethod
-    def of(cls, image: ImageLike, steps: Preprocessing, run: RunNetwork) -> "RawResult":
+    def of(cls, image: ImageLike, steps: Preprocessing, run: Callable[[np.ndarray], Named]) -> "RawResult":
+        """`run` takes normalised input, [1, C, H, W]. It need not be a session: a network in training is none."""
         canvas, framing = fit_image(load_with_size(image), steps)
-        return cls([head[0] for head in run(steps.to_input(canvas[None]))], framing)
+        return cls(run(steps.to_input(canvas[None])), framing)
 
     def detections(self, spec: Spec) -> Detections:
-        return self.framing.detections(spec.network.decoder.cells(self.heads, spec.lowest_score), spec)
-
-
-def detect_with(run: RunNetwork, image: ImageLike, spec: Spec) -> Detections:
-    """Detect with a network that no `Engine` holds, such as one in training or a converted file."""
-    return RawResult.of(image, spec.preprocessing, run).detections(spec)
+        return self.framing.detections(spec.layout.likely(self.outputs, spec.lowest_score), spec)

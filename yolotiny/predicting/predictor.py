@@ -9,18 +9,19 @@ import numpy as np
 from typing_extensions import Self
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.errors import YolotinyError, at_least, log
 from yolotiny.files.disk import PathLike
 from yolotiny.images.loading import ImageLike, rgb_as_bgr
-from yolotiny.predicting.box_engine import Task
 from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.sources import find_sources
 from yolotiny.predicting.tally import Tally
 from yolotiny.predicting.video.live import LiveVideo
 from yolotiny.predicting.video.opening import detect_frames, open_video
+from yolotiny.predicting.work import Task
+from yolotiny.runtimes.session import joined_batch
 from yolotiny.spec.class_names import ClassesLike, ClassScoresLike
 from yolotiny.spec.preprocessing import Channels
 
@@ -68,7 +69,7 @@ def _refuse_after_fork() -> None:
 
 
 class Predictor:
-    """Detect objects with a bundle, or with its `model.onnx` alone. One Predictor may be shared between threads.
+    """Detect objects with a bundle, its `model.onnx` alone, or an export folder. Threads may share a Predictor.
 
     An image is a path, encoded bytes, a PIL image or a uint8 array. Arrays are BGR, as OpenCV's are. With
     `channels="rgb"` they are RGB, as those of PIL, scikit-image and PyAV are. Thresholds default to the bundle's.
@@ -96,16 +97,16 @@ class Predictor:
     ) -> None:
         self._takes_rgb = Channels.parse("channels", channels) is Channels.RGB
         self._choices = EngineChoices(backend, device, precision, threads, reduced_decode)
-        self._bundle = open_bundle(bundle)
-        self._path = self._bundle.path.absolute()
-        self._opened: Engine | None = self._open(self._bundle)
+        self._model = open_runnable(bundle)
+        self._path = self._model.path.absolute()
+        self._opened: Engine | None = self._open(self._model)
         self._plan = self._opened.plan
         self._closed = False
 
-    def _open(self, bundle: Bundle) -> Engine:
+    def _open(self, model: Runnable) -> Engine:
         _refuse_after_fork()
         _OPENED_IN.add(os.getpid())
-        return Engine(replace(bundle, path=self._path), self._choices, expects_many=True)
+        return open_engine(replace(model, path=self._path), self._choices, expects_many=True)
 
     @property
     def _engine(self) -> Engine:
@@ -113,10 +114,10 @@ class Predictor:
         if self._closed:
             raise YolotinyError("This Predictor is closed. Make a new one.")
         if self._opened is None:
-            bundle = open_bundle(self._path)
-            if bundle.sha256 != self._bundle.sha256:
+            model = open_runnable(self._path)
+            if model.sha256 != self._model.sha256:
                 raise YolotinyError(f"{self._path} has changed since this Predictor was pickled. Make a new one.")
-            self._opened = self._open(bundle)
+            self._opened = self._open(model)
             self._plan = self._opened.plan
         return self._opened
 
@@ -168,16 +169,16 @@ class Predictor:
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the classes, by class id."""
-        return self._bundle.spec.labels
+        return self._model.spec.labels
 
     @property
     def size(self) -> tuple[int, int]:
         """The network's input width and height."""
-        return self._bundle.spec.size
+        return self._model.spec.size
 
     def __repr__(self) -> str:
         choices = f"backend={self.backend!r}, device={self.device!r}, precision={self.precision!r}"
-        return f"Predictor({str(self._bundle.path)!r}, {choices})"
+        return f"Predictor({str(self._model.path)!r}, {choices})"
 
     @checks_arguments
     def __call__(
@@ -277,21 +278,26 @@ class Predictor:
         return results()
 
     def raw(self, nchw: np.ndarray) -> list[np.ndarray]:
-        """Return the raw heads, coarsest first, for normalised float input of shape [N, C, H, W]."""
-        network = self._engine.spec.network
+        """Return the raw heads, coarsest first, for normalised float input of shape [N, C, H, W].
+
+        A model that decodes in its graph gives its own outputs, such as `boxes` and `scores`.
+        """
+        spec = self._engine.spec
+        planes = spec.preprocessing.planes
         try:
             array = np.asarray(nchw)
         except ValueError:
             array = np.asarray(nchw, object)
-        if array.dtype.kind != "f" or array.ndim != 4 or array.shape[1] != network.planes or not len(array):
+        if array.dtype.kind != "f" or array.ndim != 4 or array.shape[1] != planes or not len(array):
             raise YolotinyError(
-                f"raw() got {array.dtype} {list(array.shape)}. "
-                f"Give normalised floats of shape [N, {network.planes}, H, W]."
+                f"raw() got {array.dtype} {list(array.shape)}. Give normalised floats of shape [N, {planes}, H, W]."
             )
-        network.check_size(array.shape[3], array.shape[2])
-        return self._engine.next_backend().raw(np.ascontiguousarray(array, np.float32))
+        spec.check_size(array.shape[3], array.shape[2])
+        runs = self._engine.next_session().run_each(np.ascontiguousarray(array, np.float32))
+        outputs = runs[0] if len(runs) == 1 else joined_batch(runs)
+        return spec.heads.raw(outputs) if spec.heads else list(outputs.values())
 
 
-def engine_of(predictor: Predictor) -> Engine:
-    """Return a Predictor's loaded model, which is no part of its public surface."""
-    return predictor._engine
+def loaded_by(predictor: Predictor) -> tuple[Runnable, Engine]:
+    """Return a Predictor's model and its engine, which are no part of its public surface."""
+    return replace(predictor._model, path=predictor._path), predictor._engine

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from yolotiny.images.loading import ImageLike, LoadedImage, load_with_size
-from yolotiny.predicting.box_engine import BoxEngine, T, Task
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules, class_rules
 from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.tiles import check_tile, detect_tiled
+from yolotiny.predicting.work import T, Task
 from yolotiny.spec.class_names import ClassesLike, ClassScoresLike
 from yolotiny.spec.spec import Spec
 
@@ -41,20 +42,20 @@ class Query:
         chosen = spec.with_thresholds(score, nms, max_boxes)
         return cls(chosen, class_rules(chosen, classes, class_score, agnostic), check_tile(tile), max_boxes)
 
-    def load(self, engine: BoxEngine, image: ImageLike) -> LoadedImage:
+    def load(self, engine: Engine, image: ImageLike) -> LoadedImage:
         """Load an image: in full if it is to be tiled."""
         return load_with_size(image, most_pixels=MAX_TILED_PIXELS) if self.tile else engine.load(image)
 
-    def detect(self, engine: BoxEngine, image: LoadedImage) -> Detections:
+    def detect(self, engine: Engine, image: LoadedImage) -> Detections:
         if self.tile:
             return detect_tiled(engine, image, self.tile, self.spec, self.rules, self.max_boxes)
         return engine.detect(image, self.spec, self.rules)
 
-    def one_by_one(self, engine: BoxEngine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
+    def one_by_one(self, engine: Engine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
         """Yield each task's result, with every core on one image at a time."""
         return (task.run(partial(self.load, engine), partial(self.detect, engine)) for task in tasks)
 
-    def work_through(self, engine: BoxEngine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
+    def work_through(self, engine: Engine, tasks: Iterable[Task[Detections, T]]) -> Generator[T, None, None]:
         """Yield each task's result in order, by the fastest way."""
         # One image's tiles already keep every core busy.
         if self.tile or (isinstance(tasks, list) and len(tasks) == 1):

@@ -8,11 +8,12 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.images.loading import LoadedImage
-from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.class_rules import ClassRules
 from yolotiny.predicting.decoding import labelled
 from yolotiny.predicting.detections import Detections
-from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.work import plain_tasks
+from yolotiny.spec.layout import ScoredBoxes
 from yolotiny.spec.spec import Spec
 
 # A tile shares at least this much of its side with the next. Any object up to that size lies whole in some tile.
@@ -106,15 +107,15 @@ def _merged(
 
 
 def _tile_detections(
-    engine: BoxEngine, image: LoadedImage, areas: Sequence[Area], spec: Spec, rules: ClassRules
+    engine: Engine, image: LoadedImage, areas: Sequence[Area], spec: Spec, rules: ClassRules
 ) -> Iterator[Detections]:
     # These are views, so only the tiles in flight are ever copied.
     tiles = (image.pixels[area.top : area.bottom, area.left : area.right] for area in areas)
-    return engine.stream(tiles, spec, rules)
+    return engine.work_through(plain_tasks(tiles), spec, rules)
 
 
 def detect_tiled(
-    engine: BoxEngine, image: LoadedImage, tile: int, spec: Spec, rules: ClassRules, most: int | None
+    engine: Engine, image: LoadedImage, tile: int, spec: Spec, rules: ClassRules, most: int | None
 ) -> Detections:
     """Detect in each tile, and merge the results. The bundle's limit on boxes is for each tile; `most` is for all."""
     areas = tile_areas(image.width, image.height, tile)

@@ -8,7 +8,6 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from yolotiny import __version__
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import OutputFile
@@ -23,6 +22,7 @@ from yolotiny.measuring.scoring import precision_curve
 from yolotiny.measuring.suspects import Suspect
 from yolotiny.reporting.provenance import data_facts, subject_of
 from yolotiny.reporting.scenes import close_up, scene_of, worst_images
+from yolotiny.version import __version__
 
 _MOST_IN_MATRIX = 20
 _SUSPECTS_SHOWN = 25

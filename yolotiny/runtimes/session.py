@@ -1,96 +1,165 @@
-"""What every backend provides."""
+"""What every runtime provides: tensors in, named arrays out."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from yolotiny.bundle.variants import NumberFormat
-from yolotiny.spec.heads.cells import Cells
+from yolotiny.errors import YolotinyError, gist
+from yolotiny.runtimes.artifact import Artifact, Axes, Port, StoredAs
+from yolotiny.runtimes.machine import usable_cores
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.preprocessing import GREY, Preprocessing
-from yolotiny.spec.spec import Spec
+from yolotiny.spec.layout import Likely, Named
+from yolotiny.spec.preprocessing import GREY
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
-Heads = list[np.ndarray]
-# Returns, for each image and head, the likely cells of a run that was started. Call it once.
-PendingCells = Callable[[], list[list[Cells]]]
+# Returns each image's likely rows, for a run that was started. Call it once.
+PendingRows = Callable[[], list[Likely]]
 # The most images that go to a GPU at once.
 GPU_BATCH = 16
 
 
 @dataclass(frozen=True)
-class BackendOptions:
-    """What a backend is opened with."""
+class SessionOptions:
+    """How much of the machine a session takes."""
 
-    # Returns the model file, checked afresh: a backend may load it again long after the Predictor was made.
-    model: Callable[[], Path]
-    spec: Spec
-    threads: int
-    number_format: NumberFormat = NumberFormat.FP32
+    threads: int = field(default_factory=usable_cores)
+    gpu: int | None = None
     # Whether a call with one image keeps to a single core. Streams and batches still take all `threads`.
     single_core: bool = False
-    gpu: int | None = None
-    # Words a framework's refusal of the model, for the loading that a backend puts off until first use.
-    loading: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    @property
-    def preprocessing(self) -> Preprocessing:
-        return self.spec.preprocessing
+    # Whether Paddle finds out if its fast kernels are safe, which takes seconds.
+    tries_onednn: bool = True
 
 
-class Backend(ABC):
-    """Runs a model on one device. Every method may be called from several threads at once."""
+def only_input(inputs: Sequence[Any]) -> Any:
+    if len(inputs) != 1:
+        raise ValueError(f"it has {len(inputs)} inputs, where one image is expected")
+    return inputs[0]
 
-    def __init__(self, options: BackendOptions) -> None:
+
+class Session(ABC):
+    """An artifact, loaded on one device. Every method may be called from several threads at once.
+
+    A runtime needs only `run`. The other methods build on that, and a fast path overrides them.
+    """
+
+    def __init__(self, artifact: Artifact, options: SessionOptions) -> None:
+        self.artifact = artifact
         self.options = options
         # Whether many images will come one at a time, so that a slower start that makes each one faster pays.
         self.expects_many = False
         # Which GPU was taken, where the device's name does not say.
         self.adapter_name: str | None = None
+        self._lock = threading.Lock()
+        with self.loading():
+            self._load()
 
     @abstractmethod
-    def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        """Run on float32 [N, C, H, W]; the caller owns the result.
+    def _load(self) -> None: ...
+
+    @abstractmethod
+    def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
+        """Run on a tensor as the file takes it. The caller owns the outputs, which are real numbers.
 
         `streaming` says that every core has a call of its own, so this one should keep to a single core.
         """
 
+    @cached_property
+    def input(self) -> Port:
+        return Port(INPUT_NAME, (), "float32")
+
+    @cached_property
+    def stored_as(self) -> StoredAs:
+        return StoredAs()
+
     @contextmanager
-    def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
-        """Run on BGR uint8 [N, H, W, 3]. The backend owns the result, and may reuse it after the block."""
-        yield self.raw(self.options.preprocessing.to_input(canvases), streaming=streaming)
+    def loading(self) -> Iterator[None]:
+        """Word a runtime's refusal of the model, also for loading that is put off until first use."""
+        try:
+            yield
+        except YolotinyError:
+            raise
+        except Exception as error:  # Each runtime has error types of its own.
+            raise YolotinyError(
+                f"{self.artifact.runtime} could not load {self.artifact.path}: {gist(error)}. "
+                "Try another backend or device."
+            ) from error
 
-    def _cells_above(self, outputs: Heads, score: float) -> list[list[Cells]]:
-        decoder = self.options.spec.network.decoder
-        return [decoder.cells([output[image] for output in outputs], score) for image in range(len(outputs[0]))]
+    def _named(self, names: Sequence[str], outputs: Sequence[np.ndarray]) -> Named:
+        """A bundle's heads are known by their order, since not every runtime keeps their names."""
+        heads = self.artifact.spec.heads
+        return dict(zip(heads.names if heads and self.artifact.is_flexible else names, outputs, strict=True))
 
-    def likely_cells(self, canvases: np.ndarray, score: float, *, streaming: bool = False) -> list[list[Cells]]:
-        """Run on BGR uint8 [N, H, W, 3], and return for each image and head the rows that may reach `score`."""
-        with self.borrow_heads(canvases, streaming=streaming) as outputs:
-            return self._cells_above(outputs, score)
+    @property
+    def batch(self) -> int:
+        """How many images the file must be given."""
+        return max(self.artifact.batch, *self.input.shape[:1], 1)
 
-    def _heads_from_cells(self, canvases: np.ndarray, streaming: bool) -> Heads:
-        """Put whole heads together from all their cells, so that checks see the very route that predictions take."""
-        found = self.likely_cells(canvases, -math.inf, streaming=streaming)
-        size = canvases.shape[2], canvases.shape[1]
+    def tensor(self, image: np.ndarray) -> np.ndarray:
+        """Turn one normalised image, [1, C, H, W], into the file's input."""
+        values = image.repeat(self.batch, 0) if self.batch > 1 else image
+        return self.input.encoded(values.transpose(0, 2, 3, 1) if self.input.axes is Axes.NHWC else values)
+
+    def run_each(self, images: np.ndarray, *, streaming: bool = False) -> list[Named]:
+        """Run on normalised [N, C, H, W], and return the outputs of each image."""
+        if self.artifact.is_flexible:
+            return split_batch(self.run(images, streaming=streaming))
+        runs = [self.run(self.tensor(image[None]), streaming=streaming) for image in images]
+        # A fixed batch held copies of the image, and the last answer is kept.
+        is_copied = self.batch > 1
+        return [
+            {name: one[-1:] if is_copied and len(one) == self.batch else one for name, one in run.items()}
+            for run in runs
+        ]
+
+    def run_one(self, image: np.ndarray, *, streaming: bool = False) -> Named:
+        """Run on normalised [1, C, H, W]."""
+        return self.run_each(image, streaming=streaming)[0]
+
+    def from_pixels(self, canvas: np.ndarray, *, streaming: bool = False) -> Named:
+        """Return all outputs for BGR uint8 [H, W, 3], by the very route that predictions take."""
+        return self.run_one(self.artifact.spec.preprocessing.to_input(canvas[None]), streaming=streaming)
+
+    def likely(self, canvases: np.ndarray, spec: Spec, score: float, *, streaming: bool = False) -> list[Likely]:
+        """Run on BGR uint8 [N, H, W, 3], and return for each image the rows that may reach `score`."""
+        runs = self.run_each(spec.preprocessing.to_input(canvases), streaming=streaming)
+        return [spec.layout.likely(outputs, score) for outputs in runs]
+
+    def start(self, canvases: np.ndarray, spec: Spec, score: float) -> PendingRows:
+        """Begin `likely` for a stream. A runtime with no queue of its own does the work when it is asked for."""
+        return partial(self.likely, canvases, spec, score, streaming=True)
+
+    def _heads_from_cells(self, canvas: np.ndarray, streaming: bool) -> Named:
+        """Put whole heads together from all their cells, for a fast path that never makes them."""
+        spec = self.artifact.spec
+        assert spec.heads is not None
+        (found,) = self.likely(canvas[None], spec, -math.inf, streaming=streaming)
         outputs = []
-        for number, head in enumerate(self.options.spec.network.heads):
-            output = np.full((len(canvases), head.layer.width, *grid_of(head.stride, size)), np.nan, np.float32)
-            for image, cells in zip(output, found, strict=True):
-                cells[number].write_into(image, head.layer)
-            outputs.append(output)
-        return outputs
-
-    def start(self, canvases: np.ndarray, score: float) -> PendingCells:
-        """Begin `likely_cells` for a stream. A backend with no queue of its own does the work when it is asked for."""
-        return partial(self.likely_cells, canvases, score, streaming=True)
+        for head, cells in zip(spec.heads.heads, found, strict=True):
+            grid = grid_of(head.stride, (canvas.shape[1], canvas.shape[0]))
+            outputs.append(np.full((1, head.layer.width, *grid), np.nan, np.float32))
+            cells.write_into(outputs[-1][0], head.layer)
+        return spec.heads.named(outputs)
 
     def run_blank(self) -> None:
         """Run one grey image. Some libraries load lazily, so only this shows that they work."""
-        width, height = self.options.spec.size
-        self.likely_cells(np.full((1, height, width, 3), GREY, np.uint8), 0.5)
+        spec = self.artifact.spec
+        width, height = spec.size
+        self.likely(np.full((1, height, width, 3), GREY, np.uint8), spec, 0.5)
+
+
+def split_batch(outputs: Named) -> list[Named]:
+    """Return the outputs of each image of a batch."""
+    count = len(next(iter(outputs.values())))
+    return [{name: output[image : image + 1] for name, output in outputs.items()} for image in range(count)]
+
+
+def joined_batch(runs: Sequence[Named]) -> Named:
+    """Undo `split_batch`."""
+    return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}

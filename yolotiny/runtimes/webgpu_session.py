@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 
 from yolotiny.arrays import Shape
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError, log
 from yolotiny.extras import require
 from yolotiny.formats.onnx.nodes import declare
-from yolotiny.runtimes.session import Backend, BackendOptions, Heads
+from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.runtimes.session import Session, joined_batch
 from yolotiny.runtimes.vulkan import GpuAdapter, vulkan_adapters
+from yolotiny.spec.layout import Named
 from yolotiny.spec.spec import INPUT_NAME
 
 _ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
@@ -69,7 +70,7 @@ def _ungroup_odd_convolutions(graph: onnx.GraphProto) -> None:
     kernels = {tensor.name: tensor for tensor in graph.initializer}
     for node in (node for node in graph.node if node.op_type == "Conv"):
         groups = next((one for one in node.attribute if one.name == "group"), None)
-        if groups is None or groups.i == 1:
+        if groups is None or groups.i == 1 or node.input[1] not in kernels:
             continue
         kernel = onnx.numpy_helper.to_array(kernels[node.input[1]])
         filters, channels = len(kernel) // groups.i, kernel.shape[1]
@@ -81,14 +82,13 @@ def _ungroup_odd_convolutions(graph: onnx.GraphProto) -> None:
         groups.i = 1
 
 
-class WebGpuBackend(Backend):
+class WebGpuSession(Session):
     """Runs every node of the network on the GPU, one image at a time, or refuses.
 
     Each input size has its own session. With a free size, the arithmetic on shapes would be left to the CPU.
     """
 
-    def __init__(self, options: BackendOptions) -> None:
-        super().__init__(options)
+    def _load(self) -> None:
         with _ONE_AT_A_TIME:
             adapter = _adapter()
         log.log(logging.WARNING if adapter.is_software else logging.INFO, "WebGPU runs on %s.", adapter)
@@ -97,10 +97,10 @@ class WebGpuBackend(Backend):
         self.run_blank()
 
     def _model(self, shape: Shape) -> bytes:
-        model = onnx.load_from_string(self.options.model().read_bytes())
+        model = onnx.load_from_string(self.artifact.read_bytes())
         model.graph.input[0].CopyFrom(declare(INPUT_NAME, shape))
         _ungroup_odd_convolutions(model.graph)
-        if self.options.number_format is NumberFormat.FP16:
+        if self.artifact.number_format is NumberFormat.FP16:
             model = require("onnxruntime.transformers.float16").convert_float_to_float16(model, keep_io_types=True)
         return model.SerializeToString()
 
@@ -114,8 +114,9 @@ class WebGpuBackend(Backend):
         options.add_provider_for_devices(_plugin_devices()[:1], {"powerPreference": "high-performance"})
         return runtime.InferenceSession(model, options, enable_fallback=False)
 
-    def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
-        with _ONE_AT_A_TIME, self.options.loading():
-            session = self._session_for((1, *image.shape[1:]))
-            results = [session.run(None, {INPUT_NAME: one[None]}) for one in image]
-        return [np.concatenate(outputs) for outputs in zip(*results, strict=True)]
+    def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
+        parts = np.split(tensor, len(tensor) // self.batch)
+        with _ONE_AT_A_TIME, self.loading():
+            session = self._session_for(parts[0].shape)
+            names = [output.name for output in session.get_outputs()]
+            return joined_batch([self._named(names, session.run(None, {INPUT_NAME: part})) for part in parts])

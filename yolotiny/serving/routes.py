@@ -14,7 +14,6 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHttpError
 
-from yolotiny import __version__
 from yolotiny.bundle.records import settings_to_plain
 from yolotiny.errors import YolotinyError, some
 from yolotiny.files.text import printable
@@ -25,6 +24,7 @@ from yolotiny.serving.docs_page import docs_page
 from yolotiny.serving.metrics import Metrics
 from yolotiny.serving.options import RequestLimits, token_digest
 from yolotiny.serving.uploads import read_image
+from yolotiny.version import __version__
 
 _REFUSALS = {
     400: "Not a readable image, or an unusable parameter",
@@ -66,7 +66,7 @@ def _description(engine: Engine) -> dict[str, object]:
     recorded = settings_to_plain(engine.spec)
     return {
         **{key: recorded[key] for key in ("architecture", "labels", "anchors", "masks", "preprocessing", "thresholds")},
-        "sha256": engine.bundle.sha256,
+        "sha256": engine.sessions[0].artifact.sha256,
         "backend": engine.plan.backend.value,
         "device": str(engine.plan.device),
         "precision": str(engine.plan.precision),

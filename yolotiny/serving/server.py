@@ -5,7 +5,7 @@ import socket
 
 from yolotiny.errors import YolotinyError, log
 from yolotiny.extras import require, require_installed
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices
 from yolotiny.serving.options import ServeOptions
 from yolotiny.tasks.verify import verified_engine
 

@@ -1,4 +1,4 @@
-"""Everything about a model that its weights do not store, each with its origin; and the whole `Model`."""
+"""The `Spec`: how to feed a model file and how to read it, with the origin of each setting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, at_least, fraction
-from yolotiny.network.blocks import Part, Weights
-from yolotiny.network.layers import NORM_EPSILON, Conv
-from yolotiny.network.network import Network
 from yolotiny.spec.class_names import ClassScoresLike, parse_class_scores, spell_class_scores
+from yolotiny.spec.layout import Layout
 from yolotiny.spec.partial_settings import PartialSettings, spell_anchors, spell_masks, spell_numbers
 from yolotiny.spec.preprocessing import GREY, NORMALIZATIONS, Preprocessing
+from yolotiny.spec.raw_heads import HeadLayout
+from yolotiny.spec.tables import TableLayout
 from yolotiny.string_enum import StringEnum
 
 # In every model file that we write.
@@ -22,6 +22,8 @@ DEFAULT_MAX_BOXES = 300
 # No IoU is above this, so as a threshold it suppresses nothing.
 NO_NMS = 1.0
 _SAME_OBJECT_WITHOUT_NMS = 0.7
+# A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
+NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 
 
 class Origin(StringEnum):
@@ -35,9 +37,9 @@ class Origin(StringEnum):
 
 @dataclass(frozen=True)
 class Spec:
-    """A network with its labels, its preprocessing and its default thresholds."""
+    """A model's labels, preprocessing, output layout and default thresholds. It knows no layers."""
 
-    network: Network
+    layout: Layout
     labels: tuple[str, ...]
     preprocessing: Preprocessing
     score: float
@@ -57,8 +59,13 @@ class Spec:
     # A confidence threshold for each class, in place of `score`. Empty where all have that.
     class_scores: tuple[float, ...] = ()
 
+    # The number that the input's sides must be multiples of. With 0, the file runs at its own size only.
+    size_step: int = field(default=0, compare=False)
+    # For a model without a network: how the user's own file lays out what ours puts out in `layout`.
+    source_layout: TableLayout | None = field(default=None, compare=False)
+
     def __post_init__(self) -> None:
-        self.network.check_size(*self.size)
+        self.check_size(*self.size)
         fraction("score", self.score)
         fraction("nms", self.nms)
         at_least("max_boxes", self.max_boxes, 1)
@@ -68,6 +75,36 @@ class Spec:
     @property
     def size(self) -> tuple[int, int]:
         return self.preprocessing.width, self.preprocessing.height
+
+    @property
+    def heads(self) -> HeadLayout | None:
+        """Its raw heads, if it ends at those."""
+        return self.layout if isinstance(self.layout, HeadLayout) else None
+
+    @property
+    def built_in_score(self) -> float:
+        """The score at which the graph drops boxes, so that no lower threshold can show them."""
+        return self.layout.built_in_score if isinstance(self.layout, TableLayout) else 0
+
+    def check_size(self, width: int, height: int) -> None:
+        """Refuse an input size that the file cannot take, naming the nearest that work."""
+        step = self.size_step
+        if max(width, height) > MAX_SIDE:
+            raise YolotinyError(f"The input size {width}x{height} is past the limit of {MAX_SIDE}. Use a smaller one.")
+        if not step and (width, height) != self.size:
+            raise YolotinyError(f"This model runs only at {self.size[0]}x{self.size[1]}. Use that size.")
+        if step and (min(width, height) < 1 or width % step or height % step):
+            below = "x".join(str(max(step, side - side % step)) for side in (width, height))
+            above = "x".join(str(max(step, side + -side % step)) for side in (width, height))
+            raise YolotinyError(
+                f"The input size {width}x{height} does not suit {self.heads.name if self.heads else 'this model'}, "
+                f"whose strides need multiples of {step}. Use {' or '.join(dict.fromkeys((below, above)))}."
+            )
+
+    def at_size(self, size: tuple[int, int]) -> "Spec":
+        """Return this spec with another input size."""
+        self.check_size(*size)
+        return self.with_preprocessing(width=size[0], height=size[1])
 
     @property
     def floors(self) -> np.ndarray:
@@ -116,11 +153,12 @@ class Spec:
     def stated(self) -> PartialSettings:
         """Return every setting, as a source of settings for another freeze."""
         steps = self.preprocessing
+        heads = self.heads
         return PartialSettings(
             labels=self.labels,
             size=self.size,
-            anchors=self.network.anchors or None,
-            masks=self.network.masks or None,
+            anchors=(heads and heads.anchors) or None,
+            masks=(heads and heads.masks) or None,
             normalize=steps.normalize,
             channels=steps.channels,
             resize=steps.resize,
@@ -128,7 +166,7 @@ class Spec:
             score=self.score,
             nms=self.nms,
             max_boxes=self.max_boxes,
-            formula=self.network.formula,
+            formula=heads.formula if heads else None,
             clip_before_nms=self.clip_before_nms or None,
             padding=steps.padding if self._is_notable("padding") else None,
             multilabel=self.multilabel if self._is_notable("multilabel") else None,
@@ -148,15 +186,16 @@ class Spec:
         normalization = {"normalize": steps.normalize.name}
         if steps.normalize.name not in NORMALIZATIONS:
             normalization = {"mean": spell_numbers(steps.normalize.mean), "std": spell_numbers(steps.normalize.std)}
-        network = self.network
-        anchors = {"anchors": spell_anchors(network.anchors), "masks": spell_masks(network.masks)}
+        decoding = {}
+        if heads := self.heads:
+            anchors = {"anchors": spell_anchors(heads.anchors), "masks": spell_masks(heads.masks)}
+            decoding = {**(anchors if heads.anchors else {}), "formula": heads.formula}
         own_scores = {place: score for place, score in enumerate(self.class_scores) if score != self.score}
         class_scores = {"class_score": ",".join(spell_class_scores(own_scores, self.labels))} if own_scores else {}
         rare = {"padding": str(steps.padding), "multilabel": "yes" if self.multilabel else "no"}
         return {
             "size": f"{steps.width}x{steps.height}",
-            **(anchors if network.anchors else {}),
-            "formula": network.formula,
+            **decoding,
             **normalization,
             "channels": steps.channels.value,
             "resize": steps.resize.value,
@@ -166,31 +205,3 @@ class Spec:
             "nms": f"{self.nms:g}",
             **{name: value for name, value in rare.items() if every or self._is_notable(name)},
         }
-
-
-@dataclass(frozen=True)
-class Model:
-    """A network with its weights and settings. Importers return one, and writers take one."""
-
-    spec: Spec
-    weights: Weights
-
-    @property
-    def network(self) -> Network:
-        return self.spec.network
-
-    def folded(self) -> "Model":
-        """Return the same function with each batch norm folded into its convolution, which then has a bias."""
-        layers = [
-            replace(layer, bias=True, batch_norm=False, epsilon=NORM_EPSILON) if isinstance(layer, Conv) else layer
-            for layer in self.network.layers
-        ]
-        network = replace(self.network, layers=tuple(layers), aliases={})
-        weights = {}
-        for old, new in zip(self.network.live_blocks, network.live_blocks, strict=True):
-            weights[new.kernel], weights[new.names[Part.BIAS]] = old.folded(self.weights)
-        return Model(replace(self.spec, network=network), weights)
-
-    def at_size(self, size: tuple[int, int]) -> "Model":
-        """Return the model with another input size."""
-        return replace(self, spec=self.spec.with_preprocessing(width=size[0], height=size[1]))

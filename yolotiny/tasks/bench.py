@@ -11,17 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.variants import FP32, BackendName, Precision, parse_precision
+from yolotiny.bundle.bundle import Bundle
 from yolotiny.errors import DamagedBundleError, YolotinyError, at_least, choose, gist, log
 from yolotiny.files.disk import PathLike
 from yolotiny.measuring.timing import STAGES, images_per_second, sample_images, stage_times
-from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.predicting.plans import Plan, obstacle
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable
+from yolotiny.predicting.plans import obstacle
 from yolotiny.predicting.selection import AUTO
 from yolotiny.results import Result, Table
 from yolotiny.runtimes import machine
-from yolotiny.runtimes.choices import CPU, parse_device
+from yolotiny.runtimes.choices import BACKENDS, CPU, FP32, Precision, Runtime, parse_device, parse_precision
+from yolotiny.runtimes.table import Plan
 
 # The peak that getrusage reports would include the parent's.
 _FIRST_RESULT = """
@@ -34,10 +35,10 @@ os._exit(0)
 """
 
 
-def cold_start(engine: Engine, image: Path) -> tuple[float, float | None]:
+def cold_start(model: Path, engine: Engine, image: Path) -> tuple[float, float | None]:
     """Measure the seconds from the start of a new process to its first result, and its peak memory in MB."""
     plan = engine.plan
-    arguments = map(str, (engine.bundle.path, image, plan.backend, plan.device, plan.precision, engine.threads))
+    arguments = map(str, (model, image, plan.backend, plan.device, plan.precision, engine.threads))
     start = time.perf_counter()
     child = subprocess.run(
         [sys.executable, "-c", _FIRST_RESULT, *arguments], capture_output=True, text=True, check=False
@@ -45,9 +46,7 @@ def cold_start(engine: Engine, image: Path) -> tuple[float, float | None]:
     seconds = time.perf_counter() - start
     peak = child.stdout.rpartition("peak")[2].strip()
     if child.returncode:
-        raise YolotinyError(
-            f"{engine.bundle.path} did not run on {plan.backend} in a new process: {gist(child.stderr)}"
-        )
+        raise YolotinyError(f"{model} did not run on {plan.backend} in a new process: {gist(child.stderr)}")
     return seconds, int(peak) * 1024 / 1e6 if peak else None
 
 
@@ -85,9 +84,9 @@ class Benchmark(Result):
         return Table([*table.columns, *(f"{stage}_ms" for stage in STAGES)], rows)
 
 
-def _time(engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
+def _time(model: Path, engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
     times = stage_times(engine, paths, runs)
-    seconds, memory = cold_start(engine, paths[0])
+    seconds, memory = cold_start(model, engine, paths[0])
     return Timing(
         backend=engine.plan.backend.value,
         device=str(engine.plan.device),
@@ -101,9 +100,11 @@ def _time(engine: Engine, paths: Sequence[Path], runs: int) -> Timing:
     )
 
 
-def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: EngineChoices) -> list[EngineChoices]:
+def _choices(bundle: Runnable, backend: str | None, precision: str | None, base: EngineChoices) -> list[EngineChoices]:
     """List what to time. If nothing can be tried, one choice stays, so that its refusal is heard."""
-    backends = [choose("--backend", backend, (AUTO, *BackendName))] if backend else list(BackendName)
+    if not isinstance(bundle, Bundle):
+        return [replace(base, backend=backend or AUTO, precision=precision or AUTO)]
+    backends = [choose("--backend", backend, (AUTO, *BACKENDS))] if backend else list(BACKENDS)
     kept = dict.fromkeys(str(one) for one in (FP32, *(variant.precision for variant in bundle.manifest.variants)))
     precisions = [str(parse_precision(precision) or AUTO)] if precision else list(kept)
     device = parse_device(base.device) or CPU
@@ -111,7 +112,7 @@ def _choices(bundle: Bundle, backend: str | None, precision: str | None, base: E
     possible = [
         (name, word)
         for name, word in pairs
-        if AUTO in (name, word) or obstacle(bundle, Plan(BackendName(name), Precision.parse(word), device)) is None
+        if AUTO in (name, word) or obstacle(bundle, Plan(Runtime(name), Precision.parse(word), device)) is None
     ]
     return [replace(base, backend=name, precision=word) for name, word in possible or pairs[:1]]
 
@@ -129,16 +130,16 @@ def bench(
 ) -> Benchmark:
     """Time a bundle on every backend and in every number format that `optimize` kept, or only in those named.
 
-    The arguments are the flags of `yolotiny bench`.
+    An export folder is timed as it is, in its own runtime. The arguments are the flags of `yolotiny bench`.
     """
-    opened = open_bundle(bundle)
+    opened = open_runnable(bundle)
     paths = sample_images(images)
     at_least("--runs", runs, 1)
     rows = []
     refusals = {}
     for choices in _choices(opened, backend, precision, EngineChoices(device=device, threads=threads)):
         try:
-            rows.append(_time(Engine(opened, choices, expects_many=True), paths, runs))
+            rows.append(_time(opened.path, open_engine(opened, choices, expects_many=True), paths, runs))
         except DamagedBundleError:
             raise
         except YolotinyError as error:

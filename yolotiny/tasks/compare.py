@@ -11,10 +11,11 @@ from yolotiny.measuring.comparison import Change, Changes, listed_by_both, measu
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import report_file, write_comparison
 from yolotiny.results import Result, Table
+from yolotiny.tasks.on_the_way import runnable_or_frozen
 
 
 class ChangedFigure(TypedDict):
@@ -108,7 +109,9 @@ def compare(
     The arguments are the flags of `yolotiny compare`.
     """
     choices = EngineChoices(backend, device, precision)
-    first, second = (open_detector(path, choices, only_for_bundles=True) for path in (old, new))
+    first, second = (
+        open_detector(path, choices, only_for_bundles=True, open_model=runnable_or_frozen) for path in (old, new)
+    )
     inputs = (data, images, *first.inputs, *second.inputs)
     page = None if report is None else report_file(report, overwrite).checked(*inputs)
     before, after = measure_both(first, second, read_validation_set(data, images, split, first, second))

@@ -12,7 +12,7 @@ import numpy as np
 
 from yolotiny.arguments import as_list, checks_arguments
 from yolotiny.arrays import payload
-from yolotiny.bundle.versions import recorded_settings, settings_record
+from yolotiny.bundle.versions import recorded_blueprint, settings_record
 from yolotiny.errors import CheckFailedError, YolotinyError, log, some
 from yolotiny.files.disk import PathLike, write_file
 from yolotiny.files.outputs import FolderKind, OutputFile, require_place
@@ -25,7 +25,8 @@ from yolotiny.formats.records import write_record
 from yolotiny.formats.tensor_files import safetensors_bytes
 from yolotiny.importing.binding import Binding, is_classifier
 from yolotiny.importing.checkpoints.by_length import write_darknet
-from yolotiny.importing.choosing import Choices, choose_settings
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.choosing import choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
@@ -200,11 +201,12 @@ def _needs_cfg(found: Survey, report: Conversion) -> bool:
 def _cfg_beside(found: Survey, out: Path) -> tuple[Path, str | None]:
     """Return where the cfg goes and its text, or no text if an equal one is there already."""
     assert found.binding is not None
-    spec = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
+    model = choose_settings(found.binding, found.checkpoint, Choices(), labels_matter=False)
+    spec = model.spec
     path = out.with_suffix(".cfg")
     if not path.exists():
-        return path, write_cfg(spec.network, spec.stated(), [name for name in spec.assumed if name != "labels"])
-    if parse_cfg(read_text(path), str(path)).network != spec.network:
+        return path, write_cfg(model.network, spec.stated(), [name for name in spec.assumed if name != "labels"])
+    if parse_cfg(read_text(path), str(path)).network != model.network:
         raise YolotinyError(f"{path} exists and describes another network, so it is left alone. Choose another --out.")
     return path, None
 
@@ -253,8 +255,10 @@ def convert(
     if found.binding and kind is CheckpointFormat.DARKNET:
         _write_darknet(found.binding, target, report, checkpoint.images_seen or 0, overwrite)
     else:
-        recorded = recorded_settings(checkpoint)
-        _write_named(arrays, target, kind, settings_record(recorded) if recorded else None, overwrite)
+        recorded = recorded_blueprint(checkpoint)
+        _write_named(
+            arrays, target, kind, settings_record(recorded.spec, recorded.network) if recorded else None, overwrite
+        )
     if cfg_text:
         write_file(cfg, cfg_text)
         report.written.append(str(cfg))

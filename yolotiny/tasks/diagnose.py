@@ -34,7 +34,8 @@ from yolotiny.measuring.guesses import (
     other_masks,
     scaled_anchors,
 )
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.results import Result, Table
 from yolotiny.spec.spec import Spec
 
@@ -70,7 +71,7 @@ class Diagnosis(Result):
 
 def _needing_labels(spec: Spec) -> list[str]:
     """Name the settings of a model that only labelled images can test."""
-    anchors = ["anchors", "masks"] if spec.network.anchors else []
+    anchors = ["anchors", "masks"] if spec.heads and spec.heads.anchors else []
     formula = ["formula"] if "formula" in spec.assumed else []
     padding = ["padding"] if "padding" in spec.assumed else []
     return [*anchors, *formula, "resize", *padding, "labels"]
@@ -155,8 +156,10 @@ def _command(bundle: Bundle, suggested: dict[str, str]) -> str:
 def _sheet(engine: Engine, guess: Guess, inferred: Inference, paths: Sequence[Path]) -> np.ndarray:
     """Draw the same few images under the guess and under each likely other one, a row for each."""
     spec = guess.spec
-    masks = [other for other in other_masks(spec) if other.network.masks[0] == spec.network.masks[0]][:1]
-    masks += [other for other in other_masks(spec) if other.network.masks == spec.network.masks[::-1]]
+    own = spec.heads.masks if spec.heads else ()
+    by_masks = {other.heads.masks: other for other in other_masks(spec) if other.heads}
+    masks = [other for key, other in by_masks.items() if key[0] == own[0]][:1]
+    masks += [other for key, other in by_masks.items() if key == own[::-1]]
     others = [*other_formulas(spec), *common_anchors(spec), *masks, *other_inputs(spec, inferred.normalize)]
     evaluator = GuessEvaluator(engine, [Sample.of(path, []) for path in evenly_spaced(paths, _SHEET_IMAGES)])
     images = []
@@ -200,10 +203,10 @@ def diagnose(
     if sheet is not None:
         suffix = image_suffix(sheet)
         sheet_file = OutputFile(sheet, overwrite, "--sheet").checked(data, images, *paths)
-    inferred = infer_normalization(opened.read_model(), paths)
+    inferred = infer_normalization(opened.read_any_model(), paths)
     notes = [note.text for note in inferred.notes]
     start = Guess(spec, tuple(range(len(spec.labels))))
-    engine = cache(partial(Engine, opened, EngineChoices(precision="fp32")))
+    engine = cache(partial(open_engine, opened, EngineChoices(precision="fp32")))
     if samples:
         best, untested = _search(GuessEvaluator(engine(), evenly_spaced(samples, _MOST_IMAGES)), start, inferred, notes)
     else:

@@ -19,11 +19,12 @@ from yolotiny.measuring.outcome_table import OutcomeTable, outcomes_file
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.measuring.suspects import Suspect, find_suspects
-from yolotiny.predicting.engine import EngineChoices
+from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.pages import report_file, write_evaluation
 from yolotiny.results import Result, Table
 from yolotiny.spec.class_names import spell_class_scores
+from yolotiny.tasks.on_the_way import runnable_or_frozen
 
 # Above this, the user most likely meant the confidence threshold.
 _HIGHEST_USUAL_CUTOFF = 0.1
@@ -204,7 +205,7 @@ def evaluate(
     """
     scoring = Scoring(score, nms, max_boxes)
     _check_question(threshold, for_recall, score)
-    detector = open_detector(bundle, EngineChoices(backend, device, precision))
+    detector = open_detector(bundle, EngineChoices(backend, device, precision), open_model=runnable_or_frozen)
     inputs = (data, images, *detector.inputs)
     page = None if report is None else report_file(report, overwrite).checked(*inputs)
     if outcomes is not None and Path(outcomes).suffix.lower() != ".csv":

@@ -1,36 +1,39 @@
 """Export a bundle for a device: write it beside the target, check it in its own runtime, then move it into place."""
 
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.variants import FP32, NumberFormat
-from yolotiny.errors import UnavailableError, YolotinyError, log
+from yolotiny.bundle.bundle import Bundle
+from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
 from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, describe_export
 from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.exporting.targets.table import TARGETS, target_named
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target
 from yolotiny.extras import installed, require_installed
 from yolotiny.files.disk import PathLike, files_in
 from yolotiny.files.outputs import FolderKind, Written
-from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet, divide
 from yolotiny.measuring.scoring import Scores
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.network.model import AnyModel, GraphModel, Model
+from yolotiny.predicting.opening import exact_engine
 from yolotiny.results import Result, Table
+from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.spec.partial_settings import SizeLike, parse_size
-from yolotiny.spec.spec import Model
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.tasks.on_the_way import open_or_freeze
+from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.checks import Check, Measurement, Status, checks_as_table, count_checks, require_passed
 from yolotiny.verifying.export_checks import ExportChecks
 
 _OPSETS = range(11, 22)
 _USUAL_OPSET = 13
 _MAX_BATCH = 256
+# Leaving a few tensors in float can bring a loss within the limit from this many times it.
+_HOPEFUL = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +70,7 @@ def _runners(target: Target, names: str | Sequence[str]) -> tuple[Runner, ...]:
     return tuple(runners)
 
 
-def _at_usable_size(target: Target, model: Model) -> Model:
+def _at_usable_size(target: Target, model: AnyModel) -> AnyModel:
     """PaddleDetection fits an image's short side to the input's short side, so only a square holds every image."""
     width, height = model.spec.size
     if Runtime.PADDLE not in target.runtimes or not model.spec.preprocessing.keeps_aspect or width == height:
@@ -77,14 +80,19 @@ def _at_usable_size(target: Target, model: Model) -> Model:
         "Exporting at %dx%d, not %dx%d: PaddleDetection can letterbox every image only into a square.",
         *(side, side, width, height),
     )
-    return model.at_size((side, side))
+    return replace(model, spec=model.spec.at_size((side, side)))
 
 
 def _request(
-    target: Target, model: Model, batch: int, opset: int | None, outputs: str | None, precision: str
+    target: Target, model: AnyModel, batch: int, opset: int | None, outputs: str | None, precision: str
 ) -> ExportRequest:
     """Parse the choices, and refuse those that the target cannot hold."""
-    kind = target.outputs[0] if outputs is None else Outputs.parse("--outputs", outputs)
+    own = Outputs.HEADS if isinstance(model, Model) else Outputs.DECODED
+    kind = (
+        (own if own in target.outputs else target.outputs[0])
+        if outputs is None
+        else Outputs.parse("--outputs", outputs)
+    )
     number_format = NumberFormat.parse("The number format (--precision)", precision)
     if kind not in target.outputs:
         raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
@@ -92,9 +100,9 @@ def _request(
         raise YolotinyError(
             f"{target.name} is not exported in {number_format}. Use {' or '.join(target.number_formats)}."
         )
-    if number_format is not NumberFormat.FP32 and kind is not Outputs.HEADS:
+    if number_format is not NumberFormat.FP32 and kind is not own:
         raise YolotinyError(
-            f"Boxes would lose whole pixels in {number_format}, so it ends at the heads. Use --outputs heads."
+            f"Boxes would lose whole pixels in {number_format}, so it ends before them. Use --outputs {own}."
         )
     most = _MAX_BATCH if target.takes_batches else 1
     if not 1 <= batch <= most:
@@ -106,38 +114,45 @@ def _request(
     lowest = _USUAL_OPSET if kind is Outputs.BOXES or number_format is NumberFormat.INT8 else _OPSETS[0]
     if opset is not None and not lowest <= opset <= _OPSETS[-1]:
         raise YolotinyError(f"--opset cannot be {opset} for {kind} in {number_format}. Give {lowest} to {_OPSETS[-1]}.")
-    return ExportRequest(model.folded(), kind, number_format, batch, opset or _USUAL_OPSET)
-
-
-def _gate(bundle: Bundle, validation: ImageSet, limits: Limits) -> AccuracyGate:
-    """The baseline is the bundle as it stands, at its own size, whatever the export changes."""
-    engine = Engine(bundle, EngineChoices(device="cpu", precision=str(FP32)))
-    return AccuracyGate(
-        Accuracy.measure(engine, validation.truth(engine)).outcomes, limits, bundle.path, validation.source
+    return ExportRequest(
+        model.folded() if isinstance(model, Model) else model, kind, number_format, batch, opset or _USUAL_OPSET
     )
 
 
-def _attempts(target: Target, request: ExportRequest) -> list[ExportRequest]:
-    """List what to try: int8 throughout, and then with the most sensitive layers, the first and the last, in float.
+def _require_layers(model: GraphModel, name: Path, needs: Mapping[str, object]) -> None:
+    """Refuse each of the flags that was given, since it needs the layers of a model that has none."""
+    for flag, is_given in needs.items():
+        if is_given:
+            raise NoNetworkError(name, model.obstacle, flag)
 
-    Where the target prefers it, both are first tried with zero points of 0.
+
+def _attempts(target: Target, request: ExportRequest, is_hopeful: Callable[[], bool]) -> Iterator[ExportRequest]:
+    """Yield what to try: for int8, the quantizer's attempts under each of the target's rules.
+
+    Rules that are only preferred get a further attempt only while the last one `is_hopeful`.
     """
     if request.number_format is not NumberFormat.INT8:
-        return [request]
-    network = request.model.network
-    sensitive = tuple(block.name for block in (network.live_blocks[0], *network.head_blocks))
-    symmetries = (True, False) if target.prefers_symmetric else (False,)
-    return [replace(request, symmetric=one, in_float=blocks) for one in symmetries for blocks in ((), sensitive)]
+        yield request
+        return
+    from yolotiny.exporting.onnx_writer import float_graph
+    from yolotiny.optimizing.quantization.recipe import int8_attempts
+
+    graph = float_graph(request.model, request.opset)
+    for rules in target.int8_rules:
+        for quantized in int8_attempts(graph, request.model.spec, request.calibration, rules):
+            yield replace(request, quantized=quantized)
+            if rules is not target.int8_rules[-1] and not is_hopeful():
+                break
 
 
-def _accuracy(gate: AccuracyGate, scores: Scores, request: ExportRequest, validation: ImageSet) -> Measurement:
+def _accuracy(gate: Gate, scores: Scores, request: ExportRequest, validation: ImageSet) -> Measurement:
     found = gate.loss(scores).measurement("the bundle", validation.measured_by("fp32"))
-    kept = f"; in float: {', '.join(request.in_float)}" if request.in_float else ""
+    kept = f"; in float: {some(request.in_float, 8)}" if request.in_float else ""
     return replace(found, detail=found.detail + kept)
 
 
 def _write_and_check(
-    draft: Path, target: Target, request: ExportRequest, gated: tuple[AccuracyGate, ImageSet] | None, bundle: Bundle
+    draft: Path, target: Target, request: ExportRequest, gated: tuple[Gate, ImageSet] | None, bundle: Bundle
 ) -> list[Check]:
     shutil.rmtree(draft)
     draft.mkdir()
@@ -208,26 +223,50 @@ def export_model(
     limits = Limits.of(max_drop, max_ap_drop)
     if include_images and images is None and data is None:
         raise YolotinyError("--include-images has no images to take. Add --images or --data, or leave it out.")
-    opened = open_bundle(bundle)
-    model = opened.read_model()
-    model = model if size is None else model.at_size(parse_size(size))
+    opened = open_or_freeze(bundle)
+    model = opened.read_any_model()
+    wanted_size = model.spec.size if size is None else parse_size(size)
+    if isinstance(model, GraphModel):
+        needs = {
+            f"--to {target.name}": not target.takes_graphs,
+            "Another --size": wanted_size != model.spec.size,
+            "--batch": batch != 1,
+            "--opset": opset,
+            "--outputs heads": outputs and Outputs.parse("--outputs", outputs) is Outputs.HEADS,
+        }
+        _require_layers(model, opened.name, needs)
+    model = replace(model, spec=model.spec.at_size(wanted_size))
     request = _request(target, _at_usable_size(target, model), batch, opset, outputs, precision)
     request = replace(request, runners=_runners(target, runner))
     _require_packages(target)
-    _EXPORT_FOLDER.require_place(out, opened.path, images, data, Path.cwd(), overwrite=overwrite)
+    _EXPORT_FOLDER.require_place(out, opened.name, images, data, Path.cwd(), overwrite=overwrite)
     gated = None
     is_calibrated = request.number_format is NumberFormat.INT8
-    if is_calibrated or images or data:
+    if (
+        is_calibrated
+        or images
+        or data
+        or (isinstance(model, GraphModel) and request.number_format is not NumberFormat.FP32)
+    ):
         fewest = FEWEST_IMAGES if is_calibrated else 1
         validation = ImageSet.read(model.spec.labels, data, images, split, f"An export in {precision}", fewest)
         if is_calibrated:
             calibration, validation = map(validation.part, divide(len(validation.samples)))
             request = replace(request, calibration=calibration.paths)
-        gated = _gate(opened, validation.at_most().absolute(), limits), validation.at_most()
+        # The original is the bundle as it stands, at its own size, whatever the export changes.
+        gated = (
+            Gate.on(exact_engine(opened), validation.at_most().absolute(), limits, opened.name),
+            validation.at_most(),
+        )
         if include_images:
             request = replace(request, included_images=validation.absolute().paths)
+    checks: list[Check] = []
+
+    def is_hopeful() -> bool:
+        return any(check.values.get("ap50_drop", math.inf) <= _HOPEFUL * limits.ap50 for check in checks)
+
     with _EXPORT_FOLDER.writing(out, overwrite=overwrite) as draft:
-        for attempt in _attempts(target, request):
+        for attempt in _attempts(target, request, is_hopeful):
             checks = _write_and_check(draft, target, attempt, gated, opened)
             if all(check.status is not Status.FAIL for check in checks):
                 break
@@ -237,6 +276,6 @@ def export_model(
         files = list(files_in(draft))
     if gated and include_images:
         log.info("%s holds a few images from %s, without their metadata.", Path(out, CHECK_FOLDER), gated[1].source)
-    if is_calibrated and target.prefers_symmetric and not attempt.symmetric:
+    if attempt.quantized and target.int8_rules[0].symmetric and not attempt.quantized.rules.symmetric:
         log.warning("TensorRT will refuse this file: int8 kept its accuracy only with zero points other than 0.")
     return Exported(target.name, files, checks)

@@ -26,18 +26,17 @@ def _find_layer(network: Network, layer: str | None) -> tuple[int, str]:
 
 def feature_image(bundle: Bundle, image: ImageLike, layer: str | None, limit: int) -> np.ndarray:
     """Draw the input, each head's confidence on top of it, and up to `limit` channels of one layer."""
-    spec = bundle.require_sealed().manifest.spec
-    network = spec.network
+    model = bundle.read_model("`features`")
+    spec = model.spec
+    network = model.network
     steps = spec.preprocessing
     index, title = _find_layer(network, layer)
     x = steps.to_input(steps.fit(load_image(image))[0][None])
-    features, *heads = forward(
-        network, bundle.read_model().weights, x, [index, *(head.index for head in network.heads)]
-    )
+    features, *heads = forward(network, model.weights, x, [index, *(head.index for head in network.heads)])
     seen = steps.to_pixels(x[0])
     tiles = [seen]
     captions = ["input"]
-    for name, head, output in zip(network.head_names, network.heads, heads, strict=True):
+    for name, head, output in zip(network.layout.names, network.heads, heads, strict=True):
         confidence = confidence_map(output[0], head.layer)
         levels = cv2.resize((confidence * 255).astype(np.uint8), spec.size, interpolation=cv2.INTER_NEAREST)
         tiles.append(cv2.addWeighted(seen, 0.4, cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), 0.6, 0))

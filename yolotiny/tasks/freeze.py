@@ -5,17 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from yolotiny.arguments import checks_arguments
+from yolotiny.arguments import call_with, checks_arguments
 from yolotiny.bundle.bundle import Bundle, has_manifest, open_bundle
-from yolotiny.bundle.manifest import Manifest, Soundness, SourceCheckpoint, manifest_from_plain, manifest_to_plain
+from yolotiny.bundle.manifest import (
+    Audit,
+    Manifest,
+    Soundness,
+    SourceCheckpoint,
+    manifest_from_plain,
+    manifest_to_plain,
+)
 from yolotiny.bundle.names import INT8_MODEL, REFERENCE
 from yolotiny.bundle.reference import make_reference, write_reference
 from yolotiny.bundle.writing import BUNDLE_FOLDER, finish_bundle, replacing_bundle
-from yolotiny.errors import DamagedBundleError, YolotinyError, choose, log
+from yolotiny.errors import DamagedBundleError, NoNetworkError, YolotinyError, choose, log
 from yolotiny.exporting.model_formats import (
     MODEL_FORMATS,
     ONNX,
@@ -31,17 +38,22 @@ from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import locate
 from yolotiny.images.finding import find_images
 from yolotiny.importing.binding import names_in_file
-from yolotiny.importing.choosing import Choices
-from yolotiny.importing.loading import load_model
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.loading import Imported, load_model
 from yolotiny.importing.normalization import Inference, infer_normalization
+from yolotiny.importing.values import not_finite
+from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.results import Result, Table
 from yolotiny.spec.class_names import ClassScoresLike
 from yolotiny.spec.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
-from yolotiny.spec.spec import Model, Origin
-from yolotiny.verifying.audit.auditing import audit_check, audit_weights
+from yolotiny.spec.spec import Origin
+from yolotiny.verifying.audit.auditing import audit_check, audit_graph, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
 from yolotiny.verifying.checks import Check, checks_as_table, count_checks, require_passed, run_check
 from yolotiny.verifying.sources.checking import check_source
+
+if TYPE_CHECKING:
+    from yolotiny.importing.onnx.graph_models import ImportedGraph
 
 _PADDLE_FORMATS = {"pdmodel": PADDLE, "pir": PIR}
 
@@ -106,9 +118,8 @@ def _optimized_alike(manifest: Manifest, *places: PathLike) -> Bundle | None:
             continue
         if bundle is None or not bundle.manifest.variants:
             continue
-        old = bundle.spec
-        new = manifest.spec
-        is_alike = (old.network.layers, old.preprocessing) == (new.network.layers, new.preprocessing)
+        old, new = ((one.network and one.network.layers, one.spec.preprocessing) for one in (bundle.manifest, manifest))
+        is_alike = old == new
         is_whole = INT8_MODEL not in bundle.manifest.files or not bundle.fault(INT8_MODEL)
         if is_alike and is_whole and bundle.manifest.tensors == manifest.tensors:
             log.info("Keeping the number formats that `optimize` chose for %s.", place)
@@ -119,7 +130,7 @@ def _optimized_alike(manifest: Manifest, *places: PathLike) -> Bundle | None:
 
 
 def write_bundle(
-    model: Model,
+    model: AnyModel,
     manifest: Manifest,
     formats: Sequence[ModelFormat],
     out: PathLike,
@@ -155,6 +166,52 @@ def write_bundle(
     return Frozen(manifest_to_plain(bundle.manifest), checks)
 
 
+def _require_trusted(audit: Audit, path: str, accept_suspect: bool) -> None:
+    if audit.result is Soundness.SUSPECT and not accept_suspect:
+        raise YolotinyError(
+            f"{path} holds suspect weights. {audit.detail} "
+            "If you have checked the model with `eval` and trust it, add --accept-suspect."
+        )
+    if audit.result in (Soundness.SUSPECT, Soundness.DOUBTFUL):
+        log.warning("%s: %s", path, audit.detail)
+
+
+def _checked_network(
+    imported: Imported, paths: Sequence[Path], accept_suspect: bool
+) -> tuple[Manifest, Model, list[Check]]:
+    """Settle a model's input, audit it, and check that its graph was read right."""
+    checkpoint = imported.checkpoint
+    inferred = infer_normalization(imported.model, paths) if paths else None
+    model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
+    pruned = _pruned_bundle(checkpoint)
+    if pruned and pruned.audit:
+        # Pruning has measured the batch norms anew, so they say nothing of the weights, for good or ill.
+        audit = pruned.audit
+    else:
+        audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
+    _require_trusted(audit, checkpoint.path, accept_suspect)
+    checks = [audit_check(audit)]
+    if trace := imported.binding.trace:
+        checks.append(run_check("source graph", partial(check_source, replace(imported, model=model), trace, paths)))
+    return replace(Manifest.of(model), audit=audit, slimmed=pruned.slimmed if pruned else None), model, checks
+
+
+def _checked_graph(
+    imported: "ImportedGraph", paths: Sequence[Path], accept_suspect: bool
+) -> tuple[Manifest, GraphModel, list[Check]]:
+    """Do the same for a model without a network, as far as that can be done, and list the rest as skipped."""
+    from yolotiny.verifying.sources.as_graph import check_graph, kernels_of
+
+    model = imported.model
+    path = imported.checkpoint.path
+    kernels = kernels_of(model)
+    if problems := not_finite(kernels, path):
+        raise YolotinyError(problems[0])
+    audit = audit_graph(kernels)
+    _require_trusted(audit, path, accept_suspect)
+    return replace(Manifest.of(model), audit=audit), model, [audit_check(audit), *check_graph(imported, paths)]
+
+
 def freeze_checkpoint(
     weights: PathLike,
     out: PathLike,
@@ -164,35 +221,25 @@ def freeze_checkpoint(
     accept_suspect: bool = False,
     overwrite: bool = False,
 ) -> Frozen:
-    """Load a checkpoint, audit it, check that its graph was read right, and write its bundle."""
-    imported = load_model(weights, choices)
+    """Load a checkpoint, check it, and write its bundle."""
+    paths = find_images(images) if images else []
+    imported = load_model(weights, choices, paths)
     checkpoint = imported.checkpoint
-    BUNDLE_FOLDER.require_place(out, locate(weights), choices.arch, overwrite=overwrite)
+    located = locate(weights)
+    BUNDLE_FOLDER.require_place(out, located, choices.arch, overwrite=overwrite)
     for note in checkpoint.notes:
         log.info("%s", note)
-    paths = find_images(images) if images else []
-    inferred = infer_normalization(imported.model, paths) if paths else None
-    model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
-    pruned = _pruned_bundle(checkpoint)
-    if pruned and pruned.audit:
-        # Pruning has measured the batch norms anew, so they say nothing of the weights, for good or ill.
-        audit = pruned.audit
+    model: AnyModel
+    if isinstance(imported, Imported):
+        manifest, model, checks = _checked_network(imported, paths, accept_suspect)
     else:
-        audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
-    if audit.result is Soundness.SUSPECT and not accept_suspect:
-        raise YolotinyError(
-            f"{checkpoint.path} holds suspect weights. {audit.detail} "
-            "If you have checked the model with `eval` and trust it, add --accept-suspect."
-        )
-    if audit.result in (Soundness.SUSPECT, Soundness.DOUBTFUL):
-        log.warning("%s: %s", checkpoint.path, audit.detail)
-    checks = [audit_check(audit)]
-    if trace := imported.binding.trace:
-        checks.append(run_check("source graph", partial(check_source, replace(imported, model=model), trace, paths)))
-        require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
+        if {PIR, ONNX_END_TO_END}.intersection(formats):
+            raise NoNetworkError(checkpoint.path, imported.model.obstacle, "--paddle-format or --end-to-end")
+        manifest, model, checks = _checked_graph(imported, paths, accept_suspect)
+        formats = [ONNX]
+    require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
     source = SourceCheckpoint(Path(checkpoint.path).resolve().name, checkpoint.format.value, checkpoint.images_seen)
-    manifest = replace(Manifest.of(model, source), audit=audit, slimmed=pruned.slimmed if pruned else None)
-    located = locate(weights)
+    manifest = replace(manifest, source=source)
     source_folder = located if located.is_dir() else located.parent
     optimized = _optimized_alike(manifest, *([source_folder] if checkpoint.recorded else []), out)
     frozen = write_bundle(model, manifest, formats, out, overwrite=overwrite, optimized=optimized)
@@ -233,24 +280,6 @@ def freeze(
 
     The arguments are the flags of `yolotiny freeze`.
     """
-    choices = Choices(
-        arch=arch,
-        labels=labels,
-        size=size,
-        anchors=anchors,
-        masks=masks,
-        normalize=normalize,
-        channels=channels,
-        resize=resize,
-        score=score,
-        nms=nms,
-        interpolation=interpolation,
-        mean=mean,
-        std=std,
-        formula=formula,
-        padding=padding,
-        multilabel=multilabel,
-        class_score=class_score,
-    )
+    choices = call_with(Choices, locals())
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     return freeze_checkpoint(weights, out, choices, formats, images, accept_suspect, overwrite)

@@ -9,14 +9,15 @@ import numpy as np
 from yolotiny.arguments import checks_arguments
 from yolotiny.arrays import Shape, payload
 from yolotiny.bundle.names import MANIFEST, RUN_RECORD
-from yolotiny.bundle.versions import recorded_settings
+from yolotiny.bundle.versions import recorded_blueprint
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import require_place
-from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, NotLiftedError, Tensor
 from yolotiny.formats.kinds import Kind, kind_of, locate
 from yolotiny.importing.binding import Binding
-from yolotiny.importing.choosing import Choices, choose_settings
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.choosing import choose_settings
 from yolotiny.importing.survey import Role, Survey, survey
 from yolotiny.importing.values import not_finite
 from yolotiny.results import Result, Table
@@ -159,9 +160,9 @@ def _architecture(binding: Binding, checkpoint: Checkpoint) -> NetworkSummary:
     network = binding.network
     size = binding.architecture.stated.size
     if size is None or binding.trace:
-        settings = choose_settings(binding, checkpoint, Choices(), labels_matter=False)
-        network = settings.network
-        size = settings.size
+        model = choose_settings(binding, checkpoint, Choices(), labels_matter=False)
+        network = model.network
+        size = model.spec.size
     heads = [
         HeadRow(head.stride, head.layer.runner_facts().get("anchors", ()), head.layer.title, head.layer.formula)
         for head in network.heads
@@ -190,20 +191,22 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
     notes = list(checkpoint.notes)
     if found.misfit and _claims_to_be_detector(found, arch):
         problems.append(str(found.misfit))
-    elif found.misfit and (checkpoint.graph or checkpoint.onnx):
+    elif isinstance(found.misfit, NotLiftedError) and checkpoint.onnx:
+        notes.append(f"Its layers cannot be read: {found.misfit.cause}. If it ends in boxes, `freeze` keeps its graph.")
+    elif found.misfit and (checkpoint.graph or checkpoint.onnx or checkpoint.own_graph):
         notes.append(str(found.misfit))
     elif found.misfit:
         notes.append("It fits no built-in network. If it is a YOLO, --arch with its cfg says what differs.")
     if not problems:
         used = {str(tensor.name): tensor.array for tensor, role in entries if role in (Role.PARAMETER, Role.STATISTIC)}
         problems += not_finite(used, checkpoint.path)
-    recorded = recorded_settings(checkpoint) if found.binding else None
+    recorded = recorded_blueprint(checkpoint) if found.binding else None
     tensors = [tensor for tensor, _ in entries]
     return Inspection(
         path=checkpoint.path,
         format=checkpoint.format,
         architecture=_architecture(found.binding, checkpoint) if found.binding else None,
-        settings={"labels": list(recorded.labels), **recorded.spelled()} if recorded else None,
+        settings={"labels": list(recorded.spec.labels), **recorded.spec.spelled()} if recorded else None,
         tensors=[_row(tensor, role, values) for tensor, role in entries],
         totals=Totals(
             tensors=len(tensors),

@@ -3,9 +3,8 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,23 +12,22 @@ from yolotiny.arguments import checks_arguments
 from yolotiny.arrays import evenly_spaced
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import INT8_MODEL
-from yolotiny.bundle.variants import FP32, NumberFormat, Precision, Variant, with_choice
+from yolotiny.bundle.variants import Variant, with_choice
 from yolotiny.bundle.writing import finish_bundle, replacing_bundle
 from yolotiny.errors import YolotinyError, log, some
+from yolotiny.exporting.targets.target import Int8Rules, Quantized
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import locked
 from yolotiny.images.loading import load_with_size
-from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.timing import images_per_second, is_faster_on_one_core
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.predicting.selection import reference_error
 from yolotiny.results import Result, Table
 from yolotiny.runtimes import machine
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, Loss
-
-if TYPE_CHECKING:
-    import onnx
+from yolotiny.runtimes.choices import FP32, NumberFormat, Precision
+from yolotiny.verifying.accuracy_gate import Gate, Limits, Loss
 
 _MOST_TIMED = 48
 _FEWEST_RUNS = 12
@@ -73,11 +71,11 @@ class Optimization(Result, list[PrecisionResult]):
 class _PrecisionRuns:
     """Opens each precision on a draft of the bundle, and measures its accuracy."""
 
-    def __init__(self, base: Engine, images: ImageSet, limits: Limits, name: object) -> None:
-        self.bundle = base.bundle
+    def __init__(self, bundle: Bundle, base: Engine, gate: Gate) -> None:
+        self.bundle = bundle
         self.plan = base.plan
-        self.samples = images.truth(base)
-        self.gate = AccuracyGate(Accuracy.measure(base, self.samples).outcomes, limits, name, images.source)
+        self.gate = gate
+        self.samples = gate.reference.samples
         self.engines = {FP32: base}
         self.losses = {FP32: self.gate.loss(self.gate.scores)}
         self.refusals: dict[NumberFormat, str] = {}
@@ -85,14 +83,16 @@ class _PrecisionRuns:
     def is_kept(self, precision: Precision) -> bool:
         return self.losses[precision].passed
 
-    def _open(self, precision: Precision) -> Engine:
-        return Engine(self.bundle, EngineChoices(self.plan.backend, str(self.plan.device), str(precision)))
+    def _open(self, precision: Precision, threads: int | None = None) -> Engine:
+        return open_engine(
+            self.bundle, EngineChoices(self.plan.backend, str(self.plan.device), str(precision), threads)
+        )
 
     def _measure_one(self, precision: Precision) -> None:
         if precision in self.engines:
             return
         engine = self._open(precision)
-        self.losses[precision] = self.gate.loss(Accuracy.measure(engine, self.samples).scores)
+        self.losses[precision] = self.gate.loss_of(engine)
         # Only now, since a backend that compiles at first use may yet refuse it.
         self.engines[precision] = engine
 
@@ -107,7 +107,7 @@ class _PrecisionRuns:
     def measure(self, number_format: NumberFormat) -> list[Precision]:
         """Measure a number format, alone and with each shortcut that can apply. Return what was measured."""
         tried = [Precision(number_format)]
-        if self.bundle.spec.preprocessing.keeps_aspect:
+        if self.bundle.spec.preprocessing.keeps_aspect and self.bundle.spec.size_step:
             tried.append(Precision(number_format, trim=True))
         for precision in tried:
             self._measure_one(precision)
@@ -117,11 +117,13 @@ class _PrecisionRuns:
             self._measure_one(tried[-1])
         return tried
 
-    def _measure_int8_model(self, quantized: "onnx.ModelProto") -> list[Loss]:
+    def _measure_int8_model(self, quantized: Quantized) -> list[Loss]:
         """Make this the bundle's int8 model, and return its loss alone and with each shortcut that fp32 bears."""
+        import onnx
+
         from yolotiny.exporting.onnx_writer import save_onnx
 
-        save_onnx(quantized, self.bundle.locate(INT8_MODEL), self.bundle.spec)
+        save_onnx(onnx.load_from_string(quantized.graph), self.bundle.locate(INT8_MODEL), self.bundle.spec)
         self.bundle = finish_bundle(self.bundle.path, self.bundle.manifest)
         # What was measured on an earlier file says nothing of this one.
         self.engines = {
@@ -135,14 +137,14 @@ class _PrecisionRuns:
 
         Once an attempt has passed in some way, no later one is worth much time in float.
         """
-        from yolotiny.optimizing.quantization.attempts import int8_attempts
-        from yolotiny.optimizing.quantization.sensitivity import float_share
+        from yolotiny.exporting.onnx_writer import float_graph
+        from yolotiny.optimizing.quantization.recipe import int8_attempts
 
-        model = self.bundle.read_model()
-        tried: list[tuple[int, onnx.ModelProto]] = []
-        for quantized in int8_attempts(model, calibration):
+        model = self.bundle.read_any_model()
+        tried: list[tuple[int, Quantized]] = []
+        for quantized in int8_attempts(float_graph(model), model.spec, calibration, Int8Rules()):
             has_passed = any(passes for passes, _ in tried)
-            if has_passed and (share := float_share(quantized, model)) > _CHEAP_FLOAT_SHARE:
+            if has_passed and (share := quantized.float_share) > _CHEAP_FLOAT_SHARE:
                 log.info("That would do %.0f%% of the FLOPs in float, so a faster attempt is kept.", 100 * share)
                 break
             losses = self._measure_int8_model(quantized)
@@ -194,7 +196,9 @@ class _PrecisionRuns:
         """Record in the chosen variant whether one image at a time is faster on a single core."""
         if not variant.chosen:
             return variant
-        return replace(variant, single_core=is_faster_on_one_core(self._open(variant.precision), self._timed_paths))
+        return replace(
+            variant, single_core=is_faster_on_one_core(partial(self._open, variant.precision), self._timed_paths)
+        )
 
     def timed(self, measured_by: str) -> list[Variant]:
         speeds = self._speeds()
@@ -206,7 +210,7 @@ class _PrecisionRuns:
                 images_per_second=speeds[precision],
                 ap50=self.losses[precision].after.ap50,
                 drop=self.losses[precision].ap50,
-                reference_error=reference_error(engine.bundle, engine.backends[0]),
+                reference_error=reference_error(self.bundle, engine.sessions[0]),
                 judged_by=measured_by,
                 cpu_features=machine.features(),
             )
@@ -276,8 +280,8 @@ def _optimize(original: Bundle, given: ImageSet, limits: Limits, choices: Engine
         for name in original.manifest.files.keys() - {INT8_MODEL}:
             shutil.copyfile(original.checked(name), draft / name)
         copy = finish_bundle(draft, replace(original.manifest, variants=()))
-        base = Engine(copy, choices)
-        trials = _PrecisionRuns(base, validation, limits, original.path)
+        base = open_engine(copy, choices)
+        trials = _PrecisionRuns(copy, base, Gate.on(base, validation, limits, original.path))
         trials.measure(NumberFormat.FP32)
         trials.try_lower_precisions(calibration.paths)
         measured = trials.timed(validation.measured_by("fp32"))

@@ -17,12 +17,12 @@ from yolotiny.extras import require_installed
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import locked
 from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.refitting import with_true_statistics
-from yolotiny.optimizing.pruning.running import best_times
 from yolotiny.optimizing.pruning.search import Search, fitted_pixels
+from yolotiny.optimizing.pruning.timing import best_times
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
 from yolotiny.results import Result, Table
-from yolotiny.spec.spec import Model
 from yolotiny.tasks.freeze import write_bundle
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.checks import Check
@@ -156,9 +156,9 @@ def slim(
         require_installed(package, "Pruning")
     opened = open_bundle(bundle)
     BUNDLE_FOLDER.require_place(out, opened.path, data, images, Path.cwd(), overwrite=overwrite)
-    model = opened.read_model()
+    model = opened.read_model("`slim`")
     # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
-    model = replace(model, spec=replace(model.spec, network=replace(model.network, aliases={})))
+    model = model.with_network(replace(model.network, aliases={}))
     sets = _image_sets(model, data, images, split, val_split)
     with locked(out):
         return _slim(opened, model, sets, limits, minutes, out, overwrite)

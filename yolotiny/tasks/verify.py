@@ -6,29 +6,29 @@ from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
-from yolotiny.bundle.variants import BackendName, NumberFormat
 from yolotiny.datasets.dataset import Dataset
-from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError
-from yolotiny.exporting.targets.export_folder import is_export
+from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose
+from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.files.disk import PathLike
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan
 from yolotiny.importing.values import not_finite
 from yolotiny.measuring.detectors import ModelDetector, holds_detections, open_detector, read_validation_set
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.predicting.engine import Engine, EngineChoices
-from yolotiny.runtimes.choices import CPU, Device, parse_device
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import EngineChoices, open_engine
+from yolotiny.runtimes.choices import BACKENDS, CPU, Device, NumberFormat, Runtime, parse_device
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.bundle_checks import BundleChecks
 from yolotiny.verifying.checks import Check, CheckRunner, Status, Test, require_passed, require_that, run_check
-from yolotiny.verifying.detector_checks import AccuracyChecks, Floors, check_detector, same_as_baseline
+from yolotiny.verifying.detector_checks import AccuracyChecks, Floors, check_detector, export_files, same_as_baseline
 from yolotiny.verifying.gate_checks import Gates
 from yolotiny.verifying.reports import Verdict
 
 _MOST_UNLABELLED = 500
 
 
-def _foreign_checks(source: PathLike, required: Sequence[BackendName], device: Device) -> list[Check]:
+def _foreign_checks(source: PathLike, required: Sequence[Runtime], device: Device) -> list[Check]:
     """Check a Paddle inference model from elsewhere, which has only its own graph to be held to."""
     checkpoint = scan(source)
 
@@ -103,7 +103,7 @@ def verify(
     With `data`, an export folder or stored detections can be held to the limits on accuracy too. The arguments are the
     flags of `yolotiny verify`.
     """
-    required = BackendName.parse_all("--require", require)
+    required = [Runtime(choose("--require", name, BACKENDS)) for name in Runtime.parse_all("--require", require)]
     checked_on = parse_device(device) or CPU
     floors = Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
     floors.check_flags(has_data=data is not None)
@@ -168,25 +168,29 @@ def verify(
 
 def require_verified(bundle: PathLike, action: str) -> None:
     """Refuse to go on with a bundle that fails `verify`."""
-    open_bundle(bundle)
+    model = open_export(bundle) if is_export(bundle) else open_bundle(bundle)
     subject = f"{bundle} fails verification, so it is not {action}."
-    require_passed(verify(bundle).checks, subject, "Run `yolotiny verify` for all checks.")
+    checks = verify(bundle).checks if isinstance(model, Bundle) else [run_check("files", partial(export_files, model))]
+    require_passed(checks, subject, "Run `yolotiny verify` for all checks.")
 
 
 def verified_engine(bundle: PathLike, choices: EngineChoices) -> Engine:
-    """Open a bundle for serving, once every file's hash is right and the chosen backend gives the reference.
+    """Open a model for serving, once every file's hash is right and a bundle's backend gives the reference.
 
     Loading the other backends too would cost a small machine seconds, and hundreds of megabytes.
     """
     subject = f"{bundle} fails verification, so it is not served."
     advice = "Run `yolotiny verify` for all checks."
+    if is_export(bundle):
+        require_verified(bundle, "served")
+        return open_engine(open_export(bundle), choices)
     require_manifest(bundle)
     runner = BundleChecks(open_bundle(bundle))
     runner.check_hashes()
     require_passed(runner.checks, subject, advice)
-    engine = Engine(runner.bundle, choices)
+    engine = open_engine(runner.bundle, choices)
     # A reduced number format was already held to the reference when it was chosen.
     if engine.plan.number_format is NumberFormat.FP32:
-        runner.check_opened(engine.plan, engine.backends[0])
+        runner.check_opened(engine.plan, engine.sessions[0])
     require_passed(runner.checks, subject, advice)
     return engine

@@ -58,15 +58,17 @@ class ClassificationTask(TrainingTask):
         self.training, self.validation = self.divide(
             self._labelled(training), self._labelled(validation) if validation else None
         )
-        spec, loaded = load_start(options, None)
+        start = load_start(options, None)
+        spec = start.spec
+        loaded = start.weights
         # A classifier depends on no other setting.
         trained = origins_after_training(spec, from_scratch=not loaded)
         inputs = {name: trained[name] for name in ("normalize", "channels")}
         self.spec = replace(spec, origins={**spec.origins, **inputs})
-        network = spec.network
+        self.network = network = start.network
         rng = np.random.default_rng(options.seed)
         self.size = parse_size(options.size or _DEFAULT_SIZE)
-        network.check_size(*self.size)
+        spec.check_size(*self.size)
         backbone = network.ancestors([network.backbone_end])
         self.blocks = [block for block in network.live_blocks if block.index in backbone]
         self.arrays = {name: loaded.get(name, array) for name, array in fresh_arrays(self.blocks, rng).items()}
@@ -119,7 +121,7 @@ class ClassificationTask(TrainingTask):
         return self.spec.preprocessing.to_input(np.ascontiguousarray(pixels[None]))[0], np.array([label], np.int64)
 
     def _logits(self, ops: PaddleOperations, images: Any) -> Any:
-        network = self.spec.network
+        network = self.network
         (features,) = walk(network, ops, images, [network.backbone_end])
         return ops.functional.linear(features.mean((2, 3)), ops.tensors[_KERNEL], ops.tensors[_BIAS])
 

@@ -12,11 +12,12 @@ from yolotiny.files.labels import read_labels
 from yolotiny.images.loading import load_image
 from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.scoring import score
+from yolotiny.network.model import Blueprint
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.network.walk import walk
 from yolotiny.predicting.drawing import draw_boxes
-from yolotiny.predicting.pipeline import detect_with
-from yolotiny.spec.spec import Spec
+from yolotiny.predicting.pipeline import RawResult
+from yolotiny.spec.layout import Named
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
 from yolotiny.training.options import Options
@@ -50,13 +51,13 @@ def scene_of(sample: Sample) -> augment.BoxedImage:
     return augment.BoxedImage(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
 
 
-def yolo_loss(ops: PaddleOperations, spec: Spec, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
+def yolo_loss(ops: PaddleOperations, model: Blueprint, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
     """Return the loss of raw heads against padded true boxes in input pixels, summed over the batch."""
     low = corners[..., :2]
     high = corners[..., 2:]
-    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(spec.size)
-    heads = spec.network.trainable_heads()
-    strides = [head.stride for head in spec.network.heads]
+    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(model.spec.size)
+    heads = model.network.trainable_heads()
+    strides = [head.stride for head in model.network.heads]
     return sum(
         head.loss(ops, output, stride, heads, (boxes, class_ids)).sum()
         for head, stride, output in zip(heads, strides, outputs, strict=True)
@@ -71,10 +72,12 @@ class DetectionTask(TrainingTask):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         training, validation = _read(options)
-        spec, self.arrays, complete = start_detector(options, training.names, training.class_count)
+        start, complete = start_detector(options, training.names, training.class_count)
+        self.spec = spec = start.spec
+        self.arrays = dict(start.weights)
         # The tensors get our own names, and neutral ones are trained too, so a graph's names no longer hold.
-        self.spec = replace(spec, network=replace(spec.network, aliases={}))
-        self.blocks = spec.network.live_blocks
+        self.network = replace(start.network, aliases={})
+        self.blocks = self.network.live_blocks
         self.default_lr = _FINE_TUNING_LR if complete else TrainingTask.default_lr
         self.training, self.validation = self.divide(
             training.matched(spec.labels).samples,
@@ -112,15 +115,17 @@ class DetectionTask(TrainingTask):
             log.warning(
                 "Some images have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
-        return yolo_loss(ops, self.spec, walk(self.spec.network, ops, images), corners, class_ids)
+        return yolo_loss(ops, Blueprint(self.spec, self.network), walk(self.network, ops, images), corners, class_ids)
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
         spec = for_scoring(self.spec)
 
-        def run(image: np.ndarray) -> list[np.ndarray]:
-            return [head.numpy() for head in walk(spec.network, ops, ops.paddle.to_tensor(image))]
+        def run(image: np.ndarray) -> Named:
+            return self.network.layout.named(
+                [head.numpy() for head in walk(self.network, ops, ops.paddle.to_tensor(image))]
+            )
 
-        found = [detect_with(run, sample.path, spec) for sample in self.validation]
+        found = [RawResult.of(sample.path, spec.preprocessing, run).detections(spec) for sample in self.validation]
         scores = score(self.validation, found, spec.labels)
         return {"ap": scores.ap, "ap50": scores.ap50}
 

@@ -19,7 +19,7 @@ from yolotiny.training.training_ops import TrainingOperations
 def _frozen_count(task: TrainingTask) -> int:
     """Count the blocks that `--freeze` keeps fixed."""
     choice = (task.options.freeze or "0").strip().lower()
-    network = task.spec.network
+    network = task.network
     if choice == "backbone":
         choice = str(sum(block.index <= network.backbone_end for block in task.blocks))
     if not choice.isdecimal() or int(choice) >= len(task.blocks):

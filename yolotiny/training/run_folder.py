@@ -173,7 +173,7 @@ class RunFolder:
         if improved:
             progress.best_value = value
             progress.best_file = self._file_name(row)
-        spec = settings_record(self.task.spec)
+        spec = settings_record(self.task.spec, self.task.network)
         whole = safetensors_bytes(
             weights | {OPTIMIZER + key: state[key] for key in state}, {**spec, "progress": asdict(progress)}
         )

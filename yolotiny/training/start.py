@@ -10,9 +10,11 @@ from yolotiny.formats.cfg.presets import TINY_PRESETS
 from yolotiny.formats.checkpoint import Checkpoint, Format
 from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
-from yolotiny.importing.choosing import Choices, choose_settings
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.choosing import choose_settings
 from yolotiny.importing.scanning import scan
 from yolotiny.network.blocks import Part
+from yolotiny.network.model import Model
 from yolotiny.spec.spec import Origin, Spec
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
@@ -20,8 +22,8 @@ from yolotiny.training.task import fresh_arrays
 _HEAD_SPREAD = 0.01
 
 
-def load_start(options: Options, size: str | None) -> tuple[Spec, dict[str, np.ndarray]]:
-    """Return the settings, and whichever tensors the given weights hold."""
+def load_start(options: Options, size: str | None) -> Model:
+    """Return the model, with whichever tensors the given weights hold."""
     choices = Choices(
         options.arch, None, size, options.anchors, options.masks, options.normalize, options.channels, options.resize
     )
@@ -33,7 +35,7 @@ def load_start(options: Options, size: str | None) -> tuple[Spec, dict[str, np.n
         checkpoint = scan(options.weights)
         checkpoint.require_sound()
         binding = bind_any(architectures_for(checkpoint, options.arch, choices.stated()), checkpoint, partial=True)
-    return choose_settings(binding, checkpoint, choices, labels_matter=False), binding.live
+    return choose_settings(binding, checkpoint, choices, labels_matter=False)
 
 
 def origins_after_training(spec: Spec, *, from_scratch: bool) -> dict[str, Origin]:
@@ -60,13 +62,13 @@ def _kept_labels(spec: Spec, names: tuple[str, ...] | None, count: int) -> tuple
     return names if alike > 0.9 * count else None
 
 
-def start_detector(
-    options: Options, names: tuple[str, ...] | None, count: int
-) -> tuple[Spec, dict[str, np.ndarray], bool]:
-    """Return the settings, every starting tensor, and whether all of them came from the given weights."""
-    spec, loaded = load_start(options, options.size)
-    spec.network.trainable_heads()
-    heads = [name for block in spec.network.head_blocks for name in block.shapes]
+def start_detector(options: Options, names: tuple[str, ...] | None, count: int) -> tuple[Model, bool]:
+    """Return the model with every starting tensor, and whether all of them came from the given weights."""
+    start = load_start(options, options.size)
+    spec = start.spec
+    loaded = dict(start.weights)
+    start.network.trainable_heads()
+    heads = [name for block in start.network.head_blocks for name in block.shapes]
     labels = _kept_labels(spec, names, count) if heads[0] in loaded else None
     class_scores = spec.class_scores if labels else ()
     if labels is None:
@@ -77,7 +79,7 @@ def start_detector(
                 *(some(spec.labels), some(labels), ", and their thresholds too" if spec.class_scores else ""),
             )
         loaded = {name: array for name, array in loaded.items() if name not in heads}
-    network = spec.network.resized({}, len(labels))
+    network = start.network.resized({}, len(labels))
     rng = np.random.default_rng(options.seed)
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
@@ -93,5 +95,5 @@ def start_detector(
         origins["labels"] = Origin.GIVEN
     if not class_scores:
         origins.pop("class_score", None)
-    spec = replace(spec, network=network, labels=labels, origins=origins, read_from={}, class_scores=class_scores)
-    return spec, arrays | loaded, len(loaded) == len(arrays)
+    spec = replace(spec, layout=network.layout, labels=labels, origins=origins, read_from={}, class_scores=class_scores)
+    return Model(spec, network, arrays | loaded), len(loaded) == len(arrays)

@@ -9,6 +9,7 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.network.blocks import Block, Part
+from yolotiny.network.network import Network
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.spec.spec import Spec
 from yolotiny.training.loading import Example, Sharding, load_batches
@@ -26,6 +27,7 @@ class TrainingTask(ABC):
 
     metrics: tuple[str, ...]
     spec: Spec
+    network: Network
     # The starting value of every tensor.
     arrays: dict[str, np.ndarray]
     blocks: Sequence[Block]

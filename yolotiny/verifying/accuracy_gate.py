@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.errors import YolotinyError, fraction, some
+from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
+from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.checks import Measurement
 
 _USUAL_AP_DROP = 0.05
@@ -132,7 +135,7 @@ class Loss:
         return Measurement(detail, values, holds=self.passed)
 
 
-class AccuracyGate:
+class Gate:
     """Holds models to a reference's outcomes. It refuses data that the reference does not fit."""
 
     def __init__(self, reference: Outcomes, limits: Limits, name: object, source: str) -> None:
@@ -143,6 +146,15 @@ class AccuracyGate:
             raise YolotinyError(f"The data does not fit {name}, so no loss could be seen on it. {cause}")
         image_counts = [images_with_boxes(reference, class_id) for class_id in range(len(reference.labels))]
         self.class_limits = limits.of_classes(reference.box_counts, np.array(image_counts))
+
+    @classmethod
+    def on(cls, original: Engine, images: ImageSet, limits: Limits, name: object) -> "Gate":
+        """Hold models to an original on some images. Without labels, its own detections stand in for them."""
+        return cls(Accuracy.measure(original, images.truth(original)).outcomes, limits, name, images.source)
+
+    def loss_of(self, engine: Engine) -> Loss:
+        """Run any artifact on the reference's images, and return what it lost."""
+        return self.loss(Accuracy.measure(engine, self.reference.samples).scores)
 
     @property
     def unwatched(self) -> list[str]:

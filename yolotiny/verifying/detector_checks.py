@@ -7,7 +7,6 @@ from functools import cached_property, partial
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.variants import BackendName
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, fraction, some
 from yolotiny.exporting.targets.description import EXPORT_RECORD
@@ -17,8 +16,8 @@ from yolotiny.measuring.comparison import LIST_ALL, listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order, silent_classes
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
 from yolotiny.measuring.scoring import Scores
-from yolotiny.runtimes.choices import CPU, Device
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, describe_change
+from yolotiny.runtimes.choices import CPU, Device, Runtime
+from yolotiny.verifying.accuracy_gate import Gate, Limits, describe_change
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.audit.blind_classes import blind_classes
 from yolotiny.verifying.bundle_checks import check_stored_bundle
@@ -35,7 +34,7 @@ def export_files(export: ExportFolder) -> str:
     return f"{len(export.files)} files are as they were exported; {EXPORT_RECORD} has no hash of its own to tell by"
 
 
-def check_detector(detector: Detector, device: Device = CPU, required: Sequence[BackendName] = ()) -> list[Check]:
+def check_detector(detector: Detector, device: Device = CPU, required: Sequence[Runtime] = ()) -> list[Check]:
     """Run the checks that need nothing but the detector's own files."""
     if not isinstance(detector, ModelDetector):
         return [Check("model", Status.SKIP, "stored detections hold no model to check")]
@@ -49,13 +48,13 @@ def check_detector(detector: Detector, device: Device = CPU, required: Sequence[
 def _blind_classes(measured: Measured) -> list[int]:
     """Return the labelled classes of a bundle whose filters are zeros. Their biases alone may make them fire."""
     model = measured.detector.model if isinstance(measured.detector, ModelDetector) else None
-    blind = blind_classes(model.read_model()) if isinstance(model, Bundle) else []
+    blind = blind_classes(model.read_model()) if isinstance(model, Bundle) and model.manifest.network else []
     return [class_id for class_id in blind if measured.accuracy.outcomes.box_counts[class_id]]
 
 
 def _changed_settings(new: Detector, old: Detector) -> list[str]:
     models = [one.model for one in (new, old) if isinstance(one, ModelDetector) and isinstance(one.model, Bundle)]
-    return differing_settings(models[0].spec, models[1].spec) if len(models) == 2 else []
+    return differing_settings(models[0].manifest, models[1].manifest) if len(models) == 2 else []
 
 
 def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
@@ -63,7 +62,7 @@ def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
     other = baseline.model if isinstance(baseline, ModelDetector) else None
     if not isinstance(other, Bundle):
         raise CheckFailedError(f"{baseline.path} is not a bundle, so only its accuracy can be compared. Add --data.")
-    changes = differing_settings(bundle.spec, other.spec)
+    changes = differing_settings(bundle.manifest, other.manifest)
     if changes or bundle.manifest.tensors != other.manifest.tensors:
         differences = f" Settings that differ: {'; '.join(changes)}." if changes else ""
         raise CheckFailedError(
@@ -86,7 +85,7 @@ def _loss_on_listed_images(old: Measured, new: Measured, limits: Limits) -> str:
     listed = listed_by_both(old, replace(new, unlisted=()))
     if listed is None:
         return ""
-    gate = AccuracyGate(old.accuracy.outcomes.on_images(listed), limits, old.detector.path, old.dataset.source)
+    gate = Gate(old.accuracy.outcomes.on_images(listed), limits, old.detector.path, old.dataset.source)
     excesses = gate.loss(Scores.of(new.accuracy.outcomes.on_images(listed))).excesses
     return (
         f"On the {len(listed)} images that {old.detector.path} mentions, {some(excesses)}. {LIST_ALL}"
@@ -222,7 +221,7 @@ class AccuracyChecks:
             # The data fits the new detector, so the fault is the old one's.
             values = {"ap50": after.scores.ap50, "baseline_ap50": before.scores.ap50}
             return Measurement(f"AP50 {after.scores.ap50:.4f}, where {other.path} finds next to nothing", values)
-        gate = AccuracyGate(before.outcomes, limits, other.path, source)
+        gate = Gate(before.outcomes, limits, other.path, source)
         found = gate.loss(after.scores).measurement(str(other.path), f"labels on {len(self.dataset.samples)} images")
         was = before.at_threshold()
         now = after.at_threshold()

@@ -10,46 +10,40 @@ import numpy as np
 
 from yolotiny.bundle.names import CLASS_SCORES_CONSTANT
 from yolotiny.bundle.reference import Case, Reference
-from yolotiny.bundle.variants import BackendName
 from yolotiny.errors import CheckFailedError
-from yolotiny.importing.outputs import ONNXRUNTIME_SIGMOID_STEP
-from yolotiny.predicting.decoding import decode_heads
-from yolotiny.spec.heads.cells import ScoredBoxes
+from yolotiny.predicting.decoding import final_boxes
+from yolotiny.runtimes.choices import Runtime
+from yolotiny.runtimes.session import split_batch
+from yolotiny.spec.agreement import ROUNDING, revealing_score
+from yolotiny.spec.layout import ScoredBoxes
 from yolotiny.spec.spec import INPUT_NAME, Spec
 
-_BOXES_WANTED = 20
 
-
-def revealing_score(case: Case, spec: Spec) -> float:
-    """Find a threshold that lets some boxes through. The seeded input shows nothing, and empty lists would agree."""
-    decoder = spec.network.decoder
-    images = zip(*case.heads, strict=True)
-    all_cells = (decoder.cells(outputs, -math.inf) for outputs in images)
-    scores = [decoder.boxes(cells, -math.inf, multilabel=spec.multilabel)[1] for cells in all_cells]
-    best = np.sort(np.concatenate(scores))[::-1][:_BOXES_WANTED].astype(float)
-    # The widest gap among the lower half keeps rounding from moving a box across the threshold.
-    half = len(best) // 2
-    cut = half + int(np.argmin(best[half + 1 :] / (best[half:-1] + 1e-300)))
-    return float(best[cut] + best[cut + 1]) / 2
+def lowered_score(case: Case, spec: Spec) -> float:
+    """Find a threshold that lets some of a case's boxes through."""
+    runs = split_batch(case.named(spec))
+    return revealing_score(
+        np.concatenate([spec.layout.read(one, -math.inf, multilabel=spec.multilabel)[1] for one in runs])
+    )
 
 
 def revealing(case: Case, spec: Spec) -> Spec:
     """Return settings under which a case shows some boxes, and no rounding can change which."""
-    return spec.with_thresholds(max(revealing_score(case, spec), 1e-5), None, None)
+    return spec.with_thresholds(max(lowered_score(case, spec), 1e-5), None, None)
 
 
 def _run_onnx(path: Path, lowered: Spec | None, pixels: np.ndarray) -> list[ScoredBoxes]:
     import onnx
 
     from yolotiny.exporting.end_to_end import SCORE_CONSTANT
-    from yolotiny.runtimes.onnxruntime_session import open_session
+    from yolotiny.runtimes.onnxruntime_session import open_onnx
 
     model = onnx.load(path)
     changed = {SCORE_CONSTANT: lowered.floors[:1], CLASS_SCORES_CONSTANT: lowered.floors} if lowered else {}
     for constant in model.graph.initializer:
         if constant.name in changed:
             constant.CopyFrom(onnx.numpy_helper.from_array(changed[constant.name], constant.name))
-    outputs = open_session(model.SerializeToString(), 1).run(None, {INPUT_NAME: pixels})
+    outputs = open_onnx(model.SerializeToString(), 1).run(None, {INPUT_NAME: pixels})
     return [(boxes[:count], scores[:count], ids[:count]) for boxes, scores, ids, count in zip(*outputs, strict=True)]
 
 
@@ -80,26 +74,16 @@ def _run_paddle(path: Path, lowered: Spec | None, pixels: np.ndarray) -> list[Sc
     return [(part[:, 2:], part[:, 1], part[:, 0]) for part in parts]
 
 
-def unmatched_boxes(
-    found: ScoredBoxes, expected: ScoredBoxes, sides: list[int] | None, score_step: float = ONNXRUNTIME_SIGMOID_STEP
-) -> int:
-    """Count the boxes on either side that the other lacks, after clipping both to any `sides`."""
-    ours, theirs = (np.clip(boxes, 0, sides) if sides else boxes for boxes in (expected[0], found[0]))
-    close = np.isclose(expected[1][:, None], found[1], rtol=2e-3, atol=score_step) & (expected[2][:, None] == found[2])
-    close &= ((np.abs(ours[:, None] - theirs) < 0.5) | (ours[:, None] == theirs)).all(2)
-    return int((~close.any(0)).sum() + (~close.any(1)).sum())
-
-
-def check_end_to_end(path: Path, backend: BackendName, spec: Spec, reference: Reference) -> str:
+def check_end_to_end(path: Path, backend: Runtime, spec: Spec, reference: Reference) -> str:
     """Check that a model from pixels to boxes finds the Predictor's boxes, at its own threshold and at a lower one."""
-    run = _run_paddle if backend is BackendName.PADDLE else _run_onnx
+    run = _run_paddle if backend is Runtime.PADDLE else _run_onnx
     compared = 0
     revealed = [(case, revealing(case, spec)) for case in (reference.main, reference.second)]
     for case, lowered in [(reference.second, None), *revealed]:
         pixels = np.stack([spec.preprocessing.to_pixels(image)[..., ::-1] for image in case.image])
         for row, found in enumerate(run(path, lowered, pixels)):
-            expected = decode_heads([head[row] for head in case.heads], lowered or spec, case.size)
-            if wrong := unmatched_boxes(found, expected, [*case.size] * 2):
+            expected = final_boxes(split_batch(case.named(spec))[row], lowered or spec, case.size)
+            if wrong := ROUNDING.unmatched(expected, found, case.size):
                 raise CheckFailedError(
                     f"{path}: {wrong} boxes differ from the Predictor's {len(expected[1])} at {case}."
                 )

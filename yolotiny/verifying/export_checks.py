@@ -12,37 +12,39 @@ from typing import TypeVar
 
 import numpy as np
 
-from yolotiny.bundle.reference import seeded_case
-from yolotiny.bundle.variants import NumberFormat
+from yolotiny.bundle.reference import seeded_case, with_lowered_threshold
 from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.extras import require_installed
 from yolotiny.images.drawn import seeded_images
-from yolotiny.predicting.decoding import decode_heads, suppress_overlaps
-from yolotiny.predicting.file_engine import boxes_of_rows, final_boxes
-from yolotiny.runtimes.edge import RUNTIMES, Named
-from yolotiny.spec.heads.cells import ScoredBoxes
-from yolotiny.spec.preprocessing import Placement
+from yolotiny.network.model import GraphModel
+from yolotiny.predicting.decoding import final_boxes
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.session import split_batch
+from yolotiny.runtimes.table import PACKAGES, open_session
+from yolotiny.spec.agreement import ROUNDING
+from yolotiny.spec.layout import Named
 from yolotiny.spec.spec import Spec
-from yolotiny.verifying.candidates.comparing import Compared, compare_file, run_file
+from yolotiny.verifying.candidates.comparing import Compared, compare_file
 from yolotiny.verifying.candidates.conclusion import Identity
 from yolotiny.verifying.candidates.side_by_side import Question
 from yolotiny.verifying.checks import CheckRunner, Measurement, require_that
-from yolotiny.verifying.end_to_end_checks import revealing, unmatched_boxes
+from yolotiny.verifying.end_to_end_checks import revealing
 from yolotiny.verifying.self_test.writing import SelfTestSource, write_self_test
 
 T = TypeVar("T")
 _SCRIPT_SECONDS = 600
 # Results give a score to five decimals.
-_SCORE_STEP = 1e-5
+_AS_PRINTED = replace(ROUNDING, score_step=1e-5)
 
 
 def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *arguments: object) -> T:
     """Call `function(runtime, path, ...)` in a child process, and word whatever goes wrong as a fault of the file."""
-    require_installed(RUNTIMES[runtime][0], f"Running {path.name}")
+    require_installed(PACKAGES[runtime], f"Running {path.name}")
     try:
         return in_child(function, runtime, path.absolute(), *arguments)
     except ChildFailedError as error:
@@ -51,12 +53,8 @@ def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *argume
         raise CheckFailedError(f"{path} is not this model: {error}") from error
 
 
-def _final_boxes(outputs: Named, kind: Outputs, spec: Spec) -> ScoredBoxes:
-    """Read the last image's boxes from outputs that go beyond the raw heads."""
-    if kind is Outputs.BOXES:
-        return final_boxes(outputs)
-    found = boxes_of_rows(outputs["boxes"][-1], outputs["scores"][-1], spec, spec.lowest_score)
-    return suppress_overlaps(found, spec, Placement(0, 0, *spec.size))
+def _run_file(runtime: Runtime, path: Path, spec: Spec, tensor: np.ndarray) -> Named:
+    return open_session(Artifact(path, runtime, spec)).run(tensor)
 
 
 def check_decoding(
@@ -64,13 +62,18 @@ def check_decoding(
 ) -> tuple[int, np.ndarray, Named]:
     """Hold a file that decodes to the reference's boxes. Returns their count, the input, and the file's outputs."""
     model = request.model
-    case = seeded_case(model, model.spec.size)
+    case = seeded_case(model)
     tensor = input_steps(target, request).to_input(seeded_images(1, *model.spec.size)).repeat(request.batch, 0)
-    outputs = in_runtime(runtime, path, run_file, tensor)
+    outputs = in_runtime(runtime, path, _run_file, model.spec, tensor)
     spec = model.spec if request.outputs is Outputs.BOXES else revealing(case, model.spec)
-    expected = decode_heads([head[0] for head in case.heads], spec, case.size)
-    found = _final_boxes(outputs, request.outputs, spec)
-    wrong = unmatched_boxes(found, expected, [*spec.size] * 2, _SCORE_STEP)
+    expected = final_boxes(case.named(spec), spec)
+    last = split_batch(outputs)[-1] if request.batch > 1 else outputs
+    layout = target.layout_of(spec, request.outputs)
+    # Another NMS after the graph's own would hide a wrong one.
+    found = (
+        layout.read(last, 0) if request.outputs is Outputs.BOXES else final_boxes(last, replace(spec, layout=layout))
+    )
+    wrong = _AS_PRINTED.unmatched(expected, found, spec.size)
     require_that(not wrong, f"{path}: {wrong} boxes differ from the reference's {len(expected[1])}.")
     return len(expected[1]), tensor, outputs
 
@@ -91,38 +94,43 @@ class ExportChecks(CheckRunner):
         self.target.write(request, Path(scratch))
         return Path(scratch, self.target.file)
 
-    def _heads(self, runtime: Runtime, samples: Sequence[Sample]) -> Measurement:
+    def _identity(self, runtime: Runtime, samples: Sequence[Sample]) -> Measurement:
+        """Compare the model's own outputs: its raw heads, or the rows of one without a network."""
         request = self.request
-        if runtime is Runtime.OPENCV and request.number_format is not NumberFormat.FP32:
-            raise UnavailableError(f"only fp32 exports are checked in OpenCV, and this is {request.number_format}")
+        model = request.model
+        if runtime is Runtime.OPENCV and (
+            request.number_format is not NumberFormat.FP32 or isinstance(model, GraphModel)
+        ):
+            raise UnavailableError("only fp32 exports of a model with a network are checked in OpenCV")
         images = [path.absolute() for path in (*request.calibration, *(sample.path for sample in samples))]
+        own = replace(request, outputs=Outputs.HEADS if model.spec.heads else Outputs.DECODED)
         with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
-            has_heads = request.outputs is Outputs.HEADS
-            path = (
-                self.folder / self.target.file
-                if has_heads
-                else self._twin(replace(request, outputs=Outputs.HEADS), scratch)
-            )
-            compared = in_runtime(runtime, path, compare_file, Question(request.model, images, samples, request.batch))
+            path = self.folder / self.target.file if own.outputs is request.outputs else self._twin(own, scratch)
+            compared = in_runtime(runtime, path, compare_file, Question(model, images, samples, request.batch))
         self.compared = self.compared or compared
         conclusion = compared.conclusion
-        # With samples, the accuracy gate settles what the heads leave open.
-        if conclusion.identity is not Identity.SAME and not (conclusion.identity is Identity.NEEDS_IMAGES and samples):
+        # What this leaves open is settled by the accuracy gate, or in fp32 by the check of the boxes.
+        is_settled = samples or (request.number_format is NumberFormat.FP32 and isinstance(model, GraphModel))
+        if conclusion.identity is not Identity.SAME and not (
+            conclusion.identity is Identity.NEEDS_IMAGES and is_settled
+        ):
             return conclusion.measurement(self.folder / self.target.file)
-        return Measurement(("" if has_heads else "without its decoding, ") + conclusion.detail, conclusion.values)
+        return Measurement(
+            ("" if own.outputs is request.outputs else "without its decoding, ") + conclusion.detail, conclusion.values
+        )
 
     def _decoding(self, runtime: Runtime) -> str:
         request = self.request
         model = request.model
-        if runtime is Runtime.OPENCV and request.outputs is Outputs.BOXES:
-            raise UnavailableError("OpenCV has no NMS operator; for it, export with --outputs decoded")
+        if runtime is Runtime.OPENCV and (request.outputs is Outputs.BOXES or isinstance(model, GraphModel)):
+            raise UnavailableError("OpenCV has no NMS operator; for it, export a network with --outputs decoded")
         count, tensor, outputs = check_decoding(runtime, self.folder / self.target.file, self.target, request)
         if runtime is self.target.runtimes[0] and self.compared:
             self.compared = replace(self.compared, sample=tensor, outputs=outputs)
-        if request.outputs is Outputs.BOXES:
+        if request.outputs is Outputs.BOXES or model.spec.built_in_score:
             # The threshold is in the graph, and lets nothing of the seeded image through.
-            spec = revealing(seeded_case(model, model.spec.size), model.spec)
-            lowered = replace(request, model=replace(model, spec=spec))
+            model = with_lowered_threshold(model) if isinstance(model, GraphModel) else model
+            lowered = replace(request, model=replace(model, spec=revealing(seeded_case(model), model.spec)))
             with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
                 count += check_decoding(runtime, self._twin(lowered, scratch), self.target, lowered)[0]
         return f"all {count} boxes on a generated test image equal the bundle's"
@@ -130,10 +138,11 @@ class ExportChecks(CheckRunner):
     def check_model(self, samples: Sequence[Sample]) -> None:
         """Run the model in each of its runtimes. The first also measures AP50 on `samples`."""
         file = [self.target.file]
+        subject = "heads" if self.request.model.spec.heads else "rows"
         for runtime in self.target.runtimes:
-            self.run(f"heads {runtime}", partial(self._heads, runtime, samples), needs=file, vouches_for=file)
+            self.run(f"{subject} {runtime}", partial(self._identity, runtime, samples), needs=file, vouches_for=file)
             samples = ()
-            if self.request.outputs is not Outputs.HEADS:
+            if self.request.outputs is not Outputs.HEADS and self.request.number_format is NumberFormat.FP32:
                 self.run(f"boxes {runtime}", partial(self._decoding, runtime), needs=file, vouches_for=file)
 
     def write_self_test(self) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.bundle.manifest import Manifest, TensorEntry
-from yolotiny.bundle.reference import Case, Reference, difference, sample, sampled_forward
-from yolotiny.bundle.variants import BackendName
+from yolotiny.bundle.reference import Case, Reference, sample, sampled_forward
 from yolotiny.errors import CheckFailedError, YolotinyError, some
 from yolotiny.exporting.model_formats import ModelFormat
 from yolotiny.extras import installed
@@ -17,7 +16,10 @@ from yolotiny.importing.paddle.reading import own_heads
 from yolotiny.importing.values import value_problems
 from yolotiny.network.blocks import Part
 from yolotiny.network.network import Network
-from yolotiny.runtimes.session import Heads
+from yolotiny.runtimes.choices import Runtime
+from yolotiny.spec.agreement import difference
+from yolotiny.spec.layout import Named
+from yolotiny.spec.spec import Spec
 from yolotiny.verifying.checks import Measurement
 
 
@@ -32,7 +34,7 @@ def graph_names(stored: Checkpoint, network: Network, model_format: ModelFormat)
 def check_stored_parameters(stored: Checkpoint, manifest: Manifest, model_format: ModelFormat) -> str:
     """Check that each parameter has the source's name, shape, sizes and bits, and lies where it belongs."""
     expected = manifest.tensors
-    network = manifest.spec.network
+    network = manifest.network
     tensors = stored.named()
     # All that an ONNX file's own hash can say is that something changed; the parameters may say what.
     if stored.format is not Format.ONNX or not tensors:
@@ -55,7 +57,7 @@ def check_stored_parameters(stored: Checkpoint, manifest: Manifest, model_format
         raise CheckFailedError(
             f"{stored.path}: {len(wrong)} of {len(expected)} parameters are wrong: {some(wrong, 3)}."
         )
-    if stored.graph:
+    if stored.graph and network:
         if extra := sorted(tensors.keys() - {entry.name for entry in expected}):
             raise CheckFailedError(f"{stored.path} holds parameters that were not frozen: {some(extra)}.")
         names = graph_names(stored, network, model_format)
@@ -76,7 +78,7 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
     """Run a copy of the model that also puts out each convolution's result."""
     import onnx
 
-    from yolotiny.runtimes.onnxruntime_session import open_session
+    from yolotiny.runtimes.onnxruntime_session import open_onnx
 
     model = onnx.load_from_string(path.read_bytes())
     onnx.checker.check_model(model)
@@ -87,7 +89,7 @@ def _onnx_samples(path: Path, network: Network, image: np.ndarray) -> dict[str, 
         while node.op_type not in ("Conv", "Add", "BatchNormalization"):
             node = readers[node.output[0]]
         model.graph.output.append(onnx.helper.make_empty_tensor_value_info(node.output[0]))
-    outputs = open_session(model.SerializeToString(), 1).run(None, {model.graph.input[0].name: image})
+    outputs = open_onnx(model.SerializeToString(), 1).run(None, {model.graph.input[0].name: image})
     return {block.name: sample(output) for block, output in zip(network.live_blocks, outputs, strict=True)}
 
 
@@ -95,7 +97,7 @@ def first_divergence(path: Path, model_format: ModelFormat, network: Network, re
     """Name the first layer at which a model file leaves the reference, where that can be found."""
     image = reference.second.image[:1]
     try:
-        if BackendName.ONNXRUNTIME in model_format.backends and installed("onnxruntime"):
+        if Runtime.ONNXRUNTIME in model_format.backends and installed("onnxruntime"):
             layers = _onnx_samples(path, network, image)
         else:
             stored = model_format.read_back(path)
@@ -116,20 +118,20 @@ def first_divergence(path: Path, model_format: ModelFormat, network: Network, re
 
 
 def check_outputs(
-    run: Callable[[np.ndarray], Heads], cases: Sequence[Case], subject: object, cause: Callable[[], str] = str
+    run: Callable[[np.ndarray], Named],
+    cases: Sequence[Case],
+    spec: Spec,
+    subject: object,
+    cause: Callable[[], str] = str,
 ) -> Measurement:
-    """Check that `run` gives each case's heads. If it does not, `cause` may say why."""
+    """Check that `run` gives each case's outputs. If it does not, `cause` may say why."""
     worst = 0.0
     for case in cases:
-        heads = run(case.image)
-        if len(heads) != len(case.heads):
-            raise CheckFailedError(f"{subject} has {len(heads)} outputs, not {len(case.heads)}.")
-        for number, (found, expected) in enumerate(zip(heads, case.heads, strict=True)):
-            gap, allowed = difference(found, expected)
-            if not gap <= allowed:
-                raise CheckFailedError(
-                    f"{subject}: head{number} is {gap:.3g} off the NumPy reference at {case}; "
-                    f"{allowed:.3g} is allowed. {cause()}".rstrip()
-                )
-            worst = max(worst, gap)
+        outputs = run(case.image)
+        if fault := case.fault(outputs, spec):
+            raise CheckFailedError(f"{subject}: {fault}. {cause()}".rstrip())
+        pairs = zip(spec.heads.raw(outputs), case.heads, strict=True) if spec.heads else ()
+        worst = max([worst, *(difference(*pair)[0] for pair in pairs)])
+    if spec.heads is None:
+        return Measurement("its best boxes are those that ONNX Runtime gave when it was frozen", {})
     return Measurement(f"within {worst:.1e} of NumPy at {', '.join(map(str, cases))}", {"difference": worst})

@@ -2,22 +2,25 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolotiny.arrays import Shape, npz_bytes, tidy
+from yolotiny.arrays import npz_bytes, tidy
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry, seal
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.files.disk import as_bytes, files_in
 from yolotiny.files.labels import labels_text
 from yolotiny.files.templates import render
+from yolotiny.runtimes.artifact import Port
+from yolotiny.runtimes.choices import Runtime
 from yolotiny.spec.preprocessing import Channels, Preprocessing
 from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.tables import TableLayout
 
 EXPORT_RECORD = "export.json"
 RUN_SCRIPT = "run.py"
@@ -26,29 +29,9 @@ CHECK_FOLDER = "check"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
 EXPORT_FORMAT = "yolotiny-export"
-EXPORT_FORMAT_VERSION = 2
+EXPORT_FORMAT_VERSION = 3
 _SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel")
 _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
-
-
-@dataclass(frozen=True)
-class Port:
-    """A model file's input or output. A quantised one stands for (value - zero_point) * scale."""
-
-    name: str
-    # A side of -1 is free. Empty where the file does not say.
-    shape: Shape
-    dtype: str
-    scale: float = 0.0
-    zero_point: int = 0
-
-    def encoded(self, values: np.ndarray) -> np.ndarray:
-        """Turn real numbers into what this input takes."""
-        if not np.issubdtype(self.dtype, np.integer):
-            return np.ascontiguousarray(values, self.dtype)
-        limits = np.iinfo(self.dtype)
-        levels = np.rint(values / (self.scale or 1) + self.zero_point)
-        return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
 
 
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
@@ -62,10 +45,9 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
     spec = request.model.spec
     steps = input_steps(target, request)
     mean, divisor = steps.mean_and_divisor
-    heads = [
-        {"name": name, "stride": head.stride, **head.layer.runner_facts()}
-        for name, head in zip(spec.network.head_names, spec.network.heads, strict=True)
-    ]
+    placed = zip(spec.heads.names, spec.heads.heads, strict=True) if spec.heads else ()
+    heads = [{"name": name, "stride": head.stride, **head.layer.runner_facts()} for name, head in placed]
+    table = spec.layout if isinstance(spec.layout, TableLayout) else None
     return {
         "format": EXPORT_FORMAT,
         "format_version": EXPORT_FORMAT_VERSION,
@@ -75,7 +57,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         "layers_in_float": request.in_float,
         "input": {
             "name": INPUT_NAME,
-            "layout": target.layout,
+            "layout": target.axes,
             "type": port.dtype,
             "batch": request.batch,
             "width": steps.width,
@@ -90,6 +72,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         },
         "output_kind": request.outputs,
         "outputs": heads,
+        "rows": {"selected": table.selected, "built_in_score": table.built_in_score} if table else {},
         "labels": spec.labels,
         "thresholds": {
             "score": spec.score,
@@ -119,7 +102,8 @@ def describe_export(
     (folder / LABELS).write_bytes(as_bytes(labels_text(request.model.spec.labels)))
     np.save(folder / SAMPLE, sample)
     (folder / EXPECTED).write_bytes(npz_bytes(expected))
-    head = request.model.network.first_head
+    heads = request.model.spec.heads
+    head = heads.first_head if heads else None
     (folder / RUN_SCRIPT).write_bytes(run_script(target, head).encode())
     for runner in request.runners:
         copy_runner(runner, folder)

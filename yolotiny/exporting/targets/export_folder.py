@@ -11,7 +11,6 @@ from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
 from yolotiny.bundle.manifest import FileEntry, seal
 from yolotiny.bundle.names import MANIFEST
 from yolotiny.bundle.records import from_plain
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError, choose, gist, some
 from yolotiny.exporting.targets.description import (
     EXPECTED,
@@ -27,13 +26,14 @@ from yolotiny.exporting.targets.target import Outputs, Target
 from yolotiny.files.disk import PathLike, as_bytes, read_bytes, sha256
 from yolotiny.files.labels import labels_text
 from yolotiny.formats.checkpoint import MALFORMED
-from yolotiny.network.kinds import Layer
-from yolotiny.network.layers import IMAGE, Conv
-from yolotiny.network.network import Network
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.spec.heads import HEAD_KINDS
 from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.heads.head import PlacedHead
 from yolotiny.spec.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import Spec
+from yolotiny.spec.tables import TableLayout
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ class ExportFolder:
     outputs: Outputs
     number_format: NumberFormat
     batch: int
-    # Their network has the export's heads, and stands in for all that comes before them.
     spec: Spec
     files: Mapping[str, FileEntry]
     bundle_sha256: str
@@ -55,6 +54,10 @@ class ExportFolder:
     # Whether that file states the hash of its own content, and whether it is known to have changed since the export.
     is_sealed: bool
     is_edited: bool
+
+    @property
+    def name(self) -> Path:
+        return self.path
 
     @property
     def paths(self) -> list[Path]:
@@ -74,19 +77,12 @@ class ExportFolder:
             )
 
 
-def _network(heads: Sequence[Mapping[str, Any]], classes: int, planes: int) -> Network:
-    """Give each head one convolution that makes its grid."""
-    kinds = {kind.kind(): kind for kind in HEAD_KINDS}
-    layers: list[Layer] = []
-    for facts in heads:
-        # Format 1 had only anchor heads, and did not say so.
-        kind = kinds[facts.get("kind", AnchorHead.kind())]
-        head = from_plain({**kind.fields_from(facts), "classes": classes, "sources": [len(layers)]}, kind)
-        layers += [
-            Conv((IMAGE,), size=1, stride=int(facts["stride"]), padding=0, filters=head.width),
-            replace(head, place="an output"),
-        ]
-    return Network(tuple(layers), planes, EXPORT_RECORD)
+def _head(facts: Mapping[str, Any], classes: int) -> PlacedHead:
+    # Format 1 had only anchor heads, and did not say so.
+    kind = {kind.kind(): kind for kind in HEAD_KINDS}[facts.get("kind", AnchorHead.kind())]
+    return PlacedHead(
+        int(facts["stride"]), from_plain({**kind.fields_from(facts), "classes": classes, "sources": []}, kind)
+    )
 
 
 def _preprocessing(given: Mapping[str, Any]) -> Preprocessing:
@@ -105,12 +101,14 @@ def _preprocessing(given: Mapping[str, Any]) -> Preprocessing:
     )
 
 
-def _spec(record: Mapping[str, Any]) -> Spec:
+def _spec(record: Mapping[str, Any], target: Target) -> Spec:
     labels = from_plain(record["labels"], tuple[str, ...])
     steps = _preprocessing(record["input"])
     thresholds = record["thresholds"]
-    return Spec(
-        _network(record["outputs"], len(labels), steps.planes),
+    heads = HeadLayout(tuple(_head(facts, len(labels)) for facts in record["outputs"]), EXPORT_RECORD)
+    rows = replace(TableLayout.decoded(len(labels)), **record.get("rows", {}))
+    spec = Spec(
+        heads if heads.heads else rows,
         labels,
         steps,
         thresholds["score"],
@@ -122,6 +120,7 @@ def _spec(record: Mapping[str, Any]) -> Spec:
         license=record.get("license"),
         class_scores=tuple(thresholds.get("class_scores", ())),
     )
+    return replace(spec, layout=target.layout_of(spec, Outputs(record["output_kind"])))
 
 
 def _is_edited(record: Mapping[str, Any]) -> bool:
@@ -163,13 +162,14 @@ def open_export(path: PathLike) -> ExportFolder:
     try:
         record = json.loads(text)
         if record["format_version"] <= EXPORT_FORMAT_VERSION:
+            target = TARGETS[choose("Its target", record["target"], TARGETS)]
             return ExportFolder(
                 path=folder,
-                target=TARGETS[choose("Its target", record["target"], TARGETS)],
+                target=target,
                 outputs=Outputs(record["output_kind"]),
                 number_format=NumberFormat(record["precision"]),
                 batch=int(record["input"]["batch"]),
-                spec=_spec(record),
+                spec=_spec(record, target),
                 files={_inside(name): FileEntry(**entry) for name, entry in record["files"].items()},
                 bundle_sha256=str(record["bundle_sha256"]),
                 weights_sha256=record.get("weights_sha256"),

@@ -1,26 +1,26 @@
 """ONNX of a fixed size and batch in plain operators, for vendors' converters; and OpenVINO's format from it."""
 
-from functools import partial
 from pathlib import Path
 
 import onnx
 
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding, add_suppression
 from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, save_onnx
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
-from yolotiny.formats.onnx.nodes import declare
+from yolotiny.formats.onnx.editing import after_convolutions, rename_values
+from yolotiny.formats.onnx.nodes import OnnxNodes, declare
+from yolotiny.network.model import GraphModel
 from yolotiny.network.walk import walk
-from yolotiny.optimizing.quantization.quantization import quantize, quantizes_a_convolution_by_channel
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.spec import INPUT_NAME
 
 
 def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
-    model = request.model
+    model = request.lifted
     width, height = model.spec.size
     graph = OnnxLayers(model.weights, opset=request.opset, size=(width, height))
     decoded = add_decoding(graph, walk(model.network, graph, INPUT_NAME), model.network, (width, height))
@@ -39,37 +39,50 @@ def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
     return graph.model([declare(INPUT_NAME, request.input_shape)], outputs)
 
 
-def _quantized(request: ExportRequest) -> onnx.ModelProto:
-    make = partial(
-        quantize, request.model, request.calibration, full_range=False, opset=request.opset, in_float=request.in_float
-    )
-    model = make(symmetric=request.symmetric)
-    return make(per_tensor=True) if quantizes_a_convolution_by_channel(model) else model
-
-
 def _with_heads(request: ExportRequest) -> onnx.ModelProto:
-    network = request.model.network
-    if request.number_format is NumberFormat.INT8:
-        built = _quantized(request)
+    network = request.lifted.network
+    if request.quantized:
+        built = onnx.load_from_string(request.quantized.graph)
     else:
-        built = build_onnx(request.model, opset=request.opset, size=request.model.spec.size)
+        built = build_onnx(request.lifted, opset=request.opset, size=request.model.spec.size)
     batch, _, height, width = request.input_shape
     del built.graph.input[:], built.graph.output[:]
     built.graph.input.append(declare(INPUT_NAME, request.input_shape))
-    for name, head in zip(network.head_names, network.heads, strict=True):
+    for name, head in zip(network.layout.names, network.heads, strict=True):
         built.graph.output.append(
             declare(name, [batch, network.widths[head.index], *grid_of(head.stride, (width, height))])
         )
     return built
 
 
+def _own_graph(request: ExportRequest, model: GraphModel) -> onnx.ModelProto:
+    """Return the graph of a model without a network, with our NMS after it if that was asked for."""
+    built = onnx.load_from_string(request.quantized.graph if request.quantized else model.graph)
+    del built.metadata_props[:]
+    if request.outputs is Outputs.BOXES:
+        graph = built.graph
+        decoded = "decoded_boxes", "decoded_scores"
+        rename_values(graph, dict(zip(("boxes", "scores"), decoded, strict=True)))
+        nodes = OnnxNodes("suppression_", built.opset_import[0].version)
+        outputs = add_suppression(nodes, decoded, model.spec, nodes.constant(model.spec.size * 2), 1)
+        del graph.output[:]
+        graph.output.extend(outputs)
+        graph.node.extend(nodes.nodes)
+        graph.initializer.extend(nodes.constants)
+    return built
+
+
 def _fixed(request: ExportRequest) -> onnx.ModelProto:
+    if isinstance(request.model, GraphModel):
+        return _own_graph(request, request.model)
     return _with_heads(request) if request.outputs is Outputs.HEADS else _with_decoding(request)
 
 
 def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
     """Compute in float16, between an input and outputs that stay float32."""
-    half = require("onnxruntime.transformers.float16").convert_float_to_float16(model, keep_io_types=True)
+    convert = require("onnxruntime.transformers.float16").convert_float_to_float16
+    # Boxes would lose whole pixels.
+    half = convert(model, keep_io_types=True, node_block_list=[node.name for node in after_convolutions(model.graph)])
     # The converter appends its casts, and ONNX wants each node after those that it reads.
     sorter = require("onnxruntime.transformers.onnx_model").OnnxModel(half)
     sorter.topological_sort(is_deterministic=True)

@@ -12,7 +12,6 @@ import numpy as np
 from typing_extensions import assert_never
 
 from yolotiny.arrays import Shape
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value, with_weights_inside
 from yolotiny.exporting.targets.target import ExportRequest
@@ -36,6 +35,7 @@ from yolotiny.network.layers import AveragePool, Bilinear, MaxPool, Window
 from yolotiny.network.numpy_ops import NumpyOperations
 from yolotiny.network.operations import Operations, Sides, fixed_sides
 from yolotiny.network.walk import walk
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.machine import usable_cores
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.spec import INPUT_NAME
@@ -80,7 +80,9 @@ class _LiteGraph(Operations[Value]):
 
     def conv(self, x: Value, block: Block) -> Value:
         conv = block.conv
-        kernel, bias = block.folded(self.request.model.weights)
+        kernel, bias = block.folded(self.request.lifted.weights)
+        if self.request.quantized:
+            kernel = self.request.quantized.kernels.get(block.name, kernel)
         same = self._pads_as_same(conv)
         source = x if same else self._padded(x, conv)
         settings = {"padding": _SAME if same else _VALID, "strideW": conv.stride, "strideH": conv.stride}
@@ -268,7 +270,9 @@ def _quantized(model: bytes, request: ExportRequest) -> bytes:
     library = require("ai_edge_quantizer", "LiteRT in int8")
     quantizer = library.quantizer.Quantizer(bytearray(model), require("ai_edge_quantizer.recipe").static_wi8_ai8())
     # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
-    for name in (*request.in_float, *request.model.network.head_names) if request.in_float else ():
+    network = request.lifted.network
+    has_float_head = any(block.name in request.in_float for block in network.head_blocks)
+    for name in (*request.in_float, *(network.layout.names if has_float_head else ())):
         quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
     steps = request.model.spec.preprocessing
     images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in request.calibration)
@@ -281,11 +285,11 @@ def _quantized(model: bytes, request: ExportRequest) -> bytes:
 
 def write_litert(request: ExportRequest, folder: Path) -> None:
     """Write `model.tflite`."""
-    network = request.model.network
+    network = request.lifted.network
     graph = _LiteGraph(request)
     batch, planes, height, width = request.input_shape
     image = graph.flat.tensor(INPUT_NAME, (batch, height, width, planes))
-    heads = dict(zip(network.head_names, walk(network, graph, image), strict=True))
+    heads = dict(zip(network.layout.names, walk(network, graph, image), strict=True))
     model = graph.flat.finish({INPUT_NAME: image}, heads)
     (folder / "model.tflite").write_bytes(
         _quantized(model, request) if request.number_format is NumberFormat.INT8 else model

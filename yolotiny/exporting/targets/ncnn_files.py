@@ -10,7 +10,6 @@ from pathlib import Path
 from typing_extensions import assert_never
 
 from yolotiny.arrays import Shape
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.network.activations import (
     Activation,
@@ -29,6 +28,7 @@ from yolotiny.network.blocks import Block, Weights
 from yolotiny.network.layers import AveragePool, Bilinear, MaxPool
 from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
 from yolotiny.network.walk import walk
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.spec import INPUT_NAME
 
@@ -227,12 +227,12 @@ class _NcnnGraph(Operations[_Layer]):
 
 def write_ncnn(request: ExportRequest, folder: Path) -> None:
     """Write `model.param` and `model.bin`."""
-    network = request.model.network
-    graph = _NcnnGraph(request.model.weights, request.model.spec.size, half=request.number_format is NumberFormat.FP16)
+    network = request.lifted.network
+    graph = _NcnnGraph(request.lifted.weights, request.model.spec.size, half=request.number_format is NumberFormat.FP16)
     _, planes, height, width = request.input_shape
     image = graph.layer("Input", [], {0: width, 1: height, 2: planes}, planes)
     image.name = INPUT_NAME
-    for name, head in zip(network.head_names, walk(network, graph, image), strict=True):
+    for name, head in zip(network.layout.names, walk(network, graph, image), strict=True):
         head.name = name
     (folder / "model.param").write_bytes(graph.text().encode())
     (folder / "model.bin").write_bytes(b"".join(graph.stored))

@@ -21,6 +21,7 @@ from yolotiny.exporting.paddle_writer import (
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
 from yolotiny.network.activations import Activation, HardSwish, Relu6, Sigmoid, Swish
+from yolotiny.network.model import Model
 from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.spec.preprocessing import Channels
@@ -42,10 +43,11 @@ class _LiteOperations(PaddleOperations):
         return super().activate(x, activation)
 
 
-def _heads_for_lite(ops: PaddleOperations, spec: Spec) -> Ends:
+def _heads_for_lite(ops: PaddleOperations, model: Model) -> Ends:
+    spec = model.spec
     width, height = spec.size
-    image = ops.paddle.static.data(INPUT_NAME, [1, spec.network.planes, height, width], "float32")
-    return [image], walk(spec.network, _LiteOperations(ops.tensors), image)
+    image = ops.paddle.static.data(INPUT_NAME, [1, model.network.planes, height, width], "float32")
+    return [image], walk(model.network, _LiteOperations(ops.tensors), image)
 
 
 def _optimize_for_lite(graph: Path, place: str) -> None:
@@ -62,7 +64,7 @@ def write_paddle_lite(request: ExportRequest, folder: Path) -> None:
     """Write `model.x86.nb` and `model.arm.nb`. Paddle Lite aborts on whatever it cannot take, so it runs in a child."""
     with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
         graph = Path(scratch, "model.pdmodel")
-        save_graph(request.model, graph, _heads_for_lite, request.model.network.head_names)
+        save_graph(request.lifted, graph, _heads_for_lite, request.lifted.network.layout.names)
         for place in _LITE_PLACES:
             try:
                 in_child(_optimize_for_lite, graph, place)
@@ -73,8 +75,9 @@ def write_paddle_lite(request: ExportRequest, folder: Path) -> None:
             shutil.copyfile(graph.with_name(f"{place}.nb"), folder / f"model.{place}.nb")
 
 
-def _detections(ops: PaddleOperations, spec: Spec) -> Ends:
+def _detections(ops: PaddleOperations, model: Model) -> Ends:
     """Take PaddleDetection's three inputs. Its images are always RGB."""
+    spec = model.spec
     paddle = ops.paddle
     width, height = spec.size
     resized = paddle.static.data("im_shape", [None, 2], "float32")
@@ -83,7 +86,7 @@ def _detections(ops: PaddleOperations, spec: Spec) -> Ends:
     x = image
     if spec.preprocessing.channels is Channels.BGR:
         x = ops.concat([ops.channels(image, plane, plane + 1) for plane in (2, 1, 0)])
-    boxes, scores = add_decoding(ops, spec, x, spec.size)
+    boxes, scores = add_decoding(ops, model.network, x, spec.size)
     if spec.clip_before_nms:
         boxes = clipped(ops, boxes, resized)
     # Paddle drops an input that nothing reads, and pipelines feed all three.
@@ -120,13 +123,13 @@ def _infer_cfg(spec: Spec) -> str:
 
 def write_paddledetection(request: ExportRequest, folder: Path) -> None:
     """Write `model.pdmodel`, `model.pdiparams` and `infer_cfg.yml`. The check also asks for the raw heads."""
-    if request.model.network.planes != 3:
+    if request.lifted.network.planes != 3:
         raise YolotinyError(
             "PaddleDetection's pipelines feed three channels, and this model takes one. Use another target."
         )
     graph = folder / "model.pdmodel"
     if request.outputs is Outputs.HEADS:
-        write_paddle(request.model, graph)
+        write_paddle(request.lifted, graph)
         return
-    save_graph(request.model, graph, _detections, ["bbox", "bbox_num"])
+    save_graph(request.lifted, graph, _detections, ["bbox", "bbox_num"])
     (folder / "infer_cfg.yml").write_bytes(_infer_cfg(request.model.spec).encode())

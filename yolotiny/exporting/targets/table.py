@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import choose
 from yolotiny.exporting.targets.litert_file import write_litert
 from yolotiny.exporting.targets.ncnn_files import write_ncnn
 from yolotiny.exporting.targets.paddle_family import write_paddle_lite, write_paddledetection
-from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runner, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Int8Rules, Outputs, Runner, Target
+from yolotiny.runtimes.artifact import Axes
+from yolotiny.runtimes.choices import NumberFormat, Runtime
 
 _ALL_NUMBER_FORMATS = (NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8)
 
@@ -35,7 +36,8 @@ _TARGETS = (
         _ALL_NUMBER_FORMATS,
         takes_batches=True,
         runners=tuple(Runner),
-        prefers_symmetric=True,
+        int8_rules=(Int8Rules(symmetric=True), Int8Rules()),
+        takes_graphs=True,
     ),
     Target(
         "openvino",
@@ -46,6 +48,8 @@ _TARGETS = (
         tuple(Outputs),
         _ALL_NUMBER_FORMATS,
         takes_batches=True,
+        int8_rules=(Int8Rules(),),
+        takes_graphs=True,
     ),
     Target(
         "ncnn",
@@ -63,7 +67,8 @@ _TARGETS = (
         (Runtime.LITERT,),
         ("ai_edge_litert",),
         number_formats=_ALL_NUMBER_FORMATS,
-        layout=Layout.NHWC,
+        axes=Axes.NHWC,
+        int8_rules=(Int8Rules(per_tensor=True, full_range=True),),
         takes_batches=True,
     ),
     Target(

@@ -1,12 +1,18 @@
 """What an export is asked for, and what each target provides."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from yolotiny.arrays import Shape
-from yolotiny.bundle.variants import NumberFormat
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import AnyModel, Model
+from yolotiny.runtimes.artifact import Axes
+from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.spec.layout import Layout
+from yolotiny.spec.spec import Spec
+from yolotiny.spec.tables import TableLayout
 from yolotiny.string_enum import StringEnum
 
 
@@ -18,18 +24,6 @@ class Outputs(StringEnum):
     BOXES = "boxes"
 
 
-class Runtime(StringEnum):
-    """What can run an exported or a converted file."""
-
-    ONNXRUNTIME = "onnxruntime"
-    OPENCV = "opencv"
-    OPENVINO = "openvino"
-    NCNN = "ncnn"
-    LITERT = "litert"
-    PADDLE_LITE = "paddle-lite"
-    PADDLE = "paddle"
-
-
 class Runner(StringEnum):
     """A program in another language that an export can hold, beside `run.py`."""
 
@@ -37,36 +31,63 @@ class Runner(StringEnum):
     WEB = "web"
 
 
-class Layout(StringEnum):
-    """The order of the axes: batch, channels, height and width."""
+@dataclass(frozen=True)
+class Int8Rules:
+    """All that a target says about int8. The quantizer's recipe is the same for each."""
 
-    NCHW = "NCHW"
-    NHWC = "NHWC"
+    # Whether every zero point is 0. TensorRT takes nothing else, but it wastes levels after most activations.
+    symmetric: bool = False
+    # Whether each activation has one range, even before a depthwise convolution, which costs some accuracy.
+    per_tensor: bool = False
+    # Whether kernels have all 8 bits. In ONNX Runtime and OpenVINO, only 7 give right sums on a CPU without VNNI.
+    full_range: bool = False
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A model as standard quantized ONNX."""
+
+    graph: bytes = field(repr=False)
+    rules: Int8Rules
+    # The convolutions whose input or kernel is not quantized, and their share of the FLOPs.
+    in_float: tuple[str, ...]
+    float_share: float
+    # Each other convolution's kernel, as it was rounded.
+    kernels: Mapping[str, np.ndarray] = field(repr=False)
 
 
 @dataclass(frozen=True)
 class ExportRequest:
     """One export. The model has its batch norms folded, and the size at which it is to be fixed."""
 
-    model: Model
+    model: AnyModel
     outputs: Outputs
     number_format: NumberFormat = NumberFormat.FP32
     batch: int = 1
     opset: int = 13
-    # For int8: the images to calibrate on, and the blocks that stay in float.
+    # For int8: the images that it was calibrated on, and what the quantizer made.
     calibration: Sequence[Path] = ()
-    in_float: tuple[str, ...] = ()
-    # For int8: whether every zero point is 0. TensorRT takes nothing else, but it wastes levels after most activations.
-    symmetric: bool = False
+    quantized: Quantized | None = None
     runners: tuple[Runner, ...] = ()
     # The user's images, if they asked for some in the self-test.
     included_images: Sequence[Path] = ()
 
     @property
+    def lifted(self) -> Model:
+        """The model, for a target that writes its layers."""
+        assert isinstance(self.model, Model)
+        return self.model
+
+    @property
+    def in_float(self) -> tuple[str, ...]:
+        """The convolutions that int8 leaves in float."""
+        return self.quantized.in_float if self.quantized else ()
+
+    @property
     def input_shape(self) -> Shape:
         """In the order NCHW."""
         width, height = self.model.spec.size
-        return self.batch, self.model.network.planes, height, width
+        return self.batch, self.model.spec.preprocessing.planes, height, width
 
 
 @dataclass(frozen=True)
@@ -84,8 +105,24 @@ class Target:
     # The first of each is the default.
     outputs: tuple[Outputs, ...] = (Outputs.HEADS,)
     number_formats: tuple[NumberFormat, ...] = (NumberFormat.FP32,)
-    layout: Layout = Layout.NCHW
+    axes: Axes = Axes.NCHW
     takes_batches: bool = False
     runners: tuple[Runner, ...] = ()
-    # Whether vendors' converters take its int8 files, which should then be symmetric if they can.
-    prefers_symmetric: bool = False
+    # The rules that its int8 files may follow, the best first.
+    int8_rules: tuple[Int8Rules, ...] = ()
+    # Whether it is written from ONNX, and so takes a model without a network.
+    takes_graphs: bool = False
+
+    def layout_of(self, spec: Spec, kind: Outputs) -> Layout:
+        """Return the layout in which this target's file puts out a model."""
+        classes = len(spec.labels)
+        if kind is Outputs.BOXES:
+            final = TableLayout.of_paddledetection if Runtime.PADDLE in self.runtimes else TableLayout.final
+            return final(classes, max(spec.lowest_score, spec.built_in_score))
+        if spec.heads is None:
+            return spec.layout
+        return (
+            TableLayout.decoded(classes)
+            if kind is Outputs.DECODED
+            else replace(spec.heads, channels_last=self.axes is Axes.NHWC)
+        )

@@ -64,6 +64,7 @@ def read_onnx(data: bytes, path: str) -> Checkpoint:
             return checkpoint
         tensors = filter(None, map(_tensor, parse("OnnxGraph", file.graph).initializers))
         checkpoint.recorded = dict(json.loads(file.metadata[RECORD_KEY]))
+        checkpoint.own_graph = data if checkpoint.recorded.get("without_network") else None
         parameters = {entry["name"] for entry in checkpoint.recorded["tensors"]}
         checkpoint.tensors = [tensor for tensor in tensors if tensor.name in parameters]
         if not file.unchanged:

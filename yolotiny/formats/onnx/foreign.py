@@ -1,6 +1,8 @@
 """Read an ONNX model from another tool: its data from wherever that lies, its tensors, and its graph."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,10 @@ from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import read_bytes
 from yolotiny.formats.checkpoint import COPY_AGAIN, MAX_CHECKPOINT_BYTES, MAX_TENSORS, Checkpoint, Tensor
+from yolotiny.formats.onnx.dequantizing import dequantize_graph, is_quantized
+from yolotiny.formats.onnx.editing import set_nodes
 from yolotiny.formats.onnx.graphs import OnnxGraph, nested_graphs, stored_tensors, summarise
+from yolotiny.formats.onnx.vendors import cut_nms_plugin, unmerge
 
 # The attributes through which an operator chooses the type of its result.
 _TYPE_ATTRIBUTES = ("to", "dtype")
@@ -109,6 +114,29 @@ def _widen(model: onnx.ModelProto) -> bool:
     return bool(halves)
 
 
+def _restored(stored: OnnxGraph, notes: list[str]) -> OnnxGraph:
+    """Undo what a quantizer or a runtime has done to a graph, and note that."""
+    path = stored.path
+    if not is_quantized(stored.model.graph) and all(map(onnx.defs.has, stored.summary.operators)):
+        return stored
+    model = copy.deepcopy(stored.model)
+    set_nodes(model.graph, (operator.proto for operator in stored.operators))
+    if unmerge(model.graph):
+        notes.append(f"{path} was optimised by ONNX Runtime. The operators that it merged were taken apart again.")
+    if plugin_settings := cut_nms_plugin(model.graph):
+        notes.append(f"{path} ends in a TensorRT plugin for NMS. Its thresholds are kept, and yolotiny's NMS is used.")
+    quantized = None
+    if is_quantized(model.graph):
+        quantized = model.SerializeToString()
+        notes.append(
+            f"{path} is quantized. Its {dequantize_graph(model.graph)} kernels were restored to float, and keep "
+            "their rounding. If you have the float model, freeze that: `yolotiny optimize` quantizes it, with a check."
+        )
+    summary = replace(stored.summary, outputs=summarise(model).outputs)
+    restored = OnnxGraph.of(path, summary, model, stored.was_half)
+    return replace(restored, quantized=quantized, plugin_settings=plugin_settings)
+
+
 def read_foreign_onnx(data: bytes, checkpoint: Checkpoint) -> None:
     """Give a checkpoint the model's tensors and its graph. Raises ValueError, or the like, if the file is damaged."""
     path = checkpoint.path
@@ -119,4 +147,4 @@ def read_foreign_onnx(data: bytes, checkpoint: Checkpoint) -> None:
     _load_external_data(model, path)
     checkpoint.tensors = _listed_tensors(model, path)
     was_half = _widen(model)
-    checkpoint.onnx = OnnxGraph.of(path, summary, model, was_half)
+    checkpoint.onnx = _restored(OnnxGraph.of(path, summary, model, was_half), checkpoint.notes)

@@ -189,6 +189,10 @@ class OnnxGraph:
     operators: list[Operator] = field(repr=False)
     constants: Mapping[str, np.ndarray] = field(repr=False)
     was_half: bool
+    # The model as it was before it was restored to float, if it was quantized.
+    quantized: bytes | None = field(default=None, repr=False)
+    # The thresholds of an NMS plugin that was cut off, by our names.
+    plugin_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, path: str, summary: OnnxSummary, model: onnx.ModelProto, was_half: bool) -> "OnnxGraph":

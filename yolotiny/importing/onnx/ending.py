@@ -37,6 +37,12 @@ class Ending:
         return list(dict.fromkeys((*self.dense, *self.offered)))
 
     @property
+    def detections(self) -> tuple[str, ...]:
+        """The outputs that hold its detections. Where only each cell's best class is chosen, the boxes stay dense."""
+        drops_rows = any(operator.kind in _SELECTING and operator.kind != "ArgMax" for operator in self.selecting)
+        return self.selected if drops_rows else (*self.dense, *self.selected)
+
+    @property
     def spare(self) -> set[str]:
         """Those of them that may hold anything, since no user sees them."""
         return set(self.offered) - set(self.dense)
@@ -46,7 +52,7 @@ class Ending:
         return any(operator.kind == "TopK" for operator in self.selecting)
 
 
-def _downstream(graph: OnnxGraph, names: Iterable[str], *, through_shapes: bool) -> set[str]:
+def downstream(graph: OnnxGraph, names: Iterable[str], *, through_shapes: bool) -> set[str]:
     """Return these values, and all that depend on them."""
     found = set(names)
     for operator in graph.operators:
@@ -58,13 +64,13 @@ def _downstream(graph: OnnxGraph, names: Iterable[str], *, through_shapes: bool)
 def find_ending(tracer: Tracer, image: str) -> Ending:
     """Sort the outputs that depend on the image's pixels by whether they pass a selection."""
     graph = tracer.graph
-    from_pixels = _downstream(graph, [image], through_shapes=False)
+    from_pixels = downstream(graph, [image], through_shapes=False)
     outputs = list(dict.fromkeys(port.name for port in graph.summary.outputs if port.name in from_pixels))
     operators = [operator for operator in tracer.ending_of(outputs)[0] if not from_pixels.isdisjoint(operator.reads)]
     if not any(operator.kind in _SELECTING for operator in operators):
         return Ending(tuple(outputs))
     starts = [name for one in operators if one.kind in (*_SELECTING, *_PREPARING) for name in one.outputs]
-    chosen = _downstream(graph, starts, through_shapes=True)
+    chosen = downstream(graph, starts, through_shapes=True)
     selected = [name for name in outputs if name in chosen]
     selecting = [operator for operator in graph.upstream(selected) if not chosen.isdisjoint(operator.outputs)]
     offered = [name for operator in selecting for name in operator.reads if name in from_pixels and name not in chosen]

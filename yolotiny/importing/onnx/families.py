@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.formats.checkpoint import Tensor
+from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.endings import TracedHead
 from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.importing.onnx.inputs import Inputs
+from yolotiny.importing.onnx.tracing import is_convolution, is_transformer
 from yolotiny.network.activations import HardSwish, Scaled, Swish
 from yolotiny.network.blocks import Part
 from yolotiny.network.composites.attention import Attention
@@ -20,6 +23,7 @@ from yolotiny.spec.heads.anchors import AnchorHead
 from yolotiny.spec.heads.distances import DistanceHead
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Interpolation, Normalization, Resize
+from yolotiny.spec.spec import NO_NMS
 
 _PADDING = 114
 # A graph that makes its input this much smaller takes pixel values, and not shares of 255.
@@ -32,6 +36,8 @@ _YOLOX = replace(_YOLOV5, resize=Resize.TOP_LEFT, normalize=NORMALIZATIONS["none
 _PICODET = PartialSettings(resize=Resize.STRETCH, normalize=NORMALIZATIONS["imagenet"], channels=Channels.RGB, nms=0.6)
 _NANODET = replace(_PICODET, channels=Channels.BGR)
 _PP_YOLO = replace(_PICODET, interpolation=Interpolation.CUBIC, nms=0.45)
+_DETR = replace(_DARKNET, resize=Resize.STRETCH, nms=NO_NMS)
+_SSD = replace(_DARKNET, resize=Resize.STRETCH, normalize=NORMALIZATIONS["symmetric"])
 _PP_YOLOE = replace(_PP_YOLO, normalize=NORMALIZATIONS["unit"], nms=0.7)
 
 
@@ -47,6 +53,12 @@ class Family:
 
 def _ultralytics(name: str, habits: PartialSettings = _ULTRALYTICS) -> Family:
     return Family(name, habits, "AGPL-3.0")
+
+
+def _named_by_ultralytics(metadata: Mapping[str, str]) -> Family | None:
+    """Ultralytics builds many networks on one head, and names each in its description."""
+    named = re.match(r"Ultralytics (YOLOv?\d+)", metadata.get("description", ""))
+    return named and _ultralytics(named[1])
 
 
 @dataclass(frozen=True)
@@ -80,9 +92,8 @@ def _of_anchors(head: AnchorHead, evidence: Evidence) -> Family:
 
 
 def _of_distances(head: DistanceHead, evidence: Evidence) -> Family:
-    # Ultralytics builds many networks on one head, and names each in its description.
-    if named := re.match(r"Ultralytics (YOLOv?\d+)", evidence.metadata.get("description", "")):
-        return _ultralytics(named[1])
+    if named := _named_by_ultralytics(evidence.metadata):
+        return named
     if head.bins == 17:
         return Family("PP-YOLOE", _PP_YOLOE)
     if head.bins == 8 and (evidence.from_paddle or head.aligned or evidence.has(HardSwish)):
@@ -134,3 +145,36 @@ def own_normalization(heads: Sequence[TracedHead], tensors: Mapping[str, Tensor]
     if not gains:
         return None
     return NORMALIZATIONS["none" if math.prod(gains) < _SHRINKING_GAIN else "unit"]
+
+
+def _takes_pixels(graph: OnnxGraph, inputs: Inputs) -> bool:
+    """Say whether a graph makes its image much smaller on the way to its first convolution."""
+    first = next((one for one in graph.operators if is_convolution(graph, one)), None)
+    gain = 1.0
+    for operator in graph.upstream(first.inputs[:1]) if first else ():
+        factors = [graph.constants[name] for name in operator.inputs if name in graph.constants]
+        if operator.kind in ("Mul", "Div") and factors and factors[0].dtype.kind == "f":
+            gain *= float(np.abs(factors[0]).mean() ** (1 if operator.kind == "Mul" else -1))
+    return inputs.image.dtype == "uint8" or gain < _SHRINKING_GAIN
+
+
+def graph_family(graph: OnnxGraph, inputs: Inputs, *, resizes_itself: bool) -> Family:
+    """Return the family of a graph whose layers are not known. One that shows none has no name, and a YOLO's habits."""
+    last_weights = max((place for place, one in enumerate(graph.operators) if is_convolution(graph, one)), default=0)
+    ending = {one.kind for one in graph.operators[last_weights:]}
+    # An SSD scores its classes by a softmax, and a YOLO by sigmoids.
+    is_ssd = "Softmax" in ending and "Sigmoid" not in ending
+    if is_transformer(graph):
+        family = Family("DETR", _DETR)
+    else:
+        family = _named_by_ultralytics(graph.summary.metadata) or (
+            Family("SSD", _SSD) if is_ssd else Family("", _YOLOV5)
+        )
+    habits = family.habits
+    if resizes_itself:
+        habits = replace(habits, resize=Resize.STRETCH, padding=None)
+    if _takes_pixels(graph, inputs):
+        habits = replace(habits, normalize=NORMALIZATIONS["none"])
+    if "bgr" in inputs.image.name.lower():
+        habits = replace(habits, channels=Channels.BGR)
+    return replace(family, habits=habits)

@@ -7,6 +7,7 @@ import numpy as np
 from yolotiny.errors import some
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.onnx.graphs import DeclaredPort, OnnxGraph
+from yolotiny.importing.traces import SIZE_INPUTS
 from yolotiny.spec.spec import MAX_SIDE
 
 MAX_BATCH = 64
@@ -33,6 +34,8 @@ class Inputs:
     pairs: tuple[DeclaredPort, ...]
     # How many copies of an image are fed.
     batch: int
+    # Whether a pair that may be a width and a height, in either order, is fed ones. Boxes then come out as shares.
+    hides_size: bool = False
 
     @property
     def channels_last(self) -> bool:
@@ -59,12 +62,19 @@ class Inputs:
         _, height, width = map(_fixed, self._sides)
         return width or size[0], height or size[1]
 
+    def pair_values(self, size: tuple[int, int]) -> dict[str, np.ndarray]:
+        """Say of an image of this width and height that it is a source of its own size."""
+        values = {}
+        for port in self.pairs:
+            is_one = port.name == _SCALE_INPUT or (self.hides_size and port.name not in SIZE_INPUTS)
+            values[port.name] = np.array([(1, 1) if is_one else size[::-1]] * self.batch, _dtype(port))
+        return values
+
     def feeds(self, image: np.ndarray) -> dict[str, np.ndarray]:
-        """Feed one image of shape [C, H, W], which is said to be a source of its own size."""
+        """Feed one image of shape [C, H, W]."""
         laid_out = image.transpose(1, 2, 0) if self.channels_last else image
-        values = {port: np.array((1, 1) if port.name == _SCALE_INPUT else image.shape[1:]) for port in self.pairs}
-        values[self.image] = laid_out
-        return {port.name: np.stack([value] * self.batch).astype(_dtype(port)) for port, value in values.items()}
+        copies = np.stack([laid_out] * self.batch).astype(_dtype(self.image))
+        return {self.image.name: copies, **self.pair_values((image.shape[2], image.shape[1]))}
 
 
 def _could_be_image(port: DeclaredPort) -> bool:

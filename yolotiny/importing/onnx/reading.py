@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from yolotiny.errors import UnavailableError
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, Tensor
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.endings import Hints, Recognised, by_stride, recognise_ending
 from yolotiny.importing.nodes import Node
@@ -14,12 +14,13 @@ from yolotiny.importing.onnx.ending import Ending, find_ending, last_convolution
 from yolotiny.importing.onnx.families import Evidence, Family, family_of, likely_formula, own_normalization
 from yolotiny.importing.onnx.inputs import find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
-from yolotiny.importing.onnx.refusals import by_likely_kind, require_known_operators, require_readable
-from yolotiny.importing.onnx.running import SourceModel, Values
+from yolotiny.importing.onnx.refusals import require_readable
+from yolotiny.importing.onnx.running import SourceModel, stacked
 from yolotiny.importing.onnx.tracing import Tracer
 from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
+from yolotiny.spec.layout import Named
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.spec.spec import NO_NMS
@@ -81,7 +82,7 @@ class _Reader:
         self.tracer.run()
         self.ending = find_ending(self.tracer, inputs.image.name)
 
-    def _run(self, probes: Mapping[Node, np.ndarray], wanted: Sequence[str]) -> list[Values]:
+    def _run(self, probes: Mapping[Node, np.ndarray], wanted: Sequence[str]) -> list[Named]:
         given = {self.tracer.holders[node]: values for node, values in probes.items()}
         try:
             return self.source.run_on_probes(given, wanted)
@@ -112,8 +113,8 @@ class _Reader:
         if only_moves(tracer, ending, sources) and (is_bare or len(by_stride(sources)) == len(sources)):
             return assume_raw_heads(self.graph.path, sources, tracer.holders.__getitem__, self.hints)
 
-        def run(probes: Mapping[Node, np.ndarray]) -> Values:
-            return self.source.of_each_cell(self._run(probes, ending.per_cell), ending.per_cell)
+        def run(probes: Mapping[Node, np.ndarray]) -> Named:
+            return stacked(self._run(probes, ending.per_cell), ending.per_cell)
 
         return recognise_ending(sources, run, self.frame, self.hints, ending.spare)
 
@@ -122,12 +123,13 @@ class _Reader:
         if not ending.selected:
             return None
         numbers = selection_numbers(self.tracer, ending)
-        batch = self.source.inputs.batch
-        return recognise_selection(found, lambda probes: self._run(probes, ending.selected), numbers, self.frame, batch)
+        return recognise_selection(
+            found, lambda probes: self._run(probes, ending.detections), numbers, self.source.size
+        )
 
     def _stated(self, found: Recognised, selection: Selection | None) -> PartialSettings:
         size = self.source.inputs.fixed_size or (self.in_metadata.size and self.source.size)
-        stated = replace(self.in_metadata, size=size, clip_before_nms=found.clips or None)
+        stated = replace(self.in_metadata, **self.graph.plugin_settings, size=size, clip_before_nms=found.clips or None)
         if selection is None:
             return stated
         rule = selection.rule
@@ -165,9 +167,5 @@ def trace_onnx(graph: OnnxGraph, stored: Mapping[str, Tensor], hints: Hints) -> 
     `stored` holds its tensors as the file does. An ending that does more than move raw heads is run in ONNX Runtime.
     """
     require_readable(graph)
-    try:
-        with worded(graph.path):
-            require_known_operators(graph)
-            return _Reader(graph, stored, hints).read()
-    except MisfitError as misfit:
-        raise by_likely_kind(graph, misfit) from None
+    with worded(graph.path):
+        return _Reader(graph, stored, hints).read()

@@ -1,4 +1,4 @@
-"""Name what an ONNX model is, where it is not a float detector of upright boxes."""
+"""Name what an ONNX model is, where it is not a detector of upright boxes."""
 
 from dataclasses import dataclass
 
@@ -6,19 +6,13 @@ import onnx
 
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.onnx.graphs import OnnxGraph
-from yolotiny.importing.onnx.tracing import is_convolution, is_fully_connected
-from yolotiny.importing.operands import Unsupported, not_a_network
+from yolotiny.importing.onnx.tracing import is_convolution, is_transformer
 
 OLDEST_OPSET = 9
-FAMILIES = "YOLOv5, v8, v10, 11 or 26, YOLOX, NanoDet or PicoDet"
-_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm")
+_WITHOUT = "Export a model without it."
 _LOOPS = ("Loop", "Scan")
 # The filters of a last convolution that give a box, in the families that Ultralytics builds on.
 _BOX_WIDTHS = (4, 64)
-# Those of SSD's, which gives four numbers for each of a cell's two to six priors.
-_PRIOR_WIDTHS = (8, 12, 16, 24)
-_FEWEST_SSD_CONVOLUTIONS = 6
-_FEWEST_TRANSFORMER_PRODUCTS = 6
 
 
 @dataclass(frozen=True)
@@ -37,45 +31,37 @@ _SEGMENTATION = _OtherModel("a segmentation model")
 _POSE = _OtherModel("a pose model, which finds keypoints")
 _ORIENTED = _OtherModel("a model of oriented boxes (OBB)")
 _CLASSIFIER = _OtherModel("a classification model, which has no detection heads")
-_OTHER_DETECTOR = f"It has no heads of a kind that yolotiny decodes. Run it in ONNX Runtime, or train {FAMILIES}."
-_SSD = _OtherModel("an SSD", _OTHER_DETECTOR)
-_DETR = _OtherModel("a DETR, which is a transformer", _OTHER_DETECTOR)
 _TASKS = {"segment": _SEGMENTATION, "semantic": _SEGMENTATION, "pose": _POSE, "obb": _ORIENTED, "classify": _CLASSIFIER}
 
 
-def _stated_kind(graph: OnnxGraph) -> _OtherModel | None:
-    metadata = graph.summary.metadata
-    if "DETR" in metadata.get("head", "").upper():
-        return _DETR
-    task = metadata.get("task", "detect").strip().lower()
-    return _TASKS.get(task)
+def _task(graph: OnnxGraph) -> str:
+    return graph.summary.metadata.get("task", "").strip().lower()
 
 
 def require_readable(graph: OnnxGraph) -> None:
     """Refuse at once what the file itself says that we cannot read."""
     path = graph.path
-    if other := _stated_kind(graph):
+    if other := _TASKS.get(_task(graph)):
         raise other.refusal(path, "is")
-    for operator in graph.operators:
-        if any(word in operator.kind for word in _QUANTIZED):
-            raise MisfitError(
-                f"{path} is quantized: see {operator.place}. Give the float model that it was made from; "
-                "`yolotiny optimize` quantizes that, and checks the result.",
-                400,
-            )
     if graph.summary.opset < OLDEST_OPSET:
         raise MisfitError(
             f"{path} has opset {graph.summary.opset}. Export it again with opset {OLDEST_OPSET} or later.", 400
         )
+    _require_known_operators(graph)
 
 
-def require_known_operators(graph: OnnxGraph) -> None:
+def _require_known_operators(graph: OnnxGraph) -> None:
     """Refuse an operator that is not ONNX's own, or that could run without end, if an output depends on it."""
     for operator in graph.upstream(port.name for port in graph.summary.outputs):
+        if operator.kind.startswith("com.microsoft"):
+            raise MisfitError(
+                f"{graph.path} was optimised by ONNX Runtime, and only that knows {operator.place}. Give the original.",
+                400,
+            )
         if not onnx.defs.has(operator.kind):
-            raise not_a_network(graph.path, Unsupported(operator.place, "this operator is unknown"))
+            raise MisfitError(f"{graph.path} has {operator.place}: this operator is unknown. {_WITHOUT}", 400)
         if any(kind in _LOOPS for kind in (operator.kind, *operator.inner_kinds)):
-            raise not_a_network(graph.path, Unsupported(operator.place, "a loop is not supported"))
+            raise MisfitError(f"{graph.path} has {operator.place}: a loop is not supported. {_WITHOUT}", 400)
 
 
 def _last_filters(graph: OnnxGraph) -> list[int]:
@@ -90,15 +76,14 @@ def _likely_kind(graph: OnnxGraph) -> _OtherModel | None:
     counts = graph.summary.operators
     shapes = [port.shape for port in graph.summary.outputs]
     filters = _last_filters(graph)
-    if len(shapes) == 1 and len(shapes[0]) >= 2 and set(shapes[0][2:]) <= {1} and "NonMaxSuppression" not in counts:
+    batch = graph.summary.inputs[0].shape[:1] if graph.summary.inputs else ()
+    # It has one row for each image, where a detector without a batch axis has one for each cell.
+    is_one_row = (
+        len(shapes) == 1 and len(shapes[0]) >= 2 and set(shapes[0][2:]) <= {1} and shapes[0][:1] in (batch, (1,))
+    )
+    if is_one_row and "NonMaxSuppression" not in counts:
         return _CLASSIFIER
-    products = sum(is_fully_connected(graph, operator) for operator in graph.operators)
-    if "GridSample" in counts or (products >= _FEWEST_TRANSFORMER_PRODUCTS and counts.get("Softmax", 0) >= 2):
-        return _DETR
-    # SSD has a convolution for boxes and one for classes at each of several levels.
-    if 2 * sum(count in _PRIOR_WIDTHS for count in filters) >= len(filters) >= _FEWEST_SSD_CONVOLUTIONS:
-        return _SSD
-    if "Cos" in counts and "Sin" in counts:
+    if "Cos" in counts and "Sin" in counts and not is_transformer(graph):
         return _ORIENTED
     ranks = sorted(map(len, shapes))
     # Beside its rows, an instance segmenter puts out a grid of prototypes. A semantic one puts out just a grid.
@@ -112,5 +97,5 @@ def _likely_kind(graph: OnnxGraph) -> _OtherModel | None:
 
 def by_likely_kind(graph: OnnxGraph, misfit: MisfitError) -> MisfitError:
     """Return the refusal of a graph that could not be read, with what it seems to be in front of the cause."""
-    other = _likely_kind(graph)
+    other = None if _task(graph) in _TASKS else _likely_kind(graph)
     return other.refusal(graph.path, "looks like", f"In detail: {misfit}") if other else misfit

@@ -7,25 +7,28 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from yolotiny.concurrency.children import ChildFailedError, in_child
-from yolotiny.extras import require, require_installed
+from yolotiny.extras import require_installed
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.onnx.graphs import OnnxGraph
+from yolotiny.formats.onnx.thresholds import revealing_graph
 from yolotiny.importing.onnx.inputs import Inputs
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.runtimes.onnxruntime_session import open_onnx
+from yolotiny.spec.layout import Named
 
-# Values by name, for one run.
-Values = dict[str, np.ndarray]
 # Later versions add only number types that we do not read, and older runtimes refuse them.
 _IR_VERSION = 9
 
 
-def _run_model(model: bytes, runs: Sequence[Values]) -> list[list[np.ndarray]]:
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+def run_onnx(model: bytes, runs: Sequence[Named]) -> list[list[np.ndarray]]:
+    session = open_onnx(model, usable_cores(), as_written=True)
     names = [value.name for value in session.get_inputs()]
     return [session.run(None, {name: feeds[name] for name in names}) for feeds in runs]
+
+
+def stacked(runs: Sequence[Named], names: Sequence[str]) -> Named:
+    """Return values that hold something for each cell, as [runs, ...]."""
+    return {name: np.stack([run[name] for run in runs]) for name in names}
 
 
 @dataclass(frozen=True)
@@ -49,32 +52,36 @@ class SourceModel:
         opset = helper.make_opsetid("", self.graph.summary.opset)
         return helper.make_model(part, opset_imports=[opset], ir_version=_IR_VERSION).SerializeToString()
 
-    def of_each_cell(self, runs: Sequence[Values], names: Sequence[str]) -> Values:
-        """Return values that hold something for each cell, as [runs, ...].
-
-        A graph with a fixed batch got that many copies of each image, and the first answer is kept.
-        """
-        batch = self.inputs.batch
-        stacked = {name: np.stack([run[name] for run in runs]) for name in names}
-        return {name: one[:, :1] if batch > 1 and one.shape[1:2] == (batch,) else one for name, one in stacked.items()}
-
-    def _run(self, wanted: Sequence[str], given: Sequence[str], runs: Sequence[Values]) -> list[Values]:
+    def _run(
+        self, wanted: Sequence[str], given: Sequence[str], runs: Sequence[Named], revealing: bool = False
+    ) -> list[Named]:
         require_installed("onnxruntime", "Running the source's own graph")
         wanted = list(dict.fromkeys(wanted))
+        part = self._cut(wanted, given)
         try:
-            results = in_child(_run_model, self._cut(wanted, given), runs)
+            results = in_child(run_onnx, revealing_graph(part) if revealing else part, runs)
         except ChildFailedError as error:
-            raise MisfitError(
-                f"ONNX Runtime cannot run {self.graph.path}, which has opset {self.graph.summary.opset} ({error}). "
-                "Export the model again, with an opset that this ONNX Runtime knows."
-            ) from error
-        return [dict(zip(wanted, result, strict=True)) for result in results]
+            raise MisfitError(self._cannot_run(str(error))) from error
+        # A graph with a fixed batch got that many copies of each image, and the first answer is kept.
+        batch = self.inputs.batch
+        firsts = [[one[:1] if batch > 1 and one.shape[:1] == (batch,) else one for one in result] for result in results]
+        return [dict(zip(wanted, result, strict=True)) for result in firsts]
 
-    def run_on_images(self, images: np.ndarray, wanted: Sequence[str]) -> list[Values]:
-        """Run the whole graph on each of [runs, C, H, W]."""
-        return self._run(wanted, (), list(map(self.inputs.feeds, images)))
+    def _cannot_run(self, cause: str) -> str:
+        subject = f"ONNX Runtime cannot run {self.graph.path} at {self.size[0]}x{self.size[1]} ({cause})."
+        if "opset" in cause.lower():
+            return (
+                f"{subject} It has opset {self.graph.summary.opset}: export it with one that this ONNX Runtime knows."
+            )
+        if self.inputs.fixed_size:
+            return f"{subject} The graph itself is faulty: export it again."
+        return f"{subject} Give the size that it was made for with --size."
 
-    def run_on_probes(self, probes: Mapping[str, np.ndarray], wanted: Sequence[str]) -> list[Values]:
+    def run_on_images(self, images: np.ndarray, wanted: Sequence[str], *, revealing: bool = False) -> list[Named]:
+        """Run the whole graph on each of [runs, C, H, W]. With `revealing`, its own threshold drops no box."""
+        return self._run(wanted, (), list(map(self.inputs.feeds, images)), revealing)
+
+    def run_on_probes(self, probes: Mapping[str, np.ndarray], wanted: Sequence[str]) -> list[Named]:
         """Run what follows some values, on others in their place that are each [runs, C, H, W]."""
         # An ending may still ask the network for the shapes of its grids.
         blank = self.inputs.feeds(np.zeros((self.inputs.planes, *self.size[::-1]), np.float32))

@@ -18,6 +18,7 @@ from yolotiny.spec.layer import LayerError
 # For all of a graph's operators together.
 MAX_COMPUTED_VALUES = 400_000_000
 _BOX_NUMBERS = 4
+_FEWEST_TRANSFORMER_PRODUCTS = 6
 _REARRANGED = "values are rearranged in a way that no supported layer does"
 
 
@@ -43,6 +44,13 @@ def is_fully_connected(graph: OnnxGraph, operator: Operator) -> bool:
     matrices = (graph.constants[name] for name in operator.reads if name in graph.constants)
     is_learned = any(matrix.ndim == 2 and min(matrix.shape) > _BOX_NUMBERS for matrix in matrices)
     return operator.kind in ("MatMul", "Gemm") and is_learned
+
+
+def is_transformer(graph: OnnxGraph) -> bool:
+    """Say whether a graph has the fully connected layers and the attention of a DETR."""
+    counts = graph.summary.operators
+    products = sum(is_fully_connected(graph, operator) for operator in graph.operators)
+    return "GridSample" in counts or (products >= _FEWEST_TRANSFORMER_PRODUCTS and counts.get("Softmax", 0) >= 2)
 
 
 class Tracer:

@@ -9,8 +9,7 @@ from typing_extensions import Self
 
 from yolotiny.arrays import Shape
 from yolotiny.network.activations import Scaled
-from yolotiny.network.operations import Composite, divisors
-from yolotiny.predicting.box_engine import T
+from yolotiny.network.operations import Composite, T, divisors
 from yolotiny.spec.layer import Count, LayerError
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
-from yolotiny.network.operations import Composite, divisors
-from yolotiny.predicting.box_engine import T
+from yolotiny.network.operations import Composite, T, divisors
 from yolotiny.spec.layer import Count, LayerError
 
 if TYPE_CHECKING:

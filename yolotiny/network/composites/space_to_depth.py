@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from typing_extensions import Self
 
 from yolotiny.network.layers import Side
-from yolotiny.network.operations import Composite
-from yolotiny.predicting.box_engine import T
+from yolotiny.network.operations import Composite, T
 from yolotiny.spec.layer import Count
 from yolotiny.string_enum import StringEnum
 

@@ -14,15 +14,15 @@ from yolotiny.concurrency.progress import track
 from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.blocks import Block, Part
+from yolotiny.network.model import Model
 from yolotiny.network.network import Network
 from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
-from yolotiny.optimizing.pruning.running import LoadedModel
 from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations, batch_size
+from yolotiny.runtimes.session import Session
 from yolotiny.spec.heads.head import TrainableHead
 from yolotiny.spec.preprocessing import Preprocessing
-from yolotiny.spec.spec import Model, Spec
 from yolotiny.training import augment
 from yolotiny.training.detection import scene_of, yolo_loss
 
@@ -52,7 +52,7 @@ class _Lesson:
 
 
 def _lesson(
-    images: ImageSet, steps: Preprocessing, original: LoadedModel, rng: np.random.Generator, *, mirrored: bool
+    images: ImageSet, steps: Preprocessing, original: Session, rng: np.random.Generator, *, mirrored: bool
 ) -> _Lesson:
     sample = images.samples[int(rng.integers(len(images.samples)))]
     scene = augment.jitter(scene_of(sample), steps, rng, scale=0.15, aspect=0.08)
@@ -60,10 +60,11 @@ def _lesson(
     if mirrored:
         scene = augment.flip(scene, rng, chance=1)
     boxes, class_ids, _ = augment.pad_boxes(scene, _MOST_BOXES)
-    return _Lesson(scene.pixels, boxes, class_ids, original.heads(steps.to_input(scene.pixels[None])), mirrored)
+    heads = list(original.run(steps.to_input(scene.pixels[None])).values())
+    return _Lesson(scene.pixels, boxes, class_ids, heads, mirrored)
 
 
-def _batches(images: ImageSet, steps: Preprocessing, original: LoadedModel, size: int) -> Iterator[list[_Lesson]]:
+def _batches(images: ImageSet, steps: Preprocessing, original: Session, size: int) -> Iterator[list[_Lesson]]:
     """Yield batches without end. The next is made while the caller trains on this one."""
     rng = np.random.default_rng(0)
 
@@ -81,21 +82,21 @@ def _shares_of(seconds: float) -> Iterator[float]:
             yield share
 
 
-def _loss(ops: PaddleOperations, spec: Spec, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
+def _loss(ops: PaddleOperations, model: Model, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
     tensor = ops.paddle.to_tensor
-    inputs = spec.preprocessing.to_input(np.stack([lesson.pixels for lesson in batch]))
-    outputs = walk(spec.network, ops, tensor(inputs))
+    inputs = model.spec.preprocessing.to_input(np.stack([lesson.pixels for lesson in batch]))
+    outputs = walk(model.network, ops, tensor(inputs))
     terms = [
         distillation_loss(ops, outputs[place], np.concatenate([lesson.heads[place] for lesson in batch]), head.layer)
-        for place, head in enumerate(spec.network.heads)
+        for place, head in enumerate(model.network.heads)
     ]
     # A mirrored image may show another class, such as a left arrow, so its labels are not used.
     plain = [place for place, lesson in enumerate(batch) if not lesson.mirrored]
-    if labelled and plain and isinstance(spec.network.first_head, TrainableHead):
+    if labelled and plain and isinstance(model.network.first_head, TrainableHead):
         unmirrored = [output[plain] for output in outputs]
         boxes = tensor(np.stack([batch[place].boxes for place in plain]))
         class_ids = tensor(np.stack([batch[place].class_ids for place in plain]))
-        terms.append(_LABEL_WEIGHT * yolo_loss(ops, spec, unmirrored, boxes, class_ids))
+        terms.append(_LABEL_WEIGHT * yolo_loss(ops, model, unmirrored, boxes, class_ids))
     return ops.paddle.add_n(terms)
 
 
@@ -113,7 +114,7 @@ def _filled_size(model: Model, images: ImageSet) -> tuple[int, int]:
     return width, height
 
 
-def distil(model: Model, original: LoadedModel, images: ImageSet, seconds: float) -> Model:
+def distil(model: Model, original: Session, images: ImageSet, seconds: float) -> Model:
     """Train `model` for that long. `original` must have the same input size."""
     ops = SmallBatchOperations({})
     paddle = ops.paddle
@@ -132,11 +133,11 @@ def distil(model: Model, original: LoadedModel, images: ImageSet, seconds: float
     ops.tensors = tensors
     peak = _RELATIVE_RATE * min(1, math.sqrt(_SHALLOW / len(model.network.live_blocks)))
     optimizer = paddle.optimizer.Adam(peak, beta2=0.99, parameters=groups)
-    spec = model.at_size(_filled_size(model, images)).spec
-    batches = _batches(images, spec.preprocessing, original, batch_size(spec))
+    filled = model.at_size(_filled_size(model, images))
+    batches = _batches(images, filled.spec.preprocessing, original, batch_size(filled))
     for share, batch in zip(_shares_of(seconds), batches, strict=False):
         optimizer.set_lr(peak * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2))
-        _loss(ops, spec, batch, images.labelled).backward()
+        _loss(ops, filled, batch, images.labelled).backward()
         optimizer.step()
         optimizer.clear_grad()
     return replace(model, weights={name: tensor.numpy() for name, tensor in tensors.items()})

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.network.blocks import Block
+from yolotiny.network.model import Model
 from yolotiny.network.paddle_ops import PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import Spaces
 from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations, batch_size
-from yolotiny.spec.spec import Model
 
 _MOST_CELLS_IN_A_BATCH = 4096
 
@@ -65,7 +65,7 @@ class _Watching(SmallBatchOperations):
 def _watch(model: Model, pixels: np.ndarray) -> _Watching:
     """Run the images, and send back noise shaped by the loss's curvature: its squares estimate the sensitivity."""
     ops = _Watching(model)
-    batch = batch_size(model.spec)
+    batch = batch_size(model)
     for start in range(0, len(pixels), batch):
         inputs = model.spec.preprocessing.to_input(pixels[start : start + batch])
         outputs = walk(model.network, ops, ops.paddle.to_tensor(inputs, stop_gradient=False))

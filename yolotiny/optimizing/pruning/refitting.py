@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from yolotiny.network.blocks import Block, Part, sample_windows
+from yolotiny.network.model import Model
 from yolotiny.network.paddle_ops import PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import Kept, Spaces
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import Model
 from yolotiny.training.training_ops import TrainingOperations
 
 _BATCH = 4
@@ -116,7 +116,7 @@ class Refitter:
             if block.conv.groups == 1:
                 inputs = self._spaces.staying(block.conv.sources[0], kept)
                 weights[block.kernel] = np.ascontiguousarray(weights[block.kernel][:, inputs])
-        return Model(replace(self._model.spec, network=self._spaces.narrowed(kept)), weights)
+        return replace(self._model, weights=weights).with_network(self._spaces.narrowed(kept))
 
     def narrowed(self, kept: Kept) -> Model:
         """Return the model with only these channels, refitted by least squares."""

@@ -8,16 +8,16 @@ import numpy as np
 from yolotiny.errors import log, some
 from yolotiny.images.loading import load_image
 from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.channels import Kept, find_spaces
 from yolotiny.optimizing.pruning.distilling import distil
 from yolotiny.optimizing.pruning.ranking import rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter
-from yolotiny.optimizing.pruning.running import LoadedModel
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
 from yolotiny.optimizing.pruning.widths import ladder
+from yolotiny.predicting.opening import unsaved_session
 from yolotiny.runtimes.machine import usable_cores
-from yolotiny.spec.spec import Model
 
 _MOST_FITTED = 96
 # Refitting holds one layer's output for all its images at once.
@@ -131,7 +131,7 @@ class Search:
         if not seconds or len(plans) == 1:
             return
         # Training takes one core, and the original runs beside it on the others.
-        original = LoadedModel(model, max(1, usable_cores() - 1))
+        original = unsaved_session(model, max(1, usable_cores() - 1))
 
         refitted = dict(tried)
 

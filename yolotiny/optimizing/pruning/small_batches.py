@@ -14,8 +14,8 @@ from yolotiny.arrays import Shape
 from yolotiny.extras import require
 from yolotiny.network.blocks import Block
 from yolotiny.network.layers import Conv
+from yolotiny.network.model import Model
 from yolotiny.network.paddle_ops import PaddleTensor
-from yolotiny.spec.spec import Spec
 from yolotiny.training.training_ops import TrainingOperations
 
 _LARGEST_BATCH = 4
@@ -24,11 +24,11 @@ _MOST_BYTES = 800_000_000
 _COPIES = 3
 
 
-def batch_size(spec: Spec) -> int:
+def batch_size(model: Model) -> int:
     """Return how many images a training step has memory for."""
-    network = spec.network
+    network = model.network
     values = sum(
-        network.cells(block.index, *spec.size) * (block.window_values + _COPIES * block.conv.filters)
+        network.cells(block.index, *model.spec.size) * (block.window_values + _COPIES * block.conv.filters)
         for block in network.live_blocks
     )
     return min(max(_MOST_BYTES // (4 * values), 1), _LARGEST_BATCH)

@@ -27,9 +27,9 @@ from yolotiny.network.layers import (
     Tile,
     Upsample,
 )
+from yolotiny.network.model import Model
 from yolotiny.network.network import MAX_LAYERS, Network
 from yolotiny.optimizing.pruning.channels import find_spaces
-from yolotiny.spec.spec import Model
 
 
 class _NeedsItsOrderError(Exception):
@@ -108,4 +108,4 @@ def without_shuffles(model: Model) -> Model:
         weights |= {name: weights[name][new.orders[block.index]] for name in block.names.values()}
         if block.conv.groups == 1:
             weights[block.kernel] = np.ascontiguousarray(weights[block.kernel][:, new.orders[block.conv.sources[0]]])
-    return Model(replace(model.spec, network=replace(model.network, layers=tuple(new.layers))), weights)
+    return replace(model, weights=weights).with_network(replace(model.network, layers=tuple(new.layers)))

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from yolotiny.measuring.accuracy import agreement_score, as_truth
+from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
+from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.evidence import Estimate, allowed_disagreement, disagreement
-from yolotiny.optimizing.pruning.running import LoadedModel
-from yolotiny.spec.spec import Model
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits, Loss
+from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import unsaved_session
+from yolotiny.verifying.accuracy_gate import Gate, Limits, Loss
 
 _A_BOX_OR_TWO = 2
 _FINEST_DROP = 0.001
@@ -64,15 +66,18 @@ class Validator:
         self.max_drop = limits.ap50
         self.images = images
         spec = original.spec
-        detections = list(map(LoadedModel(original).detect, images.paths))
+        detections = self._detections(original)
         found = FoundBoxes.of(detections)
         own = as_truth(images.paths, detections, agreement_score(spec))
         self._own = Outcomes.of(own, spec.labels, found)
         if not images.labelled:
             limits = replace(limits, usual_ap_drop=allowed_disagreement(limits.ap50))
         truth = Outcomes.of(images.samples, spec.labels, found) if images.labelled else self._own
-        self.gate = AccuracyGate(truth, limits, name, images.source)
+        self.gate = Gate(truth, limits, name, images.source)
         self.original = self._validated(original, found)
+
+    def _detections(self, model: Model) -> list[Detections]:
+        return list(Engine([unsaved_session(model)]).stream(self.images.paths, for_scoring(model.spec)))
 
     def _validated(self, model: Model, found: FoundBoxes) -> PrunedModel:
         reference = self.gate.reference
@@ -87,7 +92,7 @@ class Validator:
         return PrunedModel(model, loss, measured, expected, float(drops.mean()) if len(drops) else 0)
 
     def __call__(self, model: Model) -> PrunedModel:
-        return self._validated(model, FoundBoxes.of(map(LoadedModel(model).detect, self.images.paths)))
+        return self._validated(model, FoundBoxes.of(self._detections(model)))
 
     def images_to_tell(self, trial: PrunedModel) -> int | None:
         """Return about how many images would show that the limit is kept, or None if these already do."""

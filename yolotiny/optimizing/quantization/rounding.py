@@ -10,36 +10,24 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from yolotiny.exporting.onnx_writer import OnnxLayers
-from yolotiny.formats.onnx.nodes import declare
-from yolotiny.network.blocks import Block, sample_windows
-from yolotiny.network.walk import walk
-from yolotiny.optimizing.quantization.calibration_runs import calibration_session
-from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import INPUT_NAME, Model
+from yolotiny.optimizing.quantization.convolutions import convolutions_of, values_of
 
 _CELLS_OF_AN_IMAGE = 400
 # A share of the inputs' mean square. It keeps the weights from trusting what only the calibration images show.
 _DAMPING = 0.02
-_SEVEN_BITS = 63
 # Errors reach the weights beyond so many in one matrix product.
 _AT_ONCE = 64
 
 
-def _input_products(model: Model, blocks: list[Block], inputs: Iterable[np.ndarray]) -> list[np.ndarray]:
-    """Return for each block the summed products of all pairs of values that its kernel sees."""
-    graph = OnnxLayers(model.weights)
-    names = walk(model.network, graph, INPUT_NAME, [block.conv.sources[0] for block in blocks])
-    outputs = [declare(graph.node("Identity", name), None) for name in names]
-    session = calibration_session(graph.model([declare(INPUT_NAME, None)], outputs))
+def _input_products(model: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return for each plain convolution the summed products of all pairs of values that its kernel sees."""
+    convolutions = [one for one in convolutions_of(model) if one.is_plain]
     random = np.random.default_rng(0)
-    products = [np.zeros((block.window_values,) * 2, np.float32) for block in blocks]
-    for image in inputs:
-        for block, x, total in zip(blocks, session.run(None, {INPUT_NAME: image}), products, strict=True):
-            grid = grid_of(block.conv.stride, (x.shape[3], x.shape[2]))
-            cells = random.permutation(grid[0] * grid[1])[:_CELLS_OF_AN_IMAGE]
-            windows = sample_windows(x, block, np.zeros_like(cells), *np.unravel_index(cells, grid))
-            total += windows.T @ windows
+    products = {one.name: np.zeros((one.kernel[0].size,) * 2, np.float32) for one in convolutions}
+    for values in values_of(model, [one.source for one in convolutions], inputs):
+        for convolution, x in zip(convolutions, values, strict=True):
+            windows = convolution.windows(x, _CELLS_OF_AN_IMAGE, random)
+            products[convolution.name] += windows.T @ windows
     return products
 
 
@@ -62,16 +50,24 @@ def rounded(levels: np.ndarray, products: np.ndarray, most: int) -> np.ndarray:
     return np.rint(exact - errors)[np.argsort(order)].T
 
 
-def round_with_feedback(quantized: onnx.ModelProto, model: Model, inputs: Iterable[np.ndarray]) -> None:
-    """Round the 7-bit weights of `quantized` afresh, in place. `model` is its source, with its norms folded."""
+def round_with_feedback(
+    quantized: onnx.ModelProto, model: onnx.ModelProto, inputs: Iterable[np.ndarray], most: int
+) -> dict[str, np.ndarray]:
+    """Round the kernels of `quantized` afresh to levels up to `most`, in place, from those of the float `model`.
+
+    Returns the real values of each kernel that was rounded, by its convolution's name.
+    """
     stored = {tensor.name: tensor for tensor in quantized.graph.initializer}
     makers = {node.output[0]: node for node in quantized.graph.node}
-    kernels = {node.name: makers.get(node.input[1]) for node in quantized.graph.node if node.op_type == "Conv"}
-    blocks = [block for block in model.network.live_blocks if block.conv.groups == 1 and kernels[block.name]]
-    for block, products in zip(blocks, _input_products(model, blocks, inputs), strict=True):
-        dequantize = kernels[block.name]
-        assert dequantize is not None
-        nearest, scales = (numpy_helper.to_array(stored[name]) for name in dequantize.input[:2])
-        levels = model.weights[block.kernel].reshape(len(nearest), -1) / scales.reshape(-1, 1)
-        better = rounded(levels, products, _SEVEN_BITS).reshape(nearest.shape)
-        stored[dequantize.input[0]].CopyFrom(numpy_helper.from_array(better.astype(np.int8), dequantize.input[0]))
+    dequantizers = {node.name: makers.get(node.input[1]) for node in quantized.graph.node if node.op_type == "Conv"}
+    exact = {one.name: one.kernel for one in convolutions_of(model)}
+    kernels = {}
+    for name, products in _input_products(model, inputs).items():
+        if dequantize := dequantizers[name]:
+            nearest, scales = (numpy_helper.to_array(stored[one]) for one in dequantize.input[:2])
+            steps = scales.reshape(-1, 1)
+            better = rounded(exact[name].reshape(len(nearest), -1) / steps, products, most)
+            kernels[name] = (better * steps).reshape(nearest.shape).astype(np.float32)
+            levels = better.reshape(nearest.shape).astype(np.int8)
+            stored[dequantize.input[0]].CopyFrom(numpy_helper.from_array(levels, dequantize.input[0]))
+    return kernels

@@ -1,36 +1,44 @@
 """Find the few tensors whose quantization does most of the harm, and leave those in float."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from yolotiny.boxes import iou
+from yolotiny.formats.onnx.editing import drop_unused
 from yolotiny.formats.onnx.nodes import declare
-from yolotiny.optimizing.quantization.calibration_runs import calibration_session
-from yolotiny.spec.spec import INPUT_NAME, Model
+from yolotiny.optimizing.quantization.convolutions import convolutions_of
+from yolotiny.runtimes.machine import usable_cores
+from yolotiny.runtimes.onnxruntime_session import open_onnx
+from yolotiny.spec.layout import Layout, Named, ScoredBoxes, part_of
+from yolotiny.spec.raw_heads import HeadLayout
+from yolotiny.spec.spec import INPUT_NAME
 
 # What these make of quantized tensors is still quantized.
-_KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad"}
+_KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad", "Identity"}
+_BEST_BOXES = 50
+_LEAST_SCORE = 0.01
 
 
-def _with_float_twins(quantized: onnx.ModelProto, model: Model) -> tuple[onnx.ModelProto, dict[str, str]]:
+def _with_float_twins(quantized: onnx.ModelProto, model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     """Return a copy that also holds the float kernels, and for each dequantized tensor the name of its float twin."""
     copy = onnx.ModelProto()
     copy.CopyFrom(quantized)
     makers = {node.output[0]: node for node in copy.graph.node}
-    kernels = {block.name: block.kernel for block in model.network.live_blocks}
+    kernels = {one.name: one.kernel for one in convolutions_of(model)}
     twins = {}
     for node in copy.graph.node:
         if node.op_type == "DequantizeLinear" and node.input[0] in makers:
             twins[node.output[0]] = makers[node.input[0]].input[0]
-        elif node.op_type == "Conv" and node.input[1] in makers:
+        elif node.op_type == "Conv" and node.input[1] in makers and node.name in kernels:
             twins[node.input[1]] = name = f"{node.name}.float"
-            copy.graph.initializer.append(numpy_helper.from_array(model.weights[kernels[node.name]], name))
+            copy.graph.initializer.append(numpy_helper.from_array(kernels[node.name], name))
     return copy, twins
 
 
-def _with_switches(quantized: onnx.ModelProto, model: Model) -> tuple[onnx.ModelProto, list[str]]:
+def _with_switches(quantized: onnx.ModelProto, model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """Return a copy with a further input for each quantized tensor, which says whether to take it or its twin."""
     copy, twins = _with_float_twins(quantized, model)
     nodes = []
@@ -45,37 +53,55 @@ def _with_switches(quantized: onnx.ModelProto, model: Model) -> tuple[onnx.Model
     return copy, list(twins)
 
 
-def most_sensitive(quantized: onnx.ModelProto, model: Model, inputs: Sequence[np.ndarray]) -> list[str]:
-    """List the quantized tensors, first the one that alone moves the detections most. `model` has its norms folded."""
+def _harm(layout: Layout, exact: Named) -> Callable[[Named], float]:
+    """Return the measure of how far other outputs for the same image move its detections."""
+    if isinstance(layout, HeadLayout):
+        costs = {name: head.layer.curvature(exact[name]) for name, head in zip(layout.names, layout.heads, strict=True)}
+        return lambda moved: sum(
+            float((cost * np.square(moved[name] - exact[name])).sum()) for name, cost in costs.items()
+        )
+
+    def best(outputs: Named, count: int) -> ScoredBoxes:
+        found = layout.read(outputs, _LEAST_SCORE)
+        return part_of(found, np.argsort(-found[1])[:count])
+
+    boxes, scores, class_ids = best(exact, _BEST_BOXES)
+
+    def harm(moved: Named) -> float:
+        # A graph may list its rows in another order each time, so each box is held to the one most like it.
+        found = best(moved, 10 * _BEST_BOXES)
+        likeness = iou(boxes[:, None], found[0]) * (class_ids[:, None] == found[2]) - np.abs(scores[:, None] - found[1])
+        return float(scores @ np.square(1 - likeness.max(1, initial=0)))
+
+    return harm
+
+
+def most_sensitive(
+    quantized: onnx.ModelProto, model: onnx.ModelProto, layout: Layout, inputs: Sequence[np.ndarray]
+) -> list[str]:
+    """List the quantized tensors, first the one that alone moves the detections most. `model` is the float graph."""
     switched, names = _with_switches(quantized, model)
-    session = calibration_session(switched)
+    session = open_onnx(switched.SerializeToString(), usable_cores())
+    outputs = [output.name for output in model.graph.output]
+
+    def run(image: np.ndarray, switched_on: str | None) -> Named:
+        switches = {f"{name}.on": np.array(name == switched_on) for name in names}
+        return dict(zip(outputs, session.run(outputs, {INPUT_NAME: image} | switches), strict=True))
+
     errors = dict.fromkeys(names, 0.0)
     for image in inputs:
-        all_float = {INPUT_NAME: image} | {f"{name}.on": np.array(False) for name in names}
-        exact = session.run(None, all_float)
-        costs = [head.layer.curvature(output) for head, output in zip(model.network.heads, exact, strict=True)]
+        harm = _harm(layout, run(image, None))
         for name in names:
-            moved = session.run(None, all_float | {f"{name}.on": np.array(True)})
-            for cost, before, after in zip(costs, exact, moved, strict=True):
-                errors[name] += float((cost * np.square(after - before)).sum())
+            errors[name] += harm(run(image, name))
     return sorted(names, key=errors.__getitem__, reverse=True)
 
 
-def in_float(quantized: onnx.ModelProto, model: Model, tensors: Collection[str]) -> onnx.ModelProto:
+def in_float(quantized: onnx.ModelProto, model: onnx.ModelProto, tensors: Collection[str]) -> onnx.ModelProto:
     """Return a copy in which these tensors are not quantized. The layers that read them then compute in float."""
     copy, twins = _with_float_twins(quantized, model)
-    graph = copy.graph
-    needed = {output.name for output in graph.output}
-    nodes = []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            node.input[:] = [_float_name(name, twins, tensors) for name in node.input]
-            needed.update(node.input)
-            nodes.append(node)
-    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(reversed(nodes))
-    graph.initializer.extend(constants)
+    for node in copy.graph.node:
+        node.input[:] = [_float_name(name, twins, tensors) for name in node.input]
+    drop_unused(copy.graph)
     return copy
 
 
@@ -86,16 +112,14 @@ def _float_name(name: str, twins: dict[str, str], tensors: Collection[str]) -> s
     return name
 
 
-def float_share(quantized: onnx.ModelProto, model: Model) -> float:
-    """Return the share of the FLOPs that is done in float: in convolutions whose input or kernel is not quantized."""
+def in_integers(quantized: onnx.ModelProto) -> set[str]:
+    """Name the convolutions whose input and kernel are both quantized."""
     on_levels: set[str] = set()
-    in_integers: set[str] = set()
+    found: set[str] = set()
     for node in quantized.graph.node:
         values = node.input if node.op_type == "Concat" else node.input[:1]
         if node.op_type == "DequantizeLinear" or (node.op_type in _KEEP_LEVELS and on_levels.issuperset(values)):
             on_levels.update(node.output)
         elif node.op_type == "Conv" and on_levels.issuperset(node.input[:2]):
-            in_integers.add(node.name)
-    network = model.network
-    blocks = [block for block in network.live_blocks if block.name not in in_integers]
-    return network.flops(*model.spec.size, blocks) / network.flops(*model.spec.size)
+            found.add(node.name)
+    return found

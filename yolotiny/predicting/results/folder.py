@@ -9,7 +9,7 @@ import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -108,7 +108,9 @@ class ResultFolder:
         marker = own if own.exists() and self._partial_lines.exists() else self.path / MARKER
         with suppress(*MALFORMED):
             record, *marks = json.loads(marker.read_bytes())
-            spec = settings_from_plain(migrated({**record, "origins": {}}, self.path))
+            spec, _ = settings_from_plain(migrated({**record, "origins": {}}, self.path))
+            # The hashes among the marks cover how a graph decodes.
+            spec = spec if self._query.spec.heads else replace(spec, layout=self._query.spec.layout)
             if spec == self._query.spec and marks == _marks(self._model, self._query):
                 return record
         raise YolotinyError(

@@ -8,13 +8,14 @@ from pathlib import Path
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import PathLike
 from yolotiny.images.loading import LoadedImage, load_image
-from yolotiny.predicting.box_engine import BoxEngine, Task
 from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.video.containers import is_video_file
 from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.frames import Frame
 from yolotiny.predicting.video.live import LiveVideo, live_address, live_label
+from yolotiny.predicting.work import Task
 
 
 class StillImage:
@@ -65,7 +66,7 @@ def frame_task(frame: Frame) -> Task[Detections, Detections]:
 
 
 def detect_frames(
-    engine: BoxEngine, query: Query, video: Video, frames: Iterable[Frame]
+    engine: Engine, query: Query, video: Video, frames: Iterable[Frame]
 ) -> Generator[Detections, None, None]:
     """Detect in a video's frames. Those of a live one go one at a time, since reading ahead would mean lagging."""
     run = query.work_through if isinstance(video, VideoFile) else query.one_by_one

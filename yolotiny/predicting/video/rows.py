@@ -8,8 +8,8 @@ from pathlib import Path
 
 from yolotiny.errors import YolotinyError
 from yolotiny.images.loading import LoadedImage
-from yolotiny.predicting.box_engine import BoxEngine
 from yolotiny.predicting.detections import Detections
+from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.job import Job
 from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import ResultFormat, Row, error_row
@@ -65,7 +65,7 @@ class VideoRows:
     """Detects in every Nth frame of each video, and in `most` at the most."""
 
     job: Job
-    engine: BoxEngine
+    engine: Engine
     most: int | None
     every: int
     _live: dict[LiveVideo, InputSource] = field(default_factory=dict)

@@ -14,12 +14,13 @@ R = TypeVar("R")
 
 
 class Request:
-    """A request for a model with one input and channels-last outputs, which it shows as [N, C, H, W]."""
+    """A request for a model with one input. It shows outputs that are `channels_last` as [N, C, H, W]."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, channels_last: bool) -> None:
+        self._channels_last = channels_last
         self._request = model.create_infer_request()
         # With a free shape, the outputs move whenever any request of the same model has run on a larger input.
-        self._outputs_move = model.input().get_partial_shape().is_dynamic
+        self._outputs_move = any(port.get_partial_shape().is_dynamic for port in (*model.inputs, *model.outputs))
         self._input = np.empty(0)
         self._views: list[np.ndarray] = []
 
@@ -32,7 +33,8 @@ class Request:
 
     def _outputs(self) -> list[np.ndarray]:
         if self._outputs_move or not self._views:
-            self._views = [tensor.data.transpose(0, 3, 1, 2) for tensor in self._request.output_tensors]
+            arrays = [tensor.data for tensor in self._request.output_tensors]
+            self._views = [one.transpose(0, 3, 1, 2) for one in arrays] if self._channels_last else arrays
         return self._views
 
     def run(self, data: np.ndarray) -> list[np.ndarray]:

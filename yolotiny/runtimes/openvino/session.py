@@ -1,24 +1,24 @@
-"""OpenVINO, with uint8 input and the normalisation inside the graph."""
+"""OpenVINO. A bundle's raw heads get uint8 input, the normalisation inside the graph, and rewrites for speed."""
 
-import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from yolotiny.arrays import Shape
-from yolotiny.bundle.variants import NumberFormat
 from yolotiny.errors import UnavailableError
 from yolotiny.extras import require
-from yolotiny.network.box_branches import box_branches
+from yolotiny.runtimes.artifact import Port, StoredAs, narrowest
+from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.openvino import float_kernels, hard_sigmoids, int8_rewrites, sparse_boxes, thin_layers, winograd
 from yolotiny.runtimes.openvino.core import core
+from yolotiny.runtimes.openvino.graphs import nodes
 from yolotiny.runtimes.openvino.requests import Compiled, Request
-from yolotiny.runtimes.session import Backend, BackendOptions, Heads, PendingCells
-from yolotiny.spec.heads.cells import Cells
+from yolotiny.runtimes.session import PendingRows, Session, only_input, split_batch
+from yolotiny.spec.layout import Likely, Named
+from yolotiny.spec.raw_heads import HeadLayout
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 _HINTS = {NumberFormat.FP32: "f32", NumberFormat.BF16: "bf16", NumberFormat.FP16: "f16", NumberFormat.INT8: "f32"}
 _COMMON_SHARE = 0.05
@@ -43,32 +43,57 @@ def _leave_heads_channels_last(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-class OpenVinoBackend(Backend):
+def _output_name(port: Any, place: int) -> str:
+    """Return the name that an OpenVINO output was declared under. Merged nodes leave it others too."""
+    declared = port.node.friendly_name.partition("/sink_port")[0]
+    return declared if declared in port.names else min(port.names, key=len, default=f"output{place}")
+
+
+class OpenVinoSession(Session):
     """Compiles the model for each common shape, for one image at a time or for a stream."""
 
-    def __init__(self, options: BackendOptions) -> None:
-        super().__init__(options)
-        number_format = options.number_format
+    def _load(self) -> None:
+        number_format = self.artifact.number_format
         is_half = number_format in (NumberFormat.BF16, NumberFormat.FP16)
         if is_half and number_format.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             raise UnavailableError(f"This CPU does not support {number_format}. Use another number format.")
         # OpenVINO takes wide paths on Windows, so any name is safe.
-        self._model = core().read_model(options.model())
-        hard_sigmoids.rewrite(self._model)
-        if number_format is NumberFormat.INT8:
-            float_kernels.rewrite(self._model)
-        else:
-            # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
-            require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
-        network = options.spec.network
-        heads = [head.layer for head in network.heads]
-        branches = box_branches(network, options.spec.size)
-        self._for_pixels, self._sparse_heads = sparse_boxes.put_off(self._model, heads, branches)
-        self._lock = threading.Lock()
+        self._model = core().read_model(self.artifact.source())
+        self._is_int8 = bool(nodes(self._model, "FakeQuantize"))
+        self._names = [_output_name(port, place) for place, port in enumerate(self._model.outputs)]
+        self._heads = self.artifact.spec.heads if self.artifact.is_flexible else None
+        if self._heads:
+            self._rewrite(self._heads)
         self._compiled: dict[_Route, Compiled[Request]] = {}
         # By whether they are for a stream.
         self._fixed_shapes: dict[bool, set[Shape]] = {False: set(), True: set()}
         self._calls: Counter[Shape] = Counter()
+
+    def _rewrite(self, heads: HeadLayout) -> None:
+        hard_sigmoids.rewrite(self._model)
+        if self._is_int8:
+            float_kernels.rewrite(self._model)
+        else:
+            # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
+            require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
+        layers = [head.layer for head in heads.heads]
+        self._for_pixels, self._sparse_heads = sparse_boxes.put_off(self._model, layers, self.artifact.box_branches)
+
+    @cached_property
+    def input(self) -> Port:
+        port = only_input(self._model.inputs)
+        shape = tuple(side.get_length() if side.is_static else -1 for side in port.partial_shape)
+        return Port(INPUT_NAME, shape, port.element_type.to_dtype().name)
+
+    @cached_property
+    def stored_as(self) -> StoredAs:
+        types = {node.get_output_element_type(0).get_type_name() for node in nodes(self._model, "Constant")}
+        covered = None
+        for reader in (one.get_node() for one in self._model.input().get_target_inputs()):
+            limits = [one.get_node() for one in reader.input_values()[1:3]]
+            if reader.get_type_name() == "FakeQuantize" and all(one.get_type_name() == "Constant" for one in limits):
+                covered = float(limits[0].data.min()), float(limits[1].data.max())
+        return StoredAs(narrowest(self._is_int8, "f16" in types), covered)
 
     def _with_pixel_input(self, model: Any) -> Any:
         """Return the model with uint8 [N, H, W, C] as its input, and the normalisation inside."""
@@ -78,7 +103,7 @@ class OpenVinoBackend(Backend):
         shape = openvino.PartialShape([image.get_partial_shape()[axis] for axis in (0, 2, 3, 1)])
         pixels = op.parameter(shape, np.uint8)
         # One number for all channels vectorises better than three.
-        mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.options.preprocessing.mean_and_divisor)
+        mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.artifact.spec.preprocessing.mean_and_divisor)
         # This stays ahead of the first convolution, whose zero padding must mean zero after normalisation.
         # Transposing last costs nothing, since the convolutions work channels-last.
         x = op.convert(pixels, "f32")
@@ -94,31 +119,36 @@ class OpenVinoBackend(Backend):
         image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
         return openvino.Model(model.get_results(), [pixels])
 
-    def _compile(self, route: _Route) -> Any:
+    def _tuned(self, route: _Route) -> Any:
+        """Return a bundle's model, rewritten for a route."""
         pixels, shape, streaming = route
         model = (self._for_pixels if pixels else self._model).clone()
-        is_lone = self.options.single_core and shape and not streaming
-        threads = 1 if is_lone else self.options.threads
-        model.reshape(list(shape or (-1, self.options.preprocessing.planes, -1, -1)))
+        model.reshape(list(shape or (-1, self.artifact.spec.preprocessing.planes, -1, -1)))
         # The rewrite takes longer to compile, which only many images earn back.
-        if shape and (streaming or self.expects_many) and self.options.number_format is NumberFormat.FP32:
+        if shape and (streaming or self.expects_many) and self.artifact.number_format is NumberFormat.FP32:
             winograd.rewrite(model)
-        if shape and self.options.number_format is NumberFormat.INT8:
+        if shape and self._is_int8:
             int8_rewrites.rewrite(model)
             thin_layers.prefer_vnni(model)
-        elif self.options.number_format is NumberFormat.INT8:
+        elif self._is_int8:
             float_kernels.unquantize_attention(model)
         _leave_heads_channels_last(model)
+        return self._with_pixel_input(model) if pixels else model
+
+    def _compile(self, route: _Route) -> Any:
+        _, shape, streaming = route
+        is_lone = self.options.single_core and (shape or not self._heads) and not streaming
+        threads = 1 if is_lone else self.options.threads
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
-            "INFERENCE_PRECISION_HINT": _HINTS[self.options.number_format],
+            "INFERENCE_PRECISION_HINT": _HINTS[self.artifact.number_format],
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": threads if streaming else 1,
             "ENABLE_CPU_PINNING": False,
         }
-        model = self._with_pixel_input(model) if pixels else model
-        shares_int8_kernels = config["NUM_STREAMS"] != 1 and self.options.number_format is NumberFormat.INT8
-        with self.options.loading():
+        model = self._tuned(route) if self._heads else self._model
+        shares_int8_kernels = config["NUM_STREAMS"] != 1 and self._is_int8
+        with self.loading():
             compiled = core().compile_model(model, "CPU", config)
             if shares_int8_kernels and float_kernels.dequantizes_while_loading(compiled):
                 # One stream is slower, but right.
@@ -143,40 +173,35 @@ class OpenVinoBackend(Backend):
     def _compiled_for(self, route: _Route) -> Compiled[Request]:
         with self._lock:
             if route not in self._compiled:
-                self._compiled[route] = Compiled(lambda: partial(Request, self._compile(route)))
+                self._compiled[route] = Compiled(lambda: partial(Request, self._compile(route), bool(self._heads)))
             return self._compiled[route]
 
-    def raw(self, image: np.ndarray, *, streaming: bool = False) -> Heads:
+    def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
         with self._compiled_for(_Route(pixels=False, shape=None, streaming=streaming)).borrowed() as request:
-            return [head.copy() for head in request.run(image)]
+            return self._named(self._names, [output.copy() for output in request.run(tensor)])
 
-    def _cells_above(self, outputs: Heads, score: float) -> list[list[Cells]]:
+    def _cells_above(self, outputs: list[np.ndarray], score: float) -> list[Likely]:
+        assert self._heads is not None
         if not self._sparse_heads:
-            return super()._cells_above(outputs, score)
+            return [self._heads.likely(one, score) for one in split_batch(self._heads.named(outputs))]
         by_head = list(zip(self._sparse_heads, outputs[::2], outputs[1::2], strict=True))
         images = range(len(outputs[0]))
         return [[head.cells(scores[i], features[i], score) for head, scores, features in by_head] for i in images]
 
-    @contextmanager
-    def _borrow_outputs(self, canvases: np.ndarray, streaming: bool) -> Iterator[list[np.ndarray]]:
-        pixels = self.options.preprocessing.in_channel_order(canvases)
+    def likely(self, canvases: np.ndarray, spec: Spec, score: float, *, streaming: bool = False) -> list[Likely]:
+        if not self._heads:
+            return super().likely(canvases, spec, score, streaming=streaming)
+        pixels = spec.preprocessing.in_channel_order(canvases)
         with self._compiled_for(self._route_for(pixels, streaming)).borrowed() as request:
-            yield request.run(pixels)
+            return self._cells_above(request.run(pixels), score)
 
-    def likely_cells(self, canvases: np.ndarray, score: float, *, streaming: bool = False) -> list[list[Cells]]:
-        with self._borrow_outputs(canvases, streaming) as outputs:
-            return self._cells_above(outputs, score)
+    def from_pixels(self, canvas: np.ndarray, *, streaming: bool = False) -> Named:
+        return self._heads_from_cells(canvas, streaming) if self._heads else super().from_pixels(canvas)
 
-    @contextmanager
-    def borrow_heads(self, canvases: np.ndarray, *, streaming: bool = False) -> Iterator[Heads]:
-        if self._sparse_heads:
-            yield self._heads_from_cells(canvases, streaming)
-            return
-        with self._borrow_outputs(canvases, streaming) as heads:
-            yield heads
-
-    def start(self, canvases: np.ndarray, score: float) -> PendingCells:
-        pixels = self.options.preprocessing.in_channel_order(canvases)
+    def start(self, canvases: np.ndarray, spec: Spec, score: float) -> PendingRows:
+        if not self._heads:
+            return super().start(canvases, spec, score)
+        pixels = spec.preprocessing.in_channel_order(canvases)
         route = self._route_for(pixels, streaming=True)
         compiled = self._compiled_for(route)
         if route.shape is None:
@@ -187,7 +212,7 @@ class OpenVinoBackend(Backend):
         request = compiled.take()
         request.start(pixels)
 
-        def finish() -> list[list[Cells]]:
+        def finish() -> list[Likely]:
             found = self._cells_above(request.wait(), score)
             compiled.give_back(request)
             return found

@@ -8,9 +8,7 @@ import numpy as np
 
 from yolotiny.spec.heads.arrays import NUMPY
 from yolotiny.spec.heads.head import Head, PlacedHead, RowValues
-
-# Boxes [N, 4] in input pixels, scores and class ids.
-ScoredBoxes = tuple[np.ndarray, np.ndarray, np.ndarray]
+from yolotiny.spec.layout import ScoredBoxes, passing_classes
 
 
 def rows_of(output: np.ndarray, head: Head) -> np.ndarray:
@@ -21,14 +19,6 @@ def rows_of(output: np.ndarray, head: Head) -> np.ndarray:
 def confidence_map(output: np.ndarray, head: Head) -> np.ndarray:
     """Return, for each cell of one image's raw output, a number that none of its scores exceeds."""
     return head.confidence(NUMPY, RowValues(NUMPY, head, rows_of(output, head))).max((0, 3))
-
-
-def passing_classes(scores: np.ndarray, score: float, multilabel: bool) -> tuple[np.ndarray, ...]:
-    """Return the rows and the classes in [rows, classes] that are above `score`: all, or only each row's best."""
-    if multilabel:
-        return (scores > score).nonzero()
-    (rows,) = (scores.max(1) > score).nonzero()
-    return rows, scores[rows].argmax(1)
 
 
 @dataclass(frozen=True)
@@ -53,7 +43,7 @@ class Cells:
         rows_of(output, head)[self.slot, self.row, self.column] = self.values
 
 
-class _SameFormula:
+class SameFormula:
     """Heads that differ only in their strides and priors.
 
     They are decoded in one pass, since with so few rows the time goes to each call and not to the arithmetic.
@@ -75,26 +65,3 @@ class _SameFormula:
         passing, class_ids = passing_classes(scores, score, multilabel)
         boxes = self.head.boxes(NUMPY, row, places[:, 1:], slots[:, :1], slots[:, 1:])
         return boxes[passing].astype(np.float32), scores[passing, class_ids], class_ids
-
-
-class CellDecoder:
-    """Turns a network's raw outputs into scored boxes, before NMS."""
-
-    def __init__(self, heads: Sequence[PlacedHead]) -> None:
-        self._layers = [head.layer for head in heads]
-        runs = itertools.groupby(heads, lambda head: head.layer.formula_numbers)
-        self._groups = [_SameFormula(list(run)) for _, run in runs]
-
-    def cells(self, outputs: Sequence[np.ndarray], score: float) -> list[Cells]:
-        """Pick from one image's raw outputs, each [C, H, W], the rows that may reach `score`."""
-        return [Cells.above(output, head, score) for output, head in zip(outputs, self._layers, strict=True)]
-
-    def boxes(self, cells: Sequence[Cells], score: float, *, multilabel: bool) -> ScoredBoxes:
-        """Decode each head's rows. With `multilabel`, a box counts once for every class whose score passes."""
-        if len(self._groups) == 1:
-            return self._groups[0].decode(cells, score, multilabel)
-        remaining = iter(cells)
-        shares = [list(itertools.islice(remaining, group.count)) for group in self._groups]
-        found = [group.decode(share, score, multilabel) for group, share in zip(self._groups, shares, strict=True)]
-        boxes, scores, class_ids = (np.concatenate(column) for column in zip(*found, strict=True))
-        return boxes, scores, class_ids

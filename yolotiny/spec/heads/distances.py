@@ -57,6 +57,9 @@ class DistanceHead(Head):
         point = cell + self.offset
         return ops.join([point - ops.columns(distances, 0, 2), point + ops.columns(distances, 2, 4)]) * stride
 
+    def half_decoded(self, ops: ArrayOps, row: Row) -> dict[str, Array]:
+        return {"distances": ops.expectation(row["distances"], range(self.bins))} if self.bins > 1 else {}
+
     def scores(self, ops: ArrayOps, row: Row) -> Array:
         """Return each class's chance, or with an alignment the root of the two's product."""
         chances = ops.sigmoid(row["classes"])

@@ -99,6 +99,10 @@ class Head(BaseLayer, ABC):
     def confidence(self, ops: ArrayOps, row: Row) -> Array:
         """Return a number that none of a row's scores exceeds."""
 
+    def half_decoded(self, ops: ArrayOps, row: Row) -> dict[str, Array]:
+        """Return any part in a further form that graphs put it out in, between its raw values and the box."""
+        return {}
+
     def bound(self, ops: ArrayOps, row: Row) -> Array:
         """Return a cheap number for each row. Only one whose bound is above `floor(score)` can reach that score."""
         return self.confidence(ops, row)
@@ -253,8 +257,8 @@ class TrainableHead(Head):
 
 @dataclass(frozen=True)
 class PlacedHead:
-    """A head with its place in the network."""
+    """A head with the stride of its grid, and its place in a network's list of layers if it is in one."""
 
-    index: int
     stride: int
     layer: Head
+    index: int = 0

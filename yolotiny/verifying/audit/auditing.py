@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from typing_extensions import assert_never
 
 from yolotiny.bundle.manifest import Audit, Soundness
 from yolotiny.importing.normalization import Inference
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import Model
 from yolotiny.verifying.audit.behaviour import Behaviour
 from yolotiny.verifying.audit.blind_classes import zeroed_classes
 from yolotiny.verifying.audit.findings import Finding, Subject
 from yolotiny.verifying.audit.responses import odd_responses
-from yolotiny.verifying.audit.stored_values import damaged_values
+from yolotiny.verifying.audit.stored_values import damaged_kernel, damaged_values
 from yolotiny.verifying.audit.wiring import Wiring
 from yolotiny.verifying.checks import Check, Status
 
@@ -73,6 +74,15 @@ def audit_weights(
     if findings and images_seen and images_seen < _BARELY_TRAINED:
         return _unsettled(subject, findings, images_seen)
     return _result(findings) or Audit(Soundness.SOUND, detail)
+
+
+def audit_graph(kernels: Mapping[str, np.ndarray]) -> Audit:
+    """Audit a model without a network, of which only the kernels are known."""
+    if damage := damaged_kernel(kernels):
+        return Audit(Soundness.SUSPECT, damage)
+    return Audit(
+        Soundness.NOT_AUDITED, "its layers are not known. No zeroed blocks or extreme values were found in its kernels."
+    )
 
 
 def audit_check(audit: Audit) -> Check:

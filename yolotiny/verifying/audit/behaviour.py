@@ -16,9 +16,9 @@ from yolotiny.importing.normalization import Inference, load_canvases
 from yolotiny.network.activations import LINEAR, Activation, HardSwish, Leaky, Mish, Relu, Swish
 from yolotiny.network.blocks import Block, Part
 from yolotiny.network.layers import NORM_EPSILON, Conv
+from yolotiny.network.model import Model
 from yolotiny.network.numpy_ops import forward
 from yolotiny.spec.layer import WHOLE
-from yolotiny.spec.spec import Model
 from yolotiny.verifying.audit.findings import Finding, Subject, with_scale_and_offset_exchanged
 
 MOST_IMAGES = 12
@@ -63,7 +63,7 @@ def _with_activation(model: Model, old: Activation, new: Activation) -> Model:
         replace(layer, activation=new) if isinstance(layer, Conv) and layer.activation == old else layer
         for layer in model.network.layers
     ]
-    return replace(model, spec=replace(model.spec, network=replace(model.network, layers=tuple(layers))))
+    return model.with_network(replace(model.network, layers=tuple(layers)))
 
 
 class Behaviour:

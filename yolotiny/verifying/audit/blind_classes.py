@@ -3,7 +3,7 @@
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import Model
 from yolotiny.verifying.audit.findings import Finding, Subject
 
 _NO_CLASS = -1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.network.blocks import Block, Part
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import Model
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Find what a bad copy does to single tensors: holes of zeros, and values made huge by a flipped bit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -76,44 +76,50 @@ def _variance_hole(variance: np.ndarray, live_filters: np.ndarray) -> tuple[int,
     return next(iter(_zero_runs((variance == 0) & live_filters, _LEAST_HOLE_IN_VARIANCE)), None)
 
 
-def _holes(subject: Subject, block: Block) -> Iterator[Finding]:
+def _hole_text(name: str, hole: tuple[int, int] | None) -> str | None:
+    if hole is None:
+        return None
+    return (
+        f"{name} has a zeroed block: {hole[1] - hole[0]:,} zeros in a row from value {hole[0]:,}, among trained "
+        f"values. A download or a copy probably left that part unwritten. {_COPY_AGAIN}"
+    )
+
+
+def _huge_text(name: str, array: np.ndarray, ratio: float = _HUGE_RATIO) -> str | None:
+    peak = max(float(array.max()), -float(array.min()))
+    if peak < _LEAST_HUGE:
+        return None
+    sizes = np.abs(array).reshape(-1)
+    others = sizes[(sizes > 0) & (sizes < peak)]
+    usual = float(np.quantile(others, 0.9, method="lower")) if others.size else peak
+    if peak <= usual * ratio:
+        return None
+    return (
+        f"{name} holds an extreme value, {array.flat[sizes.argmax()]:.3g} at place {sizes.argmax():,}, where nine in "
+        f"ten are below {usual:.3g}. A bit of its exponent was probably flipped, in memory or on a disk. {_COPY_AGAIN}"
+    )
+
+
+def _damage(subject: Subject, block: Block) -> Iterator[str | None]:
+    for part in block.names:
+        ratio = _HUGE_RATIO_IN_VARIANCE if part is Part.VARIANCE else _HUGE_RATIO
+        yield _huge_text(subject.name(block, part), subject.array(block, part), ratio)
     holes = {Part.KERNEL: _kernel_hole(subject.array(block, Part.KERNEL))}
     if block.norm:
         holes[Part.VARIANCE] = _variance_hole(subject.array(block, Part.VARIANCE), subject.live_filters(block))
         # Pruning by scale leaves a layer some channels.
         scale = subject.array(block, Part.SCALE)
         holes[Part.SCALE] = (0, len(scale)) if not scale.any() and subject.array(block, Part.OFFSET).any() else None
-    for part, hole in holes.items():
-        if hole:
-            yield Finding(
-                block,
-                strong=True,
-                text=f"{subject.name(block, part)} has a zeroed block: {hole[1] - hole[0]:,} zeros in a row from value "
-                f"{hole[0]:,}, among trained values. A download or a copy probably left that part unwritten. "
-                f"{_COPY_AGAIN}",
-            )
-
-
-def _huge_values(subject: Subject, block: Block) -> Iterator[Finding]:
-    for part in block.names:
-        array = subject.array(block, part).reshape(-1)
-        peak = max(float(array.max()), -float(array.min()))
-        if peak < _LEAST_HUGE:
-            continue
-        sizes = np.abs(array)
-        others = sizes[(sizes > 0) & (sizes < peak)]
-        usual = float(np.quantile(others, 0.9, method="lower")) if others.size else peak
-        if peak > usual * (_HUGE_RATIO_IN_VARIANCE if part is Part.VARIANCE else _HUGE_RATIO):
-            yield Finding(
-                block,
-                strong=True,
-                text=f"{subject.name(block, part)} holds an extreme value, {array[sizes.argmax()]:.3g} at place "
-                f"{sizes.argmax():,}, where nine in ten are below {usual:.3g}. A bit of its exponent was probably "
-                f"flipped, in memory or on a disk. {_COPY_AGAIN}",
-            )
+    yield from (_hole_text(subject.name(block, part), hole) for part, hole in holes.items())
 
 
 def damaged_values(subject: Subject) -> list[Finding]:
     """Look for holes and huge values in every tensor."""
     blocks = subject.model.network.live_blocks
-    return [finding for block in blocks for test in (_huge_values, _holes) for finding in test(subject, block)]
+    return [Finding(block, strong=True, text=text) for block in blocks for text in _damage(subject, block) if text]
+
+
+def damaged_kernel(kernels: Mapping[str, np.ndarray]) -> str | None:
+    """Look for the same in the kernels of a model without a network, and word the first."""
+    found = (_huge_text(name, one) or _hole_text(name, _kernel_hole(one)) for name, one in kernels.items())
+    return next(filter(None, found), None)

@@ -6,18 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.bundle.reference import Case, difference, sample, sampled_forward
-from yolotiny.bundle.variants import NumberFormat
-from yolotiny.exporting.targets.target import Runtime
-from yolotiny.runtimes.onnxruntime_session import open_session
-from yolotiny.runtimes.session import Heads
+from yolotiny.bundle.reference import Case, sample, sampled_forward
+from yolotiny.network.model import Model
+from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.onnxruntime_session import open_onnx
+from yolotiny.spec.agreement import difference
 from yolotiny.spec.heads.anchors import AnchorHead
 from yolotiny.spec.partial_settings import spell_anchors
 from yolotiny.spec.preprocessing import Preprocessing
+from yolotiny.spec.raw_heads import Heads
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.differences import MOST_BIAS, Differences
 from yolotiny.verifying.candidates.feeding import PIXELS, miscalibration, other_input
-from yolotiny.verifying.candidates.readers import RawHeads
+from yolotiny.verifying.candidates.raw_heads import RawHeads
 from yolotiny.verifying.candidates.rows import Rows
 from yolotiny.verifying.candidates.side_by_side import ENOUGH_IMAGES, SideBySide
 
@@ -34,11 +35,12 @@ def _first_diverging_block(pair: SideBySide) -> str | None:
     """Put out every tensor of an ONNX model, and name the first of our blocks whose output is none of them."""
     import onnx
 
-    graph = (model := onnx.load(pair.path)).graph
+    assert isinstance(pair.model, Model)
+    graph = (model := onnx.load(pair.session.artifact.path)).graph
     del graph.output[:]
     graph.output.extend(onnx.helper.make_empty_tensor_value_info(node.output[0]) for node in graph.node)
-    tensor = pair.feed.tensor(pair.fed.to_input(pair.first_canvas[None]))
-    tensors = open_session(model.SerializeToString(), 1).run(None, {pair.feed.file.input.name: tensor})
+    tensor = pair.session.tensor(pair.fed.to_input(pair.first_canvas[None]))
+    tensors = open_onnx(model.SerializeToString(), 1).run(None, {pair.session.input.name: tensor})
     grids = [tensor for tensor in tensors if np.ndim(tensor) == 4 and tensor.size]
     samples = [sample(view) for grid in grids for view in (grid, grid.transpose(0, 3, 1, 2))]
     for name, expected in sampled_forward(pair.model.network, pair.model.weights, pair.first.image)[1].items():
@@ -61,11 +63,11 @@ class HeadComparison:
     def __init__(self, pair: SideBySide, reader: RawHeads) -> None:
         self.pair = pair
         self.reader = reader
-        self.number_format = pair.feed.file.number_format
+        self.number_format = pair.number_format
         # A converter may put the normalisation into the graph, which then takes plain pixel values.
         expected = reader.readable(pair.first.heads)
         feedings = dict.fromkeys([pair.own, replace(pair.own, normalize=PIXELS)])
-        self._first_runs = {steps: reader.read(pair.theirs(pair.first_canvas, steps)) for steps in feedings}
+        self._first_runs = {steps: reader.raw(pair.theirs(pair.first_canvas, steps)) for steps in feedings}
         errors = {steps: _relative_error(expected, heads) for steps, heads in self._first_runs.items()}
         nearest = min(errors, key=errors.__getitem__)
         if errors[nearest] < errors[pair.own] / 2:
@@ -78,7 +80,7 @@ class HeadComparison:
         A quantized model clips on images unlike those that it was calibrated on. Damage shows on all.
         """
         pair = self.pair
-        theirs = [self.reader.read(pair.theirs(canvas)) for canvas in pair.canvases]
+        theirs = [self.reader.raw(pair.theirs(canvas)) for canvas in pair.canvases]
         lowest = [float(raw.min()) for raw in _joined(theirs)]
         is_quantized = self.number_format is NumberFormat.INT8
         floors = [value if is_quantized and value < _IRRELEVANT_LOGIT else -np.inf for value in lowest]
@@ -91,11 +93,11 @@ class HeadComparison:
 
     @cached_property
     def _differences(self) -> Differences:
-        spec = self.pair.model.spec
+        spec = self.pair.spec
         _, _, ours, theirs = zip(*self._runs, strict=True)
         return Differences(
             *(
-                [Rows.of(head, raw, spec.labels) for head, raw in zip(spec.network.heads, joined, strict=True)]
+                [Rows.of(head, raw, spec.labels) for head, raw in zip(self.pair.heads, joined, strict=True)]
                 for joined in (_joined(ours), _joined(theirs))
             )
         )
@@ -109,7 +111,7 @@ class HeadComparison:
             return np.concatenate([raw.ravel() for heads in runs for raw in heads])
 
         def theirs(steps: Preprocessing) -> np.ndarray:
-            return flat([self.reader.read(pair.theirs(canvas, steps)) for canvas in canvases])
+            return flat([self.reader.raw(pair.theirs(canvas, steps)) for canvas in canvases])
 
         def ours(steps: Preprocessing) -> np.ndarray:
             return flat([self.reader.readable(pair.ours(canvas, steps)) for canvas in canvases])
@@ -120,7 +122,7 @@ class HeadComparison:
 
     def _other_ending(self) -> str | None:
         """Compare the anchors of a layer that decodes the heads inside the file."""
-        stated = self.pair.feed.file.decoded_with
+        stated = self.pair.session.stored_as.decoded_with
         for head, (name, _) in zip(self.reader.heads, self.reader.picks, strict=True):
             if name not in stated:
                 continue
@@ -139,11 +141,11 @@ class HeadComparison:
 
     def _cause(self) -> str:
         pair = self.pair
-        if cause := self._other_input or miscalibration(pair.feed.file, pair.own):
+        if cause := self._other_input or miscalibration(pair.session.stored_as, pair.own):
             return cause
         finding = self._differences.finding if self._differences.is_telling else None
         seen = f"{finding[0].upper()}{finding[1:]}. " if finding else ""
-        is_traceable = pair.feed.runtime is Runtime.ONNXRUNTIME and self.number_format is NumberFormat.FP32
+        is_traceable = pair.session.artifact.runtime is Runtime.ONNXRUNTIME and self.number_format is NumberFormat.FP32
         if is_traceable and (block := _first_diverging_block(pair)):
             where = f"The first layer that diverges is {block}"
             return f"{seen}{where}: its weights differ, or what comes just before it does."
@@ -189,6 +191,11 @@ class HeadComparison:
         found = self._within_noise(limit) if limit else self._exactly()
         if found.identity is Identity.OTHER:
             return replace(found, detail=f"{found.detail}. {self._cause()}")
-        if ending := self._other_ending():
-            return replace(found, identity=Identity.OTHER, detail=ending)
+        calibration = miscalibration(self.pair.session.stored_as, self.pair.fed, only_if_plain=True)
+        if (
+            cause := self._other_ending()
+            or self.reader.misplaced_sigmoid
+            or (calibration and f"{found.detail}. {calibration}")
+        ):
+            return replace(found, identity=Identity.OTHER, detail=cause)
         return found

@@ -6,19 +6,21 @@ from functools import cached_property
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.variants import FP32
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, some
 from yolotiny.exporting.targets.description import differing_entries, input_steps
 from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runtime
+from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.predicting.engine import Engine, EngineChoices
+from yolotiny.network.model import AnyModel
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import exact_engine
+from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.spec.preprocessing import Preprocessing
-from yolotiny.spec.spec import Model
-from yolotiny.verifying.accuracy_gate import AccuracyGate, Limits
+from yolotiny.spec.tables import TableLayout
+from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.candidates.comparing import Compared, compare_file
 from yolotiny.verifying.candidates.conclusion import Conclusion, Identity
 from yolotiny.verifying.candidates.side_by_side import Question
@@ -70,14 +72,14 @@ class _CandidateChecks(CheckRunner):
 
     @cached_property
     def _engine(self) -> Engine:
-        return Engine(self.bundle, EngineChoices(precision=str(FP32), device="cpu"))
+        return exact_engine(self.bundle)
 
     @cached_property
     def _samples(self) -> Sequence[Sample]:
         return self.images.truth(self._engine) if self.images else ()
 
     def _compare(
-        self, runtime: Runtime, path: Path, model: Model, batch: int | None = None, fed: Preprocessing | None = None
+        self, runtime: Runtime, path: Path, model: AnyModel, batch: int = 1, fed: Preprocessing | None = None
     ) -> Conclusion:
         paths = self.images.paths if self.images else ()
         self.compared = in_runtime(runtime, path, compare_file, Question(model, paths, self._samples, batch, fed))
@@ -92,11 +94,12 @@ class _CandidateChecks(CheckRunner):
 
     def converted_file(self) -> Measurement:
         runtime, path = _model_file(self.path)
-        return self._stated(path, self._compare(runtime, path, self.bundle.read_model()))
+        return self._stated(path, self._compare(runtime, path, self.bundle.read_any_model()))
 
     def _request(self) -> ExportRequest:
         export = self.export
-        model = self.bundle.read_model().at_size(export.spec.size)
+        model = self.bundle.read_any_model()
+        model = replace(model, spec=model.spec.at_size(export.spec.size))
         return ExportRequest(model, export.outputs, export.number_format, export.batch)
 
     def export_settings(self) -> str:
@@ -118,7 +121,9 @@ class _CandidateChecks(CheckRunner):
         has_same_weights = (
             self.bundle.sha256 == export.bundle_sha256 or self.bundle.weights_sha256 == export.weights_sha256
         )
-        if conclusion.identity is Identity.NEEDS_IMAGES and has_same_weights and export.outputs is Outputs.BOXES:
+        layout = export.spec.layout
+        is_cut = isinstance(layout, TableLayout) and layout.selected and export.number_format is NumberFormat.FP32
+        if conclusion.identity is Identity.NEEDS_IMAGES and has_same_weights and is_cut:
             export.require_unchanged(export.model_files)
             conclusion = replace(
                 conclusion, identity=Identity.SAME, detail=f"it was made from these weights; {conclusion.detail}"
@@ -136,7 +141,7 @@ class _CandidateChecks(CheckRunner):
         if is_settled and not self.images.labelled and not reference.box_counts.any():
             raise UnavailableError(f"the bundle finds nothing in {self.images.source} to compare with")
         limits = self.limits if self.images.labelled else self.limits.for_agreement()
-        gate = AccuracyGate(reference, limits, self.bundle.path, self.images.source)
+        gate = Gate(reference, limits, self.bundle.path, self.images.source)
         return gate.loss(compared.scores).measurement("the bundle", self.images.measured_by("the bundle"))
 
 

@@ -8,9 +8,7 @@ from functools import cache
 import numpy as np
 
 from yolotiny.errors import CheckFailedError
-from yolotiny.exporting.targets.description import Port
-from yolotiny.exporting.targets.target import Layout
-from yolotiny.runtimes.edge import ModelFile
+from yolotiny.runtimes.artifact import Axes, Port, StoredAs
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Normalization, Preprocessing
 from yolotiny.spec.spec import Spec
 
@@ -22,21 +20,20 @@ _EXPLAINED = 0.25
 # A first quantizer is miscalibrated when it spans this many times the model's input, or that share of it.
 _WIDE = 4
 _NARROW = 0.55
+_NEARLY = 0.1
 # From some preprocessing to a model's outputs for the same few images, in one flat array.
 Respond = Callable[[Preprocessing], np.ndarray]
 
 
-def input_geometry(port: Port, spec: Spec) -> tuple[Layout, int, tuple[int, int]]:
-    """Return a file's layout, batch and size. Whatever it leaves free is taken from the bundle."""
-    planes = spec.network.planes
+def input_size(port: Port, spec: Spec) -> tuple[int, int]:
+    """Return a file's input width and height. Whatever it leaves free is taken from the bundle."""
+    planes = spec.preprocessing.planes
     if not port.shape:
-        return Layout.NCHW, 1, spec.size
+        return spec.size
     if len(port.shape) != 4 or (planes not in port.shape[1::2] and port.shape[1] != -1):
         raise CheckFailedError(f"its input has the shape {list(port.shape)}, which is no image of {planes} channels.")
-    layout = Layout.NHWC if port.shape[3] == planes else Layout.NCHW
-    height, width = port.shape[1:3] if layout is Layout.NHWC else port.shape[2:]
-    size = (width if width > 0 else spec.size[0], height if height > 0 else spec.size[1])
-    return layout, max(port.shape[0], 1), size
+    height, width = port.shape[1:3] if port.axes is Axes.NHWC else port.shape[2:]
+    return width if width > 0 else spec.size[0], height if height > 0 else spec.size[1]
 
 
 def _formula(normalize: Normalization) -> str:
@@ -97,15 +94,24 @@ def other_input(own: Preprocessing, theirs: Respond, ours: Respond, *, share: fl
     return best.describe(own) if is_clear else None
 
 
-def miscalibration(file: ModelFile, steps: Preprocessing) -> str | None:
-    """Say so if a file's first quantizer covers another range than the model's input has."""
-    if file.quantized_range is None:
-        return None
+def _input_range(steps: Preprocessing) -> tuple[float, float]:
     mean, divisor = steps.mean_and_divisor
-    low, high = float((-mean / divisor).min()), float(((255 - mean) / divisor).max())
-    start, stop = file.quantized_range
+    return float((-mean / divisor).min()), float(((255 - mean) / divisor).max())
+
+
+def miscalibration(stored: StoredAs, steps: Preprocessing, *, only_if_plain: bool = False) -> str | None:
+    """Say so if a file's first quantizer covers another range than the model's input has.
+
+    Dull images give a narrow range too. With `only_if_plain`, it must be just that of another normalisation.
+    """
+    if stored.quantized_range is None:
+        return None
+    low, high = _input_range(steps)
+    start, stop = stored.quantized_range
     covered = (min(stop, high) - max(start, low)) / (high - low)
-    if stop - start < _WIDE * (high - low) and covered > _NARROW:
+    others = (_input_range(replace(steps, normalize=one)) for one in NORMALIZATIONS.values())
+    is_plain = any(np.allclose((start, stop), other, rtol=0, atol=_NEARLY * (stop - start)) for other in others)
+    if (stop - start < _WIDE * (high - low) and covered > _NARROW) or (only_if_plain and not is_plain):
         return None
     return (
         f"Its calibration is wrong: its first quantizer covers {start:.3g} to {stop:.3g}, and the model's input is "

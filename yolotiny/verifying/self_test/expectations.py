@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.predicting.detections import Detections
+from yolotiny.spec.agreement import BoxTolerance
 
 # Enough to show a fault in any stage, and few enough for a person to open the file.
 _VALUES_KEPT = 600
@@ -35,26 +36,6 @@ class SampledArray:
         while math.gcd(step, array.size) > 1:
             step += 1
         return cls(array.shape, float(f"{tolerance:.3g}"), step, rounded(array.ravel()[::step]))
-
-
-@dataclass(frozen=True)
-class BoxTolerance:
-    """How far a box may be from the expected one. A corner may move by `pixels` plus a share of the longer side."""
-
-    pixels: float
-    share_of_size: float
-    share_of_score: float
-
-    def halved(self) -> "BoxTolerance":
-        return BoxTolerance(self.pixels / 2, self.share_of_size / 2, self.share_of_score / 2)
-
-    def finds(self, wanted: Detections, found: Detections) -> np.ndarray:
-        """Say for each wanted detection whether there is a like one among those found."""
-        reach = self.pixels + self.share_of_size * (wanted.boxes[:, 2:] - wanted.boxes[:, :2]).max(1)
-        is_like = wanted.class_ids[:, None] == found.class_ids
-        is_like &= np.abs(wanted.scores[:, None] - found.scores) <= self.share_of_score * wanted.scores[:, None]
-        is_like &= np.abs(wanted.boxes[:, None] - found.boxes).max(2) <= reach[:, None]
-        return is_like.any(1)
 
 
 @dataclass(frozen=True)

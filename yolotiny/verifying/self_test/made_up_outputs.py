@@ -1,20 +1,22 @@
 """Make up a network's outputs, so that post-processing can be tested exactly, and without the network."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs
 from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.decoding import suppress_overlaps
-from yolotiny.predicting.file_engine import ExportReader, boxes_of_heads
-from yolotiny.predicting.pipeline import Framing, fit_image
-from yolotiny.runtimes.edge import Named
+from yolotiny.predicting.pipeline import Framing, RawResult, fit_image
+from yolotiny.spec.agreement import BoxTolerance
 from yolotiny.spec.heads.arrays import NUMPY
-from yolotiny.spec.heads.cells import ScoredBoxes, rows_of
+from yolotiny.spec.heads.cells import rows_of
 from yolotiny.spec.heads.head import CLASSES, Head, RowValues
+from yolotiny.spec.layout import Layout, Named, ScoredBoxes
+from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import Spec
-from yolotiny.verifying.self_test.expectations import BoxTolerance, ExpectedBox, PostprocessingCase, SparseArray
+from yolotiny.spec.tables import TableLayout
+from yolotiny.verifying.self_test.expectations import ExpectedBox, PostprocessingCase, SparseArray
 
 # As a logit or as a score, this passes no threshold.
 _NOTHING = -200.0
@@ -23,6 +25,7 @@ _UNUSED_ROW = (0, 0, -1)
 _EXACT = BoxTolerance(pixels=0.05, share_of_size=0, share_of_score=0.001)
 # Wider than it is high, and of no usual size, so that a wrong padding or scale shows.
 _IMAGE_SIZE = (523, 389)
+_PAIRS = 6
 
 
 def _plant_objects(real: np.ndarray, head: Head, random: np.random.RandomState) -> np.ndarray:
@@ -63,26 +66,39 @@ def _as_final_boxes(found: ScoredBoxes) -> Named:
     return {"boxes": boxes, "scores": scores, "class_ids": class_ids, "counts": np.array([len(found[1])])}
 
 
-def _outputs(heads: Sequence[np.ndarray], spec: Spec, kind: Outputs, layout: Layout, framing: Framing) -> Named:
-    if kind is Outputs.HEADS:
-        laid_out = (head.transpose(1, 2, 0) if layout is Layout.NHWC else head for head in heads)
-        return {name: head[None] for name, head in zip(spec.network.head_names, laid_out, strict=True)}
-    found = boxes_of_heads(heads, spec, spec.lowest_score / 2)
-    if kind is Outputs.DECODED:
-        return _as_rows(found, spec.network.classes)
-    return _as_final_boxes(suppress_overlaps(found, spec, framing.placement))
+def _made_up_boxes(spec: Spec, random: np.random.RandomState) -> ScoredBoxes:
+    """Draw pairs of boxes that overlap, each with a sure class and a doubtful one."""
+    corners = np.sort(random.uniform(0, 1, (_PAIRS, 2, 2)), 1).reshape(-1, 4) * (spec.size * 2)
+    boxes = np.concatenate([corners, corners + 1]).round(2).astype(np.float32)
+    sure = np.tile(random.randint(len(spec.labels), size=_PAIRS), 2)
+    scores = np.concatenate([random.uniform(0, 0.5, len(boxes)), random.uniform(0.5, 1, len(boxes))])
+    return np.tile(boxes, (2, 1)), scores.round(4), np.concatenate([(sure + 1) % len(spec.labels), sure])
 
 
-def postprocessing_case(request: ExportRequest, layout: Layout, real_heads: Sequence[np.ndarray]) -> PostprocessingCase:
-    """Plant objects in every head and anchor, and return what the reference's post-processing makes of them."""
-    spec = request.model.spec
+def _outputs(spec: Spec, layout: Layout, real: Named, framing: Framing) -> Named:
+    """Return made-up outputs in a file's `layout`. A model with heads has objects planted in its `real` ones."""
     random = np.random.RandomState(0)
-    pairs = zip(real_heads, spec.network.heads, strict=True)
-    heads = [_plant_objects(real, head.layer, random) for real, head in pairs]
+    if heads := spec.heads:
+        pairs = zip(heads.raw(real), heads.heads, strict=True)
+        planted = [_plant_objects(raw[0], head.layer, random)[None] for raw, head in pairs]
+        if isinstance(layout, HeadLayout):
+            return layout.named(planted)
+        found = heads.read(heads.named(planted), spec.lowest_score / 2, multilabel=spec.multilabel)
+    else:
+        found = _made_up_boxes(spec, random)
+    if cast(TableLayout, layout).score_columns.class_ids:
+        return _as_final_boxes(suppress_overlaps(found, spec, framing.placement))
+    return _as_rows(found, len(spec.labels))
+
+
+def postprocessing_case(spec: Spec, layout: Layout, real: Named) -> PostprocessingCase:
+    """Make up outputs in a file's layout, and return what the reference's post-processing makes of them."""
     _, framing = fit_image(LoadedImage.of(np.zeros((*_IMAGE_SIZE[::-1], 3), np.uint8)), spec.preprocessing)
-    outputs = _outputs(heads, spec, request.outputs, layout, framing)
-    found = ExportReader(request.outputs, layout)(outputs, spec, spec.lowest_score)
-    if request.outputs is not Outputs.BOXES:
-        found = suppress_overlaps(found, spec, framing.placement)
+    outputs = _outputs(spec, layout, real, framing)
+    if "class_ids" in outputs:
+        # Every runner's loader gives final boxes under these names, whatever the file's are.
+        found = framing.on_image(TableLayout.final(len(spec.labels), 0).read(outputs, spec.lowest_score), spec)
+    else:
+        found = RawResult(outputs, framing).detections(replace(spec, layout=layout))
     sparse = {name: SparseArray.of(output, _NOTHING) for name, output in outputs.items()}
-    return PostprocessingCase(*_IMAGE_SIZE, _EXACT, ExpectedBox.each_of(framing.on_image(found, spec)), sparse)
+    return PostprocessingCase(*_IMAGE_SIZE, _EXACT, ExpectedBox.each_of(found), sparse)

@@ -4,22 +4,24 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.reference import difference
-from yolotiny.bundle.variants import NumberFormat
+from yolotiny.bundle.reference import case_of
 from yolotiny.exporting.targets.description import CHECK_FOLDER, input_steps
-from yolotiny.exporting.targets.target import ExportRequest, Layout, Outputs, Runtime, Target
+from yolotiny.exporting.targets.target import ExportRequest, Target
 from yolotiny.images.loading import LoadedImage, load_image
-from yolotiny.network.numpy_ops import forward
 from yolotiny.predicting.detections import Detections
-from yolotiny.predicting.file_engine import ExportReader, Feed, FileEngine, boxes_of_heads
+from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.pipeline import RawResult
-from yolotiny.runtimes.edge import Named, open_model_file
-from yolotiny.verifying.self_test.expectations import BoxTolerance, Expectations, ExpectedBox, ImageCase, SampledArray
+from yolotiny.runtimes.artifact import Artifact, Axes
+from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.table import open_session
+from yolotiny.spec.agreement import BoxTolerance, difference
+from yolotiny.spec.layout import Named
+from yolotiny.spec.tables import TableLayout
+from yolotiny.verifying.self_test.expectations import Expectations, ExpectedBox, ImageCase, SampledArray
 from yolotiny.verifying.self_test.images import write_images
 from yolotiny.verifying.self_test.made_up_outputs import postprocessing_case
 
@@ -53,21 +55,23 @@ class _Writer:
     def __init__(self, runtime: Runtime, path: Path, source: SelfTestSource) -> None:
         self.source = source
         self.request = request = source.request
-        self.layout = source.target.layout
-        self.spec = request.model.spec
+        self.spec = spec = request.model.spec
         self.fed = input_steps(source.target, request)
-        self.feed = Feed(runtime, open_model_file(runtime, path), self.layout, request.batch)
-        self.run_reference = partial(forward, request.model.network, request.model.weights)
+        self.file_spec = replace(spec, preprocessing=self.fed, layout=source.target.layout_of(spec, request.outputs))
+        self.session = open_session(Artifact(path, runtime, self.file_spec, batch=request.batch))
         self.tolerance = _BOXES_IN_INT8 if request.number_format is NumberFormat.INT8 else _BOXES_IN_FLOAT
+
+    def run_reference(self, image: np.ndarray) -> Named:
+        return case_of(self.request.model, image).named(self.spec)
 
     def _best_boxes(self, reference: RawResult) -> Detections:
         """Return the reference's best detections, from below the stored thresholds if too few pass those."""
         usual = reference.detections(self.spec)
         # A graph that ends in NMS has its threshold built in.
-        if len(usual) >= _FEWEST_BOXES or self.request.outputs is Outputs.BOXES:
+        if len(usual) >= _FEWEST_BOXES or self.file_spec.built_in_score:
             return usual[:_MOST_BOXES]
-        scores = np.sort(boxes_of_heads(reference.heads, self.spec, -math.inf)[1])
-        lowered = self.spec.with_thresholds(float(scores[-_CANDIDATES:][0]), None, None)
+        scores = np.sort(self.spec.layout.read(reference.outputs, -math.inf, multilabel=self.spec.multilabel)[1])
+        lowered = self.spec.with_thresholds(max(float(scores[-_CANDIDATES:].min(initial=1)), 0), None, None)
         return reference.detections(lowered)[:_FEWEST_BOXES]
 
     def _as_on_other_devices(self, pixels: np.ndarray) -> Iterator[LoadedImage]:
@@ -82,23 +86,24 @@ class _Writer:
 
     def _steady(self, boxes: Detections, pixels: np.ndarray, score: float) -> Detections:
         """Keep the boxes that the file finds, with room to spare, however a device rounds while it resizes."""
-        spec = replace(self.spec.with_thresholds(score, None, None), preprocessing=self.fed)
-        engine = FileEngine(self.feed, spec, ExportReader(self.request.outputs, self.layout))
+        spec = self.file_spec.with_thresholds(score, None, None)
+        engine = Engine([self.session], spec)
         for image in self._as_on_other_devices(pixels):
-            boxes = boxes[self.tolerance.halved().finds(boxes, engine.detect(image, spec))]
+            wanted, found = ((one.boxes, one.scores, one.class_ids) for one in (boxes, engine.detect(image, spec)))
+            boxes = boxes[self.tolerance.halved().alike(wanted, found).any(1)]
         return boxes
 
     def _input_level(self) -> float:
         """Return what one pixel level amounts to in the file's input."""
         level = float(1 / self.fed.mean_and_divisor[1].min())
-        quantization_step = self.feed.file.input.scale
+        quantization_step = self.session.input.scale
         return max(level / quantization_step, 1) if quantization_step else level
 
     def image_case(self, path: Path, reference: RawResult) -> ImageCase:
         pixels = load_image(path)
         best = self._best_boxes(reference)
         score = float(f"{best.scores.min() / 2:.2g}") if len(best) else self.spec.lowest_score
-        tensor = self.feed.tensor(self.fed.to_input(self.fed.fit(pixels)[0][None]))
+        tensor = self.session.tensor(self.fed.to_input(self.fed.fit(pixels)[0][None]))
         return ImageCase(
             file=f"{CHECK_FOLDER}/{path.name}",
             score=score,
@@ -108,17 +113,20 @@ class _Writer:
         )
 
     def _own_errors(self) -> dict[str, float]:
-        """Return how far each head of a file in a lower precision is from the reference's, on the sample."""
-        port = self.feed.file.input
-        axes = (0, 3, 1, 2) if self.layout is Layout.NHWC else (0, 1, 2, 3)
+        """Return how far each output of a file in a lower precision is from the reference's, on the sample."""
+        port = self.session.input
+        axes = (0, 3, 1, 2) if port.axes is Axes.NHWC else (0, 1, 2, 3)
         image = (self.source.sample[:1].astype(np.float32) - port.zero_point) * (port.scale or 1)
-        heads = zip(self.spec.network.head_names, self.run_reference(image.transpose(axes)), strict=True)
-        errors = {name: self.source.outputs[name].transpose(axes) - head for name, head in heads}
+        exact = self.run_reference(image.transpose(axes))
+        outputs = {
+            name: one.transpose(axes) if one.ndim == len(axes) else one for name, one in self.source.outputs.items()
+        }
+        errors = {name: outputs[name] - output for name, output in exact.items()}
         return {name: math.sqrt(np.square(error).mean()) for name, error in errors.items()}
 
     def network_outputs(self) -> dict[str, SampledArray]:
         """Final boxes are left out: one that crosses the threshold would shift all the others."""
-        if self.request.outputs is Outputs.BOXES:
+        if isinstance(self.file_spec.layout, TableLayout) and self.file_spec.layout.selected:
             return {}
         errors = {} if self.request.number_format is NumberFormat.FP32 else self._own_errors()
         return {
@@ -140,7 +148,7 @@ def write_self_test(runtime: Runtime, path: Path, source: SelfTestSource) -> Non
         tolerance=writer.tolerance,
         share_missing=_SHARE_MISSING,
         images=list(map(writer.image_case, images, references)),
-        postprocessing=postprocessing_case(source.request, writer.layout, references[0].heads),
+        postprocessing=postprocessing_case(writer.spec, writer.file_spec.layout, references[0].outputs),
         outputs=writer.network_outputs(),
         crc32={file.name: zlib.crc32(file.read_bytes()) for file in weights},
     ).write(folder / "expected.json")

@@ -13,8 +13,8 @@ from yolotiny.images.loading import load_image
 from yolotiny.importing.normalization import load_canvases
 from yolotiny.importing.outputs import Account, InputScale, account_for
 from yolotiny.importing.traces import Trace
+from yolotiny.network.model import Model
 from yolotiny.network.numpy_ops import forward
-from yolotiny.spec.spec import Model
 
 _MOST_IMAGES = 4
 NO_BOXES = "its outputs equal yolotiny's, but hold no boxes"

@@ -1,6 +1,7 @@
 """Hold an imported model to its source: run the user's own ONNX file in ONNX Runtime, down to its real outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,18 +9,20 @@ import numpy as np
 from yolotiny.errors import CheckFailedError
 from yolotiny.extras import require_installed
 from yolotiny.importing.onnx.reading import OnnxTrace
-from yolotiny.importing.onnx.running import Values
+from yolotiny.importing.onnx.running import stacked
 from yolotiny.importing.outputs import InputScale
-from yolotiny.spec.spec import Model
+from yolotiny.network.model import Model
+from yolotiny.spec.layout import Named
 from yolotiny.verifying.model_file_checks import check_outputs
+from yolotiny.verifying.sources.as_graph import warn_of_lost_scores
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
 
 
-def _check_ending(trace: OnnxTrace, runs: Sequence[Values], raws: Sequence[np.ndarray]) -> str:
+def _check_ending(trace: OnnxTrace, runs: Sequence[Named], raws: Sequence[np.ndarray]) -> str:
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
     ending = trace.ending
     size = trace.source.size
-    outputs = trace.source.of_each_cell(runs, ending.per_cell)
+    outputs = stacked(runs, ending.per_cell)
     account = require_accounted(trace, outputs, raws, InputScale.of_onnx(size), ending.spare)
     if trace.selection is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
@@ -39,14 +42,21 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     model = model.at_size(source.size)
     if source.inputs.image.dtype == "uint8":
         # Only whole pixel values can be fed, whatever normalisation was asked for.
-        model = Model(model.spec.with_preprocessing(normalize=trace.habits.normalize), model.weights)
+        model = replace(model, spec=model.spec.with_preprocessing(normalize=trace.habits.normalize))
+    warn_of_lost_scores(source, model.spec, paths)
     case = source_case(model, paths)
     names = list(trace.names.values())
-    runs = source.run_on_images(case.image, [*names, *trace.ending.per_cell, *trace.ending.selected])
-    held = source.of_each_cell(runs, names)
+    runs = source.run_on_images(case.image, [*names, *trace.ending.per_cell, *trace.ending.detections])
+    held = stacked(runs, names)
     sources = {node: held[name][:, 0] for node, name in trace.names.items()}
     raws = [head.raw(sources) for head in trace.heads]
-    heads = check_outputs(lambda _: raws, [case], trace.path, lambda: "It was not read as ONNX Runtime runs it.")
+    heads = check_outputs(
+        lambda _: model.network.layout.named(raws),
+        [case],
+        model.spec,
+        trace.path,
+        lambda: "It was not read as ONNX Runtime runs it.",
+    )
     widened = ", in float32," if source.graph.was_half else ""
     ending = _check_ending(trace, runs, raws)
     return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads.detail}; {ending}"

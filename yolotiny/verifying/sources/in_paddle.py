@@ -17,8 +17,9 @@ from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.paddle.ending import Suppression
 from yolotiny.importing.paddle.reading import PaddleTrace
 from yolotiny.importing.paddle.running import Results
-from yolotiny.spec.heads.cells import ScoredBoxes
-from yolotiny.verifying.end_to_end_checks import revealing_score, unmatched_boxes
+from yolotiny.spec.agreement import ROUNDING
+from yolotiny.spec.layout import ScoredBoxes, part_of
+from yolotiny.verifying.end_to_end_checks import lowered_score
 from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, other_decoding, require_accounted, source_case
 
@@ -77,9 +78,8 @@ def _as_detections(results: Sequence[np.ndarray]) -> Iterator[ScoredBoxes]:
 
 def _comparable(found: ScoredBoxes, least_score: float) -> ScoredBoxes:
     """Leave out boxes without area, which no user sees, and those that a limit on boxes may have cut off."""
-    boxes, scores, class_ids = found
-    wanted = (boxes[:, 2:] > boxes[:, :2]).all(1) & (scores > least_score)
-    return boxes[wanted], scores[wanted], class_ids[wanted]
+    boxes, scores, _ = found
+    return part_of(found, (boxes[:, 2:] > boxes[:, :2]).all(1) & (scores > least_score))
 
 
 def _wrong_detections(suppression: Suppression, theirs: ScoredBoxes, ours: ScoredBoxes) -> int:
@@ -91,7 +91,7 @@ def _wrong_detections(suppression: Suppression, theirs: ScoredBoxes, ours: Score
         )
     full = [found[1].min() for found in (theirs, ours) if 0 < len(found[1]) == suppression.op.attributes["keep_top_k"]]
     least_score = max(full, default=0)
-    return unmatched_boxes(_comparable(theirs, least_score), _comparable(ours, least_score), None)
+    return ROUNDING.unmatched(_comparable(ours, least_score), _comparable(theirs, least_score))
 
 
 def _check_suppression(suppression: Suppression, results: Results, score: float, path: str) -> int:
@@ -137,11 +137,17 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
     case = source_case(model, paths)
     suppression = trace.ending.suppression
     # A lower threshold only adds detections, and with none to compare the check could not fail.
-    score = float(np.float32(min(trace.stated.score or 1, revealing_score(case, model.spec)))) if suppression else 0
+    score = float(np.float32(min(trace.stated.score or 1, lowered_score(case, model.spec)))) if suppression else 0
     wanted = [*trace.variables.values(), *trace.ending.outputs, *(suppression.results if suppression else ())]
     results = replace(trace.source, values=values).run_on_images(case.image, wanted, _SCALE, score)
     sources = {node: np.concatenate(results[variable]) for node, variable in trace.variables.items()}
     raws = [head.raw(sources) for head in trace.heads]
-    heads = check_outputs(lambda _: raws, [case], graph.path, lambda: "It was not read as Paddle runs it.")
+    heads = check_outputs(
+        lambda _: model.network.layout.named(raws),
+        [case],
+        model.spec,
+        graph.path,
+        lambda: "It was not read as Paddle runs it.",
+    )
     ending = _check_ending(trace, results, raws, case, score) if trace.ending.outputs else "it ends at its raw heads"
     return f"Paddle's run of {Path(graph.path).name} is {heads.detail}; {ending}"

@@ -1,19 +1,18 @@
-"""Make the int8 model with NNCF."""
+"""Place the quantizers and calibrate their ranges, with NNCF."""
 
 import io
 import logging
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from yolotiny.exporting.onnx_writer import build_onnx
+from yolotiny.exporting.targets.target import Int8Rules
 from yolotiny.extras import require
-from yolotiny.formats.onnx.nodes import OPSET
-from yolotiny.optimizing.quantization.calibration_runs import calibration_input
-from yolotiny.spec.spec import INPUT_NAME, Model
+from yolotiny.formats.onnx.editing import after_convolutions
+from yolotiny.spec.spec import INPUT_NAME
 
 
 def _make_activations_unsigned(model: onnx.ModelProto) -> None:
@@ -38,7 +37,7 @@ def _make_activations_signed(model: onnx.ModelProto) -> None:
     del model.graph.value_info[:]
 
 
-def quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
+def _quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
     """Say whether a convolution's own result has a range for each channel, which ONNX Runtime cannot run."""
     results = {node.output[0] for node in model.graph.node if node.op_type == "Conv"}
     lists = {tensor.name for tensor in model.graph.initializer if np.prod(tensor.dims) > 1}
@@ -46,55 +45,39 @@ def quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:
     return any(node.input[0] in results and node.input[1] in lists for node in quantizers)
 
 
-def quantize(
-    model: Model,
-    calibration: Sequence[Path],
-    *,
-    full_range: bool,
-    opset: int = OPSET,
-    in_float: Sequence[str] = (),
-    per_tensor: bool = False,
-    symmetric: bool = False,
-    clip_outliers: bool = False,
-) -> onnx.ModelProto:
-    """Return standard quantised ONNX, which OpenVINO and ONNX Runtime both run.
-
-    Without `full_range` the weights keep to 7 bits. Only then are the sums right on a CPU that has no VNNI.
-    The blocks named `in_float` are left as they are. With `per_tensor`, each activation has one range, even before a
-    depthwise convolution, which costs some accuracy. With `symmetric`, every value is signed and every zero point 0.
-    With `clip_outliers`, an activation's range is the one with the least squared error, and not that of its extremes.
-    """
+def quantize(model: onnx.ModelProto, inputs: Sequence[np.ndarray], rules: Int8Rules) -> onnx.ModelProto:
+    """Return standard quantized ONNX, which OpenVINO and ONNX Runtime both run. Any decoding stays in float."""
     require("onnxruntime", "Calibrating int8")
     nncf = require("nncf", "Making an int8 model")
     ranges = require("nncf.quantization.range_estimator", "Making an int8 model").RangeEstimatorParametersSet
     parameters = require("nncf.quantization.advanced_parameters", "Making an int8 model")
-    steps = model.spec.preprocessing
-
-    def as_input(image: Path) -> dict[str, np.ndarray]:
-        return {INPUT_NAME: calibration_input(image, steps)}
-
     advanced = nncf.AdvancedQuantizationParameters(
-        overflow_fix=nncf.OverflowFix.DISABLE if full_range else nncf.OverflowFix.ENABLE,
-        # The default is the mean of each image's extremes, which clips the response to an object that few show.
-        activations_range_estimator_params=ranges.HISTOGRAM if clip_outliers else ranges.MINMAX,
+        overflow_fix=nncf.OverflowFix.DISABLE if rules.full_range else nncf.OverflowFix.ENABLE,
+        # An activation's range is the one with the least squared error. The default is the mean of each image's
+        # extremes, which clips the response to an object that few show.
+        activations_range_estimator_params=ranges.HISTOGRAM,
         # On YOLOv3-tiny and its slimmed forms, NNCF's correction moves the heads further from fp32's.
         disable_bias_correction=True,
         activations_quantization_params=parameters.QuantizationParameters(
-            per_channel=False if per_tensor or symmetric else None
+            per_channel=False if rules.per_tensor or rules.symmetric else None
         ),
     )
     logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):
         quantized = nncf.quantize(
-            build_onnx(model.folded(), opset=opset),
-            nncf.Dataset(list(calibration), as_input),
-            preset=nncf.QuantizationPreset.PERFORMANCE if symmetric else nncf.QuantizationPreset.MIXED,
-            subset_size=len(calibration),
-            ignored_scope=nncf.IgnoredScope(names=list(in_float)),
+            model,
+            nncf.Dataset(inputs, lambda image: {INPUT_NAME: image}),
+            preset=nncf.QuantizationPreset.PERFORMANCE if rules.symmetric else nncf.QuantizationPreset.MIXED,
+            subset_size=len(inputs),
+            ignored_scope=nncf.IgnoredScope(
+                names=[node.name for node in after_convolutions(model.graph)], validate=False
+            ),
             advanced_parameters=advanced,
         )
-    if symmetric:
+    if rules.symmetric:
         _make_activations_signed(quantized)
     else:
         _make_activations_unsigned(quantized)
+    if _quantizes_a_convolution_by_channel(quantized) and not rules.per_tensor:
+        return quantize(model, inputs, replace(rules, per_tensor=True))
     return quantized

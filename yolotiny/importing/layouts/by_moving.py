@@ -1,0 +1,204 @@
+"""Decide on a layout with no reference and no labels: when the image moves, its boxes move with it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+
+from yolotiny.concurrency.overlap import batches
+from yolotiny.importing.layouts.tables import are_whole, gathered, possible_columns
+from yolotiny.spec.layout import Named
+from yolotiny.spec.preprocessing import GREY
+from yolotiny.spec.tables import BoxColumns, ScoreColumns, ScoreForm
+
+# From BGR canvases to each one's outputs.
+RunAll = Callable[[Sequence[np.ndarray]], Sequence[Named]]
+
+# A scene covers these shares of the canvas's sides: once wide, and once tall.
+_SHAPES = ((0.75, 0.45), (0.45, 0.75))
+# A scene is moved by whole cells of any usual head, and further along x than along y.
+_STEP = 32
+_SMALL_SIDE = 128
+_BEST_BOXES = 10
+_RIVALS = 100
+# As shares of the shorter move: how far boxes may stray, and how much further they must under any other layout.
+_MOST_STRAY = 0.25
+_LEAST_LEAD = 0.15
+# A corner that is read as a centre moves the boxes by half their width.
+_MOST_OFF_CENTRE = 0.2
+# In a wide scene the boxes are wider than in a tall one. This is the logarithm of that ratio, with room for chance.
+_LEAST_WIDENING = -0.15
+# In most rows, a detector sees nothing.
+_QUIET = 0.05
+_OBJECTNESS_LEAD = 20
+_SUM_ROOM = 0.01
+# A DETR has no more rows than this, and may be less quiet.
+_MOST_QUERIES = 1000
+
+
+class NoLayoutError(ValueError):
+    """The outputs fit no layout, or more than one. The message says why, and what would settle it."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """The outputs for one scene: as it is, moved, and mirrored."""
+
+    still: Named
+    moved: Named
+    mirrored: Named
+
+
+def _canvases(
+    scene: np.ndarray, size: tuple[int, int], shares: tuple[float, float], move: np.ndarray
+) -> list[np.ndarray]:
+    width, height = sides = np.minimum(np.multiply(size, shares), size - move).astype(int).tolist()
+    canvas = np.full((*size[::-1], 3), GREY, np.uint8)
+    left, top = (size - move - sides) // 2
+    canvas[top : top + height, left : left + width] = cv2.resize(scene, (width, height), interpolation=cv2.INTER_AREA)
+    return [canvas, np.roll(canvas, move[::-1], (0, 1)), np.ascontiguousarray(canvas[:, ::-1])]
+
+
+def _has_background(values: np.ndarray, place: int) -> bool:
+    """Say whether one column of chances is what the others leave over, or is always 1, as YOLOv6's objectness is."""
+    others = np.delete(values, place, 1)
+    rests = (others.sum(1), others.max(1), 0)
+    return np.median(values[:, place]) > 0.5 and any(
+        np.abs(values[:, place] + rest - 1).max() < _SUM_ROOM for rest in rests
+    )
+
+
+def _is_evident(reading: ScoreColumns, runs: Sequence[Named]) -> bool:
+    """Say whether the values themselves show a background class or an objectness."""
+    values = np.concatenate([replace(reading, objectness=None, background=None).of(outputs) for outputs in runs])
+    if reading.background is not None:
+        return _has_background(values, reading.background)
+    if reading.objectness and reading.form is not ScoreForm.SOFTMAX:
+        # Its classes are trained only where there is an object, so they stay high where there is none.
+        best = np.median(values.max(1))
+        chances = np.concatenate([ScoreColumns(reading.objectness, reading.form).of(outputs) for outputs in runs])
+        return bool(best > _QUIET and best > _OBJECTNESS_LEAD * np.median(chances))
+    return False
+
+
+def _choose_scores(readings: Sequence[ScoreColumns], runs: Sequence[Named], labels: int | None) -> ScoreColumns | None:
+    """Choose among the readings of the columns beside the boxes. `labels` is how many the user or the file names."""
+    named = {one: gathered(one.class_ids, runs) for one in readings if one.class_ids}
+    named = {one: ids for one, ids in named.items() if not are_whole(gathered(one.columns, runs))}
+    # An objectness that is always 1 is no class number, and an image's number is always 0.
+    varied = [one for one, ids in named.items() if np.ptp(ids)]
+    if varied or any(not ids.any() for ids in named.values()):
+        return (varied or list(named))[0] if len(varied) <= 1 else None
+    by_class = [one for one in readings if not one.class_ids]
+    # Beside one class, an objectness would make that class look like a background.
+    for has_objectness in (False, True):
+        evident = [one for one in by_class if bool(one.objectness) == has_objectness and _is_evident(one, runs)]
+        if evident:
+            return evident[0]
+    for plain in by_class[:1]:
+        scores = [plain.of(outputs) for outputs in runs]
+        usual = np.median(np.concatenate(scores).max(1))
+        is_quiet = usual < (_QUIET if max(map(len, scores)) > _MOST_QUERIES else 0.5)
+        if is_quiet or (plain.classes == labels and plain.form is ScoreForm.CHANCES):
+            return plain
+    return None
+
+
+class _Judge:
+    """Measures how the boxes of some trials behave, under any reading of their columns."""
+
+    def __init__(self, trials: Sequence[_Trial], scores: ScoreColumns, size: tuple[int, int], move: np.ndarray) -> None:
+        def best_first(outputs: Named) -> np.ndarray:
+            best = scores.of(outputs).max(1)
+            return np.argsort(-best, kind="stable")[: np.count_nonzero(best > 0)]
+
+        ranked = [
+            (trial, best_first(trial.still), best_first(trial.moved), best_first(trial.mirrored)) for trial in trials
+        ]
+        self._ranked = ranked
+        self._size = size
+        self._move = move
+
+    def stray(self, reading: BoxColumns) -> float:
+        """Return how far the steadier of the best boxes are from where the move should take them, as a share of it."""
+        gaps = [np.empty(0)]
+        for trial, still, moved, _ in self._ranked:
+            expected = reading.of(trial.still, still[:_BEST_BOXES]) + np.tile(self._move, 2)
+            found = reading.of(trial.moved, moved[:_RIVALS])
+            gap = np.abs(expected[:, None] - found).max(2).min(1, initial=np.inf)
+            gaps.append(np.where((expected[:, 2:] > expected[:, :2]).all(1), gap, np.inf))
+        ordered = np.sort(np.nan_to_num(np.concatenate(gaps), nan=np.inf, posinf=np.inf))
+        return float(ordered[len(ordered) // 4] / self._move.min()) if len(ordered) >= _BEST_BOXES else math.inf
+
+    def off_centre(self, reading: BoxColumns) -> float:
+        """Return how far from the middle the boxes of the scenes and their mirror images lie together, in widths."""
+        parts = [
+            (reading.of(trial.still, still), reading.of(trial.mirrored, mirrored))
+            for trial, still, _, mirrored in self._ranked
+        ]
+        width = self._size[0]
+        left, _, right, _ = np.concatenate([boxes for pair in parts for boxes in pair]).clip(-width, 2 * width).T
+        return float(abs((left + right).mean() - width) / 2 / (right - left).mean())
+
+    def widening(self, reading: BoxColumns) -> float:
+        """Return how much wider, for their height, the best boxes are in the wide scenes than in the tall ones."""
+        best = [reading.of(trial.still, still[:_BEST_BOXES]) for trial, still, _, _ in self._ranked]
+        sides = [np.log((boxes[:, 2:] - boxes[:, :2]).clip(1)) for boxes in best]
+        wide, tall = (
+            np.concatenate([np.empty((0, 2)), *sides[shape :: len(_SHAPES)]]) for shape in range(len(_SHAPES))
+        )
+        return float(np.mean(wide @ [1, -1]) - np.mean(tall @ [1, -1])) if len(wide) and len(tall) else 0
+
+    def fits(self, reading: BoxColumns) -> bool:
+        return self.off_centre(reading) < _MOST_OFF_CENTRE and self.widening(reading) > _LEAST_WIDENING
+
+
+@dataclass(frozen=True)
+class FoundColumns:
+    """Where a graph's boxes and scores are, and what showed that."""
+
+    boxes: BoxColumns
+    scores: ScoreColumns
+    evidence: str
+    # The highest class that any row named.
+    highest_class: int
+
+
+def find_by_moving(
+    run: RunAll, scenes: Sequence[np.ndarray], size: tuple[int, int], labels: int | None
+) -> FoundColumns:
+    """Return the one reading of a graph's outputs under which its boxes follow the image, or raise NoLayoutError."""
+    move = np.array([2 * _STEP, _STEP]) // (1 if min(size) >= _SMALL_SIDE else 2)
+    runs = run([canvas for scene in scenes for shares in _SHAPES for canvas in _canvases(scene, size, shares, move)])
+    trials = [_Trial(*three) for three in batches(runs, 3)]
+    places = list(possible_columns(runs, size))
+    if not places:
+        raise NoLayoutError("they are not rows of a box and its scores")
+    scored = [(boxes, scores) for boxes, readings in places if (scores := _choose_scores(readings, runs, labels))]
+    if not scored:
+        raise NoLayoutError(
+            "most of their rows score high, and it is not clear which columns are classes. "
+            "If every column beside the box is one, give that many --labels"
+        )
+    fitting = []
+    # Wrong readings overflow, and then simply do not fit.
+    with np.errstate(all="ignore"):
+        for boxes, scores in scored:
+            judge = _Judge(trials, scores, size, move)
+            near = [(stray, one) for one in boxes if (stray := judge.stray(one)) < _MOST_STRAY + _LEAST_LEAD]
+            fitting += [(stray, one, scores) for stray, one in near if judge.fits(one)]
+    fitting.sort(key=lambda entry: entry[0])
+    if not fitting or fitting[0][0] > _MOST_STRAY:
+        raise NoLayoutError(
+            "under no layout do their boxes follow the image as it is moved, mirrored and stretched. They may be "
+            "undecoded, or in an unusual order. If the model may have seen nothing, give --images that show its objects"
+        )
+    stray, boxes_found, scores = fitting[0]
+    if fitting[1:] and fitting[1][0] < stray + _LEAST_LEAD:
+        raise NoLayoutError(f"either {boxes_found}, or {fitting[1][1]}. Give --images that show the model's objects")
+    pixels = stray * move.min()
+    evidence = f"only so do its boxes follow {len(trials)} scenes that were moved, to within {pixels:.1f} pixels"
+    highest = int(gathered(scores.class_ids, runs).max()) if scores.class_ids else 0
+    return FoundColumns(boxes_found, scores, evidence, highest)

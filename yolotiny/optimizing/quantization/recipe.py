@@ -1,0 +1,71 @@
+"""The one recipe for int8: histogram ranges, rounding with feedback, and the most sensitive tensors left in float."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from yolotiny.errors import log
+from yolotiny.exporting.targets.target import Int8Rules, Quantized
+from yolotiny.images.loading import load_image
+from yolotiny.optimizing.quantization.calibration import quantize
+from yolotiny.optimizing.quantization.convolutions import convolutions_of, values_of
+from yolotiny.optimizing.quantization.rounding import round_with_feedback
+from yolotiny.optimizing.quantization.sensitivity import in_float, in_integers, most_sensitive
+from yolotiny.spec.preprocessing import Preprocessing
+from yolotiny.spec.spec import Spec
+
+_ROUNDING_IMAGES = 24
+# Each of these runs once for every quantized tensor.
+_SENSITIVITY_IMAGES = 3
+_LEFT_IN_FLOAT = (2, 6, 18)
+_SEVEN_BITS = 63
+_EIGHT_BITS = 127
+
+
+class _Inputs(Sequence[np.ndarray]):
+    """Image files as the network's inputs. Each is read when it is asked for, since all would not fit in memory."""
+
+    def __init__(self, paths: Sequence[Path], steps: Preprocessing) -> None:
+        self._paths = paths
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return _Inputs(self._paths[place], self._steps)
+        return self._steps.to_input(self._steps.fit(load_image(self._paths[place]))[0][None])
+
+
+def int8_attempts(
+    model: onnx.ModelProto, spec: Spec, calibration: Sequence[Path], rules: Int8Rules
+) -> Iterator[Quantized]:
+    """Yield a float graph wholly in int8, and then with more and more of its most sensitive tensors in float."""
+    inputs = _Inputs(calibration, spec.preprocessing)
+    log.info("Calibrating int8 on %d images.", len(inputs))
+    quantized = quantize(model, inputs, rules)
+    kernels = round_with_feedback(
+        quantized, model, inputs[:_ROUNDING_IMAGES], _EIGHT_BITS if rules.full_range else _SEVEN_BITS
+    )
+    convolutions = convolutions_of(model)
+    (results,) = values_of(model, [one.output for one in convolutions], inputs[:1])
+    flops = {one.name: one.kernel[0].size * result.size for one, result in zip(convolutions, results, strict=True)}
+
+    def attempt(graph: onnx.ModelProto) -> Quantized:
+        integers = in_integers(graph)
+        floats = tuple(name for name in flops if name not in integers)
+        share = sum(flops[name] for name in floats) / sum(flops.values())
+        rounded = {name: kernel for name, kernel in kernels.items() if name in integers}
+        return Quantized(graph.SerializeToString(), rules, floats, share, rounded)
+
+    yield attempt(quantized)
+    log.info("Looking for the layers that are most sensitive to quantization.")
+    ranked = most_sensitive(quantized, model, spec.layout, inputs[:_SENSITIVITY_IMAGES])
+    # With more than half of it in float, it would not be an int8 model.
+    for count in (count for count in _LEFT_IN_FLOAT if count <= len(ranked) / 2):
+        log.info("Leaving %d of %d tensors in float.", count, len(ranked))
+        yield attempt(in_float(quantized, model, ranked[:count]))
