@@ -66,7 +66,7 @@ def wrong_activation(model):
         return replace(layer, activation=Leaky() if layer.activation == Relu() else Relu())
 
     network = replace(model.network, layers=tuple(map(other, model.network.layers)))
-    return replace(model, spec=replace(model.spec, network=network))
+    return model.with_network(network)
 
 
 def wrong_inputs(model):
@@ -118,7 +118,7 @@ def tuned_with_frozen_norms(model, samples, steps=30):
         scene = letterbox(scene_of(samples[step % len(samples)]), spec.preprocessing)
         boxes, class_ids, _ = (paddle.to_tensor(np.array(part)[None]) for part in pad_boxes(scene, 100))
         heads = walk(model.network, ops, paddle.to_tensor(spec.preprocessing.to_input(scene.pixels[None])))
-        yolo_loss(ops, spec, heads, boxes, class_ids).backward()
+        yolo_loss(ops, replace(model, spec=spec), heads, boxes, class_ids).backward()
         optimizer.step()
         optimizer.clear_grad()
     return changed(model, {name: tensor.numpy() for name, tensor in tensors.items()})

@@ -26,6 +26,7 @@ from yolotiny.importing.normalization import infer_normalization
 from yolotiny.importing.values import value_problems
 from yolotiny.measuring import scoring
 from yolotiny.measuring.accuracy import for_scoring
+from yolotiny.predicting.pipeline import RawResult
 from yolotiny.runtimes.onnxruntime_session import open_onnx
 from yolotiny.verifying.audit.auditing import audit_weights
 
@@ -60,9 +61,9 @@ def ap50(model, samples, pixels):
     spec = for_scoring(model.spec)
 
     def run(image):
-        return [np.nan_to_num(head) for head in session.run(None, {"image": image})]
+        return spec.heads.named([np.nan_to_num(head) for head in session.run(None, {"image": image})])
 
-    found = [detect_with(run, image, spec) for image in pixels]
+    found = [RawResult.of(image, spec.preprocessing, run).detections(spec) for image in pixels]
     return scoring.score(samples, found, spec.labels).ap50
 
 

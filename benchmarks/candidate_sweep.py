@@ -18,11 +18,16 @@ from common import COCO, REAL, print_table
 
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import installed
+from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.scoring import score
+from yolotiny.optimizing.quantization.recipe import int8_attempts
+from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.opening import unsaved_session
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
@@ -92,7 +97,11 @@ def sweep(name, bundle, images, folder, random):
     calibration = images.part(divide(len(images.samples))[0]).paths
 
     def scores(one):
-        return score(images.samples, list(map(LoadedModel(one).detect, images.paths)), model.spec.labels)
+        return score(
+            images.samples,
+            list(Engine([unsaved_session(one)]).stream(images.paths, for_scoring(one.spec))),
+            model.spec.labels,
+        )
 
     before = scores(model)
     box_counts = np.bincount(np.concatenate([one.class_ids for one in images.samples]), minlength=model.network.classes)
@@ -103,7 +112,10 @@ def sweep(name, bundle, images, folder, random):
             continue
         target = TARGETS["litert" if number % 2 else "onnx"]
         for number_format in (NumberFormat.FP32, NumberFormat.INT8):
-            target.write(ExportRequest(wrong, Outputs.HEADS, number_format, calibration=calibration), folder)
+            attempts = int8_attempts(float_graph(wrong), wrong.spec, calibration, target.int8_rules[-1])
+            quantized = next(attempts) if number_format is NumberFormat.INT8 else None
+            request = ExportRequest(wrong, Outputs.HEADS, number_format, calibration=calibration, quantized=quantized)
+            target.write(request, folder)
             passed, detail = passes(bundle, folder / target.file)
             drop = before.ap50 - after.ap50
             print(name, kind, f"{drop:.3f}", target.name, number_format, "MISSED" * passed, detail, file=sys.stderr)

@@ -10,7 +10,10 @@ from common import REAL, WEIGHTS, print_table
 
 import yolotiny
 from yolotiny.errors import UnavailableError
+from yolotiny.exporting.targets.export_folder import open_export
 from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.table import open_session
 
 BCCD = REAL / "bccd"
 MODELS = {
@@ -21,7 +24,7 @@ MODELS = {
 
 
 def milliseconds(target, folder, size):
-    model = open_model_file(target.runtimes[0], folder / target.file)
+    model = open_session(Artifact(folder / target.file, target.runtimes[0], open_export(folder).spec))
     tensor = np.zeros(model.input.shape or (1, 3, *size[::-1]), model.input.dtype)
     return 1000 * min(timeit.repeat(lambda: model.run(tensor), number=1, repeat=6))
 

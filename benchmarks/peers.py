@@ -29,7 +29,7 @@ class UsualScript:
     def __init__(self, bundle):
         spec = open_bundle(bundle).spec
         self.steps = spec.preprocessing
-        self.heads = spec.network.heads
+        self.heads = spec.heads.heads
         self.size = self.steps.width
         black, white = (self.steps.to_input(np.full((1, 1, 1, 3), value, np.uint8)) for value in (0, 255))
         self.gain = (white - black) / 255

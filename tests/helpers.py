@@ -7,15 +7,19 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import yolotiny
 from yolotiny.bundle.manifest import seal
+from yolotiny.exporting.targets.table import TARGETS
+from yolotiny.exporting.targets.target import ExportRequest, Int8Rules, Outputs
 from yolotiny.extras import installed
 from yolotiny.files.disk import file_sha256
 from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.importing.architectures import given_architecture
+from yolotiny.runtimes.choices import NumberFormat
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -241,3 +245,23 @@ def matched_share(detect, expected_file, floor=0.06):
             box = np.clip(entry["box"], 0, Image.open(SHAPES / "images" / name).size * 2)
             hits.append(any(np.abs(one["box"] - box).max() <= 1.5 for one in alike))
     return np.mean(hits)
+
+
+def int8_of(model, images, rules=None):
+    """What the quantizer first makes of a model."""
+    from yolotiny.exporting.onnx_writer import float_graph
+    from yolotiny.optimizing.quantization.recipe import int8_attempts
+
+    return next(int8_attempts(float_graph(model), model.spec, images, rules or Int8Rules()))
+
+
+def int8_graph(model, images):
+    return onnx.load_from_string(int8_of(model, images).graph)
+
+
+def write_for(target, model, folder, outputs=Outputs.HEADS, number_format=NumberFormat.FP32, images=()):
+    """Write a target's model file with no checks, as for a model that is wrong on purpose. Returns its path."""
+    target = TARGETS[target]
+    quantized = int8_of(model, images, target.int8_rules[-1]) if number_format is NumberFormat.INT8 else None
+    target.write(ExportRequest(model, outputs, number_format, calibration=images, quantized=quantized), folder)
+    return folder / target.file

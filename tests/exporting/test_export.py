@@ -30,6 +30,8 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import installed
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.table import open_session
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -97,7 +99,7 @@ def heads_of_export(model, target, folder):
     target = TARGETS[target]
     folder.mkdir()
     target.write(ExportRequest(model.folded(), Outputs.HEADS), folder)
-    return open_model_file(target.runtimes[0], folder / target.file)
+    return open_session(Artifact(folder / target.file, target.runtimes[0], model.spec))
 
 
 @pytest.mark.parametrize("target", ALL)

@@ -7,9 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from onnx import numpy_helper
 
 import yolotiny
-from tests.helpers import IMAGES, INT8, PICODET, python
-from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from tests.helpers import IMAGES, INT8, PICODET, python, write_for
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.runtimes.choices import NumberFormat
@@ -41,7 +39,7 @@ def int8_tflite(tmp_path_factory):
     """PicoDet has hard swishes, and more than 256 KB of weights."""
     folder = tmp_path_factory.mktemp("tflite")
     model = load_model(PICODET / "export", Choices()).model.folded()
-    TARGETS["litert"].write(ExportRequest(model, Outputs.HEADS, NumberFormat.INT8, calibration=IMAGES[:2]), folder)
+    write_for("litert", model, folder, number_format=NumberFormat.INT8, images=IMAGES[:2])
     return schema.ModelT.InitFromPackedBuf((folder / "model.tflite").read_bytes(), 0)
 
 

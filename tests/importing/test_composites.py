@@ -92,7 +92,7 @@ def test_they_freeze_and_agree_on_every_backend(cli, all_steps, tmp_path, option
     verdict = yolotiny.verify(tmp_path / "b", weights=folder, require=["paddle", "onnxruntime", "openvino", "opencv"])
     assert verdict.passed, verdict
     np.testing.assert_allclose(yolotiny.Predictor(tmp_path / "b").raw(image)[0], expected, atol=1e-3)
-    assert open_bundle(tmp_path / "b").spec.network == load_model(folder, Choices()).model.network
+    assert open_bundle(tmp_path / "b").manifest.network == load_model(folder, Choices()).model.network
     cli("convert", tmp_path / "b", "--out", tmp_path / "a.weights").refused("channel shuffle", "Darknet does not")
 
 

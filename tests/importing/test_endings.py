@@ -38,9 +38,8 @@ def imported_and_checked(folder, **choices):
 
 def assert_same_boxes(model, image, boxes, scores):
     """Each box of each class, on either side, is on the other too."""
-    decoder = model.network.decoder
-    heads = [head[0] for head in forward(model.network, model.weights, image)]
-    our_boxes, our_scores, our_classes = decoder.boxes(decoder.cells(heads, 0), 0, multilabel=True)
+    layout = model.spec.heads
+    our_boxes, our_scores, our_classes = layout.read(layout.named(forward(model.network, model.weights, image)), 0)
     for class_id, theirs in enumerate(scores.T):
         own = our_classes == class_id
         near = np.isclose(our_boxes[own][:, None], boxes, rtol=1e-3, atol=0.02).all(2)

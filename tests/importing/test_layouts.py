@@ -127,7 +127,7 @@ def test_darknet_headers_and_the_class_count_from_the_length(header, tmp_path):
 
 def test_anchors_and_size_are_read_from_a_graph():
     spec = load_model(DATA / "fluid/frozen-decoded", Choices()).model.spec
-    assert [head.layer.priors for head in spec.network.heads] == [
+    assert [head.layer.priors for head in spec.heads.heads] == [
         ((40, 41), (50, 51), (60, 61)),
         ((10, 11), (20, 21), (30, 31)),
     ]

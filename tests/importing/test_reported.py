@@ -39,7 +39,7 @@ def test_heads_with_anchor_lists_of_their_own_are_reported_as_they_decode(quick_
     # What `diagnose` and the table of settings print freezes to the same heads.
     spelled = open_bundle(bundle).spec.spelled()
     again = open_bundle(quick_freeze(bundle, "again", labels=None, anchors=spelled["anchors"], masks=spelled["masks"]))
-    assert [list(map(list, head.layer.priors)) for head in again.spec.network.heads] == per_head
+    assert [list(map(list, head.layer.priors)) for head in again.spec.heads.heads] == per_head
 
 
 def test_anchors_beyond_num_are_passed_over_as_in_darknet():

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yolotiny.spec.heads.anchors import AnchorHead
+from yolotiny.spec.heads.cells import Cells
 from yolotiny.spec.heads.centre_size import CentreSizeHead
 from yolotiny.spec.heads.distances import DistanceHead
 from yolotiny.spec.heads.head import PlacedHead
+from yolotiny.spec.raw_heads import HeadLayout
 
 LOG_3 = math.log(3)
 HEADS = [
@@ -23,8 +25,7 @@ HEADS = [
 
 
 def decoded(head, raw, score):
-    decoder = CellDecoder([PlacedHead(8, head)])
-    return decoder.boxes(decoder.cells([raw], score), score, multilabel=True)
+    return HeadLayout((PlacedHead(8, head),), "").read({"head0": raw[None]}, score)
 
 
 @pytest.mark.parametrize(
@@ -56,4 +57,4 @@ def test_the_bound_loses_no_box(head, score, seed):
 @pytest.mark.parametrize("head", HEADS)
 def test_the_bound_drops_the_background(head):
     raw = np.full((head.width, 4, 5), -8, np.float32)
-    assert not len(CellDecoder([PlacedHead(8, head)]).cells([raw], 0.05)[0].values)
+    assert not len(Cells.above(raw, head, 0.05).values)

@@ -6,6 +6,8 @@ from yolotiny import YolotinyError
 from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.cfg.writing import write_cfg
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.loading import load_model
 from yolotiny.network.layers import MaxPool
 from yolotiny.network.numpy_ops import NumpyOperations, forward
 
@@ -91,4 +93,4 @@ def test_layers_that_do_not_fit_together(old, new, words):
 
 def test_a_wrong_size_names_the_nearest_that_work():
     with pytest.raises(YolotinyError, match="384x288 or 416x320"):
-        built_in("yolov3-tiny").check_size(400, 300)
+        load_model("demo", Choices(size="400x300"))

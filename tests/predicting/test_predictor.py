@@ -16,6 +16,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.extras import require
 from yolotiny.images.loading import load_with_size
+from yolotiny.predicting.decoding import final_boxes
 from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.runtimes.openvino import winograd
 from yolotiny.runtimes.openvino.core import core
@@ -40,7 +41,7 @@ def test_decoding_by_arithmetic(everything, quick_freeze):
     spec = open_bundle(quick_freeze(everything, labels=None)).manifest.spec
     heads = [np.full(shape, -20, np.float32) for shape in ((14, 4, 8), (7, 8, 16), (7, 16, 32))]
     heads[0][7:, 2, 5] = [np.log(3), 0, np.log(2), 0, 0, 20, np.log(3)]
-    boxes, scores, class_ids = decode_heads(heads, spec, spec.size)
+    boxes, scores, class_ids = final_boxes(spec.heads.named([head[None] for head in heads]), spec)
     x, y = (5 + 0.75 * 1.2 - 0.1) * 8, 2.5 * 8
     np.testing.assert_allclose(boxes, [[x - 30, y - 10, x + 30, y + 10]] * 2, atol=1e-4)
     assert (scores.tolist(), class_ids.tolist()) == (pytest.approx([0.5, 0.375]), [0, 1])
@@ -95,13 +96,10 @@ def test_a_larger_input_elsewhere_does_not_change_an_answer(bundle):
     (backend,) = open_engine(open_bundle(bundle), EngineChoices("openvino")).sessions
     rng = np.random.default_rng(0)
     first, second, large = (rng.integers(0, 256, (2, side, side, 3), np.uint8) for side in (64, 64, 256))
-    with backend.borrow_heads(second) as heads:
-        expected = [head.copy() for head in heads]
-    with backend.borrow_heads(first), backend.borrow_heads(large):
-        pass
-    with backend.borrow_heads(second) as heads:
-        for head, wanted in zip(heads, expected, strict=True):
-            np.testing.assert_array_equal(head, wanted)
+    spec = backend.artifact.spec
+    runs = [backend.likely(canvases, spec, -np.inf) for canvases in (second, first, large, second)]
+    for before, after in zip(runs[0][1], runs[-1][1], strict=True):
+        np.testing.assert_array_equal(before.values, after.values)
 
 
 def test_started_runs_keep_their_own_answers_in_any_order(bundle):
@@ -110,9 +108,9 @@ def test_started_runs_keep_their_own_answers_in_any_order(bundle):
     # Single images get a fixed shape and are queued; pairs go to the model with a free shape.
     shapes = [(1, 64, 64, 3)] * 4 + [(2, 64, 64, 3), (2, 128, 128, 3)]
     canvases = [rng.integers(0, 256, shape, np.uint8) for shape in shapes]
-    started = [(canvas, backend.start(canvas, -np.inf)) for canvas in canvases]
+    started = [(canvas, backend.start(canvas, backend.artifact.spec, -np.inf)) for canvas in canvases]
     for canvas, finish in reversed(started):
-        expected = backend.likely_cells(canvas, -np.inf, streaming=True)
+        expected = backend.likely(canvas, backend.artifact.spec, -np.inf, streaming=True)
         np.testing.assert_array_equal(finish()[-1][0].values, expected[-1][0].values)
 
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, network_of, random_arrays
+from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, int8_graph, network_of, random_arrays
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.onnx_writer import save_onnx
-from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.optimizing.quantization.sensitivity import in_float
 from yolotiny.runtimes.machine import cpu_flags
 from yolotiny.runtimes.openvino import int8_rewrites, thin_layers
@@ -63,7 +62,7 @@ def int8_file(tmp_path, quick_freeze, monkeypatch):
         (tmp_path / "net.weights").write_bytes(darknet_bytes(random_arrays(network_of(cfg))))
         bundle = open_bundle(quick_freeze(tmp_path / "net.weights", labels=None))
         model = bundle.read_model()
-        quantized = quantize(model, IMAGES[:4], full_range=False)
+        quantized = int8_graph(model, IMAGES[:4])
         first = next(node for node in quantized.graph.node if node.op_type == "Conv")
         tensors = [first.input[0]] if image_in_float else []
         save_onnx(in_float(quantized, model.folded(), tensors), tmp_path / "int8.onnx", bundle.spec)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import yolotiny
-from tests.helpers import IMAGES, PICODET, python
+from tests.helpers import IMAGES, PICODET, int8_graph, python
 from tests.importing.from_onnx import families
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.names import INT8_MODEL
@@ -14,13 +14,13 @@ from yolotiny.exporting.onnx_writer import build_onnx, save_onnx
 from yolotiny.images.loading import load_image
 from yolotiny.network.box_branches import box_branches
 from yolotiny.network.numpy_ops import forward
-from yolotiny.optimizing.quantization.calibration import quantize
-from yolotiny.predicting.engine import Engine
-from yolotiny.predicting.opening import EngineChoices
-from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.predicting.opening import EngineChoices, open_engine
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.runtimes.openvino import hard_sigmoids
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.runtimes.openvino.graphs import nodes
+from yolotiny.runtimes.table import open_session
 
 
 def with_branches(b):
@@ -38,7 +38,7 @@ def branched(tmp_path_factory):
     onnx.save(families.build(with_branches, metadata=families.ULTRALYTICS), folder / "model.onnx")
     yolotiny.freeze(folder / "model.onnx", folder / "b", onnx_only=True)
     bundle = open_bundle(folder / "b")
-    save_onnx(quantize(bundle.read_model(), IMAGES[:4], full_range=False), bundle.locate(INT8_MODEL), bundle.spec)
+    save_onnx(int8_graph(bundle.read_model(), IMAGES[:4]), bundle.locate(INT8_MODEL), bundle.spec)
     return finish_bundle(bundle.path, bundle.manifest)
 
 
@@ -48,17 +48,17 @@ def any_saving_pays(monkeypatch):
 
 
 def test_branches_are_put_off_only_where_that_pays(branched, bundle):
-    network = branched.spec.network
+    network = branched.manifest.network
     assert not box_branches(network, (96, 64))
     assert [[block.conv.size for block in one.blocks] for one in box_branches(network, (1280, 1280))] == [[3, 5, 1]] * 2
-    assert not box_branches(open_bundle(bundle).spec.network, (4096, 4096))
+    assert not box_branches(open_bundle(bundle).manifest.network, (4096, 4096))
 
 
 @pytest.mark.usefixtures("any_saving_pays")
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int8", 0.25)])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_few_cells_get_the_values_of_the_whole_network(branched, precision, tolerance, batch):
-    (backend,) = Engine(branched, EngineChoices("openvino", precision=precision)).sessions
+    (backend,) = open_engine(branched, EngineChoices("openvino", precision=precision)).sessions
     assert backend._sparse_heads
     model = branched.read_model()
     steps = model.spec.preprocessing
@@ -67,12 +67,12 @@ def test_a_few_cells_get_the_values_of_the_whole_network(branched, precision, to
     best = np.concatenate([head[-1, 64:].max(0).ravel() for head in expected])
     for share in (0.03, 0.3, 1):
         score = 1 / (1 + np.exp(-np.quantile(best, 1 - share))) if share < 1 else 0
-        found = backend.start(canvases, score)()[-1]
+        found = backend.start(canvases, model.spec, score)()[-1]
         assert sum(len(cells.row) for cells in found) / len(best) == pytest.approx(share, abs=0.1)
         for cells, head in zip(found, expected, strict=True):
             wanted = head[-1][:, cells.row, cells.column].T
             np.testing.assert_allclose(cells.values, wanted, atol=tolerance * max(head.std(), 1))
-    assert [cells.values.shape for cells in backend.likely_cells(canvases, 1.5)[0]] == [(0, 67)] * 2
+    assert [cells.values.shape for cells in backend.likely(canvases, model.spec, 1.5)[0]] == [(0, 67)] * 2
 
 
 def test_no_hard_sigmoid_is_left_and_the_heads_stay(quick_freeze):
@@ -111,13 +111,15 @@ def test_int8_attention_is_as_right_in_a_batch_as_alone(tmp_path):
     onnx.save(built, tmp_path / "model.onnx")
     yolotiny.freeze(tmp_path / "model.onnx", tmp_path / "b", onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model()
-    onnx.save(quantize(model, IMAGES[:4], full_range=False), tmp_path / "int8.onnx")
-    backend = OpenVinoBackend(BackendOptions(lambda: tmp_path / "int8.onnx", model.spec, 1, NumberFormat.INT8))
+    onnx.save(int8_graph(model, IMAGES[:4]), tmp_path / "int8.onnx")
+    backend = open_session(
+        Artifact(tmp_path / "int8.onnx", Runtime.OPENVINO, model.spec, NumberFormat.INT8, is_flexible=True)
+    )
     steps = model.spec.preprocessing
     canvas = steps.fit(load_image(IMAGES[0]))[0][None]
     exact = forward(model.network, model.weights, steps.to_input(canvas))
     errors = []
     for count in (1, 2):
-        with backend.borrow_heads(canvas.repeat(count, 0)) as heads:
-            errors.append(np.linalg.norm(heads[0][:1] - exact[0]))
+        cells = backend.likely(canvas.repeat(count, 0), model.spec, -np.inf)[0][0]
+        errors.append(np.linalg.norm(cells.values - exact[0][0][:, cells.row, cells.column].T))
     assert errors[1] < 1.2 * errors[0]

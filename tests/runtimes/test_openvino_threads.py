@@ -1,16 +1,21 @@
 """OpenVINO on several threads gives what it gives on one, and always ends."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
-from tests.helpers import IMAGES, python
+from tests.helpers import IMAGES, int8_graph, python
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.images.loading import load_image
-from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.optimizing.quantization.sensitivity import in_float
-from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.runtimes.openvino.core import core
+from yolotiny.runtimes.openvino.session import OpenVinoSession
+from yolotiny.runtimes.session import SessionOptions
 
 # The bindings ask NumPy for its version while they hold their lock. A pause there is what a busy machine causes.
 TWO_THREADS_READ_A_CONSTANT = """
@@ -38,30 +43,34 @@ def test_two_threads_that_start_to_rewrite_at_once_both_end(letterboxed):
 
 @pytest.fixture(scope="module")
 def partly_float(letterboxed, tmp_path_factory):
-    """The demo in int8, but for the inputs of its 1x1 convolutions. Returns the options that open it."""
+    """The demo in int8, but for the inputs of its 1x1 convolutions. Returns its artifact."""
     model = open_bundle(letterboxed).read_model()
-    quantized = quantize(model, IMAGES[:4], full_range=False)
+    quantized = int8_graph(model, IMAGES[:4])
     pointwise = {block.name for block in model.network.live_blocks if block.conv.size == 1}
     inputs = [node.input[0] for node in quantized.graph.node if node.name in pointwise]
     path = tmp_path_factory.mktemp("partly-float") / "int8.onnx"
-    onnx.save(in_float(quantized, model.folded(), inputs), path)
-    return BackendOptions(lambda: path, model.spec, 2, NumberFormat.INT8)
+    onnx.save(in_float(quantized, float_graph(model), inputs), path)
+    return Artifact(path, Runtime.OPENVINO, model.spec, NumberFormat.INT8, is_flexible=True)
 
 
-def assert_streams_agree_with_the_plain_file(options):
-    steps = options.preprocessing
+def assert_streams_agree_with_the_plain_file(artifact):
+    steps = artifact.spec.preprocessing
     canvases = np.stack([steps.fit(load_image(path))[0] for path in IMAGES[:2]])
-    plain = core().compile_model(options.model(), "CPU", {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": 1})
+    plain = core().compile_model(artifact.path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": 1})
     expected = plain(steps.to_input(canvases)).to_tuple()
     # Whether the streams spoil a kernel is settled anew each time that the model is compiled.
     for _ in range(5):
-        with OpenVinoBackend(options).borrow_heads(canvases, streaming=True) as heads:
-            for found, wanted in zip(heads, expected, strict=True):
-                assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+        heads = OpenVinoSession(artifact, SessionOptions(2)).run(steps.to_input(canvases), streaming=True)
+        for found, wanted in zip(heads.values(), expected, strict=True):
+            assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
 
 
 def test_a_stream_is_right_when_some_tensors_are_left_in_float(partly_float):
     assert_streams_agree_with_the_plain_file(partly_float)
+
+
+def test_so_is_a_stream_through_a_file_that_runs_as_it_is(partly_float):
+    assert_streams_agree_with_the_plain_file(replace(partly_float, is_flexible=False, batch=2))
 
 
 def test_and_it_still_runs_side_by_side(partly_float, monkeypatch):
@@ -73,7 +82,9 @@ def test_and_it_still_runs_side_by_side(partly_float, monkeypatch):
         return compile_model(model, device, config)
 
     monkeypatch.setattr(core(), "compile_model", noting)
-    OpenVinoBackend(partly_float).likely_cells(np.zeros((1, 64, 64, 3), np.uint8), 0.5, streaming=True)
+    OpenVinoSession(partly_float, SessionOptions(2)).likely(
+        np.zeros((1, 64, 64, 3), np.uint8), partly_float.spec, 0.5, streaming=True
+    )
     assert streams == [2]
 
 

@@ -27,6 +27,7 @@ from tests.helpers import (
 from tests.software_vulkan import ALLOW_SOFTWARE, needs_webgpu
 from yolotiny.extras import require
 from yolotiny.runtimes.vulkan import GpuAdapter, vulkan_adapters
+from yolotiny.runtimes.webgpu_session import WebGpuSession
 
 pytestmark = needs_webgpu
 
@@ -129,9 +130,11 @@ def test_a_node_that_the_gpu_lacks_is_refused_and_not_left_to_the_cpu(shapes, tm
 
 
 def test_a_driver_that_computes_wrongly_is_refused(shapes, monkeypatch):
-    raw = WebGpuBackend.raw
-    monkeypatch.setattr(WebGpuBackend, "raw", lambda *given, **_: [head * 1.01 for head in raw(*given)])
-    with pytest.raises(yolotiny.YolotinyError, match=r"off the reference.*driver"):
+    run = WebGpuSession.run
+    monkeypatch.setattr(
+        WebGpuSession, "run", lambda *given, **_: {name: head * 1.01 for name, head in run(*given).items()}
+    )
+    with pytest.raises(yolotiny.YolotinyError, match=r"off the NumPy reference.*driver"):
         yolotiny.Predictor(shapes, device="webgpu")
 
 

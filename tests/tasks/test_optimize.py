@@ -13,12 +13,14 @@ from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import Variant, ranked, with_choice
+from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
-from yolotiny.optimizing.quantization.sensitivity import in_float
+from yolotiny.optimizing.quantization import recipe
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import EngineChoices, open_engine
+from yolotiny.predicting.predictor import loaded_by
 from yolotiny.runtimes import machine
 from yolotiny.runtimes.choices import DeviceKind, Precision, Runtime
 from yolotiny.verifying.accuracy_gate import Loss
@@ -73,13 +75,14 @@ def test_int8_that_is_wrong_on_this_machine_falls_back_aloud(optimized, tmp_path
 
 
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):
-    int8_attempts = attempts.int8_attempts
+    int8_attempts = recipe.int8_attempts
 
-    def spoiling(model, calibration):
+    def spoiling(graph, *rest):
+        model = open_bundle(own_bundle).read_model()
         flipped = {name: np.flip(array, 0) if array.ndim == 4 else array for name, array in model.weights.items()}
-        yield next(int8_attempts(replace(model, weights=flipped), calibration))
+        yield next(int8_attempts(float_graph(replace(model, weights=flipped)), *rest))
 
-    monkeypatch.setattr(attempts, "int8_attempts", spoiling)
+    monkeypatch.setattr(recipe, "int8_attempts", spoiling)
     rows = {row["precision"]: row for row in cli("optimize", own_bundle, "--images", SHAPES / "images", "--json").json}
     assert (rows["fp32"]["kept"], rows["fp32"]["ap50"], rows["int8"]["kept"]) == (True, pytest.approx(1), False)
     assert "int8" not in json.dumps(json.loads((own_bundle / "manifest.json").read_text())["files"])
@@ -87,28 +90,29 @@ def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, mo
 
 
 def test_attempts_go_on_until_one_passes(own_bundle, monkeypatch):
-    int8_attempts = attempts.int8_attempts
+    int8_attempts = recipe.int8_attempts
 
-    def spoilt_then_sound(model, calibration):
-        yield next(int8_attempts(class_shifted(model.folded(), 0, -30), calibration))
-        yield next(int8_attempts(model, calibration))
+    def spoilt_then_sound(graph, *rest):
+        yield next(
+            int8_attempts(float_graph(class_shifted(open_bundle(own_bundle).read_model().folded(), 0, -30)), *rest)
+        )
+        yield next(int8_attempts(graph, *rest))
         pytest.fail("an attempt has passed already")
 
-    monkeypatch.setattr(attempts, "int8_attempts", spoilt_then_sound)
+    monkeypatch.setattr(recipe, "int8_attempts", spoilt_then_sound)
     assert "int8" in [row.precision for row in yolotiny.optimize(own_bundle, data=DATA, max_drop=0.05) if row.kept]
     assert yolotiny.evaluate(own_bundle, DATA, precision="int8").ap50 > 0.95
 
 
 def test_a_narrow_pass_is_not_traded_for_a_model_that_is_largely_in_float(own_bundle, monkeypatch):
-    int8_attempts = attempts.int8_attempts
+    int8_attempts = recipe.int8_attempts
 
-    def int8_then_float(model, calibration):
-        quantized = next(int8_attempts(model, calibration))
+    def int8_then_float(graph, *rest):
+        quantized = next(int8_attempts(graph, *rest))
         yield quantized
-        tensors = [node.output[0] for node in quantized.graph.node if node.op_type == "DequantizeLinear"]
-        yield in_float(quantized, model.folded(), tensors)
+        yield replace(quantized, graph=graph.SerializeToString(), float_share=1)
 
-    monkeypatch.setattr(attempts, "int8_attempts", int8_then_float)
+    monkeypatch.setattr(recipe, "int8_attempts", int8_then_float)
     # Every variant then loses over half of what is allowed.
     monkeypatch.setattr(Loss, "ap50", 0.15)
     yolotiny.optimize(own_bundle, data=DATA, max_drop=0.2)
@@ -122,8 +126,11 @@ def test_one_core_must_be_clearly_faster_on_a_small_model(bundle, monkeypatch, o
     monkeypatch.setattr(
         timing, "stage_times", lambda engine, *_: np.array([[on_all if engine.threads > 1 else on_one]])
     )
-    engine = open_engine(open_bundle(bundle), EngineChoices("opencv", "cpu", threads=2))
-    assert timing.is_faster_on_one_core(engine, IMAGES) is expected
+
+    def open_on(threads):
+        return open_engine(open_bundle(bundle), EngineChoices("opencv", "cpu", threads=threads or 2))
+
+    assert timing.is_faster_on_one_core(open_on, IMAGES) is expected
 
 
 @pytest.mark.skipif(machine.usable_cores() < 2, reason="OpenVINO takes no more threads than there are cores")
@@ -141,7 +148,7 @@ def test_a_lone_image_keeps_to_one_core_where_that_was_measured(optimized, tmp_p
     alone = predictor(IMAGES[0])
     streamed, _ = predictor.stream(IMAGES[:2])
     np.testing.assert_allclose(alone.boxes, streamed.boxes, atol=1e-3)
-    (backend,) = engine_of(predictor).sessions
+    (backend,) = loaded_by(predictor)[1].sessions
     compiled = [backend._compile(route) for route in backend._compiled]
     assert [model.get_property("INFERENCE_NUM_THREADS") for model in compiled] == threads
 

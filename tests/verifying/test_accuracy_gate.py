@@ -8,11 +8,14 @@ import pytest
 import yolotiny
 from benchmarks.damages import class_shifted
 from tests.helpers import REAL, SHAPES, check_named, edited_shapes, needs_real_data, rotate_names, snapshot
+from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.dataset import Sample
+from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
+from yolotiny.optimizing.quantization import recipe
 from yolotiny.predicting.detections import Detections
 from yolotiny.verifying.accuracy_gate import Gate, Limits
 
@@ -73,13 +76,9 @@ def test_an_export_is_held_to_the_bundle_at_its_own_size(cli, letterboxed, tmp_p
 
 
 def test_int8_that_loses_a_class_is_not_kept_whatever_the_mean_allows(cli, letterboxed, tmp_path, monkeypatch):
-    quantize = quantization.quantize
-
-    def losing_circles(model, *rest, **options):
-        return quantize(class_shifted(model.folded(), 0, -30), *rest, **options)
-
-    monkeypatch.setattr(quantization, "quantize", losing_circles)
-    monkeypatch.setattr("yolotiny.exporting.targets.fixed_onnx.quantize", losing_circles)
+    attempts = recipe.int8_attempts
+    wrong = float_graph(class_shifted(open_bundle(letterboxed).read_model().folded(), 0, -30))
+    monkeypatch.setattr(recipe, "int8_attempts", lambda _, *rest: [next(attempts(wrong, *rest))])
     flags = (*DATA, "--max-drop", 0.45)
     rows = cli(
         "optimize", shutil.copytree(letterboxed, tmp_path / "b"), *flags, "--backend", "onnxruntime", "--json"

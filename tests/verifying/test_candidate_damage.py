@@ -11,13 +11,11 @@ import pytest
 
 import yolotiny
 from benchmarks import damages
-from tests.helpers import IMAGES, PICODET, REAL, REPORTED, SHAPES, needs_real_data
+from tests.helpers import IMAGES, PICODET, REAL, REPORTED, SHAPES, int8_graph, needs_real_data, write_for
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.exporting.targets.table import TARGETS
-from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.exporting.targets.target import Outputs
 from yolotiny.extras import require
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.quantization.calibration import quantize
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.verifying import export_checks
 from yolotiny.verifying.accuracy_gate import Limits
@@ -50,8 +48,7 @@ def checked(bundle, path, images=None):
 
 
 def written(model, folder, target="onnx", outputs=Outputs.HEADS, number_format=NumberFormat.FP32, images=IMAGES[:6]):
-    TARGETS[target].write(ExportRequest(model, outputs, number_format, calibration=images), folder)
-    return folder / TARGETS[target].file
+    return write_for(target, model, folder, outputs, number_format, images)
 
 
 @pytest.mark.parametrize("words", DAMAGES)
@@ -96,7 +93,7 @@ def test_an_anchor_free_model_in_int8(tmp_path):
 def test_yolov3_tiny_in_int8_with_person_and_car_exchanged_or_its_box_channels_zeroed(tmp_path):
     yolotiny.freeze(REAL / "darknet/yolov3-tiny.weights", tmp_path / "b", arch="yolov3-tiny", size=256, onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model()
-    quantized = quantize(model, sorted((REAL / "coco/images").iterdir())[:8], full_range=False)
+    quantized = int8_graph(model, sorted((REAL / "coco/images").iterdir())[:8])
     exchanged = np.arange(255).reshape(3, 85)
     exchanged[:, [5, 7]] = exchanged[:, [7, 5]]
     endings = {

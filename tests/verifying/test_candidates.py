@@ -13,7 +13,6 @@ from tests.helpers import SHAPES, random_arrays
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
-from yolotiny.network.model import Model
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -87,11 +86,11 @@ def test_the_cause_is_named(letterboxed, tmp_path, steps, words):
 def test_bare_files_of_this_model_of_another_and_cut_short(letterboxed, tmp_path, target):
     bundle = open_bundle(letterboxed)
     model = bundle.read_model()
-    fewer = replace(model.spec, network=model.network.resized({}, 2))
+    fewer = model.with_network(model.network.resized({}, 2))
     cases = {
         "is this model": model,
         "other weights": replace(model, weights=random_arrays(model.network)),
-        "2 classes, where the bundle has 3": Model(fewer, random_arrays(fewer.network)),
+        "2 classes, where the bundle has 3": replace(fewer, weights=random_arrays(fewer.network)),
     }
     path = tmp_path / TARGETS[target].file
     for words, written in cases.items():

@@ -38,6 +38,7 @@ from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import Validator
 from yolotiny.optimizing.pruning.widths import ladder
+from yolotiny.predicting.opening import unsaved_session
 from yolotiny.tasks.slim import _image_sets
 from yolotiny.verifying.accuracy_gate import Limits
 
@@ -71,7 +72,9 @@ def noise(model, count=32):
 
 
 def heads(model, pixels):
-    return np.concatenate([one.ravel() for one in LoadedModel(model).heads(model.spec.preprocessing.to_input(pixels))])
+    return np.concatenate(
+        [one.ravel() for one in unsaved_session(model).run(model.spec.preprocessing.to_input(pixels)).values()]
+    )
 
 
 def spaces_in(spaces, layer):
@@ -139,9 +142,9 @@ def test_distillation_mends_the_boxes_and_the_scores_of_each_kind_of_head(name, 
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
     hurt = {block.kernel: 0.6 * model.weights[block.kernel] for block in model.network.head_blocks}
     hurt = replace(model, weights={**model.weights, **hurt})
-    mended = distil(hurt, LoadedModel(model), images, 1)
+    mended = distil(hurt, unsaved_session(model), images, 1)
     inputs = model.spec.preprocessing.to_input(fitted_pixels(model, images))
-    wanted, before, after = (LoadedModel(one).heads(inputs)[-1] for one in (model, hurt, mended))
+    wanted, before, after = (unsaved_session(one).run(inputs).popitem()[1] for one in (model, hurt, mended))
     for part, (start, stop) in model.network.first_head.channels.items():
         errors = [np.abs(one - wanted)[:, start:stop].mean() for one in (before, after)]
         assert errors[1] < 0.8 * errors[0], part
@@ -230,7 +233,7 @@ def test_distillation_brings_a_model_nearer_to_the_original(bundle, monkeypatch)
     images = ImageSet.read(model.spec.labels, None, SHAPES / "images", None, "")
     last = model.network.head_blocks[-1].kernel
     hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
-    distilled = distil(hurt, LoadedModel(model), images, 1)
+    distilled = distil(hurt, unsaved_session(model), images, 1)
     pixels = fitted_pixels(model, images)
     before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, distilled))
     assert after < 0.75 * before
@@ -292,7 +295,7 @@ def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_l
     smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.layout.anchors))
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "").part(range(6))
     validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
-    trial = validator(replace(model, spec=replace(model.spec, network=smaller_boxes)))
+    trial = validator(model.with_network(smaller_boxes))
     assert (trial.loss.passed, trial.passed, validator.original.passed) == (True, False, True)
     assert "unlike the original" in replace(trial, expected=Estimate(0.03, 0.01)).objections[0]
     assert "AP50 fell" in replace(trial, watched_drop=0.04).objections[0]
