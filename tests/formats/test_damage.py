@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzz_checkpoints import exercise, seeds
-from tests.helpers import CHECKPOINTS, DATA, EVERYTHING, FLUID, IMAGES, darknet_bytes, random_arrays
+from tests.helpers import CHECKPOINTS, DATA, EVERYTHING, FLUID, darknet_bytes, random_arrays
 from yolotiny import YolotinyError, read_checkpoint
 from yolotiny.formats.cfg.presets import built_in
 from yolotiny.formats.records import write_record
@@ -156,8 +156,8 @@ def test_the_1049_byte_convolution(freeze, arrays, tmp_path):
     freeze(folder).refused("one place late")
 
 
-def test_a_checkpoint_given_to_predict(cli):
-    cli("predict", FLUID / "single-bare", IMAGES[0]).refused("is a checkpoint", "yolotiny-freeze")
+def test_a_checkpoint_given_to_a_command_that_needs_a_bundle(cli):
+    cli("bench", FLUID / "single-bare").refused("is a checkpoint", "yolotiny-freeze")
 
 
 @pytest.mark.parametrize("function", [os.mkdir, eval])

@@ -47,8 +47,8 @@ def test_paddlex_settings_are_read_and_no_tag_is_constructed(tmp_path, monkeypat
     (tmp_path / "model.yml").write_text(PADDLEX)
     spec = load_model(weights, Choices()).model.spec
     steps = spec.preprocessing
-    assert (spec.labels, spec.size, spec.network.layout.masks[1]) == (("no", "007", "红"), (96, 128), (1, 2, 3))
-    assert np.array_equal(spec.network.layout.anchors, ANCHORS)
+    assert (spec.labels, spec.size, spec.heads.masks[1]) == (("no", "007", "红"), (96, 128), (1, 2, 3))
+    assert np.array_equal(spec.heads.anchors, ANCHORS)
     # A black pixel becomes -mean / std, in the order in which the file lists them.
     assert steps.to_input(np.zeros((1, 1, 1, 3), np.uint8)).ravel() == pytest.approx([-0.2, -0.4, -1.2])
     assert (steps.channels, steps.interpolation, (tmp_path / "ran").exists()) == ("bgr", "area", False)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.helpers import DATA, EVERYTHING, IMAGES, darknet_bytes, int8_graph, network_of, random_arrays
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.exporting.onnx_writer import save_onnx
+from yolotiny.exporting.onnx_writer import float_graph, save_onnx
 from yolotiny.optimizing.quantization.sensitivity import in_float
 from yolotiny.runtimes.machine import cpu_flags
 from yolotiny.runtimes.openvino import int8_rewrites, thin_layers
@@ -65,7 +65,7 @@ def int8_file(tmp_path, quick_freeze, monkeypatch):
         quantized = int8_graph(model, IMAGES[:4])
         first = next(node for node in quantized.graph.node if node.op_type == "Conv")
         tensors = [first.input[0]] if image_in_float else []
-        save_onnx(in_float(quantized, model.folded(), tensors), tmp_path / "int8.onnx", bundle.spec)
+        save_onnx(in_float(quantized, float_graph(model), tensors), tmp_path / "int8.onnx", bundle.spec)
         return tmp_path / "int8.onnx"
 
     return write

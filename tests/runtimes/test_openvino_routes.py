@@ -90,14 +90,14 @@ def test_no_hard_sigmoid_is_left_and_the_heads_stay(quick_freeze):
 
 def test_a_signal_is_handled_after_models_were_released_in_the_order_they_were_opened(bundle):
     code = """
-import pathlib, signal, sys
-from yolotiny.runtimes.edge import Runtime, open_model_file
-first, second = (open_model_file(Runtime.OPENVINO, pathlib.Path(sys.argv[1])) for _ in range(2))
+import signal, sys, yolotiny
+first, second = (yolotiny.Predictor(sys.argv[1], "openvino") for _ in range(2))
+first(sys.argv[2]), second(sys.argv[2])
 del first, second
 signal.signal(signal.SIGTERM, lambda *_: print("handled"))
 signal.raise_signal(signal.SIGTERM)
 """
-    child = python("-c", code, bundle / "model.onnx")
+    child = python("-c", code, bundle / "model.onnx", IMAGES[0])
     assert (child.returncode, child.stdout) == (0, "handled\n"), child.stderr
 
 

@@ -18,7 +18,6 @@ from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import divide
 from yolotiny.optimizing.quantization import recipe
-from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.predicting.predictor import loaded_by
 from yolotiny.runtimes import machine
@@ -241,7 +240,7 @@ def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_
         return measure(engine, samples)
 
     def open_lazily(trials, precision):
-        engine = Engine(trials.bundle, EngineChoices("opencv"))
+        engine = open_engine(trials.bundle, EngineChoices("opencv"))
         engine.plan = replace(engine.plan, precision=precision)
         return engine
 

@@ -9,10 +9,14 @@ import pytest
 from onnx import helper, numpy_helper
 
 import yolotiny
-from tests.helpers import SHAPES, random_arrays
+from tests.helpers import IMAGES, SHAPES, random_arrays, write_for
+from tests.importing.from_onnx.tables import demo_graph, saved
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.formats.onnx.nodes import OnnxNodes, declare
+from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
 
@@ -115,3 +119,35 @@ def test_an_unreadable_candidate_fails(letterboxed, tmp_path, content):
         (tmp_path / "m.onnx").write_bytes(content)
     (check,) = check_candidate(open_bundle(letterboxed), tmp_path / "m.onnx", None, Limits(0))
     assert (check.status, "m.onnx" in check.detail) == ("fail", True)
+
+
+def with_changed_heads(change, path):
+    model = demo_graph("heads", liftable=True)
+    nodes = OnnxNodes("changed_")
+    outputs = [change(nodes, output.name) for output in model.graph.output]
+    del model.graph.output[:]
+    model.graph.output.extend(declare(name, None) for name in outputs)
+    model.graph.node.extend(nodes.nodes)
+    model.graph.initializer.extend(nodes.constants)
+    return saved(model, path)
+
+
+def test_raw_heads_that_are_only_reshaped_to_rows_are_read(bundle, tmp_path):
+    def as_rows(nodes, head):
+        return nodes.node("Transpose", nodes.node("Reshape", head, nodes.integers(1, 3, 8, -1)), perm=[0, 1, 3, 2])
+
+    assert yolotiny.verify(bundle, candidate=with_changed_heads(as_rows, tmp_path / "c.onnx"))
+
+
+def test_a_sigmoid_over_each_whole_head_is_named(bundle, tmp_path):
+    path = with_changed_heads(lambda nodes, head: nodes.node("Sigmoid", head), tmp_path / "c.onnx")
+    check = yolotiny.verify(bundle, candidate=path).checks[-1]
+    assert (check.status, "applies a sigmoid to size too" in check.detail) == ("fail", True), check
+
+
+def test_int8_that_was_calibrated_on_0_to_1_for_a_model_that_takes_minus_1_to_1_fails(bundle, tmp_path):
+    model = open_bundle(bundle).read_model().folded()
+    wrong = replace(model, spec=model.spec.with_preprocessing(normalize=NORMALIZATIONS["unit"]))
+    path = write_for("onnx", wrong, tmp_path, number_format=NumberFormat.INT8, images=IMAGES[:8])
+    check = yolotiny.verify(bundle, candidate=path).checks[-1]
+    assert (check.status, "Its calibration is wrong" in check.detail) == ("fail", True), check

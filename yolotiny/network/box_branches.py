@@ -16,8 +16,9 @@ _FEWEST_FLOPS = 600_000_000
 class BoxBranch:
     """A chain of convolutions that makes one part of a head's rows, and that nothing else reads."""
 
-    # Which of the head's sources it ends in.
+    # Which of the head's sources it ends in, and how many there are.
     source: int
+    sources: int
     part: str
     # In the order in which they run.
     blocks: tuple[Block, ...]
@@ -44,7 +45,7 @@ def _branch_of(network: Network, head: PlacedHead) -> BoxBranch | None:
     for place, source in enumerate(layer.sources):
         stop = start + network.widths[source]
         if layer.rows_per_cell == 1 and (start, stop) in parts and (chain := _private_chain(network, source)):
-            return BoxBranch(place, parts[start, stop], chain)
+            return BoxBranch(place, len(layer.sources), parts[start, stop], chain)
         start = stop
     return None
 

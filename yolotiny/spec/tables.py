@@ -88,7 +88,7 @@ class BoxColumns:
 
     def __str__(self) -> str:
         unit = "pixels" if self.scale == (1, 1) else "shares of the input"
-        return f"{self.columns} holds {self.form}{', y first,' if self.y_first else ''} in {unit}"
+        return f"boxes in {self.columns}, as {self.form}{', y first,' if self.y_first else ''} in {unit}"
 
 
 @dataclass(frozen=True)
@@ -124,10 +124,10 @@ class ScoreColumns:
 
     def __str__(self) -> str:
         parts = [
-            f"{self.objectness} an objectness" if self.objectness else "",
-            f"{self.columns} {self.form}",
-            "" if self.background is None else f"of which the {'last' if self.background else 'first'} is background",
-            f"{self.class_ids} the class" if self.class_ids else "",
+            f"{self.form} in {self.columns}",
+            "" if self.background is None else f"the {'last' if self.background else 'first'} for the background",
+            f"an objectness in {self.objectness}" if self.objectness else "",
+            f"the class in {self.class_ids}" if self.class_ids else "",
         ]
         return ", ".join(filter(None, parts))
 
@@ -185,4 +185,4 @@ class TableLayout(Layout):
         return part_of((boxes[rows], scores[rows, places], class_ids), (class_ids >= 0) & (class_ids < self.classes))
 
     def __str__(self) -> str:
-        return f"{self.box_columns}, {self.score_columns}"
+        return f"{self.box_columns}; {self.score_columns}"

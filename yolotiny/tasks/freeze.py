@@ -21,6 +21,7 @@ from yolotiny.bundle.manifest import (
 )
 from yolotiny.bundle.names import INT8_MODEL, REFERENCE
 from yolotiny.bundle.reference import make_reference, write_reference
+from yolotiny.bundle.versions import migrated
 from yolotiny.bundle.writing import BUNDLE_FOLDER, finish_bundle, replacing_bundle
 from yolotiny.errors import DamagedBundleError, NoNetworkError, YolotinyError, choose, log
 from yolotiny.exporting.model_formats import (
@@ -106,7 +107,7 @@ def _with_inferred_input(model: Model, found: Inference) -> Model:
 def _pruned_bundle(checkpoint: Checkpoint) -> Manifest | None:
     """Return a checkpoint's manifest, if it is a bundle that `slim` made."""
     recorded = checkpoint.recorded or {}
-    return manifest_from_plain(recorded) if recorded.get("slimmed") else None
+    return manifest_from_plain(migrated(recorded, checkpoint.path)) if recorded.get("slimmed") else None
 
 
 def _optimized_alike(manifest: Manifest, *places: PathLike) -> Bundle | None:

@@ -1,5 +1,6 @@
 """Each family, ending and spelling imports to the function that ONNX Runtime computes."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +24,10 @@ from tests.importing.from_onnx.spellings import Builder, Grid, Spelling, run, sa
 from tests.importing.test_endings import assert_same_boxes, imported_and_checked
 from yolotiny import YolotinyError
 from yolotiny.images.drawn import seeded_images
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.loading import load_model
 from yolotiny.network.layers import Upsample
+from yolotiny.network.model import GraphModel
 from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.spec.spec import Origin
 
@@ -146,9 +150,10 @@ def test_an_nms_across_classes_is_named(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("options", [{"ending": "top-k", "wrong_classes": True}, {"ending": "nms", "shift": 1.0}])
-def test_a_selection_that_changes_its_detections_is_refused(tmp_path, options):
-    with pytest.raises(YolotinyError, match=r"after its top-k or NMS \d+ detections differ"):
-        read(tmp_path, build(ultralytics, bins=1, **options))
+def test_a_selection_that_changes_its_detections_is_not_taken_for_ours(tmp_path, options, caplog):
+    model = load_model(save(build(ultralytics, bins=1, **options), tmp_path / "m.onnx"), Choices()).model
+    assert isinstance(model, GraphModel)
+    assert re.search(r"after its top-k or NMS \d+ detections differ", caplog.text)
 
 
 @pytest.mark.parametrize(

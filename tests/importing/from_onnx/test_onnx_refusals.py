@@ -88,12 +88,28 @@ def detr(b):
         (segmenter, "a segmentation model"),
         (lambda b: ultralytics(b, extra=51), "a pose model"),
         (oriented, "oriented boxes"),
-        (ssd, "an SSD"),
-        (detr, "a DETR"),
     ],
 )
 def test_another_kind_of_model_is_named_by_its_structure(freeze, family, words):
     freeze(build(family)).refused("m.onnx looks like", words)
+
+
+@pytest.mark.parametrize(("family", "words"), [(ssd, "They may be undecoded"), (detr, "not clear which columns")])
+def test_outputs_that_are_not_decoded_rows_are_refused(freeze, family, words):
+    freeze(build(family)).refused("m.onnx cannot be read as a network", "Nor can its outputs", words)
+
+
+def test_rows_without_a_batch_axis_are_not_called_a_classifiers(freeze):
+    model = build(lambda b: [b.reshape(rows(b, columns(b, [last(b, x, 11) for x in pyramid(b, [])])), -1, 11)])
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(model.graph.output[0].name, 1, [120, 11]))
+    outcome = freeze(model)
+    assert (outcome.status, "classification" in outcome.err) == (2, False)
+
+
+def test_a_graph_that_cannot_run_is_not_blamed_on_its_opset(freeze):
+    outcome = freeze(with_operator("Transpose", perm=[0, 1, 3, 2]))
+    outcome.refused("ONNX Runtime cannot run", "Concat", "faulty")
+    assert "opset" not in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -103,7 +119,6 @@ def test_another_kind_of_model_is_named_by_its_structure(freeze, family, words):
         ({"task": "pose"}, "a pose model"),
         ({"task": "obb"}, "a model of oriented boxes"),
         ({"task": "classify"}, "a classification model"),
-        ({"task": "detect", "head": "RTDETRDecoder"}, "a DETR"),
     ],
 )
 def test_another_kind_of_model_is_named_by_its_metadata(freeze, metadata, words):
@@ -113,7 +128,6 @@ def test_another_kind_of_model_is_named_by_its_metadata(freeze, metadata, words)
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (lambda: with_operator("QuantizeLinear", 0.1), ("is quantized", "Give the float model")),
         (lambda: with_operator("Erf"), ("(Erf, which writes erf", "this operator is not supported")),
         (lambda: with_operator("Frobnicate"), ("(Frobnicate, which writes", "unknown")),
         (lambda: with_operator("Relu", domain="com.vendor"), ("(com.vendor.Relu, which writes", "unknown")),
@@ -208,7 +222,7 @@ def test_a_pickled_model_gets_its_export_command(freeze, tmp_path, module, comma
 def test_an_onnx_file_is_not_an_arch_and_not_yet_a_bundle(freeze, cli, tmp_path):
     path = save(build(ultralytics), tmp_path / "a.onnx")
     freeze("demo", "--arch", path).refused("Give it as --weights")
-    cli("predict", path, "demo").refused(f"yolotiny-freeze --weights {path}")
+    cli("bench", path).refused(f"yolotiny-freeze --weights {path}")
 
 
 def changed(change, wanted=lambda array: array.shape == (16, 16, 3, 3)):

@@ -106,7 +106,7 @@ def _choose_scores(readings: Sequence[ScoreColumns], runs: Sequence[Named], labe
     return None
 
 
-class _Judge:
+class _Behaviour:
     """Measures how the boxes of some trials behave, under any reading of their columns."""
 
     def __init__(self, trials: Sequence[_Trial], scores: ScoreColumns, size: tuple[int, int], move: np.ndarray) -> None:
@@ -186,9 +186,9 @@ def find_by_moving(
     # Wrong readings overflow, and then simply do not fit.
     with np.errstate(all="ignore"):
         for boxes, scores in scored:
-            judge = _Judge(trials, scores, size, move)
-            near = [(stray, one) for one in boxes if (stray := judge.stray(one)) < _MOST_STRAY + _LEAST_LEAD]
-            fitting += [(stray, one, scores) for stray, one in near if judge.fits(one)]
+            behaviour = _Behaviour(trials, scores, size, move)
+            near = [(stray, one) for one in boxes if (stray := behaviour.stray(one)) < _MOST_STRAY + _LEAST_LEAD]
+            fitting += [(stray, one, scores) for stray, one in near if behaviour.fits(one)]
     fitting.sort(key=lambda entry: entry[0])
     if not fitting or fitting[0][0] > _MOST_STRAY:
         raise NoLayoutError(
@@ -199,6 +199,6 @@ def find_by_moving(
     if fitting[1:] and fitting[1][0] < stray + _LEAST_LEAD:
         raise NoLayoutError(f"either {boxes_found}, or {fitting[1][1]}. Give --images that show the model's objects")
     pixels = stray * move.min()
-    evidence = f"only so do its boxes follow {len(trials)} scenes that were moved, to within {pixels:.1f} pixels"
+    evidence = f"Only read so do its boxes follow {len(trials)} scenes that were moved, to within {pixels:.1f} pixels"
     highest = int(gathered(scores.class_ids, runs).max()) if scores.class_ids else 0
     return FoundColumns(boxes_found, scores, evidence, highest)

@@ -10,7 +10,7 @@ import onnx
 from yolotiny.bundle.names import MANIFEST
 from yolotiny.bundle.records import settings_from_plain
 from yolotiny.concurrency.children import ChildFailedError
-from yolotiny.errors import NoNetworkError, YolotinyError, some
+from yolotiny.errors import NoNetworkError, YolotinyError, log, some
 from yolotiny.extras import require_installed
 from yolotiny.files.disk import packaged
 from yolotiny.formats.checkpoint import Checkpoint, MisfitError
@@ -97,15 +97,6 @@ def _with_classes(source: SourceModel, found: FoundColumns, chosen: Chosen) -> i
     return scores.classes
 
 
-def _unreadable(source: SourceModel, obstacle: str, cause: object) -> MisfitError:
-    graph = source.graph
-    return MisfitError(
-        f"{graph.path} cannot be read as a network: {obstacle}.\n"
-        f"Nor can its outputs ({some(graph.summary.outputs)}) be read as they are: {cause}.",
-        400,
-    )
-
-
 def _find_columns(
     source: SourceModel, steps: Preprocessing, scenes: Sequence[np.ndarray], labels: int | None
 ) -> tuple[FoundColumns, set[int]]:
@@ -133,7 +124,8 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
     """Import a graph as it is. Its layout is tested on the images at `paths`, or else on our own."""
     graph = checkpoint.onnx
     assert graph is not None
-    require_installed("onnxruntime", f"{graph.path} cannot be read as a network ({obstacle}). Running it as it is")
+    no_network = f"{graph.path} cannot be read as a network: {obstacle}."
+    require_installed("onnxruntime", f"{no_network} Running it as it is")
     inputs = find_inputs(graph)
     own_size = inputs.fixed_size or _own_size(graph, inputs)
     family = graph_family(graph, inputs, resizes_itself=own_size != inputs.fixed_size)
@@ -165,7 +157,13 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
         layout = TableLayout(found.boxes, found.scores, classes, is_filtered or bool(nms), threshold)
         model = wrapped(source, layout, None if is_filtered else max(row_counts))
     except (NoLayoutError, ChildFailedError) as error:
-        raise _unreadable(source, obstacle, error) from None
+        outputs = some(graph.summary.outputs)
+        raise MisfitError(f"{no_network}\nNor can its outputs ({outputs}) be read as they are: {error}.", 400) from None
+    except MisfitError as error:
+        raise MisfitError(f"{no_network}\n{error}", 400) from None
+    log.warning(
+        "%s Its own graph is kept and run as it is, so nothing independent checks what it computes.", no_network
+    )
     ours = replace(TableLayout.decoded(classes), selected=layout.selected, built_in_score=threshold)
     spec = replace(chosen.spec(ours, classes, inputs.planes, graph.path), source_layout=layout)
     kept = GraphModel(spec, model.SerializeToString(), _float_tensors(model), obstacle)

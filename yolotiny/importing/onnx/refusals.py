@@ -1,15 +1,17 @@
 """Name what an ONNX model is, where it is not a detector of upright boxes."""
 
+import math
 from dataclasses import dataclass
 
 import onnx
 
 from yolotiny.formats.checkpoint import MisfitError
 from yolotiny.formats.onnx.graphs import OnnxGraph
-from yolotiny.importing.onnx.tracing import is_convolution, is_transformer
+from yolotiny.importing.onnx.tracing import MAX_COMPUTED_VALUES, is_convolution, is_transformer
 
 OLDEST_OPSET = 9
 _WITHOUT = "Export a model without it."
+_FILLING = ("ConstantOfShape", "Expand", "Tile")
 _LOOPS = ("Loop", "Scan")
 # The filters of a last convolution that give a box, in the families that Ultralytics builds on.
 _BOX_WIDTHS = (4, 64)
@@ -51,7 +53,7 @@ def require_readable(graph: OnnxGraph) -> None:
 
 
 def _require_known_operators(graph: OnnxGraph) -> None:
-    """Refuse an operator that is not ONNX's own, or that could run without end, if an output depends on it."""
+    """Refuse an operator that is not ONNX's own, or could take all time or memory, if an output depends on it."""
     for operator in graph.upstream(port.name for port in graph.summary.outputs):
         if operator.kind.startswith("com.microsoft"):
             raise MisfitError(
@@ -62,6 +64,11 @@ def _require_known_operators(graph: OnnxGraph) -> None:
             raise MisfitError(f"{graph.path} has {operator.place}: this operator is unknown. {_WITHOUT}", 400)
         if any(kind in _LOOPS for kind in (operator.kind, *operator.inner_kinds)):
             raise MisfitError(f"{graph.path} has {operator.place}: a loop is not supported. {_WITHOUT}", 400)
+        shape = graph.constants.get(operator.inputs[-1]) if operator.kind in _FILLING else None
+        if shape is not None and math.prod(shape.ravel().tolist()) > MAX_COMPUTED_VALUES:
+            raise MisfitError(
+                f"{graph.path} has {operator.place}: the limit is {MAX_COMPUTED_VALUES:,} values. {_WITHOUT}", 400
+            )
 
 
 def _last_filters(graph: OnnxGraph) -> list[int]:

@@ -88,7 +88,7 @@ class _Cut:
     @classmethod
     def find(cls, result: Any, head: Head, branch: BoxBranch) -> "_Cut | None":
         concat = result.input_value(0).get_node()
-        if concat.get_type_name() != "Concat" or concat.get_input_size() != len(head.sources):
+        if concat.get_type_name() != "Concat" or concat.get_input_size() != branch.sources:
             return None
         chain = ancestors(concat.input_value(branch.source).get_node(), "Convolution", len(branch.blocks))[::-1]
         kernels = [block.shapes[block.kernel] for block in branch.blocks]

@@ -63,7 +63,7 @@ def check_graph(imported: ImportedGraph, paths: Sequence[Path]) -> list[Check]:
     if imported.source is None:
         return [skipped]
     warn_of_lost_scores(imported.source, model.spec, paths)
-    layout = Check("layout", Status.PASS, f"{model.spec.source_layout}; {imported.evidence}")
+    layout = Check("layout", Status.PASS, f"{model.spec.source_layout}. {imported.evidence}")
     return [skipped, layout, run_check("source graph", partial(_check_wrapped, model, imported.source, paths))]
 
 

@@ -1,0 +1,142 @@
+"""Files that a quantizer, a runtime or a vendor's script has changed are lifted like the plain one."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+import yolotiny
+from tests.helpers import IMAGES, SHAPES
+from tests.importing.from_onnx.families import ULTRALYTICS, activated, build, expectation, last, pyramid, ultralytics
+from tests.importing.from_onnx.spellings import save
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
+from yolotiny.extras import require
+from yolotiny.formats.onnx.nodes import OnnxNodes
+from yolotiny.images.loading import load_image
+from yolotiny.importing.choices import Choices
+from yolotiny.importing.loading import load_model
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Preprocessing, Resize
+
+
+def quantized(source, how, **options):
+    tools = require("onnxruntime.quantization")
+    out = source.with_name("quantized.onnx")
+    if how == "dynamic":
+        tools.quantize_dynamic(source, out, weight_type=tools.QuantType.QUInt8)
+        return out
+    (port,) = onnx.load(source).graph.input
+    height, width = (side.dim_value for side in port.type.tensor_type.shape.dim[2:])
+    steps = Preprocessing(width, height, Resize.STRETCH, NORMALIZATIONS["symmetric"])
+    feeds = iter([{port.name: steps.to_input(steps.fit(load_image(path))[0][None])} for path in IMAGES[:6]])
+    reader = type("Reader", (tools.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
+    tools.quantize_static(source, out, reader, quant_format=tools.QuantFormat[how], **options)
+    return out
+
+
+@pytest.mark.parametrize(("how", "options"), [("dynamic", {}), ("QDQ", {"per_channel": True}), ("QOperator", {})])
+def test_a_quantized_file_is_restored_and_keeps_its_accuracy(cli, tmp_path, how, options):
+    path = quantized(saved(demo_graph("heads", liftable=True), tmp_path / "m.onnx"), how, **options)
+    anchors = ",".join(map(str, np.ravel(load_model("demo", Choices()).model.spec.heads.anchors)))
+    flags = (
+        "--labels",
+        "circle,square,triangle",
+        "--normalize",
+        "symmetric",
+        "--resize",
+        "stretch",
+        "--anchors",
+        anchors,
+    )
+    outcome = cli("freeze", "--weights", path, "--onnx-only", "--out", tmp_path / "b", *flags, "--json")
+    assert "is quantized" in outcome.err
+    assert outcome.json["layers"]
+    assert yolotiny.evaluate(tmp_path / "b", SHAPES / "instances.json").ap50 > 0.98
+
+
+@pytest.mark.parametrize("how", ["dynamic", "QDQ"])
+def test_swallowed_activations_and_a_rounded_decoding_come_back(tmp_path, how):
+    model = build(ultralytics, metadata=ULTRALYTICS, blocks=[activated("relu")])
+    again = yolotiny.freeze(quantized(save(model, tmp_path / "m.onnx"), how), tmp_path / "q", onnx_only=True)
+    plain = yolotiny.freeze(tmp_path / "m.onnx", tmp_path / "plain", onnx_only=True)
+    assert again["layers"] == plain["layers"]
+
+
+def test_a_file_whose_scores_share_a_range_with_its_boxes_is_said_to_find_nothing(tmp_path, caplog):
+    source = saved(Table().of(demo_graph(liftable=True)), tmp_path / "m.onnx")
+    yolotiny.freeze(quantized(source, "QDQ"), tmp_path / "b", onnx_only=True, **INPUT)
+    assert "itself finds nothing" in caplog.text
+    assert yolotiny.evaluate(tmp_path / "b", SHAPES / "instances.json").ap50 > 0.95
+    caplog.clear()
+    yolotiny.freeze(quantized(source, "dynamic"), tmp_path / "b", onnx_only=True, **INPUT)
+    assert "finds nothing" not in caplog.text
+
+
+def assert_lifted_as_plain(changed, plain, folder, **thresholds):
+    for name, path in {"changed": changed, "plain": plain}.items():
+        assert yolotiny.freeze(path, folder / name, onnx_only=True, multilabel=False)["layers"]
+    found = yolotiny.Predictor(folder / "changed")(IMAGES[0])
+    expected = yolotiny.Predictor(folder / "plain")(IMAGES[0], **thresholds)
+    assert len(expected)
+    np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
+
+
+def test_what_onnx_runtime_has_optimised(tmp_path):
+    runtime = require("onnxruntime")
+    plain = save(
+        build(ultralytics, metadata=ULTRALYTICS, blocks=[activated("relu"), activated("leaky")]), tmp_path / "m.onnx"
+    )
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    runtime.InferenceSession(plain, options)
+    assert {"QuickGelu", "FusedConv"} <= {node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node}
+    assert_lifted_as_plain(tmp_path / "optimised.onnx", plain, tmp_path)
+
+
+def ended(change, folder):
+    """Return the demo with another ending on its `boxes` and `scores`, and the plain file."""
+    model = demo_graph(liftable=True)
+    nodes = OnnxNodes("end_")
+    outputs = change(nodes)
+    del model.graph.output[:]
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    model.graph.node.extend(nodes.nodes)
+    model.graph.initializer.extend(nodes.constants)
+    return saved(model, folder / "changed.onnx"), saved(demo_graph(liftable=True), folder / "plain.onnx")
+
+
+def test_a_tensorrt_plugin_gives_its_thresholds(tmp_path):
+    def plugin(nodes):
+        limits = {"score_threshold": 0.01, "iou_threshold": 0.65, "max_output_boxes": 100, "background_class": -1}
+        nodes.nodes.append(
+            helper.make_node("EfficientNMS_TRT", ["boxes", "scores"], list("abcd"), domain="TRT", **limits)
+        )
+        return "abcd"
+
+    assert_lifted_as_plain(*ended(plugin, tmp_path), tmp_path, score=0.01, nms=0.65)
+
+
+def test_boxes_beside_each_cells_best_score_and_class(tmp_path):
+    def best(nodes):
+        which = nodes.node("Cast", nodes.node("ArgMax", "scores", axis=2), to=TensorProto.FLOAT)
+        return "boxes", nodes.node("ReduceMax", "scores", axes=[2]), which
+
+    assert_lifted_as_plain(*ended(best, tmp_path), tmp_path)
+
+
+def test_distances_beside_each_cells_best_score(tmp_path):
+    def maps(b, for_oak):
+        outputs = []
+        for x in pyramid(b, []):
+            logits, classes = last(b, x, 64), last(b, x, 3)
+            scores = b.op("Sigmoid", classes)
+            distances = b.to_grid(expectation(b, b.reshape(logits, 0, 64, -1), 16), 4, x)
+            parts = (distances, b.op("ReduceMax", scores, axes=[1]), scores) if for_oak else (logits, classes)
+            outputs.append(b.op("Concat", *parts, axis=1))
+        return outputs
+
+    oak, plain = (
+        save(build(maps, metadata=ULTRALYTICS, for_oak=one), tmp_path / f"{one}.onnx") for one in (True, False)
+    )
+    assert_lifted_as_plain(oak, plain, tmp_path)
