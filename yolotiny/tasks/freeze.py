@@ -42,7 +42,6 @@ from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import Imported, load_model
 from yolotiny.importing.normalization import Inference, infer_normalization
-from yolotiny.importing.values import not_finite
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.results import Result, Table
 from yolotiny.spec.class_names import ClassScoresLike
@@ -201,14 +200,11 @@ def _checked_graph(
     imported: "ImportedGraph", paths: Sequence[Path], accept_suspect: bool
 ) -> tuple[Manifest, GraphModel, list[Check]]:
     """Do the same for a model without a network, as far as that can be done, and list the rest as skipped."""
-    from yolotiny.verifying.sources.as_graph import check_graph, kernels_of
+    from yolotiny.verifying.sources.as_graph import check_graph
 
     model = imported.model
     path = imported.checkpoint.path
-    kernels = kernels_of(model)
-    if problems := not_finite(kernels, path):
-        raise YolotinyError(problems[0])
-    audit = audit_graph(kernels)
+    audit = audit_graph(imported.kernels)
     _require_trusted(audit, path, accept_suspect)
     return replace(Manifest.of(model), audit=audit), model, [audit_check(audit), *check_graph(imported, paths)]
 

@@ -53,17 +53,25 @@ def test_a_quantized_file_is_restored_and_keeps_its_accuracy(cli, tmp_path, how,
     assert yolotiny.evaluate(tmp_path / "b", SHAPES / "instances.json").ap50 > 0.98
 
 
+def layers_in_any_order(manifest):
+    return sorted(str(layer | {"sources": None}) for layer in manifest["layers"])
+
+
 @pytest.mark.parametrize("how", ["dynamic", "QDQ"])
 def test_swallowed_activations_and_a_rounded_decoding_come_back(tmp_path, how):
     model = build(ultralytics, metadata=ULTRALYTICS, blocks=[activated("relu")])
     again = yolotiny.freeze(quantized(save(model, tmp_path / "m.onnx"), how), tmp_path / "q", onnx_only=True)
     plain = yolotiny.freeze(tmp_path / "m.onnx", tmp_path / "plain", onnx_only=True)
-    assert again["layers"] == plain["layers"]
+    # The quantizer puts parallel branches in another order.
+    assert layers_in_any_order(again) == layers_in_any_order(plain)
 
 
 def test_a_file_whose_scores_share_a_range_with_its_boxes_is_said_to_find_nothing(tmp_path, caplog):
     source = saved(Table().of(demo_graph(liftable=True)), tmp_path / "m.onnx")
-    yolotiny.freeze(quantized(source, "QDQ"), tmp_path / "b", onnx_only=True, **INPUT)
+    # As for a model of 640 pixels: one step is then 2.5, and every score rounds to 0.
+    wide = {onnx.load(source).graph.output[0].name: [{"rmin": np.float32(0), "rmax": np.float32(640)}]}
+    lost = quantized(source, "QDQ", extra_options={"TensorQuantOverrides": wide})
+    yolotiny.freeze(lost, tmp_path / "b", onnx_only=True, **INPUT)
     assert "itself finds nothing" in caplog.text
     assert yolotiny.evaluate(tmp_path / "b", SHAPES / "instances.json").ap50 > 0.95
     caplog.clear()

@@ -39,11 +39,13 @@ def test_each_layout_that_exporters_write_is_found(tmp_path, seed):
     assert count < 50
 
 
+# The demo's boxes are square, so these are no fault in it. A real model's are tested in tests/real_models.
+SIDES_EXCHANGED = ["cx cy h w", "cy cx w h", "x1 y1 h w", "y1 x1 w h"]
 EXCHANGED = [
     " ".join(order)
     for usual in USUAL_BOXES[:3]
     for order in itertools.permutations(usual.split())
-    if " ".join(order) not in USUAL_BOXES
+    if " ".join(order) not in [*USUAL_BOXES, *SIDES_EXCHANGED]
 ]
 
 
@@ -55,7 +57,7 @@ def test_exchanged_columns_are_refused(tmp_path, box):
         frozen(drawn(EXCHANGED.index(box), [box]), tmp_path)
 
 
-@pytest.mark.parametrize("table", [Table("cx cy h w"), Table("cx cy x2 y2"), Table(scores="objectness last")], ids=str)
+@pytest.mark.parametrize("table", [Table("cx cy x2 y2"), Table(scores="objectness last")], ids=str)
 def test_other_layouts_that_only_look_usual_are_refused(tmp_path, table):
     with pytest.raises(yolotiny.YolotinyError, match="Nor can its outputs"):
         frozen(table, tmp_path)
@@ -89,7 +91,7 @@ def test_a_candidate_in_a_usual_layout_passes(reference, tmp_path, table):
 @pytest.mark.parametrize(
     "table",
     [
-        *map(Table, ["cy cx h w", "x1 y1 w h", "cx cy h w", "x1 x2 y1 y2", "cx cy x2 y2"]),
+        *map(Table, ["cy cx h w", "x1 y1 w h", "x1 x2 y1 y2", "cx cy x2 y2"]),
         Table(scores="background first"),
         Table(scores="background last"),
         Table(scores="logits"),

@@ -61,8 +61,10 @@ def _own_graph(request: ExportRequest, model: GraphModel) -> onnx.ModelProto:
     del built.metadata_props[:]
     if request.outputs is Outputs.BOXES:
         graph = built.graph
-        decoded = "decoded_boxes", "decoded_scores"
-        rename_values(graph, dict(zip(("boxes", "scores"), decoded, strict=True)))
+        # Our NMS has fixed names, which the user's graph may have taken.
+        graph.CopyFrom(onnx.compose.add_prefix_graph(graph, "model/"))
+        rename_values(graph, {f"model/{INPUT_NAME}": INPUT_NAME})
+        decoded = "model/boxes", "model/scores"
         nodes = OnnxNodes("suppression_", built.opset_import[0].version)
         outputs = add_suppression(nodes, decoded, model.spec, nodes.constant(model.spec.size * 2), 1)
         del graph.output[:]

@@ -29,7 +29,7 @@ _LEAST_LEAD = 0.15
 # A corner that is read as a centre moves the boxes by half their width.
 _MOST_OFF_CENTRE = 0.2
 # In a wide scene the boxes are wider than in a tall one. This is the logarithm of that ratio, with room for chance.
-_LEAST_WIDENING = -0.15
+_LEAST_WIDENING = -0.08
 # In most rows, a detector sees nothing.
 _QUIET = 0.05
 _OBJECTNESS_LEAD = 20
@@ -64,7 +64,7 @@ def _canvases(
 def _has_background(values: np.ndarray, place: int) -> bool:
     """Say whether one column of chances is what the others leave over, or is always 1, as YOLOv6's objectness is."""
     others = np.delete(values, place, 1)
-    rests = (others.sum(1), others.max(1), 0)
+    rests = (others.sum(1).clip(max=1), others.max(1), 0)
     return np.median(values[:, place]) > 0.5 and any(
         np.abs(values[:, place] + rest - 1).max() < _SUM_ROOM for rest in rests
     )
@@ -77,9 +77,12 @@ def _is_evident(reading: ScoreColumns, runs: Sequence[Named]) -> bool:
         return _has_background(values, reading.background)
     if reading.objectness and reading.form is not ScoreForm.SOFTMAX:
         # Its classes are trained only where there is an object, so they stay high where there is none.
-        best = np.median(values.max(1))
+        best = values.max(1)
         chances = np.concatenate([ScoreColumns(reading.objectness, reading.form).of(outputs) for outputs in runs])
-        return bool(best > _QUIET and best > _OBJECTNESS_LEAD * np.median(chances))
+        usual = np.median(best)
+        # A background class would be high there too, but would fall on an object.
+        stays_high = np.median(best[np.argsort(chances[:, 0])[-_BEST_BOXES:]]) > usual / 2
+        return bool(stays_high and usual > _QUIET and usual > _OBJECTNESS_LEAD * np.median(chances))
     return False
 
 

@@ -39,10 +39,11 @@ def _side_by_side(runs: Sequence[Named]) -> Iterator[list[Columns]]:
     flat = {name: output for name, output in fullest.items() if output.size > 1 and output.squeeze().ndim <= 2}
     ways = [_by_row_count(name, output) for name, output in flat.items()]
     # A network that was trained with a second head, as YOLOv9 is, may put out both.
-    if len({output.shape for output in flat.values()}) == 1:
-        ways = ways[:1]
+    are_twins = len(flat) > 1 and len({output.shape for output in flat.values()}) == 1
     for rows in sorted(set.intersection(*map(set, ways)) if ways else (), reverse=True):
         parts = [way[rows] for way in ways]
+        if are_twins and parts[0].width > 4:
+            del parts[1:]
         if len(parts) > 1 or parts[0].width <= max(rows, _WIDEST_FINAL_ROW):
             yield parts
 

@@ -27,6 +27,7 @@ from yolotiny.importing.onnx.inputs import Inputs, find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
 from yolotiny.importing.onnx.running import SourceModel
 from yolotiny.importing.onnx.wrapping import wrapped
+from yolotiny.importing.values import not_finite
 from yolotiny.network.model import GraphModel
 from yolotiny.spec.layout import Named
 from yolotiny.spec.partial_settings import PartialSettings
@@ -50,6 +51,10 @@ class ImportedGraph:
     source: SourceModel | None = None
     evidence: str = ""
 
+    @property
+    def kernels(self) -> dict[str, np.ndarray]:
+        return _kernels(onnx.load_from_string(self.model.graph))
+
 
 def probe_scenes(paths: Sequence[Path], size: tuple[int, int]) -> list[np.ndarray]:
     """Return a few of the user's images, or else the demo's and some drawn ones."""
@@ -68,16 +73,20 @@ def _own_size(graph: OnnxGraph, inputs: Inputs) -> tuple[int, int] | None:
     return None
 
 
-def _counted_classes(source: SourceModel, found: FoundColumns) -> int:
-    """Count the classes of a graph whose rows only name theirs, by the last scores that it computes."""
-    graph = source.graph
-    earlier = graph.upstream([found.scores.columns.output])
-    offered = [one.inputs[1] for one in earlier if one.kind == "NonMaxSuppression"]
-    offered = [*(one.outputs[0] for one in earlier if one.kind in ("Sigmoid", "Softmax")), *offered][-2:]
+def _counted_classes(source: SourceModel, found: FoundColumns, is_guessing: bool) -> int:
+    """Count the classes of a graph whose rows only name theirs, by the scores from which it chooses."""
+    earlier = source.graph.upstream(port.name for port in source.graph.summary.outputs)
+    # Each is some scores, and the axis of their classes. The shortest axis of a sigmoid is only a guess.
+    offered: list[tuple[str, int | None]] = [
+        *((one.inputs[1], 1) for one in earlier if one.kind == "NonMaxSuppression"),
+        *((one.inputs[0], one.attributes.get("axis", 0)) for one in earlier if one.kind == "ArgMax"),
+        *[(one.outputs[0], None) for one in earlier if is_guessing and one.kind in ("Sigmoid", "Softmax")][-1:],
+    ]
     blank = np.zeros((1, source.inputs.planes, *source.size[::-1]), np.float32)
-    # An NMS across classes is given only each box's best score.
-    shapes = [values.shape[1:] for values in source.run_on_images(blank, offered)[0].values()] if offered else []
-    counts = [shape[0] if len(shape) == 3 else min(shape, default=0) for shape in reversed(shapes)]
+    values = source.run_on_images(blank, list(dict(offered)))[0] if offered else {}
+    shapes = [(values[name].shape, axis) for name, axis in offered]
+    counts = [min(shape[1:]) if axis is None else shape[axis] for shape, axis in shapes if axis or len(shape) == 3]
+    # An NMS across classes is given only each box's best score, which looks like one class.
     return next((count for count in counts if count > found.highest_class), 0)
 
 
@@ -86,7 +95,7 @@ def _with_classes(source: SourceModel, found: FoundColumns, chosen: Chosen) -> i
     labels = chosen.stated.labels
     scores = found.scores
     if scores.classes is None:
-        counted = _counted_classes(source, found)
+        counted = _counted_classes(source, found, is_guessing=not labels)
         if not labels and not counted:
             raise YolotinyError(
                 f"{source.graph.path} does not say how many classes it has. Give their names with --labels."
@@ -120,11 +129,20 @@ def _float_tensors(model: onnx.ModelProto) -> dict[str, np.ndarray]:
     }
 
 
+def _kernels(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    """Return the weights of a graph's convolutions and products. Other constants may rightly be infinite."""
+    tensors = _float_tensors(model)
+    weighted = (node for node in model.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
+    return {name: tensors[name] for node in weighted for name in node.input[1:] if name in tensors}
+
+
 def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths: Sequence[Path]) -> ImportedGraph:
     """Import a graph as it is. Its layout is tested on the images at `paths`, or else on our own."""
     graph = checkpoint.onnx
     assert graph is not None
     no_network = f"{graph.path} cannot be read as a network: {obstacle}."
+    if problems := not_finite(_kernels(graph.model), graph.path):
+        raise YolotinyError(problems[0])
     require_installed("onnxruntime", f"{no_network} Running it as it is")
     inputs = find_inputs(graph)
     own_size = inputs.fixed_size or _own_size(graph, inputs)

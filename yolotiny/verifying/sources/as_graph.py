@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from yolotiny.bundle.reference import case_of, with_lowered_threshold
 from yolotiny.concurrency.children import ChildFailedError, in_child
@@ -43,15 +42,6 @@ def _check_wrapped(model: GraphModel, source: SourceModel, paths: Sequence[Path]
         count and not is_too_many(wrong, count), f"{wrong} of the best {count} boxes differ from those of {name}."
     )
     return f"its best {count} boxes on {len(images)} images are those of ONNX Runtime's run of {name}"
-
-
-def kernels_of(model: GraphModel) -> dict[str, np.ndarray]:
-    """Return the weights of a graph's convolutions and products. Other constants may rightly be infinite."""
-    nodes = onnx.load_from_string(model.graph).graph.node
-    names = (
-        name for node in nodes if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") for name in node.input[1:]
-    )
-    return {name: model.weights[name] for name in names if name in model.weights}
 
 
 def check_graph(imported: ImportedGraph, paths: Sequence[Path]) -> list[Check]:
