@@ -1,8 +1,9 @@
 """Seeded inputs, and what the NumPy forward pass makes of them. Without a network, ONNX Runtime stands in for that."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -22,7 +23,7 @@ from yolotiny.network.network import Network
 from yolotiny.network.numpy_ops import forward
 from yolotiny.runtimes.machine import usable_cores
 from yolotiny.runtimes.onnxruntime_session import open_onnx
-from yolotiny.spec.agreement import difference, is_too_many, unlike_best
+from yolotiny.spec.agreement import allowed_with_noise, difference, is_too_many, unlike_best
 from yolotiny.spec.layout import Named
 from yolotiny.spec.spec import INPUT_NAME, Spec
 from yolotiny.spec.tables import TableLayout
@@ -36,6 +37,8 @@ class Case:
 
     image: np.ndarray
     heads: list[np.ndarray]
+    # Measures how far float32's rounding alone moves the heads. It is asked only once a head is off.
+    noise: Callable[[], float] = float
 
     @property
     def size(self) -> tuple[int, int]:
@@ -47,10 +50,10 @@ class Case:
         return f"{width}x{height} batch {len(self.image)}"
 
     def tiled(self, count: int) -> "Case":
-        return Case(self.image.repeat(count, 0), [head.repeat(count, 0) for head in self.heads])
+        return Case(self.image.repeat(count, 0), [head.repeat(count, 0) for head in self.heads], self.noise)
 
     def first(self) -> "Case":
-        return Case(self.image[:1], [head[:1] for head in self.heads])
+        return Case(self.image[:1], [head[:1] for head in self.heads], self.noise)
 
     def named(self, spec: Spec) -> Named:
         """Return its outputs by name."""
@@ -65,7 +68,7 @@ class Case:
             )
         for number, pair in enumerate(zip(spec.heads.raw(outputs), self.heads, strict=True)):
             gap, allowed = difference(*pair)
-            if not gap <= allowed:
+            if gap > allowed and gap > (allowed := allowed_with_noise(allowed, self.noise())):
                 return f"head{number} is {gap:.3g} off the NumPy reference at {self}; {allowed:.3g} is allowed"
         return None
 
@@ -107,8 +110,18 @@ def sampled_forward(
 def case_of(model: AnyModel, image: np.ndarray) -> Case:
     """Run normalised input through the NumPy forward pass, or through the graph of a model without a network."""
     if isinstance(model, Model):
-        return Case(image, forward(model.network, model.weights, image))
+        return with_noise(lambda: model, image, forward(model.network, model.weights, image))
     return Case(image, open_onnx(model.graph, usable_cores(), as_written=True).run(_DECODED, {INPUT_NAME: image}))
+
+
+def with_noise(model: Callable[[], AnyModel], image: np.ndarray, heads: list[np.ndarray]) -> Case:
+    """Return a case that can measure its model's noise. That is how far float32 is from float64."""
+
+    def noise() -> float:
+        runs = (case_of(model(), one).heads for one in (image, image.astype(np.float64)))
+        return max(difference(*pair)[0] for pair in zip(*runs, strict=True))
+
+    return Case(image, heads, cache(noise))
 
 
 def seeded_case(model: AnyModel) -> Case:
@@ -137,7 +150,7 @@ def make_reference(model: AnyModel) -> Reference:
         other_size = (3 * step, 4 * step)
     second = model.spec.preprocessing.to_input(seeded_images(3, *other_size))
     heads, layers = sampled_forward(model.network, model.weights, second)
-    return Reference(seeded_case(model), Case(second, heads), layers)
+    return Reference(seeded_case(model), with_noise(lambda: model, second, heads), layers)
 
 
 def write_reference(reference: Reference, path: Path) -> None:
@@ -147,13 +160,13 @@ def write_reference(reference: Reference, path: Path) -> None:
     path.write_bytes(npz_bytes(arrays))
 
 
-def read_reference(path: Path, network: Network | None) -> Reference:
+def read_reference(path: Path, network: Network | None, model: Callable[[], AnyModel]) -> Reference:
     count = len(network.heads) if network else len(_DECODED)
     blocks = network.live_blocks if network else ()
     try:
         with np.load(path, allow_pickle=False) as stored:
             main, second = (
-                Case(stored[f"{prefix}image"], [stored[f"{prefix}head{number}"] for number in range(count)])
+                with_noise(model, stored[f"{prefix}image"], [stored[f"{prefix}head{one}"] for one in range(count)])
                 for prefix in ("", "second_")
             )
             return Reference(main, second, {block.name: stored[f"layer_{block.name}"] for block in blocks})
@@ -165,4 +178,4 @@ def reference_of(bundle: Bundle) -> Reference:
     """Return a bundle's stored reference. A lone ONNX file has none, so it is computed from the parameters."""
     if bundle.lone:
         return make_reference(bundle.read_any_model())
-    return read_reference(bundle.checked(REFERENCE), bundle.manifest.network)
+    return read_reference(bundle.checked(REFERENCE), bundle.manifest.network, bundle.read_any_model)

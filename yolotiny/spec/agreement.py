@@ -11,6 +11,9 @@ ONNXRUNTIME_SIGMOID_STEP = 3e-7
 _TOLERANCE = 1e-3
 # Above this magnitude float32 rounding alone nears the tolerance, which then grows in proportion.
 _USUAL_PEAK = 50
+# A model whose sums nearly cancel may be off by this many times its own noise, up to this many times the tolerance.
+_NOISE_MARGIN = 4
+_MOST_FOR_NOISE = 10
 _BOXES_WANTED = 20
 _UNLIKE_SHARE = 0.05
 
@@ -21,6 +24,11 @@ def difference(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
     if found.shape != expected.shape or not np.isfinite(found).all():
         return float("inf"), allowed
     return float(np.abs(found - expected).max()), allowed
+
+
+def allowed_with_noise(allowed: float, noise: float) -> float:
+    """Return the tolerance for a model that differs from itself by `noise` when it is rounded otherwise."""
+    return float(np.clip(np.nan_to_num(_NOISE_MARGIN * noise), allowed, _MOST_FOR_NOISE * allowed))
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,18 @@ import pytest
 from onnx import TensorProto, helper
 
 import yolotiny
-from tests.helpers import IMAGES, SHAPES
+from tests.helpers import IMAGES, REAL, SHAPES, needs_real_data
 from tests.importing.from_onnx.families import ULTRALYTICS, activated, build, expectation, last, pyramid, ultralytics
 from tests.importing.from_onnx.spellings import save
 from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
 from yolotiny.extras import require
+from yolotiny.formats.onnx.editing import add_constant, set_nodes
 from yolotiny.formats.onnx.nodes import OnnxNodes
 from yolotiny.images.loading import load_image
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Preprocessing, Resize
+from yolotiny.verifying.sources.comparing import source_case
 
 
 def quantized(source, how, **options):
@@ -148,3 +150,56 @@ def test_distances_beside_each_cells_best_score(tmp_path):
         save(build(maps, metadata=ULTRALYTICS, for_oak=one), tmp_path / f"{one}.onnx") for one in (True, False)
     )
     assert_lifted_as_plain(oak, plain, tmp_path)
+
+
+def with_cancelling_sums(offset, folder):
+    """Add an offset before a head's last convolution and take it off again, which rounds its input to that's steps."""
+    model = demo_graph(liftable=True)
+    graph = model.graph
+    place, conv = [(place, node) for place, node in enumerate(graph.node) if node.op_type == "Conv"][-1]
+    width = next(tensor.dims[1] for tensor in graph.initializer if tensor.name == conv.input[1])
+    nodes = OnnxNodes("noisy_")
+    same = np.eye(width)[..., None, None]
+    for sign in (1, -1):
+        conv.input[0] = nodes.node("Conv", conv.input[0], nodes.constant(same), nodes.constant([sign * offset] * width))
+    set_nodes(graph, [*graph.node[:place], *nodes.nodes, *graph.node[place:]])
+    graph.initializer.extend(nodes.constants)
+    return saved(model, folder / "noisy.onnx")
+
+
+def test_a_model_may_be_off_by_its_own_rounding_noise_but_not_without_limit(tmp_path):
+    def source_check(offset):
+        imported = load_model(with_cancelling_sums(offset, tmp_path), Choices(normalize="symmetric"))
+        case = source_case(imported.model, IMAGES)
+        spec = imported.model.spec
+        return case.noise(), [
+            case.fault(spec.heads.named([head + gap for head in case.heads]), spec) for gap in (0.002, 0.02)
+        ]
+
+    noise, faults = source_check(0)
+    assert noise < 1e-4
+    assert all(faults)
+    noise, (within_noise, beyond) = source_check(1e5)
+    assert noise > 1e-3
+    assert not within_noise
+    assert "0.02 off" in beyond
+    yolotiny.freeze(with_cancelling_sums(3e4, tmp_path), tmp_path / "b", onnx_only=True)
+    assert yolotiny.verify(tmp_path / "b")
+
+
+def test_a_graph_whose_nms_keeps_one_box_of_each_class(tmp_path):
+    model = demo_graph("boxes", liftable=True)
+    nms = next(node for node in model.graph.node if node.op_type == "NonMaxSuppression")
+    nms.input[2] = add_constant(model.graph, "one", np.array([1]))
+    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True, **INPUT)
+    assert all(map(len, yolotiny.Predictor(tmp_path / "b").batch(IMAGES[:4])))
+
+
+@needs_real_data
+@pytest.mark.slow
+def test_a_rounded_kernel_of_bins_is_no_cause_to_refuse(tmp_path):
+    model = onnx.load(REAL / "onnx/yolo11n.onnx")
+    (bins,) = (tensor for tensor in model.graph.initializer if tensor.dims == [1, 16, 1, 1])
+    bins.raw_data = (np.round(np.arange(16) * 127 / 15) * 15 / 127).astype(np.float32).tobytes()
+    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)
+    assert yolotiny.evaluate(tmp_path / "b", REAL / "coco/instances.json").ap50 == pytest.approx(0.555, abs=0.005)

@@ -3,11 +3,13 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import yolotiny
-from tests.helpers import SHAPES, matched_share
+from tests.helpers import REAL, SHAPES, matched_share, needs_real_data
 from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
+from yolotiny.formats.onnx.nodes import OnnxNodes
 
 USUAL_BOXES = ["x1 y1 x2 y2", "cx cy w h", "x1 y1 w h", "y1 x1 y2 x2", "cy cx h w", "y1 x1 h w"]
 SCORES = ["plain", "background first", "background last", "objectness", "logits", "best and class", "class and best"]
@@ -39,7 +41,7 @@ def test_each_layout_that_exporters_write_is_found(tmp_path, seed):
     assert count < 50
 
 
-# The demo's boxes are square, so these are no fault in it. A real model's are tested in tests/real_models.
+# The demo's boxes are square, so these are no fault in it. A real model's are tested below.
 SIDES_EXCHANGED = ["cx cy h w", "cy cx w h", "x1 y1 h w", "y1 x1 w h"]
 EXCHANGED = [
     " ".join(order)
@@ -101,3 +103,18 @@ def test_a_candidate_in_a_usual_layout_passes(reference, tmp_path, table):
 def test_a_candidate_that_a_decoder_would_misread_fails(reference, tmp_path, table):
     check = candidate_check(reference, table, tmp_path)
     assert (check.status, "is not this model" in check.detail) == ("fail", True), check
+
+
+@needs_real_data
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 0, 2, 3)])
+def test_a_real_models_widths_and_heights_may_not_be_exchanged(tmp_path, order):
+    model = onnx.load(REAL / "onnx/yolov8n.onnx")
+    nodes = OnnxNodes("mixed_")
+    (output,) = model.graph.output
+    mixed = nodes.node("Gather", output.name, nodes.integers(*order, *range(4, 84)), axis=1)
+    output.name = mixed
+    model.graph.node.extend(nodes.nodes)
+    model.graph.initializer.extend(nodes.constants)
+    with pytest.raises(yolotiny.YolotinyError, match="under no layout"):
+        yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle.reference import Case
+from yolotiny.bundle.reference import Case, with_noise
 from yolotiny.errors import CheckFailedError
 from yolotiny.files.disk import packaged
 from yolotiny.images.drawn import seeded_images
@@ -31,7 +31,7 @@ def source_case(model: Model, paths: Sequence[Path]) -> Case:
         canvases = np.stack([demo, *seeded_images(1, *model.spec.size)])
     images = steps.to_input(canvases)
     heads = zip(*(forward(model.network, model.weights, image[None]) for image in images), strict=True)
-    return Case(images, [np.concatenate(outputs) for outputs in heads])
+    return with_noise(lambda: model, images, [np.concatenate(outputs) for outputs in heads])
 
 
 def other_decoding(trace: Trace, fault: str) -> CheckFailedError:
