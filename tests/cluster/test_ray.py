@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.cluster.scenarios import same
-from tests.helpers import IMAGES, LABELS, SHAPES, flip_bit
+from tests.helpers import DATA, IMAGES, LABELS, SHAPES, flip_bit
 from tests.isolation import isolated, needs_namespace
 from yolotiny.extras import require
 
@@ -34,7 +34,9 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cli, quick_freeze
 
 @needs_namespace
 @pytest.mark.ray_cluster
-def test_a_bare_ray_flag_starts_a_local_ray(cli, bundle):
+@pytest.mark.parametrize("stored", [None, "format-4/export"], ids=["a bundle", "an export"])
+def test_a_bare_ray_flag_starts_a_local_ray(cli, bundle, stored):
+    bundle = DATA / stored if stored else bundle
     printed = isolated("-m", "yolotiny", "predict", bundle, "--ray", SHAPES / "images", "--json")
     pairs = zip(
         map(json.loads, printed.splitlines()), cli("predict", bundle, SHAPES / "images", "--json").lines, strict=True

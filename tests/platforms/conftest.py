@@ -5,7 +5,7 @@ import pytest
 import yolotiny
 from tests.helpers import save_darknet
 from tests.isolation import is_isolated
-from tests.platforms.models import OWN, PUBLISHED
+from tests.platforms.models import SOURCES
 from yolotiny.exporting.targets.table import TARGETS
 
 
@@ -21,7 +21,7 @@ def bundle_of(tmp_path_factory):
     @cache
     def freeze(name):
         folder = tmp_path_factory.mktemp(name)
-        weights, options = (OWN | PUBLISHED)[name]
+        weights, options = SOURCES[name]
         weights = save_darknet(folder, weights) if "\n" in str(weights) else weights
         yolotiny.freeze(weights, folder / "bundle", onnx_only=True, **options)
         return folder / "bundle"

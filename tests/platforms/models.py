@@ -41,13 +41,22 @@ PUBLISHED = {
     "yolox-nano": (REAL / "onnx/yolox-nano.onnx", COCO_NAMES),
     "nanodet": (REAL / "onnx/nanodet-m.onnx", COCO_NAMES),
 }
+# These go only to the targets that take a graph as it is.
+WITHOUT_NETWORK = {
+    "rows": (DATA / "format-4/without-network", {}),
+    "deimv2": (REAL / "onnx/deimv2-atto.onnx", COCO_NAMES),
+    "ultraface": (REAL / "onnx/ultraface-rfb.onnx", {"mean": 127, "std": 128}),
+    "wholebody": (REAL / "onnx/yolov9-wholebody.onnx", {}),
+}
+SOURCES = OWN | PUBLISHED | WITHOUT_NETWORK
 
 
 def named(*names):
-    return [pytest.param(name, marks=[needs_real_data] if name in PUBLISHED else []) for name in names]
+    return [pytest.param(name, marks=[] if name in (*OWN, "rows") else [needs_real_data]) for name in names]
 
 
 EVERY_MODEL = named(*OWN, *PUBLISHED)
+GRAPH_MODELS = named(*WITHOUT_NETWORK)
 MAIN_MODELS = named("shapes", "bccd", "ppyolo-tiny", "picodet", "yolov8n")
 OTHER_ENDS = [
     {"outputs": "decoded"},

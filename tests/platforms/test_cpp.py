@@ -12,6 +12,7 @@ from tests.helpers import IMAGES, needs_real_data
 from tests.platforms.building import NATIVE, build_runner
 from tests.platforms.models import (
     EVERY_MODEL,
+    GRAPH_MODELS,
     MAIN_MODELS,
     OTHER_ENDS,
     assert_keeps_bccds_accuracy,
@@ -49,6 +50,11 @@ def detect(export_of, tmp_path_factory):
 @pytest.mark.parametrize("model", EVERY_MODEL)
 def test_every_kind_of_head_passes(detect, export_of, target, model):
     assert_passes(detect(target, export_of(model, target), "--check"))
+
+
+@pytest.mark.parametrize("model", GRAPH_MODELS)
+def test_a_model_without_a_network_passes(detect, export_of, model):
+    assert_passes(detect("onnx", export_of(model), "--check"))
 
 
 @pytest.mark.parametrize("options", OTHER_ENDS, ids=lambda options: next(iter(options.values())))

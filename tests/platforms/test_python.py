@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes
-from tests.platforms.models import MAIN_MODELS, run
+from tests.platforms.models import GRAPH_MODELS, MAIN_MODELS, run
 
 
 def check(folder):
@@ -17,3 +17,9 @@ def check(folder):
 def test_each_model_passes_and_its_worst_faults_are_named(export_of, tmp_path, model, target):
     assert_passes(check(export_of(model, target)))
     assert_names_each_stage(check, export_of(model, target), tmp_path, WORST)
+
+
+@pytest.mark.parametrize("target", ["onnx", "openvino"])
+@pytest.mark.parametrize("model", GRAPH_MODELS)
+def test_a_model_without_a_network_passes(export_of, model, target):
+    assert_passes(check(export_of(model, target)))

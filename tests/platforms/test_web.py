@@ -19,6 +19,7 @@ from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes
 from tests.helpers import IMAGES, ROOT, TOOLS, needs_real_data
 from tests.platforms.models import (
     EVERY_MODEL,
+    GRAPH_MODELS,
     MAIN_MODELS,
     MARKUP,
     OTHER_ENDS,
@@ -51,7 +52,7 @@ def node(folder, *arguments):
     return run("node", installed_in(folder) / "check.mjs", *arguments)
 
 
-@pytest.mark.parametrize("model", EVERY_MODEL)
+@pytest.mark.parametrize("model", [*EVERY_MODEL, *GRAPH_MODELS])
 def test_every_kind_of_head_passes(export_of, model):
     assert_passes(node(export_of(model)))
 
