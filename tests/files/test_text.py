@@ -60,3 +60,10 @@ def test_spelled_labels_read_back(names):
 def test_a_missing_file_with_a_comma_is_not_a_list():
     with pytest.raises(YolotinyError, match="does not exist"):
         read_labels("cats,dogs.txt")
+
+
+def test_one_word_is_one_label_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_labels("face") == ("face",)
+    (tmp_path / "face").write_text("left\nright\n")
+    assert read_labels("face") == ("left", "right")

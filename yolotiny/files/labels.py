@@ -109,8 +109,9 @@ def _names_in_file(path: PathLike) -> list[str]:
 
 
 def _is_inline(text: str) -> bool:
-    """Tell `cat,dog` from a path, even a mistyped one with a comma in it."""
-    return "," in text and "\n" not in text and not (os.path.exists(text) or text.lower().endswith(_FILE_SUFFIXES))
+    """Tell `cat,dog` or `face` from a path, even a mistyped one with a comma in it."""
+    is_list = ("," in text and "\n" not in text) or text.isalpha()
+    return is_list and not (os.path.exists(text) or text.lower().endswith(_FILE_SUFFIXES))
 
 
 def read_labels(source: PathLike | Sequence[str]) -> tuple[str, ...]:
