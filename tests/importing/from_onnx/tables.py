@@ -39,16 +39,19 @@ def _decoded(outputs):
         return write_for("onnx", model, Path(folder), Outputs(outputs)).read_bytes()
 
 
-def demo_graph(outputs="decoded", *, liftable=False):
+def with_unknown_layer(model):
     """Negating the first convolution's result twice changes no value."""
+    place, first = next((place, node) for place, node in enumerate(model.graph.node) if node.op_type == "Conv")
+    result, first.output[0] = first.output[0], "before"
+    model.graph.node.insert(place + 1, helper.make_node("Neg", ["before"], ["negated"]))
+    model.graph.node.insert(place + 2, helper.make_node("Neg", ["negated"], [result]))
+    return model
+
+
+def demo_graph(outputs="decoded", *, liftable=False):
     model = onnx.load_from_string(_decoded(outputs))
     del model.graph.value_info[:]
-    if not liftable:
-        first = model.graph.node[0]
-        result, first.output[0] = first.output[0], "before"
-        model.graph.node.insert(1, helper.make_node("Neg", ["before"], ["negated"]))
-        model.graph.node.insert(2, helper.make_node("Neg", ["negated"], [result]))
-    return model
+    return model if liftable else with_unknown_layer(model)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import pytest
 
 import yolotiny
 from tests.helpers import IMAGES, INT8, REAL, SHAPES, assert_detections, needs_real_data, python, reseal
-from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved, with_unknown_layer
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.onnx_writer import save_onnx
+from yolotiny.formats.onnx.nodes import OnnxNodes, declare
 
 DATA = SHAPES / "instances.json"
 EXPECTED = SHAPES / "expected-detections.json"
@@ -134,3 +135,22 @@ def test_a_real_detr_and_a_real_ssd(tmp_path):
     for name, expected in json.loads((REAL / "onnx/ultraface-rfb.expected.json").read_text()).items():
         found = predictor(REAL / "coco/images" / name, score=0.3)
         np.testing.assert_allclose(found.boxes.ravel(), [side for one in expected for side in one["box"]], atol=1.5)
+
+
+def test_a_mask_of_real_pixels_is_fed_ones(tmp_path):
+    model = demo_graph()
+    nodes = OnnxNodes("masked_")
+    seen = nodes.node("ReduceMin", nodes.node("Cast", "pixel_mask", to=onnx.TensorProto.FLOAT), keepdims=0)
+    model.graph.output[1].name = nodes.node("Mul", "scores", seen)
+    model.graph.input.append(declare("pixel_mask", ["batch", 64, "width"], onnx.TensorProto.INT64))
+    model.graph.node.extend(nodes.nodes)
+    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", **INPUT)
+    assert_detections(yolotiny.Predictor(tmp_path / "b"), EXPECTED, SHAPES / "images")
+
+
+@needs_real_data
+@pytest.mark.slow
+def test_a_real_top_k_whose_other_rows_lie_to_one_side(tmp_path):
+    model = with_unknown_layer(onnx.load(REAL / "onnx/yolo26-shapes.onnx"))
+    assert yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b")["without_network"]
+    assert_detections(yolotiny.Predictor(tmp_path / "b"), REAL / "onnx/yolo26-shapes.expected.json", SHAPES / "images")

@@ -28,6 +28,7 @@ _MOST_STRAY = 0.25
 _LEAST_LEAD = 0.15
 # A corner that is read as a centre moves the boxes by half their width.
 _MOST_OFF_CENTRE = 0.2
+_MOST_MIRROR_GAP = 0.25
 # In a wide scene the boxes are wider than in a tall one. This is the logarithm of that ratio, with room for chance.
 _LEAST_WIDENING = -0.08
 # In most rows, a detector sees nothing.
@@ -43,12 +44,15 @@ class NoLayoutError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """The outputs for one scene: as it is, moved, and mirrored."""
+class _Ranked:
+    """One run's outputs, with its rows and their scores, the best first."""
 
-    still: Named
-    moved: Named
-    mirrored: Named
+    outputs: Named
+    rows: np.ndarray
+    scores: np.ndarray
+
+    def boxes(self, reading: BoxColumns, count: int | None = None) -> np.ndarray:
+        return reading.of(self.outputs, self.rows[:count])
 
 
 def _canvases(
@@ -109,53 +113,75 @@ def _choose_scores(readings: Sequence[ScoreColumns], runs: Sequence[Named], labe
     return None
 
 
+def _nearest_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Return how many pixels each box is from the nearest that was found. One without an area has none."""
+    gaps = np.abs(expected[:, None] - found).max(2).min(1, initial=np.inf)
+    return np.where((expected[:, 2:] > expected[:, :2]).all(1), gaps, np.inf)
+
+
 class _Behaviour:
     """Measures how the boxes of some trials behave, under any reading of their columns."""
 
-    def __init__(self, trials: Sequence[_Trial], scores: ScoreColumns, size: tuple[int, int], move: np.ndarray) -> None:
-        def best_first(outputs: Named) -> np.ndarray:
+    def __init__(
+        self, trials: Sequence[Sequence[Named]], scores: ScoreColumns, size: tuple[int, int], move: np.ndarray
+    ) -> None:
+        def ranked(outputs: Named) -> _Ranked:
             best = scores.of(outputs).max(1)
-            return np.argsort(-best, kind="stable")[: np.count_nonzero(best > 0)]
+            rows = np.argsort(-best, kind="stable")[: np.count_nonzero(best > 0)]
+            return _Ranked(outputs, rows, best[rows])
 
-        ranked = [
-            (trial, best_first(trial.still), best_first(trial.moved), best_first(trial.mirrored)) for trial in trials
-        ]
-        self._ranked = ranked
-        self._size = size
+        self._still, self._moved, self._mirrored = (list(map(ranked, runs)) for runs in zip(*trials, strict=True))
+        # Most of a DETR's best boxes are guesses, so the confident ones count far more.
+        self._weights = [one.scores[:_BEST_BOXES].astype(float) ** 2 for one in self._still]
+        self._width = size[0]
         self._move = move
+
+    def _quantile(self, values: Sequence[np.ndarray], share: float) -> float:
+        """Return the weighted quantile of one value for each of the best boxes."""
+        joined = np.nan_to_num(np.concatenate(values), nan=np.inf, posinf=np.inf)
+        if len(joined) < _BEST_BOXES:
+            return math.inf
+        order = np.argsort(joined)
+        reached = np.concatenate(self._weights)[order].cumsum()
+        return float(joined[order[reached.searchsorted(share * reached[-1])]])
 
     def stray(self, reading: BoxColumns) -> float:
         """Return how far the steadier of the best boxes are from where the move should take them, as a share of it."""
-        gaps = [np.empty(0)]
-        for trial, still, moved, _ in self._ranked:
-            expected = reading.of(trial.still, still[:_BEST_BOXES]) + np.tile(self._move, 2)
-            found = reading.of(trial.moved, moved[:_RIVALS])
-            gap = np.abs(expected[:, None] - found).max(2).min(1, initial=np.inf)
-            gaps.append(np.where((expected[:, 2:] > expected[:, :2]).all(1), gap, np.inf))
-        ordered = np.sort(np.nan_to_num(np.concatenate(gaps), nan=np.inf, posinf=np.inf))
-        return float(ordered[len(ordered) // 4] / self._move.min()) if len(ordered) >= _BEST_BOXES else math.inf
-
-    def off_centre(self, reading: BoxColumns) -> float:
-        """Return how far from the middle the boxes of the scenes and their mirror images lie together, in widths."""
-        parts = [
-            (reading.of(trial.still, still), reading.of(trial.mirrored, mirrored))
-            for trial, still, _, mirrored in self._ranked
+        gaps = [
+            _nearest_gaps(still.boxes(reading, _BEST_BOXES) + np.tile(self._move, 2), moved.boxes(reading, _RIVALS))
+            for still, moved in zip(self._still, self._moved, strict=True)
         ]
-        width = self._size[0]
-        left, _, right, _ = np.concatenate([boxes for pair in parts for boxes in pair]).clip(-width, 2 * width).T
-        return float(abs((left + right).mean() - width) / 2 / (right - left).mean())
+        return self._quantile(gaps, 0.25) / int(self._move.min())
 
-    def widening(self, reading: BoxColumns) -> float:
+    def _off_centre(self, reading: BoxColumns) -> float:
+        """Return how far from the middle all boxes of the scenes and their mirror images lie together, in widths."""
+        boxes = np.concatenate([one.boxes(reading) for one in (*self._still, *self._mirrored)])
+        left, _, right, _ = boxes.clip(-self._width, 2 * self._width).T
+        return float(abs((left + right).mean() - self._width) / 2 / (right - left).mean())
+
+    def _mirror_gap(self, reading: BoxColumns) -> float:
+        """Return how far the best boxes are from their twins in the mirror images, in widths."""
+        gaps = []
+        for still, mirrored in zip(self._still, self._mirrored, strict=True):
+            left, top, right, bottom = still.boxes(reading, _BEST_BOXES).T
+            twins = np.stack([self._width - right, top, self._width - left, bottom], 1)
+            gaps.append(_nearest_gaps(twins, mirrored.boxes(reading, _RIVALS)) / (right - left).clip(1))
+        return self._quantile(gaps, 0.5)
+
+    def _widening(self, reading: BoxColumns) -> float:
         """Return how much wider, for their height, the best boxes are in the wide scenes than in the tall ones."""
-        best = [reading.of(trial.still, still[:_BEST_BOXES]) for trial, still, _, _ in self._ranked]
-        sides = [np.log((boxes[:, 2:] - boxes[:, :2]).clip(1)) for boxes in best]
-        wide, tall = (
-            np.concatenate([np.empty((0, 2)), *sides[shape :: len(_SHAPES)]]) for shape in range(len(_SHAPES))
-        )
-        return float(np.mean(wide @ [1, -1]) - np.mean(tall @ [1, -1])) if len(wide) and len(tall) else 0
+        best = [one.boxes(reading, _BEST_BOXES) for one in self._still]
+        aspects = [np.log((boxes[:, 2:] - boxes[:, :2]).clip(1)) @ [1, -1] for boxes in best]
+        means = []
+        for shape in range(len(_SHAPES)):
+            values, weights = (np.concatenate(one[shape :: len(_SHAPES)]) for one in (aspects, self._weights))
+            means.append(np.average(values, weights=weights) if len(values) else math.nan)
+        return float(np.nan_to_num(means[0] - means[1]))
 
     def fits(self, reading: BoxColumns) -> bool:
-        return self.off_centre(reading) < _MOST_OFF_CENTRE and self.widening(reading) > _LEAST_WIDENING
+        # A whole grid of rows is symmetric however poor the model. A selection is not, but has confident boxes.
+        is_mirrored = self._off_centre(reading) < _MOST_OFF_CENTRE or self._mirror_gap(reading) < _MOST_MIRROR_GAP
+        return is_mirrored and self._widening(reading) > _LEAST_WIDENING
 
 
 @dataclass(frozen=True)
@@ -175,7 +201,8 @@ def find_by_moving(
     """Return the one reading of a graph's outputs under which its boxes follow the image, or raise NoLayoutError."""
     move = np.array([2 * _STEP, _STEP]) // (1 if min(size) >= _SMALL_SIDE else 2)
     runs = run([canvas for scene in scenes for shares in _SHAPES for canvas in _canvases(scene, size, shares, move)])
-    trials = [_Trial(*three) for three in batches(runs, 3)]
+    # Each is a scene as it is, moved, and mirrored.
+    trials = list(batches(runs, 3))
     places = list(possible_columns(runs, size))
     if not places:
         raise NoLayoutError("they are not rows of a box and its scores")

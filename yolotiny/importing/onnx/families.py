@@ -171,6 +171,9 @@ def graph_family(graph: OnnxGraph, inputs: Inputs, *, resizes_itself: bool) -> F
             Family("SSD", _SSD) if is_ssd else Family("", _YOLOV5)
         )
     habits = family.habits
+    # Hugging Face names its input so, and normalises it for all its DETRs but RT-DETR, which samples from grids.
+    if inputs.image.name == "pixel_values" and "GridSample" not in graph.summary.operators:
+        habits = replace(habits, normalize=NORMALIZATIONS["imagenet"])
     if resizes_itself:
         habits = replace(habits, resize=Resize.STRETCH, padding=None)
     if _takes_pixels(graph, inputs):

@@ -15,6 +15,8 @@ _PLANES = (1, 3)
 _IMAGE_DTYPES = ("float32", "float16", "uint8")
 # PaddleDetection's exports, and others after them, are told the image's size or how it was scaled.
 _SCALE_INPUT = "scale_factor"
+# Hugging Face's DETRs are told which pixels are not padding.
+_MASK_INPUT = "pixel_mask"
 
 
 def _fixed(side: int | str) -> int | None:
@@ -28,10 +30,10 @@ def _dtype(port: DeclaredPort) -> str:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A graph's image input, and any inputs that take a pair of numbers about the image."""
+    """A graph's image input, and any others: a pair of numbers about the image, or a mask of its real pixels."""
 
     image: DeclaredPort
-    pairs: tuple[DeclaredPort, ...]
+    others: tuple[DeclaredPort, ...]
     # How many copies of an image are fed.
     batch: int
     # Whether a pair that may be a width and a height, in either order, is fed ones. Boxes then come out as shares.
@@ -62,19 +64,23 @@ class Inputs:
         _, height, width = map(_fixed, self._sides)
         return width or size[0], height or size[1]
 
-    def pair_values(self, size: tuple[int, int]) -> dict[str, np.ndarray]:
-        """Say of an image of this width and height that it is a source of its own size."""
+    def other_values(self, size: tuple[int, int]) -> dict[str, np.ndarray]:
+        """Say of an image of this width and height that it is a source of its own size, with no padding."""
         values = {}
-        for port in self.pairs:
-            is_one = port.name == _SCALE_INPUT or (self.hides_size and port.name not in SIZE_INPUTS)
-            values[port.name] = np.array([(1, 1) if is_one else size[::-1]] * self.batch, _dtype(port))
+        for port in self.others:
+            if port.name == _MASK_INPUT:
+                value = np.ones([_fixed(side) or own for side, own in zip(port.shape[1:], size[::-1], strict=True)])
+            else:
+                is_one = port.name == _SCALE_INPUT or (self.hides_size and port.name not in SIZE_INPUTS)
+                value = np.array((1, 1) if is_one else size[::-1])
+            values[port.name] = np.stack([value] * self.batch).astype(_dtype(port))
         return values
 
     def feeds(self, image: np.ndarray) -> dict[str, np.ndarray]:
         """Feed one image of shape [C, H, W]."""
         laid_out = image.transpose(1, 2, 0) if self.channels_last else image
         copies = np.stack([laid_out] * self.batch).astype(_dtype(self.image))
-        return {self.image.name: copies, **self.pair_values((image.shape[2], image.shape[1]))}
+        return {self.image.name: copies, **self.other_values((image.shape[2], image.shape[1]))}
 
 
 def _could_be_image(port: DeclaredPort) -> bool:
@@ -100,10 +106,10 @@ def find_inputs(graph: OnnxGraph) -> Inputs:
             "Give a detector that takes one.",
             500,
         )
-    pairs = [port for port in ports if port.shape[1:] == (2,)]
-    if unknown := [port for port in ports if port not in (*images, *pairs)]:
+    others = [port for port in ports if port.shape[1:] == (2,) or (port.name, len(port.shape)) == (_MASK_INPUT, 3)]
+    if unknown := [port for port in ports if port not in (*images, *others)]:
         raise MisfitError(f"{graph.path} takes {some(unknown)}, whose meaning is not known. Export it without.", 400)
-    inputs = Inputs(images[0], tuple(pairs), _fixed(images[0].shape[0]) or _padded_batch(graph))
+    inputs = Inputs(images[0], tuple(others), _fixed(images[0].shape[0]) or _padded_batch(graph))
     if inputs.batch > MAX_BATCH or max(inputs.size_near((1, 1))) > MAX_SIDE:
         raise MisfitError(
             f"{graph.path} takes {inputs.image}; the limits are a batch of {MAX_BATCH} and {MAX_SIDE:,} pixels a side. "

@@ -62,7 +62,7 @@ class Tracer:
         self._sampler = Sampler(size, inputs.batch)
         self._computed_values = 0
         self.operands: dict[str, Operand] = {name: Constant(name, values) for name, values in graph.constants.items()}
-        for port in inputs.pairs:
+        for port in inputs.others:
             self.operands[port.name] = Unsupported(f"the input {port.name}", "a network must not depend on it")
         image = image_node(inputs.planes)
         self.operands[inputs.image.name] = image

@@ -59,7 +59,7 @@ def _feed(nodes: OnnxNodes, inputs: Inputs, size: tuple[int, int], names: Mappin
     if inputs.image.dtype == "uint8":
         x = nodes.node("Cast", x, to=TensorProto.UINT8)
     nodes.node("Identity", x, name=names.get(inputs.image.name, inputs.image.name))
-    for name, values in inputs.pair_values(size).items():
+    for name, values in inputs.other_values(size).items():
         nodes.constant(values, values.dtype.type, name)
 
 
