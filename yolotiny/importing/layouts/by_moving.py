@@ -133,6 +133,7 @@ class _Behaviour:
         self._still, self._moved, self._mirrored = (list(map(ranked, runs)) for runs in zip(*trials, strict=True))
         # Most of a DETR's best boxes are guesses, so the confident ones count far more.
         self._weights = [one.scores[:_BEST_BOXES].astype(float) ** 2 for one in self._still]
+        self._may_be_selected = scores.class_ids is not None
         self._width = size[0]
         self._move = move
 
@@ -180,7 +181,8 @@ class _Behaviour:
 
     def fits(self, reading: BoxColumns) -> bool:
         # A whole grid of rows is symmetric however poor the model. A selection is not, but has confident boxes.
-        is_mirrored = self._off_centre(reading) < _MOST_OFF_CENTRE or self._mirror_gap(reading) < _MOST_MIRROR_GAP
+        is_symmetric = not self._may_be_selected and self._off_centre(reading) < _MOST_OFF_CENTRE
+        is_mirrored = is_symmetric or self._mirror_gap(reading) < _MOST_MIRROR_GAP
         return is_mirrored and self._widening(reading) > _LEAST_WIDENING
 
 
