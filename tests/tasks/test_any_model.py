@@ -70,3 +70,12 @@ def test_a_changed_export_is_not_served_and_another_device_is_refused(export, tm
     flip_bit(max(copy.glob("model.*"), key=lambda path: path.stat().st_size))
     with pytest.raises(yolotiny.YolotinyError, match="changed since the export"):
         verified_engine(copy, EngineChoices())
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["export {e} --to onnx --out {out}", "predict {e}/model.onnx demo", "deploy {e} --target docker --out {out}"],
+)
+def test_an_export_is_never_frozen_without_its_settings(cli, tmp_path, command):
+    words = (word.format(e=DATA / "format-4/export", out=tmp_path / "out") for word in command.split())
+    cli(*words).refused("is an export, not a bundle")

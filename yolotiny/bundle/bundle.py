@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_plain, seal
-from yolotiny.bundle.names import MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
+from yolotiny.bundle.names import EXPORT_RECORD, MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
 from yolotiny.bundle.versions import check_format_version, migrated
 from yolotiny.errors import DamagedBundleError, NoNetworkError, YolotinyError, gist
 from yolotiny.files.disk import PathLike, read_bytes, sha256
@@ -198,6 +198,12 @@ def open_bundle(source: PathLike) -> Bundle:
         path = path.parent
     if (path / MANIFEST).is_file():
         return _with_manifest(path, read_bytes(path / MANIFEST, MAX_MANIFEST_BYTES), path / MANIFEST)
+    # Frozen again, its model would lose the settings that the record holds.
+    if ((folder := path.parent if path.stem == "model" and path.is_file() else path) / EXPORT_RECORD).is_file():
+        raise NotABundleError(
+            f"{folder} is an export, not a bundle. To run or score it, give that folder. "
+            "For anything else, give the bundle that it was exported from."
+        )
     onnx = path / ONNX_MODEL if path.is_dir() else path
     if kind_of(onnx) is Kind.ONNX:
         return _open_onnx(onnx)

@@ -19,3 +19,5 @@ ALL_FILES = (*PADDLE_GRAPHS, PADDLE_PARAMETERS, ONNX_MODEL, INT8_MODEL, *END_TO_
 RUN_RECORD = "run.json"
 # In a graph that ends in boxes, the constant with a confidence threshold for each class.
 CLASS_SCORES_CONSTANT = "class_thresholds"
+# What an export folder has in place of a manifest.
+EXPORT_RECORD = "export.json"

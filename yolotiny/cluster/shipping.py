@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from yolotiny.bundle.names import END_TO_END_FILES, MANIFEST
+from yolotiny.bundle.names import END_TO_END_FILES, EXPORT_RECORD, MANIFEST
 from yolotiny.errors import YolotinyError, gist
-from yolotiny.exporting.targets.description import EXPORT_RECORD
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.extras import NO_REPORTING, require
 from yolotiny.predicting.engine import Engine

@@ -294,6 +294,8 @@ class Predictor:
             )
         spec.check_size(array.shape[3], array.shape[2])
         runs = self._engine.next_session().run_each(np.ascontiguousarray(array, np.float32))
+        if len({tuple(map(np.shape, run.values())) for run in runs}) > 1:
+            raise YolotinyError("This model puts out other shapes for each image. Give raw() one image at a time.")
         outputs = runs[0] if len(runs) == 1 else joined_batch(runs)
         return spec.heads.raw(outputs) if spec.heads else list(outputs.values())
 

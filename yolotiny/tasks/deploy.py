@@ -12,7 +12,7 @@ from pathlib import Path
 from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import END_TO_END_ONNX, INT8_MODEL, ONNX_MODEL, REFERENCE
 from yolotiny.bundle.writing import finish_bundle
-from yolotiny.errors import YolotinyError, choose
+from yolotiny.errors import NoNetworkError, YolotinyError, choose
 from yolotiny.extras import NO_REPORTING
 from yolotiny.files.disk import PathLike, files_in, write_file
 from yolotiny.files.labels import labels_text
@@ -99,6 +99,8 @@ def _docker(bundle: Bundle, draft: Path, out: str) -> str:
 
 
 def _triton(bundle: Bundle, draft: Path, out: str) -> str:
+    if obstacle := bundle.manifest.without_network:
+        raise NoNetworkError(bundle.name, obstacle, "--target triton")
     _needs(bundle, END_TO_END_ONNX, "--end-to-end")
     spec = bundle.manifest.spec
     home = draft / _TRITON_NAME

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
-from yolotiny.exporting.targets.description import CHECK_FOLDER, EXPORT_RECORD, describe_export
+from yolotiny.exporting.targets.description import CHECK_FOLDER, describe_export
 from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.exporting.targets.table import TARGETS, target_named
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target

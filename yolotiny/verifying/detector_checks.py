@@ -7,9 +7,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, fraction, some
-from yolotiny.exporting.targets.description import EXPORT_RECORD
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import LIST_ALL, listed_by_both, measure_both

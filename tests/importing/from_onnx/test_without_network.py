@@ -103,6 +103,7 @@ def test_it_is_quantized(frozen, tmp_path):
         "slim {b} --data {data} --out {out}",
         "train --weights {b} --data {data} --out {out}",
         "features {b} {image} --out {out}.png",
+        "deploy {b} --target triton --out {out}",
         "convert {b} --out {out}.pdparams",
         "freeze --weights {b} --end-to-end --out {out}",
         "predict {b} {image} --backend paddle",

@@ -11,6 +11,7 @@ import numpy as np
 from yolotiny.arrays import npz_bytes, tidy
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry, seal
+from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.files.disk import as_bytes, files_in
@@ -22,7 +23,6 @@ from yolotiny.spec.preprocessing import Channels, Preprocessing
 from yolotiny.spec.spec import INPUT_NAME
 from yolotiny.spec.tables import TableLayout
 
-EXPORT_RECORD = "export.json"
 RUN_SCRIPT = "run.py"
 LABELS = "labels.txt"
 CHECK_FOLDER = "check"

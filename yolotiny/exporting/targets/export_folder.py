@@ -9,14 +9,13 @@ from typing import Any
 
 from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
 from yolotiny.bundle.manifest import FileEntry, seal
-from yolotiny.bundle.names import MANIFEST
+from yolotiny.bundle.names import EXPORT_RECORD, MANIFEST
 from yolotiny.bundle.records import from_plain
 from yolotiny.errors import YolotinyError, choose, gist, some
 from yolotiny.exporting.targets.description import (
     EXPECTED,
     EXPORT_FORMAT,
     EXPORT_FORMAT_VERSION,
-    EXPORT_RECORD,
     LABELS,
     RUN_SCRIPT,
     SAMPLE,
