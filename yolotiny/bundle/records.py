@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -15,8 +15,10 @@ from yolotiny.network.kinds import LAYER_KINDS, Layer
 from yolotiny.network.network import Network
 from yolotiny.runtimes.choices import Precision
 from yolotiny.spec.heads.anchors import Anchors, Masks
+from yolotiny.spec.heads.head import Head, PlacedHead
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import GREY, Channels, Interpolation, Normalization, Preprocessing, Resize
+from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import Origin, Spec
 from yolotiny.spec.tables import TableLayout
 
@@ -48,7 +50,7 @@ def from_plain(record: object, kind: type[T]) -> T:
 def layer_record(layer: Layer) -> Json:
     """Return a layer's kind and its fields."""
     fields = to_plain(layer)
-    del fields["place"]
+    fields.pop("place", None)
     return {"kind": layer.kind(), **fields}
 
 
@@ -57,6 +59,14 @@ def _layer(record: Json, index: int) -> Layer:
     if kind is None:
         raise ValueError(f"layer {index} is of the unknown kind {record['kind']!r}; a later yolotiny may read it")
     return replace(from_plain(record, kind), place=f"layer {index}")
+
+
+def _head_record(head: PlacedHead) -> Json:
+    return {"stride": head.stride, **layer_record(head.layer)}
+
+
+def _head(record: Json) -> PlacedHead:
+    return PlacedHead(record["stride"], cast(Head, _layer(record, 0)))
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,8 @@ class _SettingsRecord:
     multilabel: bool = True
     family: str | None = None
     license: str | None = None
-    # Without layers: what the outputs are, and what those of the user's own file were.
+    # Without layers, one of these says what the outputs are. `predict` stores its settings so, to resume by them.
+    heads: list[Json] | None = None
     table: TableLayout | None = None
     source_table: TableLayout | None = None
 
@@ -138,6 +149,7 @@ def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
         multilabel=spec.multilabel,
         family=spec.family,
         license=spec.license,
+        heads=[_head_record(head) for head in heads.heads] if heads and not network else None,
         table=spec.layout if isinstance(spec.layout, TableLayout) else None,
         source_table=spec.source_layout,
     )
@@ -148,15 +160,13 @@ def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
 
 
 def _spec(record: _SettingsRecord, network: Network | None) -> Spec:
-    model = network or record.table
-    if model is None:
-        raise ValueError("it has neither layers nor a table")
-    if len(record.labels) != model.classes:
+    heads = network.layout if network else HeadLayout(tuple(map(_head, record.heads or ())), record.architecture)
+    if len(record.labels) != (record.table or heads.first_head).classes:
         raise ValueError("the labels do not fit the network")
     steps = record.preprocessing
     normalize = Normalization.of(steps.mean, steps.std)
     return Spec(
-        model.layout if isinstance(model, Network) else model,
+        record.table or heads,
         record.labels,
         Preprocessing(
             steps.width,
