@@ -239,8 +239,8 @@ def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_
             raise yolotiny.YolotinyError("It cannot be compiled.")
         return measure(engine, samples)
 
-    def open_lazily(trials, precision):
-        engine = open_engine(trials.bundle, EngineChoices("opencv"))
+    def open_lazily(trials, precision, threads=None):
+        engine = open_engine(trials.bundle, EngineChoices("opencv", threads=threads))
         engine.plan = replace(engine.plan, precision=precision)
         return engine
 

@@ -1,6 +1,5 @@
 """Each family, ending and spelling imports to the function that ONNX Runtime computes."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +26,6 @@ from yolotiny.images.drawn import seeded_images
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
 from yolotiny.network.layers import Upsample
-from yolotiny.network.model import GraphModel
 from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.spec.spec import Origin
 
@@ -150,10 +148,11 @@ def test_an_nms_across_classes_is_named(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("options", [{"ending": "top-k", "wrong_classes": True}, {"ending": "nms", "shift": 1.0}])
-def test_a_selection_that_changes_its_detections_is_not_taken_for_ours(tmp_path, options, caplog):
-    model = load_model(save(build(ultralytics, bins=1, **options), tmp_path / "m.onnx"), Choices()).model
-    assert isinstance(model, GraphModel)
-    assert re.search(r"after its top-k or NMS \d+ detections differ", caplog.text)
+def test_a_selection_that_changes_its_detections_is_not_taken_for_ours(tmp_path, options):
+    path = save(build(ultralytics, bins=1, **options), tmp_path / "m.onnx")
+    # A formula asks for a network, so the graph cannot be kept as it is.
+    with pytest.raises(YolotinyError, match=r"after its top-k or NMS \d+ detections differ"):
+        load_model(path, Choices(formula="distances"))
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def detr(b):
     for _ in range(2):
         likeness = b.op("MatMul", projected(tokens), rows(b, projected(tokens)))
         tokens = b.op("MatMul", b.op("Softmax", likeness, axis=2), projected(tokens))
-    return [projected(tokens), b.op("Sigmoid", b.sliced(projected(tokens), 2, 0, 4))]
+    high_logits = b.op("Add", projected(tokens), b.constant(2))
+    return [high_logits, b.op("Sigmoid", b.sliced(projected(tokens), 2, 0, 4))]
 
 
 @pytest.mark.parametrize(
