@@ -162,7 +162,8 @@ def test_an_export_scores_as_its_bundle_does_and_its_script_is_never_run(cli, po
     yolotiny.export_model(poor[0], target, tmp_path / "e", outputs=outputs)
     (tmp_path / "e/run.py").write_text("raise SystemExit(9)")
     assert figures(cli, tmp_path / "e") == poor[2]
-    cli("eval", tmp_path / "e", "--data", COCO, "--backend", "paddle").refused("runs as it is")
+    for backend in ("paddle", "opencv"):
+        cli("eval", tmp_path / "e", "--data", COCO, "--backend", backend).refused("runs as it is")
     flip_bit(next((tmp_path / "e").glob("model.*")))
     cli("predict", tmp_path / "e", IMAGES[0]).refused("changed since the export")
 

@@ -54,7 +54,8 @@ def _bundle_engine(bundle: Bundle, choices: EngineChoices) -> Engine:
 
 def _export_plan(export: ExportFolder, choices: EngineChoices) -> Plan:
     """An export runs as it is: in its own number format, and by default where its `run.py` does."""
-    runtimes = export.target.runtimes
+    # OpenCV passes over attributes that it does not know, and an export has no reference that would show it.
+    runtimes = export.target.runtimes[:1]
     if Runtime.ONNXRUNTIME in runtimes:
         runtimes = (*runtimes, Runtime.TENSORRT)
     backend = choose("backend", choices.backend, (AUTO, *Runtime))
