@@ -149,6 +149,8 @@ class HeadComparison:
         if is_traceable and (block := _first_diverging_block(pair)):
             where = f"The first layer that diverges is {block}"
             return f"{seen}{where}: its weights differ, or what comes just before it does."
+        if finding and self.number_format is NumberFormat.INT8 and not pair.has_images:
+            return f"{seen}Convert it again, or add --images: a sound int8 file may clip on drawn scenes."
         if finding:
             return f"{seen}Convert it again."
         if self.number_format is NumberFormat.INT8 and self._differences.is_related:

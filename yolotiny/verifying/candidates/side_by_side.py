@@ -64,6 +64,7 @@ class SideBySide:
         # How the file is fed, which may turn out to be with plain pixel values.
         self.fed = question.fed or self.own
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
+        self.has_images = bool(question.images)
 
     @property
     def heads(self) -> tuple[PlacedHead, ...]:
