@@ -68,7 +68,10 @@ class Case:
             )
         for number, pair in enumerate(zip(spec.heads.raw(outputs), self.heads, strict=True)):
             gap, allowed = difference(*pair)
-            if gap > allowed and gap > (allowed := allowed_with_noise(allowed, self.noise())):
+            if gap > allowed:
+                allowed = allowed_with_noise(allowed, self.noise())
+            # A gap that is NaN fails too.
+            if not gap <= allowed:
                 return f"head{number} is {gap:.3g} off the NumPy reference at {self}; {allowed:.3g} is allowed"
         return None
 

@@ -187,6 +187,15 @@ def test_a_model_may_be_off_by_its_own_rounding_noise_but_not_without_limit(tmp_
     assert yolotiny.verify(tmp_path / "b")
 
 
+def test_no_output_agrees_with_a_reference_that_holds_nan():
+    model = load_model("demo", Choices()).model
+    case = source_case(model, IMAGES[:1])
+    outputs = model.spec.heads.named([head.copy() for head in case.heads])
+    assert case.fault(outputs, model.spec) is None
+    case.heads[0].flat[0] = np.nan
+    assert "head0 is nan off" in case.fault(outputs, model.spec)
+
+
 def test_a_graph_whose_nms_keeps_one_box_of_each_class(tmp_path):
     model = demo_graph("boxes", liftable=True)
     nms = next(node for node in model.graph.node if node.op_type == "NonMaxSuppression")
