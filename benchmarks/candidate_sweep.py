@@ -112,8 +112,9 @@ def sweep(name, bundle, images, folder, random):
             continue
         target = TARGETS["litert" if number % 2 else "onnx"]
         for number_format in (NumberFormat.FP32, NumberFormat.INT8):
-            attempts = int8_attempts(float_graph(wrong), wrong.spec, calibration, target.int8_rules[-1])
-            quantized = next(attempts) if number_format is NumberFormat.INT8 else None
+            quantized = None
+            if number_format is NumberFormat.INT8:
+                quantized = next(int8_attempts(float_graph(wrong), wrong.spec, calibration, target.int8_rules[-1]))
             request = ExportRequest(wrong, Outputs.HEADS, number_format, calibration=calibration, quantized=quantized)
             target.write(request, folder)
             passed, detail = passes(bundle, folder / target.file)

@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, random_arrays, write_for
-from tests.importing.from_onnx.tables import demo_graph, saved
+from tests.importing.from_onnx.spellings import save
+from tests.importing.from_onnx.tables import demo_graph, with_ending
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
@@ -124,12 +125,8 @@ def test_an_unreadable_candidate_fails(letterboxed, tmp_path, content):
 def with_changed_heads(change, path):
     model = demo_graph("heads", liftable=True)
     nodes = OnnxNodes("changed_")
-    outputs = [change(nodes, output.name) for output in model.graph.output]
-    del model.graph.output[:]
-    model.graph.output.extend(declare(name, None) for name in outputs)
-    model.graph.node.extend(nodes.nodes)
-    model.graph.initializer.extend(nodes.constants)
-    return saved(model, path)
+    outputs = [declare(change(nodes, output.name), None) for output in model.graph.output]
+    return save(with_ending(model, nodes, outputs), path)
 
 
 def test_raw_heads_that_are_only_reshaped_to_rows_are_read(bundle, tmp_path):

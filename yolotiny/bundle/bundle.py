@@ -198,8 +198,9 @@ def open_bundle(source: PathLike) -> Bundle:
         path = path.parent
     if (path / MANIFEST).is_file():
         return _with_manifest(path, read_bytes(path / MANIFEST, MAX_MANIFEST_BYTES), path / MANIFEST)
-    # Frozen again, its model would lose the settings that the record holds.
-    if ((folder := path.parent if path.stem == "model" and path.is_file() else path) / EXPORT_RECORD).is_file():
+    folder = path.parent if path.stem == "model" and path.is_file() else path
+    # Frozen again, an export's model would lose the settings that its record holds.
+    if (folder / EXPORT_RECORD).is_file():
         raise NotABundleError(
             f"{folder} is an export, not a bundle. To run or score it, give that folder. "
             "For anything else, give the bundle that it was exported from."

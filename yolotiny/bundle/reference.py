@@ -121,7 +121,8 @@ def with_noise(model: Callable[[], AnyModel], image: np.ndarray, heads: list[np.
     """Return a case that can measure its model's noise. That is how far float32 is from float64."""
 
     def noise() -> float:
-        runs = (case_of(model(), one).heads for one in (image, image.astype(np.float64)))
+        loaded = model()
+        runs = (case_of(loaded, one).heads for one in (image, image.astype(np.float64)))
         return max(difference(*pair)[0] for pair in zip(*runs, strict=True))
 
     return Case(image, heads, cache(noise))

@@ -54,6 +54,15 @@ def demo_graph(outputs="decoded", *, liftable=False):
     return model if liftable else with_unknown_layer(model)
 
 
+def with_ending(model, nodes, outputs):
+    """Append some nodes to a model, and declare these outputs in place of its own."""
+    del model.graph.output[:]
+    model.graph.output.extend(outputs)
+    model.graph.node.extend(nodes.nodes)
+    model.graph.initializer.extend(nodes.constants)
+    return model
+
+
 @dataclass(frozen=True)
 class Table:
     """One way to put out the demo's rows."""
@@ -94,15 +103,5 @@ class Table:
         parts = parts[::-1] if self.box_last else parts
         parts = parts if self.apart else [nodes.node("Concat", *parts, axis=2)]
         parts = [nodes.node("Transpose", part, perm=[0, 2, 1]) if self.transposed else part for part in parts]
-        graph = model.graph
-        del graph.output[:]
-        graph.output.extend(declare(part, None) for part in parts)
-        graph.node.extend(nodes.nodes)
-        graph.initializer.extend(nodes.constants)
-        drop_unused(graph)
+        drop_unused(with_ending(model, nodes, [declare(part, None) for part in parts]).graph)
         return model
-
-
-def saved(model, path):
-    onnx.save(model, path)
-    return path

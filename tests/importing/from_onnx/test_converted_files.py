@@ -9,7 +9,7 @@ import yolotiny
 from tests.helpers import IMAGES, REAL, SHAPES, needs_real_data
 from tests.importing.from_onnx.families import ULTRALYTICS, activated, build, expectation, last, pyramid, ultralytics
 from tests.importing.from_onnx.spellings import save
-from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, with_ending
 from yolotiny.extras import require
 from yolotiny.formats.onnx.editing import add_constant, set_nodes
 from yolotiny.formats.onnx.nodes import OnnxNodes
@@ -37,7 +37,7 @@ def quantized(source, how, **options):
 
 @pytest.mark.parametrize(("how", "options"), [("dynamic", {}), ("QDQ", {"per_channel": True}), ("QOperator", {})])
 def test_a_quantized_file_is_restored_and_keeps_its_accuracy(cli, tmp_path, how, options):
-    path = quantized(saved(demo_graph("heads", liftable=True), tmp_path / "m.onnx"), how, **options)
+    path = quantized(save(demo_graph("heads", liftable=True), tmp_path / "m.onnx"), how, **options)
     anchors = ",".join(map(str, np.ravel(load_model("demo", Choices()).model.spec.heads.anchors)))
     flags = (
         "--labels",
@@ -69,7 +69,7 @@ def test_swallowed_activations_and_a_rounded_decoding_come_back(tmp_path, how):
 
 
 def test_a_file_whose_scores_share_a_range_with_its_boxes_is_said_to_find_nothing(tmp_path, caplog):
-    source = saved(Table().of(demo_graph(liftable=True)), tmp_path / "m.onnx")
+    source = save(Table().of(demo_graph(liftable=True)), tmp_path / "m.onnx")
     # As for a model of 640 pixels: one step is then 2.5, and every score rounds to 0.
     wide = {onnx.load(source).graph.output[0].name: [{"rmin": np.float32(0), "rmax": np.float32(640)}]}
     lost = quantized(source, "QDQ", extra_options={"TensorQuantOverrides": wide})
@@ -106,14 +106,10 @@ def test_what_onnx_runtime_has_optimised(tmp_path):
 
 def ended(change, folder):
     """Return the demo with another ending on its `boxes` and `scores`, and the plain file."""
-    model = demo_graph(liftable=True)
     nodes = OnnxNodes("end_")
-    outputs = change(nodes)
-    del model.graph.output[:]
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
-    model.graph.node.extend(nodes.nodes)
-    model.graph.initializer.extend(nodes.constants)
-    return saved(model, folder / "changed.onnx"), saved(demo_graph(liftable=True), folder / "plain.onnx")
+    outputs = map(helper.make_empty_tensor_value_info, change(nodes))
+    model = with_ending(demo_graph(liftable=True), nodes, outputs)
+    return save(model, folder / "changed.onnx"), save(demo_graph(liftable=True), folder / "plain.onnx")
 
 
 def test_a_tensorrt_plugin_gives_its_thresholds(tmp_path):
@@ -164,7 +160,7 @@ def with_cancelling_sums(offset, folder):
         conv.input[0] = nodes.node("Conv", conv.input[0], nodes.constant(same), nodes.constant([sign * offset] * width))
     set_nodes(graph, [*graph.node[:place], *nodes.nodes, *graph.node[place:]])
     graph.initializer.extend(nodes.constants)
-    return saved(model, folder / "noisy.onnx")
+    return save(model, folder / "noisy.onnx")
 
 
 def test_a_model_may_be_off_by_its_own_rounding_noise_but_not_without_limit(tmp_path):
@@ -200,7 +196,7 @@ def test_a_graph_whose_nms_keeps_one_box_of_each_class(tmp_path):
     model = demo_graph("boxes", liftable=True)
     nms = next(node for node in model.graph.node if node.op_type == "NonMaxSuppression")
     nms.input[2] = add_constant(model.graph, "one", np.array([1]))
-    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True, **INPUT)
+    yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True, **INPUT)
     assert all(map(len, yolotiny.Predictor(tmp_path / "b").batch(IMAGES[:4])))
 
 
@@ -210,5 +206,5 @@ def test_a_rounded_kernel_of_bins_is_no_cause_to_refuse(tmp_path):
     model = onnx.load(REAL / "onnx/yolo11n.onnx")
     (bins,) = (tensor for tensor in model.graph.initializer if tensor.dims == [1, 16, 1, 1])
     bins.raw_data = (np.round(np.arange(16) * 127 / 15) * 15 / 127).astype(np.float32).tobytes()
-    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)
+    yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)
     assert yolotiny.evaluate(tmp_path / "b", REAL / "coco/instances.json").ap50 == pytest.approx(0.555, abs=0.005)

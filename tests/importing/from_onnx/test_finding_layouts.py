@@ -8,7 +8,8 @@ import pytest
 
 import yolotiny
 from tests.helpers import REAL, SHAPES, matched_share, needs_real_data
-from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved
+from tests.importing.from_onnx.spellings import save
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph
 from yolotiny.formats.onnx.nodes import OnnxNodes
 
 USUAL_BOXES = ["x1 y1 x2 y2", "cx cy w h", "x1 y1 w h", "y1 x1 y2 x2", "cy cx h w", "y1 x1 h w"]
@@ -30,7 +31,7 @@ def drawn(seed, boxes, scores=SCORES):
 
 
 def frozen(table, folder):
-    yolotiny.freeze(saved(table.of(demo_graph()), folder / "m.onnx"), folder / "b", **INPUT)
+    yolotiny.freeze(save(table.of(demo_graph()), folder / "m.onnx"), folder / "b", **INPUT)
     return folder / "b"
 
 
@@ -66,7 +67,7 @@ def test_other_layouts_that_only_look_usual_are_refused(tmp_path, table):
 
 
 def test_a_list_of_labels_may_name_the_background_too(tmp_path):
-    path = saved(Table(scores="background first").of(demo_graph()), tmp_path / "m.onnx")
+    path = save(Table(scores="background first").of(demo_graph()), tmp_path / "m.onnx")
     labels = ["BACKGROUND", "circle", "square", "triangle"]
     assert yolotiny.freeze(path, tmp_path / "b", **INPUT | {"labels": labels})["labels"] == labels[1:]
 
@@ -81,7 +82,7 @@ def reference(request, tmp_path_factory):
 
 
 def candidate_check(bundle, table, folder):
-    return yolotiny.verify(bundle, candidate=saved(table.of(demo_graph()), folder / "c.onnx")).checks[-1]
+    return yolotiny.verify(bundle, candidate=save(table.of(demo_graph()), folder / "c.onnx")).checks[-1]
 
 
 @pytest.mark.parametrize("table", [Table(), Table("x1 y1 x2 y2", shares=True, apart=True, transposed=True)], ids=str)
@@ -117,4 +118,4 @@ def test_a_real_models_widths_and_heights_may_not_be_exchanged(tmp_path, order):
     model.graph.node.extend(nodes.nodes)
     model.graph.initializer.extend(nodes.constants)
     with pytest.raises(yolotiny.YolotinyError, match="under no layout"):
-        yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)
+        yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b", onnx_only=True)

@@ -9,7 +9,8 @@ import pytest
 
 import yolotiny
 from tests.helpers import IMAGES, INT8, REAL, SHAPES, assert_detections, needs_real_data, python, reseal
-from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, saved, with_unknown_layer
+from tests.importing.from_onnx.spellings import save
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, with_unknown_layer
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.onnx_writer import save_onnx
 from yolotiny.formats.onnx.nodes import OnnxNodes, declare
@@ -21,9 +22,7 @@ EXPECTED = SHAPES / "expected-detections.json"
 @pytest.fixture(scope="module", params=["decoded", "boxes"])
 def source(request, tmp_path_factory):
     graph = demo_graph(request.param)
-    return saved(
-        Table().of(graph) if request.param == "decoded" else graph, tmp_path_factory.mktemp("graph") / "m.onnx"
-    )
+    return save(Table().of(graph) if request.param == "decoded" else graph, tmp_path_factory.mktemp("graph") / "m.onnx")
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +122,7 @@ def test_damaged_kernels_are_refused(tmp_path, value, places, words):
     kernel.reshape(-1)[places] = value
     tensor.CopyFrom(onnx.numpy_helper.from_array(kernel, tensor.name))
     with pytest.raises(yolotiny.YolotinyError, match=words):
-        yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", **INPUT)
+        yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b", **INPUT)
 
 
 @needs_real_data
@@ -145,7 +144,7 @@ def test_a_mask_of_real_pixels_is_fed_ones(tmp_path):
     model.graph.output[1].name = nodes.node("Mul", "scores", seen)
     model.graph.input.append(declare("pixel_mask", ["batch", 64, "width"], onnx.TensorProto.INT64))
     model.graph.node.extend(nodes.nodes)
-    yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b", **INPUT)
+    yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b", **INPUT)
     assert_detections(yolotiny.Predictor(tmp_path / "b"), EXPECTED, SHAPES / "images")
 
 
@@ -153,5 +152,5 @@ def test_a_mask_of_real_pixels_is_fed_ones(tmp_path):
 @pytest.mark.slow
 def test_a_real_top_k_whose_other_rows_lie_to_one_side(tmp_path):
     model = with_unknown_layer(onnx.load(REAL / "onnx/yolo26-shapes.onnx"))
-    assert yolotiny.freeze(saved(model, tmp_path / "m.onnx"), tmp_path / "b")["without_network"]
+    assert yolotiny.freeze(save(model, tmp_path / "m.onnx"), tmp_path / "b")["without_network"]
     assert_detections(yolotiny.Predictor(tmp_path / "b"), REAL / "onnx/yolo26-shapes.expected.json", SHAPES / "images")

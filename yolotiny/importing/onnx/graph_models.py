@@ -1,6 +1,6 @@
 """Import an ONNX detector that cannot be read as a network: keep its graph, and find out what its outputs hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,7 +53,7 @@ class ImportedGraph:
 
     @property
     def kernels(self) -> dict[str, np.ndarray]:
-        return _kernels(onnx.load_from_string(self.model.graph))
+        return _kernels(onnx.load_from_string(self.model.graph), self.model.weights)
 
 
 def probe_scenes(paths: Sequence[Path], size: tuple[int, int]) -> list[np.ndarray]:
@@ -129,9 +129,8 @@ def _float_tensors(model: onnx.ModelProto) -> dict[str, np.ndarray]:
     }
 
 
-def _kernels(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+def _kernels(model: onnx.ModelProto, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Return the weights of a graph's convolutions and products. Other constants may rightly be infinite."""
-    tensors = _float_tensors(model)
     weighted = (node for node in model.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
     return {name: tensors[name] for node in weighted for name in node.input[1:] if name in tensors}
 
@@ -141,7 +140,7 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
     graph = checkpoint.onnx
     assert graph is not None
     no_network = f"{graph.path} cannot be read as a network: {obstacle}."
-    if problems := not_finite(_kernels(graph.model), graph.path):
+    if problems := not_finite(_kernels(graph.model, _float_tensors(graph.model)), graph.path):
         raise YolotinyError(problems[0])
     require_installed("onnxruntime", f"{no_network} Running it as it is")
     inputs = find_inputs(graph)
