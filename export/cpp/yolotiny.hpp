@@ -221,6 +221,7 @@ class Head {
         first_bin_(facts.value("first_bin", 0.f)),
         bins_(facts.value("bins", 1)),
         squared_sizes_(facts.value("squared_sizes", false)),
+        objectness_only_(facts.value("objectness_only", false)),
         root_score_(facts.value("root_score", false)),
         aligned_(facts.value("aligned", false)) {
     const Json& parts = facts.at("channels");
@@ -246,6 +247,7 @@ class Head {
   float score(Row row, int class_id) const {
     const float chance = sigmoid(row[classes_ + class_id]);
     if (kind_ == Kind::kDistances) return aligned_ ? std::sqrt(chance * sigmoid(row[alignment_]) + 1e-9f) : chance;
+    if (objectness_only_ && class_count == 1) return sigmoid(row[objectness_]);
     const float product = chance * sigmoid(row[objectness_]);
     return root_score_ ? std::sqrt(product) : product;
   }
@@ -315,7 +317,7 @@ class Head {
   Kind kind_;
   float stride_, scale_x_y_, offset_, first_bin_;
   int bins_;
-  bool squared_sizes_, root_score_, aligned_;
+  bool squared_sizes_, objectness_only_, root_score_, aligned_;
   // Where each part starts in a row.
   int classes_ = 0, centre_ = 0, size_ = 0, objectness_ = 0, distances_ = 0, alignment_ = 0;
 };
@@ -324,21 +326,55 @@ class Head {
 
 inline float area(const Box& box) { return std::max(box[2] - box[0], 0.f) * std::max(box[3] - box[1], 0.f); }
 
-// Keeps the best boxes, up to `most`, and drops each that overlaps a better one of its class by more than `iou`.
-inline std::vector<Detection> suppress(std::vector<Detection> found, float iou, size_t most) {
+// Returns the IoU of two boxes. It is 0 where their classes keep them apart.
+inline float overlap(const Detection& one, const Detection& other, bool agnostic) {
+  if (!agnostic && one.class_id != other.class_id) return 0;
+  const Box& a = one.box;
+  const Box& b = other.box;
+  const float shared = area({std::max(a[0], b[0]), std::max(a[1], b[1]), std::min(a[2], b[2]), std::min(a[3], b[3])});
+  return shared / std::max(area(a) + area(b) - shared, 1e-9f);
+}
+
+inline void sort_best_first(std::vector<Detection>& found) {
   std::stable_sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a.score > b.score; });
+}
+
+// Keeps the best boxes, up to `most`, and drops each that overlaps a better one by more than `iou`.
+inline std::vector<Detection> suppress(std::vector<Detection> found, float iou, bool agnostic, size_t most) {
+  sort_best_first(found);
   std::vector<Detection> kept;
   for (const Detection& one : found) {
     if (kept.size() == most) break;
-    const auto hides = [&](const Detection& better) {
-      const Box& a = one.box;
-      const Box& b = better.box;
-      const Box overlap{std::max(a[0], b[0]), std::max(a[1], b[1]), std::min(a[2], b[2]), std::min(a[3], b[3])};
-      const float shared = area(overlap);
-      return better.class_id == one.class_id && shared > iou * (area(a) + area(b) - shared);
-    };
+    const auto hides = [&](const Detection& better) { return overlap(one, better, agnostic) > iou; };
     if (std::none_of(kept.begin(), kept.end(), hides)) kept.push_back(one);
   }
+  return kept;
+}
+
+constexpr size_t kMatrixCandidates = 1000;
+
+// Matrix NMS: lowers the score of each box that overlaps a better one, and keeps the best that still pass.
+inline std::vector<Detection> decay(std::vector<Detection> found, float sigma, bool agnostic,
+                                    const std::vector<float>& thresholds, size_t most) {
+  sort_best_first(found);
+  found.resize(std::min(found.size(), kMatrixCandidates));
+  // A box that is itself covered by a better one counts for less against those below it.
+  std::vector<float> covered(found.size(), 0);
+  std::vector<Detection> kept;
+  for (size_t rank = 0; rank < found.size(); ++rank) {
+    float factor = 1;
+    for (size_t better = 0; better < rank; ++better) {
+      const float iou = overlap(found[rank], found[better], agnostic);
+      const float own = covered[better];
+      const float linear = (1 - iou) / std::max(1 - own, 1e-9f);
+      factor = std::min(factor, sigma ? std::exp((own * own - iou * iou) * sigma) : linear);
+      covered[rank] = std::max(covered[rank], iou);
+    }
+    const Detection lowered{found[rank].box, found[rank].score * factor, found[rank].class_id};
+    if (lowered.score > thresholds[lowered.class_id]) kept.push_back(lowered);
+  }
+  sort_best_first(kept);
+  kept.resize(std::min(kept.size(), most));
   return kept;
 }
 
@@ -392,11 +428,16 @@ class Detector {
         one.box[side] = std::clamp(one.box[side], corner[side % 2], corner[side % 2] + on_input[side % 2]);
       }
     };
-    std::vector<Detection> found = candidates(outputs, thresholds(score));
+    const std::vector<float> floors = thresholds(score);
+    std::vector<Detection> found = candidates(outputs, floors);
     if (export_.at("output_kind") != "boxes") {
       if (export_.at("clip_before_nms").get<bool>()) std::for_each(found.begin(), found.end(), clip);
       const Json& limits = export_.at("thresholds");
-      found = suppress(std::move(found), limits.at("nms").get<float>(), limits.at("max_boxes").get<size_t>());
+      const size_t most = limits.at("max_boxes").get<size_t>();
+      const Json& sigma = export_.at("box_rule").at("matrix_sigma");
+      const bool agnostic = export_.at("box_rule").at("agnostic").get<bool>();
+      found = sigma.is_null() ? suppress(std::move(found), limits.at("nms").get<float>(), agnostic, most)
+                              : decay(std::move(found), sigma.get<float>(), agnostic, floors, most);
     }
     std::vector<Detection> seen;
     for (Detection& one : found) {
@@ -458,8 +499,11 @@ class Detector {
   // Returns the score that each class must exceed.
   std::vector<float> thresholds(std::optional<float> score) const {
     const Json& stored = export_.at("thresholds");
-    if (!score && stored.contains("class_scores")) return stored.at("class_scores").get<std::vector<float>>();
-    return std::vector<float>(export_.at("labels").size(), score.value_or(stored.at("score").get<float>()));
+    std::vector<float> floors(export_.at("labels").size(), score.value_or(stored.at("score").get<float>()));
+    if (!score && stored.contains("class_scores")) stored.at("class_scores").get_to(floors);
+    const Json& background = export_.at("box_rule").at("background");
+    if (!background.is_null()) floors.at(background.get<size_t>()) = HUGE_VALF;
+    return floors;
   }
 
   // Returns the boxes above their thresholds, in the input's pixels.

@@ -22,6 +22,8 @@ from runtime import load_model
 HERE = Path(__file__).resolve().parent
 EXPORT = json.loads((HERE / "export.json").read_bytes())
 INPUT = EXPORT["input"]
+RULE = EXPORT["box_rule"]
+MATRIX_CANDIDATES = 1000
 INTERPOLATIONS = ["nearest", "linear", "cubic", "area", "lanczos"]  # In the order of OpenCV's codes.
 
 
@@ -83,19 +85,42 @@ def decode(outputs):
     return {"boxes": np.concatenate(boxes)[None], "scores": np.concatenate(scores)[None]}
 
 
+def overlaps(boxes, classes, one, others):
+    """Return the IoU of the box at one place with those at others. It is 0 where their classes keep them apart."""
+    sides = np.minimum(boxes[one, 2:], boxes[others, 2:]) - np.maximum(boxes[one, :2], boxes[others, :2])
+    shared = sides.clip(0).prod(1)
+    areas = (boxes[one, 2:] - boxes[one, :2]).prod() + (boxes[others, 2:] - boxes[others, :2]).prod(1)
+    return shared / np.maximum(areas - shared, 1e-9) * (RULE["agnostic"] | (classes[others] == classes[one]))
+
+
 def suppress(boxes, scores, classes):
-    """Return the places of the boxes that NMS keeps within each class, best first."""
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    """Return the places of the boxes that NMS keeps, best first."""
     left = np.argsort(-scores, kind="mergesort")
     kept = []
     while len(left) and len(kept) < EXPORT["thresholds"]["max_boxes"]:
         best, left = left[0], left[1:]
         kept.append(best)
-        sides = np.minimum(boxes[best, 2:], boxes[left, 2:]) - np.maximum(boxes[best, :2], boxes[left, :2])
-        shared = sides.clip(0).prod(1)
-        overlaps = shared > EXPORT["thresholds"]["nms"] * (areas[best] + areas[left] - shared)
-        left = left[~overlaps | (classes[left] != classes[best])]
+        left = left[overlaps(boxes, classes, best, left) <= EXPORT["thresholds"]["nms"]]
     return kept
+
+
+def decay(boxes, scores, classes):
+    """Return the scores that Matrix NMS leaves: it lowers those of boxes that overlap a better one."""
+    sigma = RULE["matrix_sigma"]
+    ranked = np.argsort(-scores, kind="mergesort")[:MATRIX_CANDIDATES]
+    lowered = np.zeros_like(scores)
+    # A box that is itself covered by a better one counts for less against those below it.
+    covered = np.zeros_like(scores)
+    for rank, one in enumerate(ranked):
+        better = ranked[:rank]
+        ious = overlaps(boxes, classes, one, better)
+        if sigma:
+            factors = np.exp((covered[better] ** 2 - ious**2) * sigma)
+        else:
+            factors = (1 - ious) / np.maximum(1 - covered[better], 1e-9)
+        lowered[one] = scores[one] * np.append(factors, 1).min()
+        covered[one] = np.append(ious, 0).max()
+    return lowered
 
 
 def final_boxes(outputs, thresholds, low, high):
@@ -114,7 +139,12 @@ def final_boxes(outputs, thresholds, low, high):
     boxes, scores = boxes[rows], scores[rows, classes]
     if EXPORT["clip_before_nms"]:
         boxes = boxes.clip(low, high)
-    kept = suppress(boxes, scores, classes)
+    if RULE["matrix_sigma"] is None:
+        kept = suppress(boxes, scores, classes)
+    else:
+        scores = decay(boxes, scores, classes)
+        ranked = np.argsort(-scores, kind="mergesort")
+        kept = ranked[(scores > thresholds[classes])[ranked]][: EXPORT["thresholds"]["max_boxes"]]
     return boxes[kept], scores[kept], classes[kept]
 
 
@@ -122,6 +152,8 @@ def postprocess(outputs, width, height, score=None):
     """Return the detections in an image of this size, best first. `score` replaces the stored thresholds."""
     stored = EXPORT["thresholds"].get("class_scores", EXPORT["thresholds"]["score"])
     thresholds = np.full(len(EXPORT["labels"]), stored if score is None else score, np.float32)
+    if RULE["background"] is not None:
+        thresholds[RULE["background"]] = np.inf
     corner, size = (np.tile(pair, 2) for pair in place(width, height))
     sides = [width, height] * 2
     boxes, scores, classes = final_boxes(outputs, thresholds, corner, corner + size)

@@ -120,7 +120,10 @@ function distance(head, row, side) {
 // For each kind of head: a class's score from its chance, and a box's two edges along an axis, in cells from its own.
 const HEADS = {
   anchor_head: {
-    score: (head, row, chance) => chance * sigmoid(row("objectness")),
+    score(head, row, chance) {
+      const objectness = sigmoid(row("objectness"));
+      return head.objectness_only && head.classes === 1 ? objectness : chance * objectness;
+    },
     edges(head, row, axis, anchor) {
       const centre = (sigmoid(row("centre", axis)) - 0.5) * head.scale_x_y + 0.5;
       const growth = head.squared_sizes ? (2 * sigmoid(row("size", axis))) ** 2 : limitedExp(row("size", axis));
@@ -194,18 +197,40 @@ function* decodedRows({ boxes, scores }) {
 
 const area = ([x1, y1, x2, y2]) => Math.max(x2 - x1, 0) * Math.max(y2 - y1, 0);
 
-/** Keeps the best boxes, up to `most`, and drops each that overlaps a better one of its class by more than `iou`. */
-function suppress(found, iou, most) {
+/** Returns the IoU of two detections. It is 0 where their classes keep them apart. */
+function overlap(one, other, agnostic) {
+  if (!agnostic && one.class_id !== other.class_id) return 0;
+  const shared = area(one.box.map((side, place) => (place < 2 ? Math.max : Math.min)(side, other.box[place])));
+  return shared / Math.max(area(one.box) + area(other.box) - shared, 1e-9);
+}
+
+const bestFirst = (found) => found.sort((a, b) => b.score - a.score);
+
+/** Keeps the best boxes, up to `most`, and drops each that overlaps a better one by more than `iou`. */
+function suppress(found, iou, agnostic, most) {
   const kept = [];
-  for (const one of found.sort((a, b) => b.score - a.score)) {
+  for (const one of bestFirst(found)) {
     if (kept.length === most) break;
-    const hides = ({ box, class_id }) => {
-      const shared = area(box.map((side, place) => (place < 2 ? Math.max : Math.min)(side, one.box[place])));
-      return class_id === one.class_id && shared > iou * (area(box) + area(one.box) - shared);
-    };
-    if (!kept.some(hides)) kept.push(one);
+    if (!kept.some((better) => overlap(one, better, agnostic) > iou)) kept.push(one);
   }
   return kept;
+}
+
+const MATRIX_CANDIDATES = 1000;
+
+/** Matrix NMS: lowers the score of each box that overlaps a better one. */
+function decay(found, sigma, agnostic) {
+  const ranked = bestFirst(found).slice(0, MATRIX_CANDIDATES);
+  // A box that is itself covered by a better one counts for less against those below it.
+  const covered = [];
+  return ranked.map((one, rank) => {
+    const ious = ranked.slice(0, rank).map((better) => overlap(one, better, agnostic));
+    const factors = ious.map((iou, better) =>
+      sigma ? Math.exp((covered[better] ** 2 - iou ** 2) * sigma) : (1 - iou) / Math.max(1 - covered[better], 1e-9),
+    );
+    covered.push(Math.max(0, ...ious));
+    return { ...one, score: one.score * Math.min(1, ...factors) };
+  });
 }
 
 /** Rounds a half to the even side, as the reference does. */
@@ -266,15 +291,21 @@ export class Detector {
   }
 
   postprocess(outputs, { width, height }, score) {
-    const { labels, thresholds: stored } = this.record;
+    const { labels, thresholds: stored, box_rule: rule } = this.record;
     const thresholds = labels.map((_, id) => Math.fround(score ?? stored.class_scores?.[id] ?? stored.score));
+    if (rule.background !== null) thresholds[rule.background] = Infinity;
     const { corner, size } = this.#place({ width, height });
     const clip = (box) => box.map((side, place) => clamp(side, corner[place % 2], corner[place % 2] + size[place % 2]));
     const onImage = (side, place) => ((side - corner[place % 2]) * [width, height][place % 2]) / size[place % 2];
     let found = this.#candidates(outputs, thresholds);
     if (this.record.output_kind !== "boxes") {
       if (this.record.clip_before_nms) found = found.map((one) => ({ ...one, box: clip(one.box) }));
-      found = suppress(found, stored.nms, stored.max_boxes);
+      if (rule.matrix_sigma === null) {
+        found = suppress(found, stored.nms, rule.agnostic, stored.max_boxes);
+      } else {
+        const lowered = bestFirst(decay(found, rule.matrix_sigma, rule.agnostic));
+        found = lowered.filter((one) => one.score > thresholds[one.class_id]).slice(0, stored.max_boxes);
+      }
     }
     found = found.map((one) => ({ label: labels[one.class_id], ...one, box: clip(one.box).map(onImage) }));
     // A box that lies wholly in the padding has nothing left.

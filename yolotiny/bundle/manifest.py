@@ -85,6 +85,21 @@ class Slimmed:
 
 
 @dataclass(frozen=True)
+class Settled:
+    """What the user's images showed of the settings."""
+
+    # The name of the data set or the folder, and how many of its images were used.
+    source: str
+    images: int
+    # For each setting that they changed, what that gained: in AP, `score` in F1, and without labels in steadiness.
+    gains: Mapping[str, float]
+    confirmed: tuple[str, ...]
+    # With labels, the bundle's figures on those images.
+    ap: float | None = None
+    ap50: float | None = None
+
+
+@dataclass(frozen=True)
 class SourceCheckpoint:
     """The checkpoint that a bundle was frozen from."""
 
@@ -110,6 +125,7 @@ class _Contents:
     slimmed: Slimmed | None = None
     # For a model that is only a graph: what kept it from being read as a network.
     without_network: str | None = None
+    settled: Settled | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +161,7 @@ def manifest_to_plain(manifest: Manifest) -> Json:
 
 def manifest_from_plain(record: Mapping[str, Any]) -> Manifest:
     """Read a manifest in today's layout."""
-    if missing := [entry.name for entry in fields(_Contents) if entry.name not in record]:
+    if missing := [entry.name for entry in fields(_Contents) if entry.name not in (*record, "settled")]:
         raise ValueError(f"`{missing[0]}` is missing")
     contents = from_plain({**record, "source": record["source"] or None}, _Contents)
     if any(Path(name).name != name for name in contents.files):

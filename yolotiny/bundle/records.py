@@ -14,6 +14,7 @@ from yolotiny.formats.cfg.writing import beyond_cfg, write_cfg
 from yolotiny.network.kinds import LAYER_KINDS, Layer
 from yolotiny.network.network import Network
 from yolotiny.runtimes.choices import Precision
+from yolotiny.spec.box_rules import PLAIN_RULE, BoxRule
 from yolotiny.spec.heads.anchors import Anchors, Masks
 from yolotiny.spec.heads.head import Head, PlacedHead
 from yolotiny.spec.partial_settings import PartialSettings
@@ -115,6 +116,7 @@ class _SettingsRecord:
     heads: list[Json] | None = None
     table: TableLayout | None = None
     source_table: TableLayout | None = None
+    box_rule: BoxRule = PLAIN_RULE
 
 
 def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
@@ -152,6 +154,7 @@ def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
         heads=[_head_record(head) for head in heads.heads] if heads and not network else None,
         table=spec.layout if isinstance(spec.layout, TableLayout) else None,
         source_table=spec.source_layout,
+        box_rule=spec.rule,
     )
     plain = to_plain(record)
     if not spec.class_scores:
@@ -190,6 +193,7 @@ def _spec(record: _SettingsRecord, network: Network | None) -> Spec:
         record.thresholds.class_scores,
         network.size_step if network else 0,
         record.source_table,
+        record.box_rule,
     )
 
 

@@ -25,5 +25,4 @@ def command(
         print_json(asdict(result))
         return
     untested = f"These settings were not tested, or the images did not settle them: {', '.join(result.untested)}."
-    advice = f"Run: {result.command}" if result.command else "Nothing to change."
-    print(printable("\n".join([*result.notes, untested, advice])))
+    print(printable("\n".join([*result.notes, untested, result.advice])))

@@ -30,7 +30,7 @@ _ARCH = (
 )
 Arch = Annotated[str | None, option("--arch", "NAME|FILE", _ARCH)]
 Labels = Annotated[
-    str | None, option("--labels", "FILE", "Class names: a text, YAML or COCO file, or a,b,c.", SETTINGS)
+    str | None, option("--labels", "FILE", "Class names: a text, YAML or COCO file; a,b,c; or coco.", SETTINGS)
 ]
 Size = Annotated[str | None, option("--size", "416|WxH", "The network's input size.", SETTINGS)]
 Anchors = Annotated[str | None, option("--anchors", "W,H,...", "Anchor sizes in input pixels.", SETTINGS)]

@@ -22,6 +22,7 @@ from yolotiny.network.network import Network
 from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.paddle_inference import parse_program
+from yolotiny.spec.box_rules import MATRIX_CANDIDATES
 from yolotiny.spec.heads.in_graphs import decode_in_graph
 from yolotiny.spec.preprocessing import GREY_WEIGHTS, Channels
 from yolotiny.spec.spec import INPUT_NAME, Spec
@@ -112,24 +113,54 @@ def _above_class_scores(ops: PaddleOperations, scores: PaddleTensor, spec: Spec)
     return scores * ops.operator(ops.paddle.ceil, "ceil", ops.functional.relu(scores - floors))
 
 
+def _require_expressible(spec: Spec) -> None:
+    """Refuse a rule that Paddle's NMS operators cannot hold."""
+    rule = spec.rule
+    if rule.agnostic:
+        cause = "lets boxes of different classes suppress each other"
+        flag = "--no-agnostic"
+    elif rule.is_matrix and spec.class_scores:
+        cause = "has Matrix NMS and a threshold for each class"
+        flag = "one --score"
+    else:
+        return
+    raise YolotinyError(
+        f"This model {cause}, which no Paddle operator does. "
+        f"Use ONNX (--onnx-only, or --to onnx), or freeze it with {flag}."
+    )
+
+
 def add_suppression(ops: PaddleOperations, spec: Spec, boxes: PaddleTensor, scores: PaddleTensor) -> list[PaddleTensor]:
     """Add NMS. Returns rows of class, score and box, and their count for each image."""
+    _require_expressible(spec)
     paddle = ops.paddle
+    rule = spec.rule
     if not spec.multilabel:
         scores = _best_class_only(ops, scores)
     if spec.class_scores:
         scores = _above_class_scores(ops, scores, spec)
+    shared = {
+        "score_threshold": spec.lowest_score,
+        "keep_top_k": spec.max_boxes,
+        "background_label": -1 if rule.background is None else rule.background,
+        # This only stops the operator from adding a pixel to each side.
+        "normalized": True,
+    }
+    if rule.matrix_sigma is None:
+        kind, counts = "multiclass_nms3", "NmsRoisNum"
+        own = {"nms_threshold": spec.nms, "nms_top_k": -1, "nms_eta": 1.0}
+    else:
+        kind, counts = "matrix_nms", "RoisNum"
+        decay = {"use_gaussian": bool(rule.matrix_sigma), "gaussian_sigma": float(rule.matrix_sigma)}
+        own = {"post_threshold": spec.lowest_score, "nms_top_k": MATRIX_CANDIDATES, **decay}
     inputs = {"BBoxes": boxes, "Scores": paddle.transpose(scores, [0, 2, 1])}
     block = paddle.static.default_main_program().global_block()
     outputs = {
         slot: block.create_var(name=f"nms_{slot}", dtype=dtype)
-        for slot, dtype in (("Out", "float32"), ("Index", "int32"), ("NmsRoisNum", "int32"))
+        for slot, dtype in (("Out", "float32"), ("Index", "int32"), (counts, "int32"))
     }
-    limits = {"score_threshold": spec.lowest_score, "nms_threshold": spec.nms, "keep_top_k": spec.max_boxes}
-    # `normalized` only stops the operator from adding a pixel to each side.
-    fixed = {"background_label": -1, "nms_top_k": -1, "nms_eta": 1.0, "normalized": True}
-    block.append_op(type="multiclass_nms3", inputs=inputs, outputs=outputs, attrs={**limits, **fixed})
-    return [outputs["Out"], outputs["NmsRoisNum"]]
+    block.append_op(type=kind, inputs=inputs, outputs=outputs, attrs={**shared, **own})
+    return [outputs["Out"], outputs[counts]]
 
 
 def _detections(ops: PaddleOperations, model: Model) -> Ends:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from yolotiny.errors import YolotinyError, gist, log, some
-from yolotiny.files.disk import PathLike
+from yolotiny.files.disk import PathLike, packaged
 from yolotiny.files.text import SMALL_TEXT_BYTES, clean_name, read_text
 
+COCO_FILE = "coco-labels.txt"
 _MAX_JSON_BYTES = 1 << 30
 _FILE_SUFFIXES = (".txt", ".names", ".labels", ".yaml", ".yml", ".json", ".csv", ".pbtxt", ".data")
 # The keys under which Ultralytics, PaddleDetection, PaddleX and others list their classes.
@@ -115,9 +116,11 @@ def _is_inline(text: str) -> bool:
 
 
 def read_labels(source: PathLike | Sequence[str]) -> tuple[str, ...]:
-    """Read class names from a file, a comma-separated string, or a sequence."""
+    """Read class names from a file, a comma-separated string, or a sequence. `coco` stands for COCO's 80."""
     if not isinstance(source, str | os.PathLike):
         found = [str(name) for name in source]
+    elif str(source).lower() == "coco" and not os.path.isfile(source):
+        found = _names_in_file(packaged(COCO_FILE))
     elif isinstance(source, str) and _is_inline(source):
         found = next(csv.reader([source]))
     else:

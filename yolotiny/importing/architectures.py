@@ -18,6 +18,7 @@ from yolotiny.formats.kinds import GRAPHS, Kind, kind_of, locate
 from yolotiny.formats.programs import Graph
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.endings import Hints
+from yolotiny.importing.families import Family, Marks, family_of
 from yolotiny.importing.lifting import lift
 from yolotiny.importing.operands import not_a_network
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
@@ -27,15 +28,12 @@ from yolotiny.importing.traces import Trace
 from yolotiny.network.model import Blueprint
 from yolotiny.network.network import Network
 from yolotiny.spec.partial_settings import PartialSettings
-from yolotiny.spec.preprocessing import NORMALIZATIONS, Interpolation, Resize
+from yolotiny.spec.preprocessing import Resize
 from yolotiny.spec.spec import Origin
 
 if TYPE_CHECKING:
     from yolotiny.importing.onnx.reading import OnnxTrace
 
-_PADDLEDETECTION_DEFAULTS = PartialSettings(
-    normalize=NORMALIZATIONS["imagenet"], resize=Resize.STRETCH, interpolation=Interpolation.CUBIC
-)
 _NOTHING_GIVEN = PartialSettings()
 _HAND_BUILT_DEFAULTS = PartialSettings(resize=Resize.STRETCH)
 
@@ -57,8 +55,10 @@ class Architecture:
     recorded: Blueprint | None = None
     # For a cfg of our own: those of its settings that were only assumed when it was written.
     still_assumed: tuple[str, ...] = ()
-    # For an ONNX model from another tool: the family whose habits `stated` holds.
-    family: str | None = None
+    # For a graph from another tool: the family whose defaults `stated` holds.
+    family: Family | None = None
+    # Whether its batch norms may have been folded into its convolutions, as ONNX exporters do.
+    is_onnx: bool = False
 
     @classmethod
     def of_cfg(cls, cfg: Cfg, origin: Origin) -> "Architecture":
@@ -110,8 +110,10 @@ def _of_graph(
         if _is_built_in(name, trace):
             return replace(Architecture.of_cfg(preset(name), Origin.INFERRED), trace=trace, frozen=frozen)
     network = lift(trace.heads, trace.decodes, Path(graph.path).name, graph.keys)
-    defaults = _PADDLEDETECTION_DEFAULTS if trace.from_paddledetection else _HAND_BUILT_DEFAULTS
-    return Architecture(network, Origin.READ, defaults, assumed=True, trace=trace, frozen=frozen)
+    family = family_of(Marks(trace.heads, from_paddle=True)) if trace.from_paddledetection else None
+    # Paddle's NMS reports every class of a box, whatever the family's own code does.
+    defaults = replace(family.defaults, multilabel=None) if family else _HAND_BUILT_DEFAULTS
+    return Architecture(network, Origin.READ, defaults, assumed=True, trace=trace, frozen=frozen, family=family)
 
 
 def trace_of_onnx(checkpoint: Checkpoint, hints: Hints) -> "OnnxTrace":
@@ -129,8 +131,10 @@ def _of_onnx(checkpoint: Checkpoint, given: PartialSettings) -> Architecture:
         network = lift(trace.heads, trace.decodes, Path(trace.path).name, {})
     except YolotinyError as error:
         raise not_a_network(trace.path, str(error).partition(". ")[0]) from error
+    family = trace.family
+    defaults = replace(family.defaults, size=trace.source.inputs.size_near(family.defaults.size or trace.source.size))
     return Architecture(
-        network, Origin.READ, trace.habits, assumed=True, trace=trace, frozen=checkpoint, family=trace.family.name
+        network, Origin.READ, defaults, assumed=True, trace=trace, frozen=checkpoint, family=family, is_onnx=True
     )
 
 

@@ -9,8 +9,11 @@ from yolotiny.errors import YolotinyError, choose, fraction, log
 from yolotiny.files.disk import PathLike
 from yolotiny.files.labels import read_labels
 from yolotiny.formats.checkpoint import Checkpoint
+from yolotiny.importing.families import Family
+from yolotiny.importing.input_evidence import InputEvidence
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
-from yolotiny.spec.class_names import ClassScoresLike
+from yolotiny.spec.box_rules import BoxRule
+from yolotiny.spec.class_names import ClassScoresLike, parse_classes
 from yolotiny.spec.heads import FORMULAS
 from yolotiny.spec.layout import Layout
 from yolotiny.spec.partial_settings import (
@@ -34,7 +37,7 @@ from yolotiny.spec.preprocessing import (
     Preprocessing,
     Resize,
 )
-from yolotiny.spec.spec import DEFAULT_MAX_BOXES, Origin, Spec
+from yolotiny.spec.spec import DEFAULT_MAX_BOXES, NO_BACKGROUND, Origin, Spec
 
 _DEFAULTS = PartialSettings(
     size=(416, 416),
@@ -68,6 +71,10 @@ class Choices:
     padding: int | None = None
     multilabel: bool | None = None
     class_score: ClassScoresLike | None = None
+    agnostic: bool | None = None
+    background: str | int | None = None
+    # Whether labelled images will name the classes, so that a file's list which does not fit can be passed over.
+    has_data: bool = False
 
     def _normalization(self) -> Normalization | None:
         if self.mean is None and self.std is None:
@@ -94,6 +101,7 @@ class Choices:
             formula=None if self.formula is None else choose("--formula", self.formula, FORMULAS),
             padding=self.padding,
             multilabel=self.multilabel,
+            agnostic=self.agnostic,
         )
 
 
@@ -114,12 +122,15 @@ def _wrong_label_count(count: int, source: str, classes: int, path: str) -> Yolo
 class Chosen:
     """Settings with their origins. A later offer overrules an earlier one."""
 
-    def __init__(self, habits: PartialSettings = _DEFAULTS) -> None:
+    def __init__(self, defaults: PartialSettings = _DEFAULTS) -> None:
         self.stated = PartialSettings()
         self.origins: dict[str, Origin] = {}
         self.files: dict[str, str] = {}
-        self._class_score: ClassScoresLike | None = None
-        for assumed in (_DEFAULTS, habits):
+        # Some flags name classes, and so can be read only once the labels are known.
+        self._choices = Choices()
+        # The settings for which the defaults are no more than a guess.
+        self.guesses: set[str] = set()
+        for assumed in (_DEFAULTS, defaults):
             self.offer(assumed, Origin.ASSUMED)
 
     def offer(self, stated: PartialSettings, origin: Origin, file: str = "") -> None:
@@ -141,6 +152,22 @@ class Chosen:
         self.offer(stated, Origin.READ, file)
         self.keep_assumed(recorded.assumed, stated)
 
+    def offer_evidence(self, evidence: InputEvidence, family: Family | None) -> None:
+        """Let what a model shows of its input overrule whatever was only assumed."""
+        shown, is_guess = evidence.against(self.stated, family)
+        if self.origins["channels"] is Origin.ASSUMED:
+            self.offer(PartialSettings(channels=shown.channels), Origin.INFERRED)
+        if self.origins["normalize"] is Origin.ASSUMED:
+            self.offer(PartialSettings(normalize=shown.normalize), Origin.ASSUMED if is_guess else Origin.INFERRED)
+        if is_guess and family:
+            self.guesses.add("normalize")
+
+    def offer_graph(self, stated: PartialSettings, path: str) -> None:
+        """Offer what a graph fixes. Its threshold is for measuring AP where a file says at which users see boxes."""
+        if stated.score is not None and stated.score < (self.stated.draw_threshold or 0):
+            stated = replace(stated, score=None)
+        self.offer(stated, Origin.READ, path)
+
     def offer_deploy_configs(self, sources: Iterable[Checkpoint | None]) -> None:
         for config in dict.fromkeys(source.deploy_config for source in sources if source and source.deploy_config):
             deployed, warnings = read_deploy_config(config)
@@ -157,7 +184,32 @@ class Chosen:
             self.withdraw("class_score")
         if choices.class_score:
             self.origins["class_score"] = Origin.GIVEN
-        self._class_score = choices.class_score
+        if choices.nms is not None:
+            self.withdraw("matrix_sigma")
+        elif self.stated.matrix_sigma is not None:
+            # It takes the place of the IoU threshold.
+            self.origins["nms"] = self.origins.pop("matrix_sigma")
+            self.files["nms"] = self.files["matrix_sigma"]
+        if choices.background is not None:
+            self.origins["background"] = Origin.GIVEN
+        self._choices = choices
+
+    def _rule(self, labels: Sequence[str]) -> BoxRule:
+        background = self.stated.background
+        given = self._choices.background
+        if isinstance(given, str) and given.strip().lower() == NO_BACKGROUND:
+            background = None
+        elif given is not None:
+            named = parse_classes(given, labels)
+            if len(named) != 1:
+                raise YolotinyError(f"--background cannot be {given!r}. Name one class, or write {NO_BACKGROUND}.")
+            (background,) = named
+        if background is not None and len(labels) == 1:
+            raise YolotinyError(
+                f"The model's only class, {labels[0]}, is dropped as the background, so it would find nothing. "
+                f"Add --background {NO_BACKGROUND}."
+            )
+        return BoxRule(bool(self.stated.agnostic), background, self.stated.matrix_sigma)
 
     def preprocessing(self, planes: int) -> Preprocessing:
         final = self.stated
@@ -175,6 +227,7 @@ class Chosen:
         assert final.labels is not None and final.score is not None and final.nms is not None
         if len(final.labels) != classes:
             raise _wrong_label_count(len(final.labels), self.files["labels"] or "The label list", classes, path)
+        self.withdraw("draw_threshold")
         read = [name for name, origin in self.origins.items() if origin is Origin.READ]
         return Spec(
             layout,
@@ -191,4 +244,6 @@ class Chosen:
             license=final.license,
             class_scores=final.class_score or (),
             size_step=size_step,
-        ).with_class_scores(self._class_score)
+            rule=self._rule(final.labels),
+            guesses=tuple(sorted(self.guesses)),
+        ).with_class_scores(self._choices.class_score)

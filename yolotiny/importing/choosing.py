@@ -12,6 +12,7 @@ from yolotiny.files.disk import packaged
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.choices import Choices, Chosen
+from yolotiny.importing.input_evidence import network_evidence
 from yolotiny.importing.traces import Trace
 from yolotiny.network.model import Model
 from yolotiny.network.network import Network
@@ -62,13 +63,13 @@ def _offer_trace(chosen: Chosen, trace: Trace, network: Network) -> None:
     stated = trace.stated
     if network.built_in:
         # A built-in keeps the thresholds that it has always been frozen with.
-        stated = PartialSettings(size=stated.size, clip_before_nms=stated.clip_before_nms)
+        stated = replace(stated, score=None, nms=None, max_boxes=None)
     if trace.decodes:
         stated = replace(stated, formula=network.layout.formula)
     if trace.decodes and network.layout.anchors:
         anchors, masks = anchors_and_masks([head.layer.priors for head in trace.heads], network.layout.anchors)
         stated = replace(stated, anchors=anchors, masks=masks)
-    chosen.offer(stated, Origin.READ, trace.path)
+    chosen.offer_graph(stated, trace.path)
 
 
 def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | None) -> Chosen:
@@ -88,9 +89,14 @@ def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | No
     if network.built_in and not architecture.trace:
         # Recognising the network names its formula too.
         chosen.origins["formula"] = Origin.INFERRED
-    chosen.offer(PartialSettings(family=architecture.family), Origin.INFERRED)
+    if (family := architecture.family) and architecture.is_onnx:
+        chosen.offer(PartialSettings(family=family.name or None), Origin.INFERRED)
+    if family and not family.defaults.size:
+        chosen.guesses.add("size")
     if known:
-        chosen.offer(known.stated if network.built_in else PartialSettings(labels=known.stated.labels), Origin.INFERRED)
+        # A cfg that merely lies beside the weights is not the user's word.
+        is_asked_for = architecture.origin is Origin.GIVEN and not network.built_in
+        chosen.offer(PartialSettings(labels=known.stated.labels) if is_asked_for else known.stated, Origin.INFERRED)
     chosen.offer_deploy_configs([architecture.frozen, checkpoint])
     if binding.trace:
         _offer_trace(chosen, binding.trace, network)
@@ -103,6 +109,8 @@ def _from_files(binding: Binding, checkpoint: Checkpoint, known: _Published | No
         # The network that the user named has the last word on its own geometry.
         stated = replace(own_record.spec.stated(), anchors=None, masks=None, size=None, formula=None)
         chosen.offer_recorded(own_record.spec, stated, checkpoint.path)
+    if not recorded and binding.live.keys() >= network.shapes().keys():
+        chosen.offer_evidence(network_evidence(network, binding.live, is_folded=architecture.is_onnx), family)
     return chosen
 
 
@@ -125,7 +133,8 @@ def choose_settings(binding: Binding, checkpoint: Checkpoint, choices: Choices, 
     known = _find_published(binding)
     chosen = _from_files(binding, checkpoint, known)
     chosen.offer_choices(choices)
-    if not labels_matter and len(chosen.stated.labels or ()) != network.classes:
+    has_other_names = choices.has_data and choices.labels is None
+    if (has_other_names or not labels_matter) and len(chosen.stated.labels or ()) != network.classes:
         chosen.withdraw("labels")
     final = chosen.stated
     if binding.trace and (binding.trace.decodes or binding.architecture.trace):
@@ -141,6 +150,11 @@ def choose_settings(binding: Binding, checkpoint: Checkpoint, choices: Choices, 
         _warn_against_published(known, spec, checkpoint.path)
     if kind := binding.architecture.nms_kind:
         log.warning("%s asks for nms_kind=%s; yolotiny suppresses by plain IoU.", network.name, kind)
-    for warning in binding.trace.warnings(spec.labels) if binding.trace else ():
+    if spec.rule.background is not None and spec.origins["background"] is Origin.READ:
+        log.warning(
+            "%s drops the class %s as background, as its NMS says. To report it, add --background none.",
+            *(checkpoint.path, spec.labels[spec.rule.background]),
+        )
+    for warning in binding.trace.warnings() if binding.trace else ():
         log.warning("%s", warning)
     return Model(spec, network, binding.live)

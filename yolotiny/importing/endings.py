@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,12 @@ class Recognised:
     # Whether the graph makes boxes. If not, the formula and any anchors are only assumed.
     decodes: bool = False
     clips: bool = False
+    # Whether the graph puts the scores together from their parts.
+    scores: bool = False
+
+    def with_fields(self, changes: Mapping[str, Any]) -> "Recognised":
+        """Return it with some fields of every head changed."""
+        return replace(self, heads=tuple(replace(head, layer=replace(head.layer, **changes)) for head in self.heads))
 
 
 def by_stride(sources: Sequence[Node]) -> list[list[Node]]:
@@ -165,7 +172,7 @@ def recognise_ending(
             failed[heads] = account.columns
         elif account.has_boxes or _is_expected(heads, hints):
             fitted = tuple(replace(head, layer=layer) for head, layer in zip(heads, account.heads, strict=True))
-            return Recognised(fitted, account.has_boxes, account.clipped)
+            return Recognised(fitted, account.has_boxes, account.clipped, account.has_scores)
     if not failed:
         widths = "; ".join(f"{[node.width for node in level]} at stride {level[0].stride}" for level in levels)
         raise UnknownEndingError(f"no usual head fits the channels of its last convolutions ({widths})")

@@ -40,8 +40,8 @@ class Trace:
         """Return the weights of the checkpoint that holds this graph, by the names that the nodes use."""
         return {str(tensor.name): tensor for tensor in checkpoint.tensors}
 
-    def warnings(self, labels: Sequence[str]) -> Iterator[str]:
-        """Yield each way in which the graph chooses other detections than yolotiny will."""
+    def warnings(self) -> Iterator[str]:
+        """Yield what else a user of this graph should know."""
         yield from ()
 
 

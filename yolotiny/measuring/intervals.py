@@ -16,11 +16,11 @@ NORMAL_REACH = NormalDist().inv_cdf(0.975)
 Interval = tuple[float, float]
 
 
-def _weights(images: int) -> np.ndarray:
+def image_weights(images: int, draws: int = DRAWS) -> np.ndarray:
     """Draw as many images as there are, with replacement, and count each. The seed makes two detectors' draws pair."""
     random = np.random.default_rng(0)
-    draws = (random.integers(images, size=images) for _ in range(DRAWS))
-    return np.array([np.bincount(drawn, minlength=images).astype(np.uint8) for drawn in draws])
+    drawn = (random.integers(images, size=images) for _ in range(draws))
+    return np.array([np.bincount(one, minlength=images).astype(np.uint8) for one in drawn])
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Resampled:
 
     @classmethod
     def of(cls, outcomes: Outcomes, *, only_ap50: bool = False) -> "Resampled":
-        return cls(average_precisions(outcomes, _weights(len(outcomes.samples)), 1 if only_ap50 else len(IOU_LEVELS)))
+        weights = image_weights(len(outcomes.samples))
+        return cls(average_precisions(outcomes, weights, 1 if only_ap50 else len(IOU_LEVELS)))
 
     @property
     def class_ap50(self) -> np.ndarray:

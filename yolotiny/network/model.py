@@ -22,6 +22,11 @@ class Blueprint:
         spec = replace(self.spec, layout=network.layout, size_step=network.size_step)
         return replace(self, spec=spec, network=network)
 
+    def with_spec(self, spec: Spec) -> Self:
+        """Return it with another spec, whose heads the network follows."""
+        assert spec.heads is not None
+        return replace(self, spec=spec, network=self.network.with_layout(spec.heads))
+
     def at_size(self, size: tuple[int, int]) -> Self:
         """Return it with another input size."""
         return replace(self, spec=self.spec.at_size(size))
@@ -59,6 +64,9 @@ class GraphModel:
     weights: Weights = field(repr=False)
     # What kept it from being read as a network.
     obstacle: str
+
+    def with_spec(self, spec: Spec) -> Self:
+        return replace(self, spec=spec)
 
 
 AnyModel = Model | GraphModel

@@ -2,24 +2,49 @@
 
 import numpy as np
 
-from yolotiny.boxes import nms
+from yolotiny.boxes import iou, nms
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
+from yolotiny.spec.box_rules import MATRIX_CANDIDATES, matrix_decay
 from yolotiny.spec.layout import Named, ScoredBoxes, part_of
 from yolotiny.spec.preprocessing import Placement
-from yolotiny.spec.spec import Spec
+from yolotiny.spec.spec import NO_NMS, Spec
+from yolotiny.spec.tables import TableLayout
+
+
+def _decayed(found: ScoredBoxes, sigma: float, agnostic: bool) -> ScoredBoxes:
+    """Return the best boxes with the scores that Matrix NMS leaves them."""
+    boxes, scores, class_ids = part_of(found, np.argsort(-found[1], kind="stable")[:MATRIX_CANDIDATES])
+    groups = np.zeros_like(class_ids) if agnostic else class_ids
+    for group in np.unique(groups):
+        rivals = boxes[groups == group]
+        scores[groups == group] *= matrix_decay(iou(rivals[:, None], rivals), sigma)
+    return boxes, scores, class_ids
 
 
 def suppress_overlaps(
     found: ScoredBoxes, spec: Spec, placement: Placement, rules: ClassRules = ANY_CLASS
 ) -> ScoredBoxes:
     """Apply the rules for each class, then NMS, then the limit on boxes. `placement` is where the image lies."""
-    boxes, scores, class_ids = found
+    rule = spec.rule
+    agnostic = rules.agnostic or rule.agnostic
+    if rule.background is not None:
+        found = part_of(found, found[2] != rule.background)
     if (floors := rules.floors_under(spec)) is not None:
-        boxes, scores, class_ids = part_of(found, scores > floors[class_ids])
+        found = part_of(found, found[1] > floors[found[2]])
+    boxes, scores, class_ids = found
     if spec.clip_before_nms:
         boxes = placement.clipped(boxes)
-    kept = nms(boxes, scores, spec.nms, class_ids=None if rules.agnostic else class_ids, limit=spec.max_boxes)
+    if rule.matrix_sigma is None:
+        kept = nms(boxes, scores, spec.nms, class_ids=None if agnostic else class_ids, limit=spec.max_boxes)
+    elif isinstance(spec.layout, TableLayout) and spec.layout.selected:
+        # The graph has lowered these scores already.
+        kept = nms(boxes, scores, NO_NMS, limit=spec.max_boxes)
+    else:
+        boxes, scores, class_ids = _decayed((boxes, scores, class_ids), rule.matrix_sigma, agnostic)
+        best_first = np.argsort(-scores, kind="stable")
+        is_passing = scores > (spec.floors if floors is None else floors)[class_ids]
+        kept = best_first[is_passing[best_first]][: spec.max_boxes]
     return boxes[kept], scores[kept], class_ids[kept]
 
 

@@ -114,13 +114,13 @@ def exact_engine(bundle: Bundle) -> Engine:
 
 
 def unsaved_session(model: AnyModel, threads: int | None = None) -> Session:
-    """Load a model that has no files in ONNX Runtime."""
+    """Load a model that has no files: in ONNX Runtime, or else in the best runtime that is installed."""
     from yolotiny.exporting.onnx_writer import float_graph
 
     graph = float_graph(model).SerializeToString()
-    artifact = Artifact(
-        Path(ONNX_MODEL), Runtime.ONNXRUNTIME, model.spec, graph=graph, is_flexible=isinstance(model, Model)
-    )
+    runtimes = (Runtime.ONNXRUNTIME, Runtime.OPENVINO, Runtime.OPENCV)
+    runtime = next(one for one in runtimes if not Plan(one).not_installed)
+    artifact = Artifact(Path(ONNX_MODEL), runtime, model.spec, graph=graph, is_flexible=isinstance(model, Model))
     return open_sessions(artifact, options=SessionOptions(threads or usable_cores()))[0]
 
 

@@ -127,7 +127,7 @@ def detect_tiled(
         columns.append((boxes, one.scores, one.class_ids, cut, np.full(len(one), number)))
     boxes, scores, class_ids, cut, numbers = (np.concatenate(column) for column in zip(*columns, strict=True))
     (boxes, scores, class_ids), votes = _merged(
-        (boxes, scores, class_ids), cut, numbers, spec.same_object_iou, rules.agnostic
+        (boxes, scores, class_ids), cut, numbers, spec.same_object_iou, rules.agnostic or spec.rule.agnostic
     )
     # Several tiles look at each place. Without a vote, the false alarms of all of them would add up.
     witnesses = np.array([(~_is_cut(box, sides, image.width, image.height)).sum() for box in boxes], int)

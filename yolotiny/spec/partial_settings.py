@@ -38,6 +38,11 @@ class PartialSettings:
     family: str | None = None
     license: str | None = None
     class_score: tuple[float, ...] | None = None
+    agnostic: bool | None = None
+    background: int | None = None
+    matrix_sigma: float | None = None
+    # The score at which PaddleDetection shows boxes, whatever lower one its graph has.
+    draw_threshold: float | None = None
 
 
 def parse_size(size: SizeLike) -> tuple[int, int]:

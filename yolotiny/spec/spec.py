@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.errors import YolotinyError, at_least, fraction
+from yolotiny.spec.box_rules import PLAIN_RULE, BoxRule
 from yolotiny.spec.class_names import ClassScoresLike, parse_class_scores, spell_class_scores
 from yolotiny.spec.layout import Layout
 from yolotiny.spec.partial_settings import PartialSettings, spell_anchors, spell_masks, spell_numbers
@@ -22,6 +23,7 @@ DEFAULT_MAX_BOXES = 300
 # No IoU is above this, so as a threshold it suppresses nothing.
 NO_NMS = 1.0
 _SAME_OBJECT_WITHOUT_NMS = 0.7
+NO_BACKGROUND = "none"
 # A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
 NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 
@@ -63,6 +65,9 @@ class Spec:
     size_step: int = field(default=0, compare=False)
     # For a model without a network: how the user's own file lays out what ours puts out in `layout`.
     source_layout: TableLayout | None = field(default=None, compare=False)
+    rule: BoxRule = PLAIN_RULE
+    # On import: the settings for which not even a family has a default. No bundle is made while they are assumed.
+    guesses: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         self.check_size(*self.size)
@@ -71,6 +76,8 @@ class Spec:
         at_least("max_boxes", self.max_boxes, 1)
         if len(self.class_scores) not in (0, len(self.labels)):
             raise YolotinyError(f"{len(self.labels)} classes cannot have {len(self.class_scores)} thresholds.")
+        if self.rule.background not in (None, *range(len(self.labels))):
+            raise YolotinyError(f"{len(self.labels)} classes cannot have {self.rule.background} as their background.")
 
     @property
     def size(self) -> tuple[int, int]:
@@ -123,7 +130,12 @@ class Spec:
 
     def _is_notable(self, name: str) -> bool:
         """Say whether a setting that few models need is worth showing: something stated it, or it is not the usual."""
-        is_usual = {"padding": self.preprocessing.padding == GREY, "multilabel": self.multilabel}
+        is_usual = {
+            "padding": self.preprocessing.padding == GREY,
+            "multilabel": self.multilabel,
+            "agnostic": not self.rule.agnostic,
+            "background": self.rule.background is None,
+        }
         return name in self.origins or not is_usual[name]
 
     def with_preprocessing(self, **changes: Any) -> "Spec":
@@ -131,7 +143,10 @@ class Spec:
         return replace(self, preprocessing=replace(self.preprocessing, **changes))
 
     def with_thresholds(self, score: float | None, nms: float | None, max_boxes: int | None) -> "Spec":
-        """Return these settings with each threshold that is not None changed. A `score` is for every class."""
+        """Return these settings with each threshold that is not None changed.
+
+        A `score` is for every class, and an `nms` asks for plain NMS.
+        """
         if score is None and nms is None and max_boxes is None:
             return self
         return replace(
@@ -140,6 +155,7 @@ class Spec:
             nms=self.nms if nms is None else nms,
             max_boxes=self.max_boxes if max_boxes is None else max_boxes,
             class_scores=self.class_scores if score is None else (),
+            rule=self.rule if nms is None else replace(self.rule, matrix_sigma=None),
         )
 
     def with_class_scores(self, given: ClassScoresLike | None) -> "Spec":
@@ -173,6 +189,9 @@ class Spec:
             family=self.family,
             license=self.license,
             class_score=self.class_scores or None,
+            agnostic=self.rule.agnostic or None,
+            background=self.rule.background,
+            matrix_sigma=self.rule.matrix_sigma,
         )
 
     @property
@@ -192,7 +211,14 @@ class Spec:
             decoding = {**(anchors if heads.anchors else {}), "formula": heads.formula}
         own_scores = {place: score for place, score in enumerate(self.class_scores) if score != self.score}
         class_scores = {"class_score": ",".join(spell_class_scores(own_scores, self.labels))} if own_scores else {}
-        rare = {"padding": str(steps.padding), "multilabel": "yes" if self.multilabel else "no"}
+        rule = self.rule
+        rare = {
+            "padding": str(steps.padding),
+            "multilabel": "yes" if self.multilabel else "no",
+            "agnostic": "yes" if rule.agnostic else "no",
+            "background": NO_BACKGROUND if rule.background is None else self.labels[rule.background],
+        }
+        matrix = f"matrix, sigma {rule.matrix_sigma:g}" if rule.matrix_sigma else "matrix, linear"
         return {
             "size": f"{steps.width}x{steps.height}",
             **decoding,
@@ -202,6 +228,6 @@ class Spec:
             "interpolation": steps.interpolation.value,
             "score": f"{self.score:g}",
             **class_scores,
-            "nms": f"{self.nms:g}",
+            "nms": matrix if rule.is_matrix else f"{self.nms:g}",
             **{name: value for name, value in rare.items() if every or self._is_notable(name)},
         }

@@ -37,16 +37,14 @@ from yolotiny.extras import require_installed
 from yolotiny.files.disk import PathLike
 from yolotiny.formats.checkpoint import Checkpoint
 from yolotiny.formats.kinds import locate
-from yolotiny.images.finding import find_images
 from yolotiny.importing.binding import names_in_file
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import Imported, load_model
-from yolotiny.importing.normalization import Inference, infer_normalization
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.results import Result, Table
 from yolotiny.spec.class_names import ClassScoresLike
 from yolotiny.spec.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
-from yolotiny.spec.spec import Origin
+from yolotiny.tasks.settling import NO_IMAGES, UserImages, settle
 from yolotiny.verifying.audit.auditing import audit_check, audit_graph, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
 from yolotiny.verifying.checks import Check, checks_as_table, count_checks, require_passed, run_check
@@ -84,23 +82,6 @@ def choose_formats(onnx: bool, onnx_only: bool, end_to_end: bool, paddle_format:
         PADDLE_END_TO_END: end_to_end and not onnx_only,
     }
     return [model_format for model_format in MODEL_FORMATS if wanted.get(model_format)]
-
-
-def _with_inferred_input(model: Model, found: Inference) -> Model:
-    """Let the images settle the normalisation and the channel order, unless the user gave them."""
-    spec = model.spec
-    for note in found.notes:
-        (log.info if note.clear else log.warning)("%s", note.text)
-    for name, value in (("normalize", found.normalize), ("channels", found.channels)):
-        if value is None:
-            continue
-        inferred = spec.with_preprocessing(**{name: value})
-        origin = spec.origins[name]
-        if origin is Origin.ASSUMED or (origin is not Origin.GIVEN and inferred != spec):
-            read_from = {setting: file for setting, file in spec.read_from.items() if setting != name}
-            spec = replace(inferred, origins={**spec.origins, name: Origin.INFERRED}, read_from=read_from)
-
-    return replace(model, spec=spec)
 
 
 def _pruned_bundle(checkpoint: Checkpoint) -> Manifest | None:
@@ -177,36 +158,39 @@ def _require_trusted(audit: Audit, path: str, accept_suspect: bool) -> None:
 
 
 def _checked_network(
-    imported: Imported, paths: Sequence[Path], accept_suspect: bool
+    imported: Imported, images: UserImages, accept_suspect: bool
 ) -> tuple[Manifest, Model, list[Check]]:
     """Settle a model's input, audit it, and check that its graph was read right."""
     checkpoint = imported.checkpoint
-    inferred = infer_normalization(imported.model, paths) if paths else None
-    model = _with_inferred_input(imported.model, inferred) if inferred else imported.model
+    paths = images.paths
+    model, settled, inferred = settle(imported.model, checkpoint.path, images)
     pruned = _pruned_bundle(checkpoint)
     if pruned and pruned.audit:
         # Pruning has measured the batch norms anew, so they say nothing of the weights, for good or ill.
         audit = pruned.audit
     else:
-        audit = audit_weights(model, names_in_file(imported.binding), paths, inferred, checkpoint.images_seen)
+        names = names_in_file(imported.binding)
+        audit = audit_weights(model, names, paths, inferred, checkpoint.images_seen, is_onnx=bool(checkpoint.onnx))
     _require_trusted(audit, checkpoint.path, accept_suspect)
     checks = [audit_check(audit)]
     if trace := imported.binding.trace:
         checks.append(run_check("source graph", partial(check_source, replace(imported, model=model), trace, paths)))
-    return replace(Manifest.of(model), audit=audit, slimmed=pruned.slimmed if pruned else None), model, checks
+    slimmed = pruned.slimmed if pruned else None
+    return replace(Manifest.of(model), audit=audit, slimmed=slimmed, settled=settled), model, checks
 
 
 def _checked_graph(
-    imported: "ImportedGraph", paths: Sequence[Path], accept_suspect: bool
+    imported: "ImportedGraph", images: UserImages, accept_suspect: bool
 ) -> tuple[Manifest, GraphModel, list[Check]]:
     """Do the same for a model without a network, as far as that can be done, and list the rest as skipped."""
     from yolotiny.verifying.sources.as_graph import check_graph
 
-    model = imported.model
     path = imported.checkpoint.path
     audit = audit_graph(imported.kernels)
     _require_trusted(audit, path, accept_suspect)
-    return replace(Manifest.of(model), audit=audit), model, [audit_check(audit), *check_graph(imported, paths)]
+    model, settled, _ = settle(imported.model, path, images)
+    checks = [audit_check(audit), *check_graph(replace(imported, model=model), images.paths)]
+    return replace(Manifest.of(model), audit=audit, settled=settled), model, checks
 
 
 def freeze_checkpoint(
@@ -214,13 +198,12 @@ def freeze_checkpoint(
     out: PathLike,
     choices: Choices,
     formats: Sequence[ModelFormat],
-    images: PathLike | None = None,
+    images: UserImages = NO_IMAGES,
     accept_suspect: bool = False,
     overwrite: bool = False,
 ) -> Frozen:
     """Load a checkpoint, check it, and write its bundle."""
-    paths = find_images(images) if images else []
-    imported = load_model(weights, choices, paths)
+    imported = load_model(weights, replace(choices, has_data=bool(images.dataset)), images.paths)
     checkpoint = imported.checkpoint
     located = locate(weights)
     BUNDLE_FOLDER.require_place(out, located, choices.arch, overwrite=overwrite)
@@ -228,11 +211,11 @@ def freeze_checkpoint(
         log.info("%s", note)
     model: AnyModel
     if isinstance(imported, Imported):
-        manifest, model, checks = _checked_network(imported, paths, accept_suspect)
+        manifest, model, checks = _checked_network(imported, images, accept_suspect)
     else:
         if {PIR, ONNX_END_TO_END}.intersection(formats):
             raise NoNetworkError(checkpoint.path, imported.model.obstacle, "--paddle-format or --end-to-end")
-        manifest, model, checks = _checked_graph(imported, paths, accept_suspect)
+        manifest, model, checks = _checked_graph(imported, images, accept_suspect)
         formats = [ONNX]
     require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
     source = SourceCheckpoint(Path(checkpoint.path).resolve().name, checkpoint.format.value, checkpoint.images_seen)
@@ -272,6 +255,10 @@ def freeze(
     multilabel: bool | None = None,
     class_score: ClassScoresLike | None = None,
     overwrite: bool = False,
+    agnostic: bool | None = None,
+    background: str | int | None = None,
+    data: PathLike | None = None,
+    split: str | None = None,
 ) -> Frozen:
     """Make a verified bundle at `out` from a checkpoint, or raise YolotinyError and leave `out` as it was.
 
@@ -279,4 +266,5 @@ def freeze(
     """
     choices = call_with(Choices, locals())
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
-    return freeze_checkpoint(weights, out, choices, formats, images, accept_suspect, overwrite)
+    given = UserImages.read(data, images, split)
+    return freeze_checkpoint(weights, out, choices, formats, given, accept_suspect, overwrite)

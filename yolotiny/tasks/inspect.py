@@ -168,9 +168,9 @@ def _architecture(binding: Binding, checkpoint: Checkpoint) -> NetworkSummary:
         for head in network.heads
     ]
     unread = [block.name for block in network.unread_blocks]
-    return NetworkSummary(
-        network.name, network.classes, size, network.flops(*size), heads, unread, binding.architecture.family
-    )
+    architecture = binding.architecture
+    family = architecture.family.name if architecture.family and architecture.is_onnx else None
+    return NetworkSummary(network.name, network.classes, size, network.flops(*size), heads, unread, family or None)
 
 
 def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:

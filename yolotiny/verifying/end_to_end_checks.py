@@ -35,7 +35,7 @@ def revealing(case: Case, spec: Spec) -> Spec:
 def _run_onnx(path: Path, lowered: Spec | None, pixels: np.ndarray) -> list[ScoredBoxes]:
     import onnx
 
-    from yolotiny.exporting.end_to_end import SCORE_CONSTANT
+    from yolotiny.exporting.onnx_suppression import SCORE_CONSTANT
     from yolotiny.runtimes.onnxruntime_session import open_onnx
 
     model = onnx.load(path)
@@ -51,7 +51,7 @@ def _lower_thresholds(program: Any, lowered: Spec) -> None:
     for op in program.blocks[0].ops:
         holds_class_scores = any(CLASS_SCORES_CONSTANT in slot.arguments for slot in op.outputs)
         for attribute in op.attrs:
-            if attribute.name in ("conf_thresh", "score_threshold"):
+            if attribute.name in ("conf_thresh", "score_threshold", "post_threshold"):
                 attribute.f = lowered.score
             elif holds_class_scores:
                 # Paddle 2 lists a constant's values as floats, and Paddle 3 as scalars.

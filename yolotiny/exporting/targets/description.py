@@ -19,6 +19,7 @@ from yolotiny.files.labels import labels_text
 from yolotiny.files.templates import render
 from yolotiny.runtimes.artifact import Port
 from yolotiny.runtimes.choices import Runtime
+from yolotiny.spec.box_rules import PLAIN_RULE
 from yolotiny.spec.preprocessing import Channels, Preprocessing
 from yolotiny.spec.spec import INPUT_NAME
 from yolotiny.spec.tables import TableLayout
@@ -30,7 +31,7 @@ SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
 EXPORT_FORMAT = "yolotiny-export"
 EXPORT_FORMAT_VERSION = 3
-_SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel")
+_SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel", "box_rule")
 _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
 
 
@@ -82,6 +83,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         },
         "clip_before_nms": spec.clip_before_nms,
         "multilabel": spec.multilabel,
+        "box_rule": asdict(spec.rule),
         "family": spec.family,
         "license": spec.license,
     }
@@ -122,6 +124,9 @@ def differing_entries(folder: Path, target: Target, request: ExportRequest) -> l
         # It had only anchor heads, and clipped boxes after NMS.
         stored["clip_before_nms"] = False
         fresh["outputs"] = [{key: head.get(key) for key in _FORMAT_1_HEAD} for head in fresh["outputs"]]
-    # Folders from before this setting reported every class of a box.
-    stored.setdefault("multilabel", True)
+    # Folders from before these settings reported every class of a box, after plain NMS.
+    stored = {"multilabel": True, "box_rule": asdict(PLAIN_RULE), **stored}
+    for old, new in zip(stored["outputs"], fresh["outputs"], strict=False):
+        if "objectness_only" in new:
+            old.setdefault("objectness_only", False)
     return [key for key in _SETTING_KEYS if stored[key] != fresh[key]]

@@ -26,6 +26,7 @@ from yolotiny.files.disk import PathLike, as_bytes, read_bytes, sha256
 from yolotiny.files.labels import labels_text
 from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.spec.box_rules import BoxRule
 from yolotiny.spec.heads import HEAD_KINDS
 from yolotiny.spec.heads.anchors import AnchorHead
 from yolotiny.spec.heads.head import PlacedHead
@@ -118,6 +119,7 @@ def _spec(record: Mapping[str, Any], target: Target) -> Spec:
         family=record.get("family"),
         license=record.get("license"),
         class_scores=tuple(thresholds.get("class_scores", ())),
+        rule=from_plain(record.get("box_rule", {}), BoxRule),
     )
     return replace(spec, layout=target.layout_of(spec, Outputs(record["output_kind"])))
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import onnx
 
 from yolotiny.errors import gist
-from yolotiny.exporting.end_to_end import add_decoding, add_suppression
+from yolotiny.exporting.end_to_end import add_decoding
+from yolotiny.exporting.onnx_suppression import add_suppression
 from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, save_onnx
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require

@@ -14,7 +14,7 @@ _STAND_INS = "\nfrom head import Arrays, Head\nfrom runtime import load_model\n"
 _LOADER = "def load_model("
 _AFTER_LOADER = "def read_image("
 _AFTER_HEAD = "def decode("
-_AFTER_DECODING = "def suppress("
+_AFTER_DECODING = "def overlaps("
 _CALL = '    if EXPORT["output_kind"] == "heads":\n        outputs = decode(outputs)\n'
 _FILES = {
     Runner.CPP: ("CMakeLists.txt", "main.cpp", "yolotiny.hpp"),

@@ -126,6 +126,7 @@ def _yolo(section: Section, sources: tuple[int]) -> AnchorHead:
         mask=tuple(section.integers("mask", spell_numbers(range(count)), low=0, high=count - 1)),
         scale_x_y=section.number("scale_x_y", 1, low=0.1, high=10),
         squared_sizes=section.switch("new_coords"),
+        objectness_only=section.switch("objectness_only"),
     )
 
 

@@ -46,7 +46,7 @@ from yolotiny.spec.preprocessing import NORMALIZATIONS
 
 _Entries = dict[str, object]
 # What Darknet itself would pass over or fail on.
-_OUR_KEYS = frozenset({"input", "pad_before", "bias", "epsilon", "slope", "shift", "zero_padded"})
+_OUR_KEYS = frozenset({"objectness_only", "input", "pad_before", "bias", "epsilon", "slope", "shift", "zero_padded"})
 _OUR_WORDS = frozenset({"tile", "slice", "hard_swish", "hard_sigmoid", "scaled"})
 
 
@@ -120,6 +120,8 @@ def _yolo_entries(yolo: AnchorHead) -> _Entries:
     }
     if yolo.squared_sizes:
         entries["new_coords"] = 1
+    if yolo.objectness_only:
+        entries["objectness_only"] = 1
     return entries
 
 

@@ -59,14 +59,13 @@ def unmerge(graph: onnx.GraphProto) -> bool:
 
 
 def cut_nms_plugin(graph: onnx.GraphProto) -> dict[str, Any]:
-    """End a graph before a plain NMS plugin, in place. Returns the plugin's settings, by our names."""
+    """End a graph before an NMS plugin, in place. Returns the plugin's settings, by our names."""
     plugin = next((node for node in graph.node if node.op_type in _NMS_PLUGINS), None)
     if plugin is None:
         return {}
     attributes = attributes_of(plugin)
-    has_background = any(attributes.get(name, -1) >= 0 for name in _BACKGROUND)
-    # These would change which boxes are kept, so such a plugin stays, and is refused as unknown.
-    if has_background or attributes.get("class_agnostic") or len(plugin.input) != 2:
+    # With a third input it decodes the boxes too. Such a plugin stays, and is refused as unknown.
+    if len(plugin.input) != 2:
         return {}
     boxes, scores = plugin.input
     if attributes.get("score_activation"):
@@ -78,4 +77,8 @@ def cut_nms_plugin(graph: onnx.GraphProto) -> dict[str, Any]:
     stated = {
         ours: attributes[name] for ours, names in _PLUGIN_SETTINGS.items() for name in names if name in attributes
     }
-    return {name: value if isinstance(value, int) else tidy(value) for name, value in stated.items()}
+    return {
+        **{name: value if isinstance(value, int) else tidy(value) for name, value in stated.items()},
+        "background": next((attributes[name] for name in _BACKGROUND if attributes.get(name, -1) >= 0), None),
+        "agnostic": bool(attributes.get("class_agnostic")) or None,
+    }

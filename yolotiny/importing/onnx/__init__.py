@@ -1,1 +1,1 @@
-"""Read a network, its heads and its family's habits from an ONNX graph."""
+"""Read a network, its heads and its family from an ONNX graph."""

@@ -1,7 +1,9 @@
 """Import an ONNX detector that cannot be read as a network: keep its graph, and find out what its outputs hold."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,10 @@ from yolotiny.formats.onnx.thresholds import built_in_score
 from yolotiny.images.drawn import drawn_scenes
 from yolotiny.images.finding import list_images
 from yolotiny.importing.choices import Choices, Chosen
+from yolotiny.importing.families import USUAL_SIZE, Family
 from yolotiny.importing.layouts.by_moving import FoundColumns, NoLayoutError, find_by_moving
 from yolotiny.importing.normalization import load_canvases
-from yolotiny.importing.onnx.families import graph_family
+from yolotiny.importing.onnx.graph_marks import declared_input, graph_evidence, graph_family
 from yolotiny.importing.onnx.inputs import Inputs, find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
 from yolotiny.importing.onnx.running import SourceModel
@@ -31,11 +34,10 @@ from yolotiny.importing.values import not_finite
 from yolotiny.network.model import GraphModel
 from yolotiny.spec.layout import Named
 from yolotiny.spec.partial_settings import PartialSettings
-from yolotiny.spec.preprocessing import Preprocessing
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Preprocessing, Resize
 from yolotiny.spec.spec import NO_NMS, Origin
 from yolotiny.spec.tables import TableLayout
 
-_USUAL_SIZE = (640, 640)
 _MOST_SCENES = 6
 _CHOOSING = ("TopK", "NonMaxSuppression")
 _FILTERING = ("NonZero", "Compress")
@@ -135,6 +137,46 @@ def _kernels(model: onnx.ModelProto, tensors: Mapping[str, np.ndarray]) -> dict[
     return {name: tensors[name] for node in weighted for name in node.input[1:] if name in tensors}
 
 
+def _from_files(
+    checkpoint: Checkpoint, graph: OnnxGraph, inputs: Inputs, family: Family, own: PartialSettings
+) -> Chosen:
+    """Offer every source but the user's flags. `own` holds what the graph's operators fix."""
+    defaults = replace(family.defaults, size=inputs.size_near(family.defaults.size or USUAL_SIZE))
+    if own.size != inputs.fixed_size:
+        # It resizes the image itself.
+        defaults = replace(defaults, resize=Resize.STRETCH, padding=None)
+    chosen = Chosen(defaults)
+    chosen.offer(PartialSettings(family=family.name or None), Origin.INFERRED)
+    chosen.offer_deploy_configs([checkpoint])
+    in_metadata = stated_in(graph.summary.metadata, graph.path)
+    for stated in (replace(in_metadata, **graph.plugin_settings), declared_input(inputs), own):
+        chosen.offer_graph(stated, graph.path)
+    if not family.defaults.size:
+        chosen.guesses.add("size")
+    return chosen
+
+
+def _columns_under_some_input(
+    source: SourceModel, chosen: Chosen, paths: Sequence[Path]
+) -> tuple[FoundColumns, set[int]]:
+    """Test the layout. A wrong normalisation may hide it, so with the user's images an assumed one gives way."""
+    steps = chosen.preprocessing(source.inputs.planes)
+    find = partial(
+        _find_columns, source, scenes=probe_scenes(paths, source.size), labels=len(chosen.stated.labels or ()) or None
+    )
+    try:
+        return find(steps)
+    except NoLayoutError:
+        is_open = paths and chosen.origins["normalize"] is Origin.ASSUMED
+        for other in (one for one in NORMALIZATIONS.values() if is_open and one != steps.normalize):
+            with suppress(NoLayoutError):
+                found = find(replace(steps, normalize=other))
+                chosen.offer(PartialSettings(normalize=other), Origin.ASSUMED)
+                chosen.guesses.add("normalize")
+                return found
+        raise
+
+
 def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths: Sequence[Path]) -> ImportedGraph:
     """Import a graph as it is. Its layout is tested on the images at `paths`, or else on our own."""
     graph = checkpoint.onnx
@@ -145,16 +187,12 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
     require_installed("onnxruntime", f"{no_network} Running it as it is")
     inputs = find_inputs(graph)
     own_size = inputs.fixed_size or _own_size(graph, inputs)
-    family = graph_family(graph, inputs, resizes_itself=own_size != inputs.fixed_size)
+    family = graph_family(graph, inputs)
     kinds = {operator.kind for operator in graph.upstream(port.name for port in graph.summary.outputs)}
     threshold = built_in_score(graph.model)
-    stated = replace(stated_in(graph.summary.metadata, graph.path), **graph.plugin_settings)
-    chosen = Chosen(replace(family.habits, size=_USUAL_SIZE))
-    chosen.offer(PartialSettings(family=family.name or None), Origin.INFERRED)
-    chosen.offer_deploy_configs([checkpoint])
-    chosen.offer(stated, Origin.READ, graph.path)
     nms = NO_NMS if kinds.intersection(_CHOOSING) else None
-    chosen.offer(PartialSettings(size=own_size, score=threshold or None, nms=nms), Origin.READ, graph.path)
+    own = PartialSettings(size=own_size, score=threshold or None, nms=nms)
+    chosen = _from_files(checkpoint, graph, inputs, family, own)
     chosen.offer_choices(choices)
     steps = chosen.preprocessing(inputs.planes)
     size = steps.width, steps.height
@@ -166,9 +204,8 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
         raise YolotinyError(f"{graph.path} takes whole pixel values. Leave out --normalize, --mean and --std.")
     source = SourceModel(graph, replace(inputs, hides_size=size[0] != size[1]), size)
     try:
-        found, row_counts = _find_columns(
-            source, steps, probe_scenes(paths, size), len(chosen.stated.labels or ()) or None
-        )
+        chosen.offer_evidence(graph_evidence(source), family)
+        found, row_counts = _columns_under_some_input(source, chosen, paths)
         classes = _with_classes(source, found, chosen)
         is_filtered = bool(kinds.intersection(("NonMaxSuppression", *_FILTERING)))
         layout = TableLayout(found.boxes, found.scores, classes, is_filtered or bool(nms), threshold)
@@ -181,6 +218,8 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
     log.warning(
         "%s Its own graph is kept and run as it is, so nothing independent checks what it computes.", no_network
     )
+    if warning := family.licence_warning(graph.path, chosen.stated.license):
+        log.warning("%s", warning)
     ours = replace(TableLayout.decoded(classes), selected=layout.selected, built_in_score=threshold)
     spec = replace(chosen.spec(ours, classes, inputs.planes, graph.path), source_layout=layout)
     kept = GraphModel(spec, model.SerializeToString(), _float_tensors(model), obstacle)

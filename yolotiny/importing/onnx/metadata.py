@@ -23,6 +23,12 @@ def _labels(value: Any) -> tuple[str, ...]:
     return tuple(clean_name(name) or str(place) for place, name in enumerate(names))
 
 
+def _listed_in_lines(metadata: Mapping[str, str]) -> tuple[str, ...] | None:
+    """PaddleOCR's converters keep a layout detector's classes under `character`, one on each line."""
+    lines = metadata.get("character", "")[:SMALL_TEXT_BYTES].strip().splitlines()
+    return _labels(lines) if lines else None
+
+
 def _size(value: Any) -> tuple[int, int]:
     height, width = map(int, (value, value) if isinstance(value, int) else value)
     if not 0 < min(width, height) <= max(width, height) <= MAX_SIDE:
@@ -45,7 +51,7 @@ def stated_in(metadata: Mapping[str, str], path: str) -> PartialSettings:
     """Return the labels, the size and the licence, where the file states them."""
     license_text = " ".join(metadata.get("license", "").split())
     return PartialSettings(
-        labels=_literal(metadata, "names", _labels, path, "--labels"),
+        labels=_literal(metadata, "names", _labels, path, "--labels") or _listed_in_lines(metadata),
         size=_literal(metadata, "imgsz", _size, path, "--size"),
         license=printable(license_text[:_LONGEST_LICENSE]) or None,
     )

@@ -9,9 +9,10 @@ from yolotiny.errors import UnavailableError
 from yolotiny.formats.checkpoint import Checkpoint, Tensor
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.endings import Hints, Recognised, by_stride, recognise_ending
+from yolotiny.importing.families import USUAL_SIZE, Family, Marks, family_of, likely_formula, scores_by_objectness
 from yolotiny.importing.nodes import Node
 from yolotiny.importing.onnx.ending import Ending, find_ending, last_convolutions, only_moves, selection_numbers
-from yolotiny.importing.onnx.families import Evidence, Family, family_of, likely_formula, own_normalization
+from yolotiny.importing.onnx.graph_marks import declared_input
 from yolotiny.importing.onnx.inputs import find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
 from yolotiny.importing.onnx.refusals import require_readable
@@ -22,10 +23,7 @@ from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
 from yolotiny.spec.layout import Named
 from yolotiny.spec.partial_settings import PartialSettings
-from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.spec.spec import NO_NMS
-
-_USUAL_SIZE = (640, 640)
 
 
 @dataclass(frozen=True)
@@ -41,28 +39,12 @@ class OnnxTrace(Trace):
     # The weights, by the names that the nodes use.
     tensors: Mapping[str, Tensor] = field(repr=False)
 
-    @property
-    def habits(self) -> PartialSettings:
-        """What to assume where the file is silent."""
-        takes_pixels = NORMALIZATIONS["none"] if self.source.inputs.image.dtype == "uint8" else None
-        habits = self.family.habits
-        normalize = takes_pixels or own_normalization(self.heads, self.tensors) or habits.normalize
-        return replace(habits, size=self.size, normalize=normalize)
-
     def tensors_in(self, checkpoint: Checkpoint) -> Mapping[str, Tensor]:
         return self.tensors
 
-    def warnings(self, labels: Sequence[str]) -> Iterator[str]:
-        if self.selection and self.selection.rule.agnostic:
-            yield (
-                f"{self.path} lets boxes of different classes suppress each other in its NMS; yolotiny does that "
-                "only with `predict --agnostic`."
-            )
-        if self.family.copyleft and not self.stated.license:
-            yield (
-                f"{self.path} states no licence. {self.family.name} is published under {self.family.copyleft}, "
-                "which may bind these weights too."
-            )
+    def warnings(self) -> Iterator[str]:
+        if warning := self.family.licence_warning(self.path, self.stated.license):
+            yield warning
 
 
 class _Reader:
@@ -75,7 +57,7 @@ class _Reader:
         self.hints = replace(hints, classes=len(labels)) if labels and not hints.classes else hints
         inputs = find_inputs(graph)
         # A graph of free size may still hold the grid of the size that it was exported for.
-        size = inputs.size_near(self.in_metadata.size or hints.size or _USUAL_SIZE)
+        size = inputs.size_near(self.in_metadata.size or hints.size or USUAL_SIZE)
         self.source = SourceModel(graph, inputs, size)
         self.frame = InputScale.of_onnx(size)
         self.tracer = Tracer(graph, stored, inputs, size)
@@ -91,18 +73,19 @@ class _Reader:
                 f"{self.graph.path} goes on after its raw heads, and only running that shows what it does. {error}"
             ) from error
 
-    def _evidence(self, found: Recognised) -> Evidence:
+    def _marks(self, found: Recognised) -> Marks:
         summary = self.graph.summary
         from_paddle = "paddle" in summary.producer.lower() or any(port.name in SIZE_INPUTS for port in summary.inputs)
         has_anchor_axis = any(len(port.shape) == 5 for port in summary.outputs)
-        return Evidence(found.heads, summary.metadata, self.ending.has_top_k, from_paddle, has_anchor_axis)
+        return Marks(found.heads, from_paddle, summary.metadata, self.ending.has_top_k, has_anchor_axis)
 
     def _with_likely_formula(self, found: Recognised) -> Recognised:
-        name = likely_formula(self._evidence(found))
-        if name is None or found.decodes:
-            return found
-        heads = [replace(head, layer=replace(head.layer, **head.layer.formulas[name])) for head in found.heads]
-        return replace(found, heads=tuple(heads))
+        """Fill in what the graph leaves to its family's own code."""
+        if not found.decodes and (name := likely_formula(self._marks(found))):
+            found = found.with_fields(found.heads[0].layer.formulas[name])
+        if not found.scores and scores_by_objectness(self._marks(found)):
+            found = found.with_fields({"objectness_only": True})
+        return found
 
     def _heads(self) -> Recognised:
         tracer = self.tracer
@@ -130,6 +113,8 @@ class _Reader:
     def _stated(self, found: Recognised, selection: Selection | None) -> PartialSettings:
         size = self.source.inputs.fixed_size or (self.in_metadata.size and self.source.size)
         stated = replace(self.in_metadata, **self.graph.plugin_settings, size=size, clip_before_nms=found.clips or None)
+        declared = declared_input(self.source.inputs)
+        stated = replace(stated, normalize=declared.normalize, channels=declared.channels)
         if selection is None:
             return stated
         rule = selection.rule
@@ -141,6 +126,7 @@ class _Reader:
             max_boxes=rule.limit,
             multilabel=rule.multilabel,
             clip_before_nms=rule.clips_first or None,
+            agnostic=rule.agnostic or None,
         )
 
     def read(self) -> OnnxTrace:
@@ -155,7 +141,7 @@ class _Reader:
             source=self.source,
             ending=self.ending,
             selection=selection,
-            family=family_of(self._evidence(found)),
+            family=family_of(self._marks(found)),
             names={node: self.tracer.holders[node] for head in found.heads for node in head.sources},
             tensors=self.tracer.weights.tensors,
         )

@@ -3,11 +3,12 @@
 import base64
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolotiny.errors import YolotinyError, gist
+from yolotiny.errors import YolotinyError, fraction, gist
 from yolotiny.files.labels import names_in, read_labels
 from yolotiny.files.text import decode
 from yolotiny.files.yaml_text import parse_yaml
@@ -24,7 +25,8 @@ _INTERPOLATIONS = {
     "random": Interpolation.CUBIC,
 }
 _OWN_KEYS = frozenset({"Preprocess", "Transforms", "label_list", "_Attributes", "draw_threshold"})
-_PADDING_STEPS = ("pad", "padding", "padstride")
+# With the value that each pads with, unless it states one.
+_PADDING_STEPS = {"pad": 114, "padding": 0, "padstride": 0}
 _IDLE_STEPS = ("decode", "decodeimage", "arrangeyolov3", "arrangedetector", "readimage", "tochwimage")
 
 
@@ -76,7 +78,7 @@ def _resized(stated: PartialSettings, step: Any, width_first: bool) -> PartialSe
     return replace(
         stated,
         size=(sides[0], sides[-1]) if width_first else (sides[-1], sides[0]),
-        resize=Resize.LETTERBOX if keeps_ratio else Resize.STRETCH,
+        resize=Resize.TOP_LEFT if keeps_ratio else Resize.STRETCH,
         interpolation=_INTERPOLATIONS[step.get("interp", "linear").lower()],
     )
 
@@ -88,6 +90,16 @@ def _normalization(step: Any) -> Normalization:
     if set(_numbers(step.get("min_val", 0))) != {0} or set(_numbers(step.get("max_val", 255))) != {255}:
         raise ValueError("a min_val or max_val other than 0 and 255 is not supported")
     return Normalization.of(_numbers(step["mean"]), _numbers(step["std"]), unit)
+
+
+def _padded(stated: PartialSettings, name: str, step: Any) -> PartialSettings:
+    """Follow a step that pads below and to the right. After normalisation, its value is a normalised one."""
+    if stated.resize != Resize.TOP_LEFT:
+        return stated
+    assert stated.normalize is not None
+    fill = np.resize(_numbers(step.get("fill_value", step.get("im_padding_value", _PADDING_STEPS[name]))), 3)
+    level = np.mean(fill * stated.normalize.std + stated.normalize.mean)
+    return replace(stated, padding=round(float(level.clip(0, 255))))
 
 
 def _preprocessing(content: Any, path: str, warnings: list[str]) -> PartialSettings:
@@ -106,10 +118,10 @@ def _preprocessing(content: Any, path: str, warnings: list[str]) -> PartialSetti
             stated = replace(stated, normalize=in_rgb)
         elif name == "permute":
             stated = replace(stated, channels=Channels.BGR) if _is_true(step.get("to_bgr")) else stated
-        elif name not in _IDLE_STEPS and not (name in _PADDING_STEPS and stated.resize == Resize.STRETCH):
+        elif name in _PADDING_STEPS:
+            stated = _padded(stated, name, step)
+        elif name not in _IDLE_STEPS:
             warnings.append(f"{path} has a step, {name}, that yolotiny does not follow. Check the result with `eval`.")
-    if stated.resize == Resize.LETTERBOX:
-        warnings.append(f"{path} keeps the aspect ratio; yolotiny does so by centring the image on grey.")
     return stated
 
 
@@ -134,6 +146,8 @@ def _stated(content: Any, path: str, warnings: list[str]) -> PartialSettings:
         stated = replace(
             stated, score=score and float(score), nms=nms and float(nms), max_boxes=(most and max(int(most), 0)) or None
         )
+    if shown := fraction("draw_threshold", float(content.get("draw_threshold") or 0)):
+        stated = replace(stated, score=max(shown, stated.score or 0), draw_threshold=shown)
     if labels := names_in(content):
         has_background = _is_true(content.get("with_background")) and labels[0].lower() == "background"
         stated = replace(stated, labels=read_labels(labels[has_background:]))
@@ -149,10 +163,13 @@ def _stated(content: Any, path: str, warnings: list[str]) -> PartialSettings:
 def read_deploy_config(file: SideFile) -> tuple[PartialSettings, list[str]]:
     """Read the labels, preprocessing, anchors and thresholds, and list warnings. Another tool's file gives none."""
     content = parse_yaml(decode(file.data, file.path), file.path)
-    if not isinstance(content, dict) or not _OWN_KEYS & content.keys():
+    is_ours = isinstance(content, dict) and _OWN_KEYS & content.keys()
+    if content and not is_ours and not Path(file.path).name.lower().startswith("infer_cfg"):
         return PartialSettings(), []
     warnings: list[str] = []
     try:
+        if not is_ours:
+            raise ValueError("it is cut short, before its first setting" if content else "it is empty")
         return _stated(content, file.path, warnings), warnings
     except (*MALFORMED, StopIteration, YolotinyError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else gist(error).rstrip(".")

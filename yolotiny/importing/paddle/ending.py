@@ -32,9 +32,16 @@ class Suppression:
     results: tuple[Variable, ...]
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it drops boxes by one IoU threshold, as ours does."""
-        return self.op.kind != "matrix_nms" and self.op.attributes.get("nms_eta", 1) == 1
+    def matrix_sigma(self) -> float | None:
+        """For Matrix NMS, its Gaussian's sigma, or 0 if it is linear."""
+        if self.op.kind != "matrix_nms":
+            return None
+        return tidy(self.op.attributes["gaussian_sigma"]) if self.op.attributes.get("use_gaussian") else 0.0
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether its IoU threshold falls with each box that it keeps, which Paddle does only down to 0.5."""
+        return bool(self.op.attributes.get("nms_eta", 1) < 1 and self.op.attributes["nms_threshold"] > 0.5)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Read the network and its heads from a Paddle graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +20,7 @@ from yolotiny.importing.outputs import InputScale
 from yolotiny.importing.paddle.ending import (
     DECODERS,
     Ending,
+    Suppression,
     find_ending,
     last_convolutions,
     raw_outputs,
@@ -51,23 +52,9 @@ class PaddleTrace(Trace):
     def from_paddledetection(self) -> bool:
         return any(name in SIZE_INPUTS for name in self.source.inputs.values())
 
-    def warnings(self, labels: Sequence[str]) -> Iterator[str]:
-        suppression = self.ending.suppression
-        if suppression is None:
-            return
-        if not suppression.is_plain:
-            kind = "matrix" if suppression.op.kind == "matrix_nms" else "adaptive"
-            yield f"{self.path} uses {kind} NMS; yolotiny suppresses by plain IoU."
-        background = suppression.op.attributes.get("background_label", -1)
-        if 0 <= background < len(labels):
-            yield (
-                f"{self.path} drops the class {labels[background]} as background in its NMS; yolotiny reports it. "
-                "To leave it out, use --classes."
-            )
 
-
-def _stated(graph: Graph, image: str, clips: bool) -> PartialSettings:
-    """Read the size, and the thresholds of the operators that decode and suppress."""
+def _stated(graph: Graph, image: str, found: Recognised, suppression: Suppression | None) -> PartialSettings:
+    """Read the size, and the thresholds and rules of the operators that decode and suppress."""
     attributes = [op.attributes for op in graph.ops if op.kind == "yolo_box" or "nms" in op.kind]
 
     def numbers(*names: str) -> list[float]:
@@ -75,12 +62,15 @@ def _stated(graph: Graph, image: str, clips: bool) -> PartialSettings:
         return [tidy(value) for value in found if isinstance(value, int | float) and value > 0]
 
     most = max(numbers("keep_top_k"), default=None)
+    background = suppression.op.attributes.get("background_label", -1) if suppression else -1
     return PartialSettings(
         size=fixed_size(graph, image),
         score=max(numbers("conf_thresh", "score_threshold", "post_threshold"), default=None),
         nms=max(numbers("nms_threshold"), default=None),
         max_boxes=None if most is None else int(most),
-        clip_before_nms=clips or None,
+        clip_before_nms=found.clips or None,
+        background=background if 0 <= background < found.heads[0].layer.classes else None,
+        matrix_sigma=suppression.matrix_sigma if suppression else None,
     )
 
 
@@ -130,7 +120,7 @@ def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> Paddl
             size = size or hints.size or _USUAL_SIZE
             found = _probed(tracer, source, ending, sources, size, hints)
     variables = {node: tracer.holders[node] for head in found.heads for node in head.sources}
-    stated = _stated(graph, source.image, found.clips)
+    stated = _stated(graph, source.image, found, ending.suppression)
     return PaddleTrace(graph.path, found.heads, found.decodes, stated, size, source, ending, variables)
 
 

@@ -42,12 +42,15 @@ class AnchorHead(ObjectnessHead, TrainableHead):
     scale_x_y: float = 1.0
     # Whether a side is anchor * (2 * sigmoid(t))^2, as in Darknet's `new_coords`, and not anchor * exp(t).
     squared_sizes: bool = False
+    # Whether the objectness alone scores a single class, whose own logit YOLOv7 never trains.
+    objectness_only: bool = False
 
     title: ClassVar[str] = "anchor"
     formulas: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "yolov3": {"scale_x_y": 1.0, "squared_sizes": False},
-        "ppyolo": {"scale_x_y": 1.05, "squared_sizes": False},
-        "yolov5": {"scale_x_y": 2.0, "squared_sizes": True},
+        "yolov3": {"scale_x_y": 1.0, "squared_sizes": False, "objectness_only": False},
+        "ppyolo": {"scale_x_y": 1.05, "squared_sizes": False, "objectness_only": False},
+        "yolov5": {"scale_x_y": 2.0, "squared_sizes": True, "objectness_only": False},
+        "yolov7": {"scale_x_y": 2.0, "squared_sizes": True, "objectness_only": True},
     }
     box_parts: ClassVar[tuple[str, ...]] = ("centre", "size")
 
@@ -68,6 +71,11 @@ class AnchorHead(ObjectnessHead, TrainableHead):
             growth = ops.exp(row["size"])
         half = growth * prior * 0.5
         return ops.join([centre - half, centre + half])
+
+    def scores(self, ops: ArrayOps, row: Row) -> Array:
+        """Return objectness times class, or for YOLOv7's single class the objectness."""
+        chance = ops.sigmoid(row["objectness"])
+        return chance if self.objectness_only and self.classes == 1 else chance * ops.sigmoid(row["classes"])
 
     def runner_facts(self) -> dict[str, Any]:
         return {**super().runner_facts(), "anchors": self.priors}
@@ -102,6 +110,8 @@ class AnchorHead(ObjectnessHead, TrainableHead):
             head = cls.with_own_anchors(classes, single.anchors * count)
             yield head
             yield replace(head, **cls.formulas["yolov5"])
+            if classes == 1:
+                yield replace(head, **cls.formulas["yolov7"])
 
     @property
     def is_usual(self) -> bool:

@@ -1,4 +1,4 @@
-"""The score that heads with an objectness share."""
+"""The bound on scores that heads with an objectness share."""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +13,6 @@ SIZE_WEIGHT = 4.0
 @dataclass(frozen=True)
 class ObjectnessHead(Head):
     """A head whose rows have a part `objectness`: the logit of there being any object."""
-
-    def scores(self, ops: ArrayOps, row: Row) -> Array:
-        """Return objectness times class."""
-        return ops.sigmoid(row["objectness"]) * ops.sigmoid(row["classes"])
 
     def confidence(self, ops: ArrayOps, row: Row) -> Array:
         return ops.sigmoid(row["objectness"])

@@ -46,6 +46,8 @@ def audit_weights(
     paths: Sequence[Path] = (),
     inferred: Inference | None = None,
     images_seen: int | None = None,
+    *,
+    is_onnx: bool = False,
 ) -> Audit:
     """Audit a model's weights. `names` are the user's own for its tensors.
 
@@ -56,8 +58,8 @@ def audit_weights(
     if damaged := _result(damaged_values(subject)) or _result(zeroed_classes(subject)):
         return damaged
     wiring = Wiring(subject)
-    # Only an import from ONNX has a family. A checkpoint may be an untrained start, or a network set by hand.
-    if wiring.no_evidence and model.spec.family:
+    # A checkpoint that did not come from ONNX may be an untrained start, or a network set by hand.
+    if wiring.no_evidence and (is_onnx or model.spec.family):
         checked = "No zeroed blocks or extreme values were found, and its scores depend on the image."
         return _result(odd_responses(subject)) or Audit(Soundness.NOT_AUDITED, f"{wiring.no_evidence}. {checked}")
     if reason := wiring.no_evidence:

@@ -13,6 +13,7 @@ from yolotiny.importing.onnx.running import stacked
 from yolotiny.importing.outputs import InputScale
 from yolotiny.network.model import Model
 from yolotiny.spec.layout import Named
+from yolotiny.spec.preprocessing import NORMALIZATIONS
 from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.as_graph import warn_of_lost_scores
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
@@ -42,7 +43,7 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     model = model.at_size(source.size)
     if source.inputs.image.dtype == "uint8":
         # Only whole pixel values can be fed, whatever normalisation was asked for.
-        model = replace(model, spec=model.spec.with_preprocessing(normalize=trace.habits.normalize))
+        model = replace(model, spec=model.spec.with_preprocessing(normalize=NORMALIZATIONS["none"]))
     warn_of_lost_scores(source, model.spec, paths)
     case = source_case(model, paths)
     names = list(trace.names.values())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.boxes import nms
+from yolotiny.boxes import iou, nms
 from yolotiny.bundle.reference import Case
 from yolotiny.errors import CheckFailedError, UnavailableError
 from yolotiny.importing.checkpoints.by_graph import match_graph
@@ -18,7 +18,9 @@ from yolotiny.importing.paddle.ending import Suppression
 from yolotiny.importing.paddle.reading import PaddleTrace
 from yolotiny.importing.paddle.running import Results
 from yolotiny.spec.agreement import ROUNDING
+from yolotiny.spec.box_rules import matrix_decay
 from yolotiny.spec.layout import ScoredBoxes, part_of
+from yolotiny.spec.spec import NO_NMS, Origin
 from yolotiny.verifying.end_to_end_checks import lowered_score
 from yolotiny.verifying.model_file_checks import check_outputs
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, other_decoding, require_accounted, source_case
@@ -44,6 +46,18 @@ def _graph_values(imported: Imported, trace: PaddleTrace) -> dict[str, np.ndarra
     return values
 
 
+def _decayed(found: ScoredBoxes, grown: np.ndarray, sigma: float) -> np.ndarray:
+    """Return the scores after Matrix NMS. Paddle measures an overlap on the `grown` boxes, if the real ones touch."""
+    boxes, scores, class_ids = found
+    lowered = scores.copy()
+    for class_id in np.unique(class_ids):
+        (places,) = (class_ids == class_id).nonzero()
+        places = places[np.argsort(-scores[places], kind="stable")]
+        reaches = (boxes[places, None, :2] <= boxes[places, 2:]).all(2)
+        lowered[places] *= matrix_decay(iou(grown[places, None], grown[places]) * (reaches & reaches.T), sigma)
+    return lowered
+
+
 def _kept_by(suppression: Suppression, boxes: np.ndarray, scores: np.ndarray, score: float) -> ScoredBoxes:
     """Run our NMS on the inputs of the graph's, [rows, 4] and [classes, rows], with that operator's settings."""
     settings = suppression.op.attributes
@@ -54,13 +68,16 @@ def _kept_by(suppression: Suppression, boxes: np.ndarray, scores: np.ndarray, sc
         passing &= np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < settings["nms_top_k"]
     class_ids, rows = passing.nonzero()
     found = boxes[rows], scores[class_ids, rows], class_ids
-    if not suppression.is_plain:
+    if suppression.is_adaptive:
         return found
     # Unless it is `normalized`, the operator counts both end pixels of each side.
     grown = found[0] + (0 if settings.get("normalized", True) else np.array([0, 0, 1, 1]))
     limit = settings["keep_top_k"] if settings["keep_top_k"] >= 0 else None
-    kept = nms(grown, found[1], settings["nms_threshold"], class_ids=class_ids, limit=limit)
-    return found[0][kept], found[1][kept], class_ids[kept]
+    if suppression.matrix_sigma is None:
+        return part_of(found, nms(grown, found[1], settings["nms_threshold"], class_ids=class_ids, limit=limit))
+    lowered = _decayed(found, grown, suppression.matrix_sigma)
+    boxes, lowered, class_ids = part_of((found[0], lowered, class_ids), lowered > score)
+    return part_of((boxes, lowered, class_ids), nms(boxes, lowered, NO_NMS, limit=limit))
 
 
 def _as_detections(results: Sequence[np.ndarray]) -> Iterator[ScoredBoxes]:
@@ -83,8 +100,8 @@ def _comparable(found: ScoredBoxes, least_score: float) -> ScoredBoxes:
 
 
 def _wrong_detections(suppression: Suppression, theirs: ScoredBoxes, ours: ScoredBoxes) -> int:
-    if not suppression.is_plain:
-        # It lowers scores, or keeps others than ours does. But it can only choose among the same boxes.
+    if suppression.is_adaptive:
+        # It keeps others than ours does. But it can only choose among the same boxes.
         return sum(
             not np.isclose(ours[0][ours[2] == class_id], box, rtol=1e-4, atol=0.05).all(1).any()
             for box, class_id in zip(theirs[0], theirs[2], strict=True)
@@ -122,7 +139,7 @@ def _check_ending(trace: PaddleTrace, results: Results, raws: Sequence[np.ndarra
     if suppression.boxes.name not in account.corner_outputs or suppression.scores.name not in account.score_outputs:
         raise other_decoding(trace, f"{suppression.op.place} is given other values than corners and scores")
     count = _check_suppression(suppression, results, score, path)
-    if not suppression.is_plain:
+    if suppression.is_adaptive:
         return f"every box and score before its NMS equals yolotiny's, and its {count} detections are among them"
     return f"{SAME_BOXES}, as do its {count} detections"
 
@@ -136,6 +153,11 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
     model = imported.model.at_size(trace.size or imported.model.spec.size)
     case = source_case(model, paths)
     suppression = trace.ending.suppression
+    if suppression and suppression.is_adaptive and model.spec.origins["nms"] is not Origin.GIVEN:
+        raise CheckFailedError(
+            f"{graph.path} lowers its NMS threshold from box to box (nms_eta), which yolotiny cannot. "
+            "Choose one threshold with --nms."
+        )
     # A lower threshold only adds detections, and with none to compare the check could not fail.
     score = float(np.float32(min(trace.stated.score or 1, lowered_score(case, model.spec)))) if suppression else 0
     wanted = [*trace.variables.values(), *trace.ending.outputs, *(suppression.results if suppression else ())]
