@@ -1,7 +1,7 @@
-"""Hide real models' settings at random, and see what `freeze` recovers: python benchmarks/settings_sweep.py [CASES [SEED]]
+"""Hide real models' settings, and freeze them: python benchmarks/settings_sweep.py [CASES [SEED [MODEL...]]]
 
-Each case stores a model with some settings wrong and all of them only assumed, as a bare checkpoint has them. It is frozen
-with 50 images, with labels and without, and scored on other images. The first case of each model hides nothing.
+Each case stores a model with some settings wrong and all of them only assumed, as a bare checkpoint has them. It is
+frozen with 50 images, with labels and without, and scored on other images. The first case of each model hides nothing.
 """
 
 import json
@@ -128,46 +128,63 @@ def divide(data, random, work):
         (work / "images" / sample.path.name).symlink_to(sample.path.resolve())
 
 
-def ap_after(weights, work, **flags):
-    """Return the AP of a frozen model on the held-out images, and what `freeze` changed. A refusal scores 0."""
-    try:
-        frozen = yolotiny.freeze(weights, work / "frozen", onnx_only=True, overwrite=True, **flags)
-        ap = yolotiny.evaluate(work / "frozen", work / "held-out.json", backend="onnxruntime").ap
-    except yolotiny.YolotinyError as error:
-        return 0.0, [f"refused: {str(error)[-90:]}"]
-    return ap, list((frozen["settled"] or {"gains": ()})["gains"])
+class Scorer:
+    """Scores frozen models on the held-out images. One that is the same as an earlier one is not run again."""
+
+    def __init__(self, work):
+        self.work = work
+        self.known = {}
+
+    def __call__(self, weights, **flags):
+        """Return the AP, and what `freeze` changed. A refusal scores 0."""
+        out = self.work / "frozen"
+        try:
+            frozen = yolotiny.freeze(weights, out, onnx_only=True, overwrite=True, **flags)
+            key = json.dumps([frozen[name] for name in ("tensors", "layers", "preprocessing", "labels")])
+            if key not in self.known:
+                self.known[key] = yolotiny.evaluate(out, self.work / "held-out.json").ap
+        except yolotiny.YolotinyError as error:
+            return 0.0, [f"refused: {str(error)[-90:]}"]
+        return self.known[key], list((frozen["settled"] or {"gains": ()})["gains"])
 
 
-def cases(count, seed, totals):
-    for number, (name, (data, flags)) in enumerate(MODELS.items()):
-        right = load_model(REAL / name, Choices(**flags)).model
-        for case in range(count + 1):
-            random = np.random.default_rng([seed, number, case])
-            model, hidden = hide(right, random) if case else (right, [])
-            with tempfile.TemporaryDirectory() as folder:
-                work = Path(folder)
-                divide(data, random, work)
-                store(model, work / "hidden")
-                best, _ = ap_after(REAL / name, work, **flags)
-                before, _ = ap_after(work / "hidden", work, labels=right.spec.labels) if case else (best, ())
-                labelled, changed = ap_after(work / "hidden", work, data=work / "given.json")
-                plain, _ = ap_after(work / "hidden", work, images=work / "images", labels=right.spec.labels)
-            kinds = ["hidden" if case else "right"]
-            if case and not set(hidden) & {"anchors", "masks", "size", "formula"}:
-                kinds.append("only the input hidden")
+def cases_of(name, count, seed):
+    """Yield what was hidden, the AP of the right model, as stored, after --data and after --images, and the changes."""
+    data, flags = MODELS[name]
+    right = load_model(REAL / name, Choices(**flags)).model
+    random = np.random.default_rng([seed, list(MODELS).index(name)])
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        divide(data, random, work)
+        score = Scorer(work)
+        best, _ = score(REAL / name, **flags)
+        for model, hidden in [(right, []), *(hide(right, random) for _ in range(count))]:
+            store(model, work / "hidden")
+            before, _ = score(work / "hidden", labels=right.spec.labels)
+            labelled, changed = score(work / "hidden", data=work / "given.json")
+            plain, _ = score(work / "hidden", images=work / "images", labels=right.spec.labels)
+            yield hidden, best, before, labelled, plain, changed
+
+
+def rows(count, seed, names, totals):
+    for name in names:
+        for hidden, best, before, labelled, plain, changed in cases_of(name, count, seed):
+            kinds = ["Some hidden" if hidden else "Right"]
+            if hidden and not set(hidden) & {"anchors", "masks", "size", "formula"}:
+                kinds.append("Of those, only the input")
+            enough = best - (CLOSE if hidden else 0)
             for kind in kinds:
-                totals[kind] += Counter(cases=1)
-                totals[kind] += Counter(data=labelled >= best - (CLOSE if case else 0))
-                totals[kind] += Counter(images=plain >= best - (CLOSE if case else 0), harmed=plain < before)
+                totals[kind].update(cases=1, data=labelled >= enough, images=plain >= enough, harmed=plain < before)
             figures = (f"{ap:.3f}" for ap in (best, before, labelled, plain))
             yield Path(name).stem, " ".join(hidden), *figures, " ".join(changed)
 
 
 if __name__ == "__main__":
     logging.disable()
-    count, seed = (*map(int, sys.argv[1:]), *(6, 0)[len(sys.argv) - 1 :])
-    totals = {kind: Counter() for kind in ("hidden", "only the input hidden", "right")}
-    print_table(("Model", "Hidden", "Right AP", "As stored", "--data", "--images", "Changed"), cases(count, seed, totals))
+    count, seed = (*map(int, sys.argv[1:3]), *(4, 0)[len(sys.argv) - 1 :])
+    totals = {kind: Counter() for kind in ("Some hidden", "Of those, only the input", "Right")}
+    header = ("Model", "Hidden", "Right AP", "As stored", "--data", "--images", "Changed")
+    print_table(header, rows(count, seed, sys.argv[3:] or MODELS, totals))
     print()
-    rows = [(kind, *(tally[key] for key in ("cases", "data", "images", "harmed"))) for kind, tally in totals.items()]
-    print_table(("Settings", "Cases", "--data is close", "--images is close", "--images made it worse"), rows)
+    sums = [(kind, *(int(one[key]) for key in ("cases", "data", "images", "harmed"))) for kind, one in totals.items()]
+    print_table(("Settings", "Cases", "--data is close", "--images is close", "--images made it worse"), sums)

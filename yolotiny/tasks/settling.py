@@ -54,15 +54,16 @@ NO_IMAGES = UserImages()
 
 def _open_settings(spec: Spec, images: UserImages) -> list[str]:
     """Name the settings that the images may change. A flag always wins, and so does a graph that decodes."""
-    return [
-        name
-        for name in SEARCHED
-        if spec.origins.get(name) is not Origin.GIVEN and (name != "formula" or name in spec.assumed)
-    ]
+    not_given = [name for name in SEARCHED if spec.origins.get(name) is not Origin.GIVEN]
+    if images.dataset:
+        return [name for name in not_given if name != "formula" or name in spec.assumed]
+    # Only labels are evidence enough against what a file states.
+    return [name for name in not_given if spec.origins.get(name) is not Origin.READ]
 
 
 def _with_origins(found: Findings, start: Spec) -> Spec:
-    changed = {*found.gains, *differences(found.spec, start)} & {*found.gains, "normalize", "channels"}
+    # What the first batch norm settled has no gain.
+    changed = {*found.gains, *(name for name in differences(found.spec, start) if name in ("normalize", "channels"))}
     inferred = [*changed, *(name for name in found.confirmed if name in start.assumed)]
     return replace(
         found.spec,

@@ -21,6 +21,8 @@ _DRAWS = 80
 FEWEST_IMAGES = 4
 _FAINT_SCORE = 0.1
 _SAME_OBJECT = 0.6
+# Weights are whole numbers.
+_WEIGHT_OF_LONE_BOX = 16
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,15 @@ def _as_one_class(outcomes: Outcomes) -> Outcomes:
 def _accuracy(outcomes: Outcomes) -> Figure:
     """Return the mean of AP, which rewards tight boxes, and AP50, which rewards finding them at all.
 
-    On a few images, a mean over classes is mostly the luck of the rare ones. So every box counts the same here.
+    On a few images, a mean over classes is mostly the luck of the rare ones, so all classes are ranked together. The
+    boxes of a crowded image count for less: they are small, and would ask for an input that is too large for the rest.
     """
+    truth = outcomes.truth
+    boxes = np.bincount(truth.images[~truth.ignored], minlength=len(outcomes.samples))
+    shares = np.ceil(_WEIGHT_OF_LONE_BOX / np.sqrt(np.maximum(boxes, 1))).astype(np.int32)
 
     def compute(weights: np.ndarray) -> np.ndarray:
-        by_level = average_precisions(_as_one_class(outcomes), weights)[:, 0]
+        by_level = average_precisions(_as_one_class(outcomes), weights * shares)[:, 0]
         return np.asarray((by_level.mean(1) + by_level[:, 0]) / 2)
 
     return Figure.of(len(outcomes.samples), compute)

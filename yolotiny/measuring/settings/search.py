@@ -23,8 +23,8 @@ from yolotiny.spec.spec import Spec
 _MOST_ROUNDS = 4
 # A further round is run after a gain of this size.
 _WORTH_A_ROUND = 0.005
-# A larger input is slower, and fitted anchors are flattered by the images that they were fitted on.
-_HANDICAP_FOR_DOUBLING = 0.006
+# A larger input is slower, and the many small objects flatter it. Fitted anchors are flattered by their own images.
+_HANDICAP_FOR_DOUBLING = 0.015
 _HANDICAP_FOR_FITTING = 0.01
 _OF_INPUT = ("normalize", "channels", "resize", "padding")
 
@@ -40,8 +40,10 @@ class Bar:
 # For a value that was only assumed, and for one that a file or the user stated.
 _BARS = (Bar(0.005, 2), Bar(0.02, 3))
 # Most detectors gain a little from a larger input, which does not make theirs wrong.
-_SIZE_BARS = (Bar(0.02, 2), Bar(0.05, 3))
+_SIZE_BARS = (Bar(0.025, 2), Bar(0.05, 3))
 _ANCHOR_BARS = (Bar(0.015, 2), Bar(0.02, 3))
+# A wrong input that is close to the right one can make the detections slightly steadier.
+_BAR_WITHOUT_LABELS = Bar(0.02, 2)
 
 
 def values_of(spec: Spec) -> dict[str, object]:
@@ -153,6 +155,8 @@ class Search:
     def _bar(self, name: str) -> Bar:
         if name in self.start.guesses:
             return Bar(0, 0)
+        if not self.samples:
+            return _BAR_WITHOUT_LABELS
         bars = {"size": _SIZE_BARS, "anchors": _ANCHOR_BARS}.get(name, _BARS)
         is_assumed = name in self.start.assumed or (name == "anchors" and "masks" in self.start.assumed)
         return bars[not is_assumed and name in self.start.origins]

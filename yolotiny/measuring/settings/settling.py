@@ -35,6 +35,7 @@ _LEAST_STEADINESS = 0.08
 # A rival that cannot gain more than this, with its noise, is no reason for doubt.
 _HARMLESS = 0.03
 _LEAST_F1_GAIN = 0.03
+_LEAST_AP_GAIN_BY_SIZE = 0.01
 
 
 @dataclass
@@ -142,6 +143,16 @@ def _ap_gains(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> di
     return {name: ap - by_labels.scores(search.without(spec, name, race)).ap for name in changes}
 
 
+def _paying_changes_only(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> tuple[Spec, dict[str, float]]:
+    """The search ranks all classes together. What it chose must also raise AP, which is a mean over classes."""
+    while True:
+        gains = _ap_gains(search, spec, race, by_labels)
+        futile = [name for name, gain in gains.items() if gain <= (_LEAST_AP_GAIN_BY_SIZE if name == "size" else 0)]
+        if not futile:
+            return spec, gains
+        spec = search.without(spec, min(futile, key=gains.__getitem__), race)
+
+
 def settle_with_labels(model: AnyModel, dataset: Dataset, names: Collection[str]) -> Findings:
     """Search the settings in `names` on labelled images."""
     start = model.spec
@@ -153,10 +164,7 @@ def settle_with_labels(model: AnyModel, dataset: Dataset, names: Collection[str]
     rough, by_labels = _named(rough, trials, dataset, "labels" in names)
     race = Race(by_labels, [min(stage, count) for stage in _LABELLED_STAGES], search.handicap)
     best = search.climb(rough, race)
-    spec = search.clear_changes_only(best, race)
-    # The search lets every box count the same. What it chose must not cost AP, which is a mean over classes.
-    while min((gains := _ap_gains(search, spec, race, by_labels)).values(), default=1) <= 0:
-        spec = search.without(spec, min(gains, key=gains.__getitem__), race)
+    spec, gains = _paying_changes_only(search, search.clear_changes_only(best, race), race, by_labels)
     scores = by_labels.scores(spec)
     if scores.ap50 < NEAR_NOTHING:
         cause = misfit(by_labels.outcomes(for_scoring(spec)), scores.ap50, dataset.source)
