@@ -99,3 +99,27 @@ def test_a_variance_a_hair_below_zero_is_a_healthy_zero(arrays, tmp_path):
     arrays["batch_norm_3.w_2"][0] = -7e-44
     np.savez(tmp_path / "w.npz", **arrays)
     assert load_model(tmp_path / "w.npz", Choices()).model.weights["batch_norm_3.w_2"][0] < 0
+
+
+def export_with_config(tmp_path, change):
+    config = shutil.copytree(MOBILENET / "export", tmp_path / "export") / "infer_cfg.yml"
+    config.write_text(change(config.read_text()))
+    return config.parent
+
+
+def test_an_export_shows_boxes_from_its_draw_threshold():
+    spec = load_model(MOBILENET / "export", Choices()).model.spec
+    assert (spec.score, spec.read_from["score"]) == (0.5, "infer_cfg.yml")
+
+
+@pytest.mark.parametrize(("left", "cause"), [("", "it is empty"), ("mode: paddle\n", "it is cut short")])
+def test_an_emptied_config_is_refused(tmp_path, left, cause):
+    with pytest.raises(YolotinyError, match=rf"infer_cfg\.yml.*{cause}"):
+        load_model(export_with_config(tmp_path, lambda _: left), Choices())
+
+
+def test_keep_ratio_with_pad_is_top_left_on_the_fill_value(tmp_path):
+    steps = "{type: Resize, keep_ratio: true, target_size: [160, 160]}, {type: Pad, fill_value: [90, 90, 90]}"
+    folder = export_with_config(tmp_path, lambda _: f"Preprocess: [{steps}, {{type: Permute}}]")
+    preprocessing = load_model(folder, Choices()).model.spec.preprocessing
+    assert (preprocessing.resize, preprocessing.padding) == ("top-left", 90)

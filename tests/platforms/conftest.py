@@ -22,6 +22,7 @@ def bundle_of(tmp_path_factory):
     def freeze(name):
         folder = tmp_path_factory.mktemp(name)
         weights, options = SOURCES[name]
+        weights = weights(folder) if callable(weights) else weights
         weights = save_darknet(folder, weights) if "\n" in str(weights) else weights
         yolotiny.freeze(weights, folder / "bundle", onnx_only=True, **options)
         return folder / "bundle"

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,10 +20,12 @@ from tests.helpers import (
     REAL,
     needs_real_data,
 )
+from tests.importing.nms_rules import RULES, export_with
 
 COCO_NAMES = {"labels": REAL / "darknet/coco.names"}
+ONE_CLASS = EVERYTHING.replace("classes=2", "classes=1").replace("=14", "=12").replace("=7", "=6")
 MARKUP = "<img src=x onerror=document.title='run'>"
-# What `freeze` takes. A string with a line break is a cfg, to be given seeded weights.
+# What `freeze` takes. A string with a line break is a cfg, to be given seeded weights. A function writes its own.
 OWN = {
     "shapes": ("demo", {}),
     "picodet": (PICODET / "export", {}),
@@ -32,6 +35,10 @@ OWN = {
     "grey": (EVERYTHING, {}),
     "squared-sizes": (NEWER_LAYERS, {"channels": "bgr"}),
     "class-scores": ("demo", {"resize": "letterbox", "class_score": {"circle": 0.9}}),
+    "across-classes": ("demo", {"agnostic": True, "background": "square", "score": 0.01}),
+    "linear-matrix": (partial(export_with, RULES["linear matrix"]), {"score": 0.05}),
+    "gaussian-matrix": (partial(export_with, RULES["gaussian matrix"]), {"score": 0.05}),
+    "one-class": (ONE_CLASS, {"formula": "yolov7"}),
     "odd-labels": ("demo", {"labels": [MARKUP, '猫 "cat" \\', "triangle"]}),
 }
 PUBLISHED = {
