@@ -29,8 +29,8 @@ def frozen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     recipes = {
         "bccd": (BCCD / "yolo-v3-tiny", {"labels": BCCD / "labels.txt"}),
-        "yolov3-tiny": (PUBLISHED, {}),
-        "true-masks": (PUBLISHED, {"arch": "yolov3-tiny"}),
+        "yolov3-tiny": (PUBLISHED, {"arch": DARKNET / "yolov3-tiny.cfg"}),
+        "true-masks": (PUBLISHED, {}),
         "yolo-fastest-1.1": (DARKNET / "yolo-fastest-1.1.weights", {"labels": DARKNET / "coco.names"}),
     }
 
@@ -87,7 +87,9 @@ def test_the_published_weights_are_recognised(cli, tmp_path):
         (DARKNET / "coco.names").read_text().splitlines(),
         "",
     )
-    with_cfg = cli("freeze", "--weights", PUBLISHED, "--onnx-only", "--json", "--out", tmp_path / "b")
+    freeze = ("freeze", "--weights", PUBLISHED, "--onnx-only", "--json", "--out", tmp_path / "b")
+    assert cli(*freeze).json["masks"] == [[3, 4, 5], [1, 2, 3]], "A cfg that only lies beside them does not win."
+    with_cfg = cli(*freeze, "--arch", DARKNET / "yolov3-tiny.cfg")
     assert with_cfg.json["masks"] == [[3, 4, 5], [0, 1, 2]]
     assert '--masks "3,4,5;1,2,3"' in with_cfg.err
 

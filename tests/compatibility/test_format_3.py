@@ -16,10 +16,9 @@ def test_a_stored_bundle_gives_its_own_reference_and_freezes_again(name, tmp_pat
     assert_heads(yolotiny.Predictor(STORED / name, "onnxruntime").raw, STORED / name / "reference.npz")
     before = json.loads((STORED / name / "manifest.json").read_text())
     again = yolotiny.freeze(STORED / name, tmp_path / "again", onnx_only=True)
-    # The samples were stored before attention had this field.
+    newer_fields = {"attention": {"half_scale": False}, "anchor_head": {"objectness_only": False}}
     for layer in before["layers"]:
-        if layer["kind"] == "attention":
-            layer["half_scale"] = False
+        layer |= newer_fields.get(layer["kind"], {})
     for key in ("layers", "formula", "clip_before_nms", "tensors"):
         assert again[key] == before[key]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,14 +58,17 @@ def frozen(request, tmp_path_factory):
     return request.param, out
 
 
+def graphs_nms(folder):
+    return json.loads((folder / "config-values.json").read_text())["BBoxPostProcess"]["nms"]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_export_gives_paddledetections_heads_and_boxes(frozen, backend):
     folder, bundle = frozen
     predictor = yolotiny.Predictor(bundle, backend)
     assert_heads(predictor.raw, folder / "expected-heads.npz")
-    assert (
-        matched_share(lambda path: predictor(path).to_json()["detections"], folder / "expected-detections.json") >= 0.95
-    )
+    detect = partial(predictor, score=graphs_nms(folder)["score_threshold"])
+    assert matched_share(lambda path: detect(path).to_json()["detections"], folder / "expected-detections.json") >= 0.95
 
 
 def test_the_manifest_says_which_file_stated_each_setting(frozen):
@@ -72,8 +76,8 @@ def test_the_manifest_says_which_file_stated_each_setting(frozen):
     manifest = json.loads((bundle / "manifest.json").read_text())
     assert "assumed" not in manifest["origins"].values()
     assert [manifest["read_from"][name] for name in ("labels", "anchors")] == ["infer_cfg.yml", "model.pdmodel"]
-    nms = json.loads((folder / "config-values.json").read_text())["BBoxPostProcess"]["nms"]
-    assert manifest["thresholds"] == {"score": nms["score_threshold"], "nms": nms["nms_threshold"], "max_boxes": 100}
+    assert "draw_threshold: 0.5" in (folder / "export/infer_cfg.yml").read_text()
+    assert manifest["thresholds"] == {"score": 0.5, "nms": graphs_nms(folder)["nms_threshold"], "max_boxes": 100}
     assert yolotiny.verify(bundle, weights=folder / "model_final.pdparams")
 
 

@@ -27,6 +27,12 @@ PRIVATE_WORDS = (
     r"(?<![a-z])(pictures?|cards?|judg[a-z]+|recovery|prove[dns]?|proofs?|as[ _]shipped)(?![a-z])|hole or huge"
 )
 KEPT_SPELLINGS = "judged_by"
+# What the released manual shows and is no longer printed, each with its step in the changelog.
+NO_LONGER_PRINTED = (
+    "Nothing to change.",
+    "These settings were not tested, or the images did not settle them",
+    "The confidence threshold of 0.025 is meant for measuring AP.",
+)
 
 
 def blocks(page, language):
@@ -88,6 +94,8 @@ def test_a_pages_commands_and_code_run_and_print_what_it_shows(cli, page, clone,
         outcome = cli(*as_arguments(command))
         assert outcome.status == (2 if "\nerror:" in step else 1 if "\nFAILED" in step else 0), outcome
         for line in shown:
+            if page in RELEASED_PAGES and line.startswith(NO_LONGER_PRINTED):
+                continue
             assert without_numbers(line) in without_numbers(outcome.out + outcome.err)
     for block in blocks(page, "json"):
         shown = json.loads(block)

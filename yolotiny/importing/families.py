@@ -78,6 +78,11 @@ def named_by_ultralytics(metadata: Mapping[str, str]) -> Family | None:
     return named and _ultralytics(named[1])
 
 
+def unmarked(metadata: Mapping[str, str]) -> Family:
+    """Return the family of layers that mark none. Ultralytics feeds all its exports alike, whatever their layers."""
+    return LIKE_YOLOV8 if {"task", "imgsz"} <= metadata.keys() else UNKNOWN
+
+
 @dataclass(frozen=True)
 class Marks:
     """What a graph shows of its family."""
@@ -137,7 +142,7 @@ def _of_eight_bins(head: DistanceHead, marks: Marks) -> Family:
         # These are the ones on EfficientNet-Lite.
         return Family("NanoDet", replace(_NANODET, normalize=Normalization.of([127], [128])))
     if not marks.has(Leaky):
-        return UNKNOWN
+        return unmarked(marks.metadata)
     is_plus = len(marks.heads) == 4 or marks.last_depthwise_size == 5
     return Family("NanoDet-Plus", _NANODET_PLUS) if is_plus else Family("NanoDet", _NANODET)
 
@@ -147,7 +152,7 @@ def _of_direct_distances(marks: Marks) -> Family:
         return _ultralytics("YOLO26")
     has_wide_depthwise = any(is_depthwise and conv.size == 5 for conv, is_depthwise in marks.convolutions)
     if not (has_wide_depthwise and marks.has(Swish) and marks.has(Multiply)):
-        return UNKNOWN
+        return unmarked(marks.metadata)
     # Only the narrowest was trained at another size than 640.
     is_nano = marks.convolutions[0][0].filters == _RTMDET_NANO_STEM
     return Family("RTMDet", replace(_RTMDET, size=(320, 320)) if is_nano else _RTMDET)
@@ -164,7 +169,7 @@ def _of_distances(head: DistanceHead, marks: Marks) -> Family:
     if head.bins == 1:
         return _of_direct_distances(marks)
     if head.bins != 16:
-        return UNKNOWN
+        return unmarked(marks.metadata)
     if marks.has(Attention):
         return _ultralytics("YOLOv10" if marks.has_top_k else "YOLO11")
     return _ultralytics("YOLOv8") if marks.has(Slice) and not marks.has(AveragePool) else LIKE_YOLOV8

@@ -16,7 +16,6 @@ from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels
 
 _PIXELS = NORMALIZATIONS["none"]
 _PROBE_LEVEL = 100
-_PROBE_SIDE = 8
 # A graph that makes its input this much smaller, or takes this much off it, is given pixel values.
 _SHRINKING_GAIN = 0.1
 _PIXEL_MEAN = 5
@@ -114,7 +113,7 @@ def network_evidence(network: Network, weights: Weights, *, is_folded: bool) -> 
         (source,) = network.layers[source].sources
 
     def run(colours: np.ndarray) -> np.ndarray:
-        images = np.tile(colours[:, :, None, None], (_PROBE_SIDE, _PROBE_SIDE))
+        images = np.tile(colours[:, :, None, None], (2 * network.size_step,) * 2)
         return forward(network, weights, images, [source])[0][..., 0, 0]
 
     # An untrained batch norm remembers nothing.

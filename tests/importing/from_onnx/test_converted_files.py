@@ -83,7 +83,7 @@ def test_a_file_whose_scores_share_a_range_with_its_boxes_is_said_to_find_nothin
 
 def assert_lifted_as_plain(changed, plain, folder, **thresholds):
     for name, path in {"changed": changed, "plain": plain}.items():
-        assert yolotiny.freeze(path, folder / name, onnx_only=True, multilabel=False)["layers"]
+        assert yolotiny.freeze(path, folder / name, onnx_only=True, multilabel=False, normalize="unit")["layers"]
     found = yolotiny.Predictor(folder / "changed")(IMAGES[0])
     expected = yolotiny.Predictor(folder / "plain")(IMAGES[0], **thresholds)
     assert len(expected)
@@ -179,7 +179,7 @@ def test_a_model_may_be_off_by_its_own_rounding_noise_but_not_without_limit(tmp_
     assert noise > 1e-3
     assert not within_noise
     assert "0.02 off" in beyond
-    yolotiny.freeze(with_cancelling_sums(3e4, tmp_path), tmp_path / "b", onnx_only=True)
+    yolotiny.freeze(with_cancelling_sums(3e4, tmp_path), tmp_path / "b", onnx_only=True, **INPUT)
     assert yolotiny.verify(tmp_path / "b")
 
 

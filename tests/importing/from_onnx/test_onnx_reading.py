@@ -99,19 +99,19 @@ def test_an_attention_scale_that_float16_rounded_is_kept_as_it_is(tmp_path, half
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "habits"),
+    ("family", "options", "defaults"),
     [
         (ultralytics, {}, "unit rgb letterbox 0.7 114 no"),
         (yolov5, {}, "unit rgb letterbox 0.45 114 no"),
         (yolox, {}, "none bgr top-left 0.45 114 no"),
-        (nanodet, {}, "imagenet bgr stretch 0.6 128 yes"),
+        (nanodet, {}, "imagenet bgr letterbox 0.6 0 yes"),
         (picodet, {}, "imagenet rgb stretch 0.6 128 yes"),
     ],
 )
-def test_a_familys_habits_come_with_it_as_assumed(tmp_path, family, options, habits):
+def test_a_familys_defaults_come_with_it_as_assumed(tmp_path, family, options, defaults):
     spec = read(tmp_path, build(family, **options))[0].spec
     names = ("normalize", "channels", "resize", "nms", "padding", "multilabel")
-    assert [spec.spelled(every=True)[name] for name in names] == habits.split()
+    assert [spec.spelled(every=True)[name] for name in names] == defaults.split()
     assert {"labels", *names[:4]} <= set(spec.assumed)
 
 
@@ -124,7 +124,7 @@ def test_a_familys_habits_come_with_it_as_assumed(tmp_path, family, options, hab
     ],
 )
 def test_a_selection_states_its_settings_and_gives_the_predictors_detections(tmp_path, options, stated):
-    source = build(ultralytics, bins=1, **options)
+    source = build(ultralytics, metadata=ULTRALYTICS, bins=1, **options)
     yolotiny.freeze(save(source, tmp_path / "m.onnx"), tmp_path / "bundle", onnx_only=True)
     predictor = yolotiny.Predictor(tmp_path / "bundle", backend="onnxruntime")
     spec = read(tmp_path, source)[0].spec
@@ -142,9 +142,8 @@ def test_one_class_for_each_box_is_seen_even_where_every_box_is_larger_than_the_
     assert not read(tmp_path, build(ultralytics, ending="nms", best_only=True))[0].spec.multilabel
 
 
-def test_an_nms_across_classes_is_named(tmp_path, caplog):
-    read(tmp_path, build(ultralytics, bins=1, ending="nms", agnostic=True))
-    assert "--agnostic" in caplog.text
+def test_an_nms_across_classes_is_kept(tmp_path):
+    assert read(tmp_path, build(ultralytics, bins=1, ending="nms", agnostic=True))[0].spec.rule.agnostic
 
 
 @pytest.mark.parametrize("options", [{"ending": "top-k", "wrong_classes": True}, {"ending": "nms", "shift": 1.0}])

@@ -47,7 +47,7 @@ def graph_family(graph: OnnxGraph, inputs: Inputs) -> Family:
         return families.LIKE_YOLOV8
     # YOLOv6 enlarges its grids by transposed convolutions, and its exporter names the input as YOLOv5's does.
     is_yolov6 = {"ConvTranspose", "Relu"} <= graph.summary.operators.keys() and inputs.image.name == "images"
-    return families.YOLOV6 if is_yolov6 else families.UNKNOWN
+    return families.YOLOV6 if is_yolov6 else families.unmarked(graph.summary.metadata)
 
 
 def declared_input(inputs: Inputs) -> PartialSettings:
