@@ -114,8 +114,7 @@ def test_eval_equals_pycocotools(frozen, name, data, split, expected):
 
 
 @pytest.mark.slow
-def test_diagnose_finds_the_masks_of_the_published_weights(frozen, monkeypatch):
-    monkeypatch.setattr("yolotiny.tasks.diagnose._MOST_IMAGES", 96)
+def test_diagnose_finds_the_masks_of_the_published_weights(frozen):
     assert yolotiny.diagnose(frozen("yolov3-tiny"), data=COCO).suggested == {"masks": "3,4,5;1,2,3"}
 
 
