@@ -1,7 +1,7 @@
 """Hide real models' settings, and freeze them: python benchmarks/settings_sweep.py [CASES [SEED [MODEL...]]]
 
 Each case stores a model with some settings wrong and all of them only assumed, as a bare checkpoint has them. It is
-frozen with 50 images, with labels and without, and scored on other images. The first case of each model hides nothing.
+frozen with 50 images, with labels and without, and scored on other images. A further case is each model's own file.
 """
 
 import json
@@ -158,7 +158,9 @@ def cases_of(name, count, seed):
         divide(data, random, work)
         score = Scorer(work)
         best, _ = score(REAL / name, **flags)
-        for model, hidden in [(right, []), *(hide(right, random) for _ in range(count))]:
+        labelled, changed = score(REAL / name, data=work / "given.json", **flags)
+        yield [], best, best, labelled, score(REAL / name, images=work / "images", **flags)[0], changed
+        for model, hidden in (hide(right, random) for _ in range(count)):
             store(model, work / "hidden")
             before, _ = score(work / "hidden", labels=right.spec.labels)
             labelled, changed = score(work / "hidden", data=work / "given.json")
@@ -181,7 +183,7 @@ def rows(count, seed, names, totals):
 
 if __name__ == "__main__":
     logging.disable()
-    count, seed = (*map(int, sys.argv[1:3]), *(4, 0)[len(sys.argv) - 1 :])
+    count, seed = (*map(int, sys.argv[1:3]), *(2, 0)[len(sys.argv) - 1 :])
     totals = {kind: Counter() for kind in ("Some hidden", "Of those, only the input", "Right")}
     header = ("Model", "Hidden", "Right AP", "As stored", "--data", "--images", "Changed")
     print_table(header, rows(count, seed, sys.argv[3:] or MODELS, totals))

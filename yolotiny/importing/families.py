@@ -33,7 +33,8 @@ _YOLOV8 = replace(_YOLOV5, nms=0.7)
 _YOLOX = replace(_YOLO, resize=Resize.TOP_LEFT, normalize=NORMALIZATIONS["none"], channels=Channels.BGR)
 _PP_YOLO = replace(_DARKNET, resize=Resize.STRETCH, interpolation=Interpolation.CUBIC, normalize=_IMAGENET)
 _NANODET_PLUS = PartialSettings(resize=Resize.STRETCH, normalize=_IMAGENET, channels=Channels.BGR, nms=0.6)
-_NANODET = replace(_NANODET_PLUS, resize=Resize.LETTERBOX, padding=0)
+# As in the programs that it ships for ncnn, MNN and libtorch.
+_NANODET = replace(_NANODET_PLUS, resize=Resize.LETTERBOX, padding=0, nms=0.5)
 _RTMDET = replace(_NANODET_PLUS, size=USUAL_SIZE, resize=Resize.TOP_LEFT, padding=114, nms=0.65)
 
 

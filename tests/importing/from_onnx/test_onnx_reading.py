@@ -104,7 +104,7 @@ def test_an_attention_scale_that_float16_rounded_is_kept_as_it_is(tmp_path, half
         (ultralytics, {}, "unit rgb letterbox 0.7 114 no"),
         (yolov5, {}, "unit rgb letterbox 0.45 114 no"),
         (yolox, {}, "none bgr top-left 0.45 114 no"),
-        (nanodet, {}, "imagenet bgr letterbox 0.6 0 yes"),
+        (nanodet, {}, "imagenet bgr letterbox 0.5 0 yes"),
         (picodet, {}, "imagenet rgb stretch 0.6 128 yes"),
     ],
 )

@@ -35,7 +35,7 @@ _LEAST_STEADINESS = 0.08
 # A rival that cannot gain more than this, with its noise, is no reason for doubt.
 _HARMLESS = 0.03
 _LEAST_F1_GAIN = 0.03
-_LEAST_AP_GAIN_BY_SIZE = 0.01
+_LEAST_AP_GAIN_BY_SIZE = 0.015
 
 
 @dataclass
