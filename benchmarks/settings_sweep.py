@@ -183,7 +183,7 @@ def rows(count, seed, names, totals):
 
 if __name__ == "__main__":
     logging.disable()
-    count, seed = (*map(int, sys.argv[1:3]), *(2, 0)[len(sys.argv) - 1 :])
+    count, seed = (*map(int, sys.argv[1:3]), *(2, 2)[len(sys.argv) - 1 :])
     totals = {kind: Counter() for kind in ("Some hidden", "Of those, only the input", "Right")}
     header = ("Model", "Hidden", "Right AP", "As stored", "--data", "--images", "Changed")
     print_table(header, rows(count, seed, sys.argv[3:] or MODELS, totals))

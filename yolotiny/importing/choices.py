@@ -245,5 +245,5 @@ class Chosen:
             class_scores=final.class_score or (),
             size_step=size_step,
             rule=self._rule(final.labels),
-            guesses=tuple(sorted(self.guesses)),
+            guesses=tuple(name for name in sorted(self.guesses) if self.origins[name] is Origin.ASSUMED),
         ).with_class_scores(self._choices.class_score)

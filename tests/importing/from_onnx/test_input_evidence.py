@@ -167,3 +167,7 @@ def test_a_yolov7_of_one_class_is_scored_by_its_objectness(tmp_path):
 
 def test_labels_are_read_from_the_key_character(tmp_path):
     assert spec_of(tmp_path, build(ultralytics, metadata={"character": "\n".join(LABELS)})).labels == LABELS
+
+
+def test_a_size_that_the_file_states_is_no_guess(tmp_path):
+    assert spec_of(tmp_path, build(yolox)).guesses == ()

@@ -19,6 +19,7 @@ from yolotiny.spec.spec import Spec
 _DRAWS = 80
 # On fewer images, the draws say nothing about the noise.
 FEWEST_IMAGES = 4
+_FEW_IMAGES = 70
 _FAINT_SCORE = 0.1
 _SAME_OBJECT = 0.6
 # Weights are whole numbers.
@@ -102,13 +103,18 @@ class ByLabels:
     def scores(self, spec: Spec) -> Scores:
         return Scores.of(self.outcomes(for_scoring(spec)))
 
-    def outcomes(self, spec: Spec, count: int | None = None) -> Outcomes:
+    def outcomes(self, spec: Spec, count: int | None = None, *, mirrored: bool = False) -> Outcomes:
         samples = self.samples[:count]
-        found = FoundBoxes.of(self.trials.detections(spec, len(samples)))
+        found = FoundBoxes.of(self.trials.detections(spec, len(samples), mirrored=mirrored))
         return Outcomes.of(samples, spec.labels, found.renumbered(self._places))
 
     def __call__(self, spec: Spec, count: int) -> Figure:
-        return _accuracy(self.outcomes(for_scoring(spec), count))
+        plain = _accuracy(self.outcomes(for_scoring(spec), count))
+        if not len(self.samples) == count <= _FEW_IMAGES:
+            return plain
+        # Much of the noise between two inputs is where objects fall on the grid, which a mirrored copy draws anew.
+        copy = _accuracy(self.outcomes(for_scoring(spec), count, mirrored=True))
+        return Figure((plain.value + copy.value) / 2, (plain.draws + copy.draws) / 2, count)
 
 
 def f1_at(outcomes: Outcomes, score: float) -> Figure:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.settings.anchor_fitting import with_fitted_anchors
@@ -42,6 +42,8 @@ _BARS = (Bar(0.005, 2), Bar(0.02, 3))
 # Most detectors gain a little from a larger input, which does not make theirs wrong.
 _SIZE_BARS = (Bar(0.025, 2), Bar(0.05, 3))
 _ANCHOR_BARS = (Bar(0.015, 2), Bar(0.02, 3))
+# Defaults that have lost so clearly were not made for this model, so the rest of them are held to a lower bar.
+_BAR_TO_DISCREDIT = Bar(0.03, 2)
 # A wrong input that is close to the right one can make the detections slightly steadier.
 _BAR_WITHOUT_LABELS = Bar(0.02, 2)
 
@@ -70,6 +72,8 @@ class Search:
     samples: Sequence[Sample] = ()
     # How each rival did in the last round.
     standings: list[Standing] = field(default_factory=list)
+    # The share of its bar that a change to an assumed setting must clear.
+    _trust: float = 1
 
     @property
     def _fits_anchors(self) -> bool:
@@ -89,7 +93,7 @@ class Search:
     def handicap(self, spec: Spec) -> float:
         """Return what a spec must gain for all in which it is less likely, or slower."""
         for_changes = sum(self._bar(name).gain for name in differences(spec, self.start))
-        for_size = _HANDICAP_FOR_DOUBLING * math.log2(math.prod(spec.size))
+        for_size = self._trust * _HANDICAP_FOR_DOUBLING * math.log2(math.prod(spec.size))
         return for_changes + for_size + _HANDICAP_FOR_FITTING * self.is_fitted(spec)
 
     def _decodings(self, spec: Spec) -> Iterator[Spec]:
@@ -131,6 +135,16 @@ class Search:
                 break
         return spec
 
+    def best(self, spec: Spec, race: Race) -> Spec:
+        """Climb, and if that shows the assumed settings to be another model's, climb on with less regard for them."""
+        spec = self.climb(spec, race)
+        # A larger input helps right models too.
+        start = replace(self.start, labels=spec.labels).at_size(spec.size)
+        if not race.figure(spec).beats(race.figure(start), *astuple(_BAR_TO_DISCREDIT)):
+            return spec
+        self._trust = 0.5
+        return self.climb(spec, race)
+
     def _taken_back(self, spec: Spec, name: str) -> Spec:
         """Return a spec with one setting as it was at the start."""
         start = self.start
@@ -159,7 +173,10 @@ class Search:
             return _BAR_WITHOUT_LABELS
         bars = {"size": _SIZE_BARS, "anchors": _ANCHOR_BARS}.get(name, _BARS)
         is_assumed = name in self.start.assumed or (name == "anchors" and "masks" in self.start.assumed)
-        return bars[not is_assumed and name in self.start.origins]
+        if not is_assumed and name in self.start.origins:
+            return bars[1]
+        share = 1 if name == "anchors" else self._trust
+        return Bar(share * bars[0].gain, share * bars[0].standard_errors)
 
     def clear_changes_only(self, spec: Spec, race: Race) -> Spec:
         """Take back the changes that gain too little, the least first."""

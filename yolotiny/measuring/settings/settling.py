@@ -35,7 +35,8 @@ _LEAST_STEADINESS = 0.08
 # A rival that cannot gain more than this, with its noise, is no reason for doubt.
 _HARMLESS = 0.03
 _LEAST_F1_GAIN = 0.03
-_LEAST_AP_GAIN_BY_SIZE = 0.015
+# AP is a mean over classes, and on few images a rare one moves it by this much.
+_AP_BY_CHANCE = 0.015
 
 
 @dataclass
@@ -144,10 +145,10 @@ def _ap_gains(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> di
 
 
 def _paying_changes_only(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> tuple[Spec, dict[str, float]]:
-    """The search ranks all classes together. What it chose must also raise AP, which is a mean over classes."""
+    """The search ranks all classes together. What it chose must not lower AP, and another size must raise it."""
     while True:
         gains = _ap_gains(search, spec, race, by_labels)
-        futile = [name for name, gain in gains.items() if gain <= (_LEAST_AP_GAIN_BY_SIZE if name == "size" else 0)]
+        futile = [name for name, gain in gains.items() if gain <= _AP_BY_CHANCE * (1 if name == "size" else -1)]
         if not futile:
             return spec, gains
         spec = search.without(spec, min(futile, key=gains.__getitem__), race)
@@ -163,7 +164,7 @@ def settle_with_labels(model: AnyModel, dataset: Dataset, names: Collection[str]
     rough = search.roughly(merit_of_boxes(trials, dataset.samples), [min(one, count) for one in _ROUGH_STAGES])
     rough, by_labels = _named(rough, trials, dataset, "labels" in names)
     race = Race(by_labels, [min(stage, count) for stage in _LABELLED_STAGES], search.handicap)
-    best = search.climb(rough, race)
+    best = search.best(rough, race)
     spec, gains = _paying_changes_only(search, search.clear_changes_only(best, race), race, by_labels)
     scores = by_labels.scores(spec)
     if scores.ap50 < NEAR_NOTHING:
