@@ -9,6 +9,7 @@ import logging
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from common import COCO, REAL, print_table
 import yolotiny
 from yolotiny.bundle.manifest import Manifest
 from yolotiny.datasets.reading import read_dataset
+from yolotiny.errors import CheckFailedError
 from yolotiny.exporting.model_formats import ONNX
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
@@ -100,6 +102,15 @@ def store(model, out):
     write_bundle(model, Manifest.of(model), [ONNX], out, overwrite=True)
 
 
+def store_hidden(right, random, out):
+    """Some models are too noisy on raw pixel values to be stored with that input. Those cases are drawn again."""
+    while True:
+        model, hidden = hide(right, random)
+        with suppress(CheckFailedError):
+            store(model, out)
+            return hidden
+
+
 def write_coco(path, names, samples, order):
     """Write some samples with their classes in another order, as a user's data has them."""
     rows = [
@@ -160,8 +171,8 @@ def cases_of(name, count, seed):
         best, _ = score(REAL / name, **flags)
         labelled, changed = score(REAL / name, data=work / "given.json", **flags)
         yield [], best, best, labelled, score(REAL / name, images=work / "images", **flags)[0], changed
-        for model, hidden in (hide(right, random) for _ in range(count)):
-            store(model, work / "hidden")
+        for _ in range(count):
+            hidden = store_hidden(right, random, work / "hidden")
             before, _ = score(work / "hidden", labels=right.spec.labels)
             labelled, changed = score(work / "hidden", data=work / "given.json")
             plain, _ = score(work / "hidden", images=work / "images", labels=right.spec.labels)
@@ -183,7 +194,7 @@ def rows(count, seed, names, totals):
 
 if __name__ == "__main__":
     logging.disable()
-    count, seed = (*map(int, sys.argv[1:3]), *(2, 2)[len(sys.argv) - 1 :])
+    count, seed = (*map(int, sys.argv[1:3]), *(2, 3)[len(sys.argv) - 1 :])
     totals = {kind: Counter() for kind in ("Some hidden", "Of those, only the input", "Right")}
     header = ("Model", "Hidden", "Right AP", "As stored", "--data", "--images", "Changed")
     print_table(header, rows(count, seed, sys.argv[3:] or MODELS, totals))

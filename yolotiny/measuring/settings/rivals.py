@@ -27,6 +27,7 @@ COMMON_ANCHORS = tuple(
 _COMMON_PADDINGS = (0, 114, GREY)
 _ONLY_OTHER_SCORES = ("yolov7", "yolox-paddle")
 _USUAL_SIDES = (96, 128, 160, 192, 224, 256, 320, 416, 512, 640, 768, 1024, 1280)
+_NEAR = 1.7
 # Where the size may be far off, these show in which direction to look.
 _SPREAD_SIDES = (160, 256, 416, 640)
 
@@ -51,10 +52,11 @@ def other_resizing(spec: Spec, names: Collection[str]) -> Iterator[Spec]:
 
 
 def other_sizes(spec: Spec, *, far: bool = False) -> Iterator[Spec]:
-    """Yield the next usual sizes on either side, or some `far` apart, in the shape of the spec's own."""
+    """Yield the usual sizes nearby, or some `far` apart, in the shape of the spec's own."""
     step = spec.size_step
     longer = max(spec.size)
-    near = [side for side in _USUAL_SIDES if side < longer][-2:] + [side for side in _USUAL_SIDES if side > longer][:1]
+    # One step may gain too little to show, where two would.
+    near = [side for side in _USUAL_SIDES if 1 / _NEAR <= side / longer <= _NEAR and side != longer]
     for side in (_SPREAD_SIDES if far else near) if step else ():
         width, height = (max(round(own * side / longer / step), 1) * step for own in spec.size)
         if max(width, height) <= MAX_SIDE:

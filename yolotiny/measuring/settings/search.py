@@ -73,7 +73,7 @@ class Search:
     # How each rival did in the last round.
     standings: list[Standing] = field(default_factory=list)
     # The share of its bar that a change to an assumed setting must clear.
-    _trust: float = 1
+    trust: float = 1
 
     @property
     def _fits_anchors(self) -> bool:
@@ -93,7 +93,7 @@ class Search:
     def handicap(self, spec: Spec) -> float:
         """Return what a spec must gain for all in which it is less likely, or slower."""
         for_changes = sum(self._bar(name).gain for name in differences(spec, self.start))
-        for_size = self._trust * _HANDICAP_FOR_DOUBLING * math.log2(math.prod(spec.size))
+        for_size = self.trust * _HANDICAP_FOR_DOUBLING * math.log2(math.prod(spec.size))
         return for_changes + for_size + _HANDICAP_FOR_FITTING * self.is_fitted(spec)
 
     def _decodings(self, spec: Spec) -> Iterator[Spec]:
@@ -142,7 +142,7 @@ class Search:
         start = replace(self.start, labels=spec.labels).at_size(spec.size)
         if not race.figure(spec).beats(race.figure(start), *astuple(_BAR_TO_DISCREDIT)):
             return spec
-        self._trust = 0.5
+        self.trust = 0.5
         return self.climb(spec, race)
 
     def _taken_back(self, spec: Spec, name: str) -> Spec:
@@ -175,7 +175,7 @@ class Search:
         is_assumed = name in self.start.assumed or (name == "anchors" and "masks" in self.start.assumed)
         if not is_assumed and name in self.start.origins:
             return bars[1]
-        share = 1 if name == "anchors" else self._trust
+        share = 1 if name == "anchors" else self.trust
         return Bar(share * bars[0].gain, share * bars[0].standard_errors)
 
     def clear_changes_only(self, spec: Spec, race: Race) -> Spec:

@@ -145,10 +145,14 @@ def _ap_gains(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> di
 
 
 def _paying_changes_only(search: Search, spec: Spec, race: Race, by_labels: ByLabels) -> tuple[Spec, dict[str, float]]:
-    """The search ranks all classes together. What it chose must not lower AP, and another size must raise it."""
+    """The search ranks all classes together. What it chose must not lower AP.
+
+    A model that may well be right as it is gets another size only if that raises AP.
+    """
+    least = {"size": _AP_BY_CHANCE} if search.trust == 1 else {}
     while True:
         gains = _ap_gains(search, spec, race, by_labels)
-        futile = [name for name, gain in gains.items() if gain <= _AP_BY_CHANCE * (1 if name == "size" else -1)]
+        futile = [name for name, gain in gains.items() if gain <= least.get(name, -_AP_BY_CHANCE)]
         if not futile:
             return spec, gains
         spec = search.without(spec, min(futile, key=gains.__getitem__), race)
