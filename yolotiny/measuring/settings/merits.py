@@ -19,11 +19,20 @@ from yolotiny.spec.spec import Spec
 _DRAWS = 80
 # On fewer images, the draws say nothing about the noise.
 FEWEST_IMAGES = 4
-_FEW_IMAGES = 70
+# Up to so many labelled images, their mirrored copies are worth the time.
+_MOST_MIRRORED = 70
 _FAINT_SCORE = 0.1
 _SAME_OBJECT = 0.6
 # Weights are whole numbers.
 _WEIGHT_OF_LONE_BOX = 16
+
+
+@dataclass(frozen=True)
+class Bar:
+    """What a change must gain: at least so much, and so many standard errors."""
+
+    gain: float
+    standard_errors: float
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,8 @@ class Figure:
             return np.inf
         return float(np.std(self.draws - other.draws) * self.images / (self.images - 3))
 
-    def beats(self, other: "Figure", least_gain: float, standard_errors: float) -> bool:
-        return self.value - other.value > max(least_gain, standard_errors * self.noise_against(other))
+    def beats(self, other: "Figure", bar: Bar) -> bool:
+        return self.value - other.value > max(bar.gain, bar.standard_errors * self.noise_against(other))
 
 
 # The figure of a spec on the first so many images.
@@ -110,7 +119,7 @@ class ByLabels:
 
     def __call__(self, spec: Spec, count: int) -> Figure:
         plain = _accuracy(self.outcomes(for_scoring(spec), count))
-        if not len(self.samples) == count <= _FEW_IMAGES:
+        if count != len(self.samples) or count > _MOST_MIRRORED:
             return plain
         # Much of the noise between two inputs is where objects fall on the grid, which a mirrored copy draws anew.
         copy = _accuracy(self.outcomes(for_scoring(spec), count, mirrored=True))

@@ -27,6 +27,7 @@ COMMON_ANCHORS = tuple(
 _COMMON_PADDINGS = (0, 114, GREY)
 _ONLY_OTHER_SCORES = ("yolov7", "yolox-paddle")
 _USUAL_SIDES = (96, 128, 160, 192, 224, 256, 320, 416, 512, 640, 768, 1024, 1280)
+# Sizes within this factor are tried together, since one step may gain too little to show.
 _NEAR = 1.7
 # Where the size may be far off, these show in which direction to look.
 _SPREAD_SIDES = (160, 256, 416, 640)
@@ -55,7 +56,6 @@ def other_sizes(spec: Spec, *, far: bool = False) -> Iterator[Spec]:
     """Yield the usual sizes nearby, or some `far` apart, in the shape of the spec's own."""
     step = spec.size_step
     longer = max(spec.size)
-    # One step may gain too little to show, where two would.
     near = [side for side in _USUAL_SIDES if 1 / _NEAR <= side / longer <= _NEAR and side != longer]
     for side in (_SPREAD_SIDES if far else near) if step else ():
         width, height = (max(round(own * side / longer / step), 1) * step for own in spec.size)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.settings.anchor_fitting import with_fitted_anchors
-from yolotiny.measuring.settings.merits import Merit
+from yolotiny.measuring.settings.merits import Bar, Merit
 from yolotiny.measuring.settings.racing import Race, Standing
 from yolotiny.measuring.settings.rivals import (
     COMMON_ANCHORS,
@@ -27,16 +27,6 @@ _WORTH_A_ROUND = 0.005
 _HANDICAP_FOR_DOUBLING = 0.015
 _HANDICAP_FOR_FITTING = 0.01
 _OF_INPUT = ("normalize", "channels", "resize", "padding")
-
-
-@dataclass(frozen=True)
-class Bar:
-    """What a change must gain: at least so much, and so many standard errors."""
-
-    gain: float
-    standard_errors: float
-
-
 # For a value that was only assumed, and for one that a file or the user stated.
 _BARS = (Bar(0.005, 2), Bar(0.02, 3))
 # Most detectors gain a little from a larger input, which does not make theirs wrong.
@@ -140,7 +130,7 @@ class Search:
         spec = self.climb(spec, race)
         # A larger input helps right models too.
         start = replace(self.start, labels=spec.labels).at_size(spec.size)
-        if not race.figure(spec).beats(race.figure(start), *astuple(_BAR_TO_DISCREDIT)):
+        if not race.figure(spec).beats(race.figure(start), _BAR_TO_DISCREDIT):
             return spec
         self.trust = 0.5
         return self.climb(spec, race)
@@ -185,8 +175,7 @@ class Search:
             weak = []
             for name in differences(spec, self.start):
                 back = self.without(spec, name, race)
-                bar = self._bar(name)
-                if not figure.beats(race.figure(back), bar.gain, bar.standard_errors):
+                if not figure.beats(race.figure(back), self._bar(name)):
                     weak.append(back)
             if not weak:
                 return spec

@@ -15,7 +15,7 @@ from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
 from yolotiny.measuring.operating_points import Ranking
 from yolotiny.measuring.scoring import EVAL_SCORE, Scores
-from yolotiny.measuring.settings.merits import FEWEST_IMAGES, ByLabels, f1_at, merit_of_boxes, merit_without_labels
+from yolotiny.measuring.settings.merits import FEWEST_IMAGES, Bar, ByLabels, f1_at, merit_of_boxes, merit_without_labels
 from yolotiny.measuring.settings.naming import likely_labels
 from yolotiny.measuring.settings.racing import Race, Standing
 from yolotiny.measuring.settings.search import Search, differences, values_of
@@ -115,7 +115,7 @@ def _with_best_threshold(found: Findings, by_labels: ByLabels) -> None:
     outcomes = by_labels.outcomes(spec.with_thresholds(EVAL_SCORE, None, None))
     best = max(round(Ranking.of(outcomes).best(EVAL_SCORE).score, 2), 0.01, spec.built_in_score)
     before, after = f1_at(outcomes, spec.score), f1_at(outcomes, best)
-    if after.beats(before, _LEAST_F1_GAIN, 2 if "score" in spec.assumed else 3):
+    if after.beats(before, Bar(_LEAST_F1_GAIN, 2 if "score" in spec.assumed else 3)):
         found.spec = replace(spec, score=best)
         found.gains["score"] = after.value - before.value
 
