@@ -55,7 +55,8 @@ def ciou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     return overlap - _ratio(distance, diagonal) - _ratio(aspect**2, 1 - overlap + aspect)
 
 
-def _overlaps_any(box: list[float], others: list[list[float]], threshold: float) -> bool:
+def overlaps_any(box: list[float], others: list[list[float]], threshold: float) -> bool:
+    """Say whether a box's IoU with any of the others exceeds the threshold."""
     left, top, right, bottom = box
     area = (right - left) * (bottom - top)
     for x1, y1, x2, y2 in others:
@@ -96,7 +97,7 @@ def nms(
             break
         box = corners[place].tolist()
         rivals = kept_boxes[classes.item(place)]
-        if not _overlaps_any(box, rivals, threshold):
+        if not overlaps_any(box, rivals, threshold):
             kept.append(place)
             rivals.append(box)
     return np.array(kept, np.intp)

@@ -8,9 +8,11 @@ import argparse
 import contextlib
 import json
 import os
+import struct
 import sys
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -18,55 +20,111 @@ import numpy as np
 
 from head import Arrays, Head
 from runtime import load_model
+from shared import overlaps_any, reduction
 
 HERE = Path(__file__).resolve().parent
 EXPORT = json.loads((HERE / "export.json").read_bytes())
 INPUT = EXPORT["input"]
 RULE = EXPORT["box_rule"]
+FULL_SIZE = INPUT["width"], INPUT["height"]
 MATRIX_CANDIDATES = 1000
+TIMED_SECONDS = 2
+JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # The markers before a JPEG's size.
+REDUCED = {1: cv2.IMREAD_COLOR, **{factor: getattr(cv2, f"IMREAD_REDUCED_COLOR_{factor}") for factor in (2, 4, 8)}}
 INTERPOLATIONS = ["nearest", "linear", "cubic", "area", "lanczos"]  # In the order of OpenCV's codes.
 
 
-def read_image(path):
-    """Return a file's upright BGR pixels."""
-    data = np.fromfile(str(path), np.uint8) if os.path.isfile(path) else []
-    image = cv2.imdecode(data, cv2.IMREAD_COLOR) if len(data) else None
+def read_bytes(path):
+    return Path(path).read_bytes() if os.path.isfile(path) else b""
+
+
+def decode_image(data, path, flags=cv2.IMREAD_COLOR):
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), flags) if data else None
     if image is None:
         raise OSError(f"{path} is missing, or is not an image.")
     return image
 
 
+def read_image(path):
+    """Return a file's upright BGR pixels."""
+    return decode_image(read_bytes(path), path)
+
+
+def jpeg_size(data):
+    """Return the width and the height at which a JPEG is stored, or None for any other file."""
+    at = 2
+    while data.startswith(b"\xff\xd8") and at + 9 < len(data) and data[at] == 0xFF:
+        marker, length, _, height, width = struct.unpack_from(">BHBHH", data, at + 1)
+        if marker in JPEG_FRAMES and width and height:
+            return width, height
+        at += 2 + length
+    return None
+
+
+def read_reduced(path):
+    """Return a file's pixels, and its width and height. If the export says so, a large JPEG gives fewer pixels."""
+    data = read_bytes(path)
+    size = jpeg_size(data) if INPUT.get("reduced") else None
+    if size is None:
+        image = decode_image(data, path)
+        return image, image.shape[1::-1]
+    factor = reduction(*size, scaled_size)
+    image = decode_image(data, path, REDUCED[factor])
+    if (image.shape[1] - image.shape[0]) * (size[0] - size[1]) < 0:
+        # Its EXIF orientation has turned it, and so it may need another factor.
+        size = size[::-1]
+        if reduction(*size, scaled_size) != factor:
+            image = decode_image(data, path, REDUCED[reduction(*size, scaled_size)])
+    return image, size
+
+
+def scaled_size(width, height):
+    """Return the size that an image has on the input."""
+    if INPUT["resize"] == "stretch":
+        return FULL_SIZE
+    scale = min(FULL_SIZE[0] / width, FULL_SIZE[1] / height)
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
 def place(width, height):
-    """Return where an image of this size lies on the input: its left and top, and its width and height there."""
-    full = np.array([INPUT["width"], INPUT["height"]])
-    size = full
-    if INPUT["resize"] != "stretch":
-        size = np.maximum(np.round(np.array([width, height]) * min(full / [width, height])), 1).astype(int)
-    corner = np.array([0, 0]) if INPUT["resize"] == "top-left" else (full - size) // 2
-    return corner, size
+    """Return for an image of this size the input's size, and the image's left and top, and its size there."""
+    size = scaled_size(width, height)
+    full = next((one for one in INPUT.get("canvases", ()) if one[0] >= size[0] and one[1] >= size[1]), FULL_SIZE)
+    corner = (0, 0) if INPUT["resize"] == "top-left" else ((full[0] - size[0]) // 2, (full[1] - size[1]) // 2)
+    return full, corner, size
+
+
+def input_values():
+    """Return what the model takes for each of the 256 values of each channel."""
+    values = (np.arange(256, dtype=np.float32)[:, None] - np.float32(INPUT["mean"])) * np.float32(INPUT["scale"])
+    if INPUT["quantization"]:
+        levels = values / INPUT["quantization"]["scale"] + INPUT["quantization"]["zero_point"]
+        values = np.rint(levels).clip(-128, 127)
+    return values.astype(INPUT["type"])
+
+
+INPUT_VALUES = input_values()
 
 
 def prepare(image):
     """Return the input tensor for BGR pixels."""
-    (left, top), size = place(image.shape[1], image.shape[0])
-    resized = cv2.resize(image, tuple(size.tolist()), interpolation=INTERPOLATIONS.index(INPUT["interpolation"]))
-    canvas = np.full((INPUT["height"], INPUT["width"], 3), INPUT["padding"], np.uint8)
+    full, (left, top), size = place(image.shape[1], image.shape[0])
+    resized = cv2.resize(image, size, interpolation=INTERPOLATIONS.index(INPUT["interpolation"]))
+    canvas = np.full((full[1], full[0], 3), INPUT["padding"], np.uint8)
     canvas[top : top + size[1], left : left + size[0]] = resized
     if INPUT["channels"] == "rgb":
         canvas = cv2.cvtColor(canvas, cv2.COLOR_BGR2RGB)
     elif INPUT["channels"] == "grey":
         canvas = cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY)[:, :, None]
-    tensor = (canvas - np.float32(INPUT["mean"])) * np.float32(INPUT["scale"])
-    if INPUT["quantization"]:
-        levels = tensor / INPUT["quantization"]["scale"] + INPUT["quantization"]["zero_point"]
-        tensor = np.rint(levels).clip(-128, 127)
-    if INPUT["layout"] == "NCHW":
-        tensor = tensor.transpose(2, 0, 1)
-    return np.ascontiguousarray([tensor] * INPUT["batch"], INPUT["type"])
+    if INPUT["type"] == "uint8":
+        return canvas[None]
+    planes = [cv2.LUT(plane, values.copy()) for plane, values in zip(cv2.split(canvas), INPUT_VALUES.T)]
+    tensor = np.stack(planes, 0 if INPUT["layout"] == "NCHW" else 2)[None]
+    return tensor if INPUT["batch"] == 1 else tensor.repeat(INPUT["batch"], 0)
 
 
-def decode(outputs):
-    """Turn the raw heads into every row's `boxes` [1, rows, 4] and class `scores` [1, rows, classes]."""
+def decode(outputs, score=0):
+    """Turn the raw heads into `boxes` [1, rows, 4] and `scores` [1, rows, classes], for the rows that can pass."""
     boxes = []
     scores = []
     for facts in EXPORT["outputs"]:
@@ -76,12 +134,11 @@ def decode(outputs):
             raw = raw.transpose(1, 2, 0)
         # A cell holds a row for each anchor, or just one.
         priors = np.array(facts.get("anchors", [[1, 1]]))
-        rows, columns = raw.shape[:2]
-        raw = raw.reshape(rows, columns, len(priors), -1)
-        row = {part: raw[..., start:stop] for part, (start, stop) in head.channels.items()}
-        cell = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), 2)[:, :, None]
-        boxes.append(head.boxes(Arrays(), row, cell, head.stride, priors).reshape(-1, 4))
-        scores.append(head.scores(Arrays(), row).reshape(-1, head.classes))
+        raw = raw.reshape(*raw.shape[:2], len(priors), -1)
+        line, column, slot = np.nonzero(head.bound(Arrays(), head.parts(raw))[..., 0] > head.floor(score))
+        row = head.parts(raw[line, column, slot])
+        boxes.append(head.boxes(Arrays(), row, np.stack([column, line], 1), head.stride, priors[slot]))
+        scores.append(head.scores(Arrays(), row))
     return {"boxes": np.concatenate(boxes)[None], "scores": np.concatenate(scores)[None]}
 
 
@@ -95,12 +152,16 @@ def overlaps(boxes, classes, one, others):
 
 def suppress(boxes, scores, classes):
     """Return the places of the boxes that NMS keeps, best first."""
-    left = np.argsort(-scores, kind="mergesort")
     kept = []
-    while len(left) and len(kept) < EXPORT["thresholds"]["max_boxes"]:
-        best, left = left[0], left[1:]
-        kept.append(best)
-        left = left[overlaps(boxes, classes, best, left) <= EXPORT["thresholds"]["nms"]]
+    kept_boxes = {}
+    for one in np.argsort(-scores, kind="mergesort").tolist():
+        if len(kept) == EXPORT["thresholds"]["max_boxes"]:
+            break
+        box = boxes[one].tolist()
+        rivals = kept_boxes.setdefault(None if RULE["agnostic"] else classes.item(one), [])
+        if not overlaps_any(box, rivals, EXPORT["thresholds"]["nms"]):
+            kept.append(one)
+            rivals.append(box)
     return kept
 
 
@@ -130,7 +191,7 @@ def final_boxes(outputs, thresholds, low, high):
         kept = (classes >= 0) & (scores > thresholds[classes])
         return boxes[kept], scores[kept], classes[kept]
     if EXPORT["output_kind"] == "heads":
-        outputs = decode(outputs)
+        outputs = decode(outputs, float(thresholds.min()))
     boxes, scores = outputs["boxes"][0], outputs["scores"][0]
     passing = scores > thresholds
     if not EXPORT["multilabel"]:
@@ -148,14 +209,14 @@ def final_boxes(outputs, thresholds, low, high):
     return boxes[kept], scores[kept], classes[kept]
 
 
-def postprocess(outputs, width, height, score=None):
+def postprocess(outputs, width, height, score=None, source_size=None):
     """Return the detections in an image of this size, best first. `score` replaces the stored thresholds."""
     stored = EXPORT["thresholds"].get("class_scores", EXPORT["thresholds"]["score"])
     thresholds = np.full(len(EXPORT["labels"]), stored if score is None else score, np.float32)
     if RULE["background"] is not None:
         thresholds[RULE["background"]] = np.inf
-    corner, size = (np.tile(pair, 2) for pair in place(width, height))
-    sides = [width, height] * 2
+    corner, size = (np.array(pair * 2) for pair in place(width, height)[1:])
+    sides = np.array((source_size or (width, height)) * 2)
     boxes, scores, classes = final_boxes(outputs, thresholds, corner, corner + size)
     boxes = ((boxes - corner) * sides / size).clip(0, sides)
     return [
@@ -165,22 +226,41 @@ def postprocess(outputs, width, height, score=None):
     ]
 
 
-def detect(model, image, score=None):
-    """Return the detections in BGR pixels."""
-    return postprocess(model(prepare(image)), image.shape[1], image.shape[0], score)
+def detect(model, image, score=None, source_size=None):
+    """Return the detections in BGR pixels, or in a source of which those are a smaller copy."""
+    return postprocess(model(prepare(image)), image.shape[1], image.shape[0], score, source_size)
 
 
 def result_line(model, path, score):
     """Return what is printed for one file."""
     try:
-        image = read_image(path)
+        image, (width, height) = read_reduced(path)
     except OSError as error:
         return {"source": path, "width": None, "height": None, "detections": [], "error": str(error)}
     found = [
         {**one, "score": round(one["score"], 5), "box": [round(side, 2) for side in one["box"]]}
-        for one in detect(model, image, score)
+        for one in detect(model, image, score, (width, height))
     ]
-    return {"source": path, "width": image.shape[1], "height": image.shape[0], "detections": found}
+    return {"source": path, "width": width, "height": height, "detections": found}
+
+
+def result_lines(model, paths, score, streams):
+    """Yield each file's line in order. Each thread takes an image all the way, so reading overlaps the network."""
+    with ThreadPoolExecutor(streams + (streams > 1)) as pool:
+        yield from pool.map(lambda path: result_line(model, path, score), paths)
+
+
+def images_per_second(model, paths, streams):
+    """Time the files from reading to boxes: the best of a few rounds, after one that warms up."""
+    rates = []
+    first = time.perf_counter()
+    while len(rates) < 2 or time.perf_counter() < first + TIMED_SECONDS:
+        start = time.perf_counter()
+        for line in result_lines(model, paths, None, streams):
+            if "error" in line:
+                raise OSError(line["error"])
+        rates.append(len(paths) / (time.perf_counter() - start))
+    return max(rates[1:])
 
 
 # The self-test. Each stage is tested alone, so that a failure names the one at fault.
@@ -275,13 +355,13 @@ def milliseconds_per_image(model, expected):
     return 1000 * (time.perf_counter() - start) / len(expected["images"])
 
 
-def self_test():
+def self_test(threads=0, device="CPU"):
     """Print the verdict and the time per image, and return the exit status."""
     stage = "reading check/expected.json"
     try:
         expected = json.loads((HERE / "check" / "expected.json").read_bytes())
         stage = "the network"
-        model = load_model(HERE, EXPORT)
+        model = load_model(HERE, EXPORT, threads, 1, device)
         stage = "decoding the image"
         check_decoding(expected)
         stage = "preprocessing"
@@ -300,26 +380,44 @@ def self_test():
     return status
 
 
-def main():
+def parse_arguments():
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="*")
     parser.add_argument("--score", type=float, help="One confidence threshold, in place of those in export.json.")
+    parser.add_argument("--threads", type=int, default=cores, help="How many cores to use; by default, all.")
+    parser.add_argument("--device", default="CPU", help="As the runtime names it: GPU in OpenVINO, CUDA in ONNX's.")
+    parser.add_argument("--time", action="store_true", help="Print the images per second, and not the detections.")
     parser.add_argument("--check", action="store_true", help="Test this device. The exit status is 0 or 1.")
     arguments = parser.parse_args()
     if arguments.check == bool(arguments.images):
         parser.error("give either images or --check")
+    if arguments.threads < 1:
+        parser.error("--threads must be 1 or more")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
     if arguments.check:
-        return self_test()
+        return self_test(arguments.threads, arguments.device)
+    # Images side by side, each on a core of its own, go faster than one after the other on all.
+    streams = min(arguments.threads, len(arguments.images))
+    cv2.setNumThreads(1)
     try:
-        model = load_model(HERE, EXPORT)
+        model = load_model(HERE, EXPORT, arguments.threads, streams, arguments.device)
+        if arguments.time:
+            print(f"{images_per_second(model, arguments.images, streams):.4g} images per second")
+            return 0
     except Exception as error:  # Each runtime has error types of its own.
-        print(f"error: the model cannot be loaded: {error}. See README.md for what it needs.", file=sys.stderr)
+        failed = "timed" if arguments.time else "loaded"
+        print(f"error: the model cannot be {failed}: {error}. See README.md for what it needs.", file=sys.stderr)
         return 2
     status = 0
-    for path in arguments.images:
-        line = result_line(model, path, arguments.score)
-        print(json.dumps(line), flush=True)
-        status = 2 if "error" in line else status
+    with contextlib.closing(result_lines(model, arguments.images, arguments.score, streams)) as lines:
+        for line in lines:
+            print(json.dumps(line), flush=True)
+            status = 2 if "error" in line else status
     return status
 
 

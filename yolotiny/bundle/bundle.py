@@ -59,6 +59,12 @@ class Bundle:
         """A hash of the parameters alone, which stays when only settings or files change."""
         return sha256("".join(entry.sha256 for entry in self.manifest.tensors).encode())
 
+    @property
+    def made_from(self) -> tuple[str, ...]:
+        """The hash of its weights, after those of the models that it was pruned from."""
+        slimmed = self.manifest.slimmed
+        return (*(slimmed.made_from if slimmed else ()), self.weights_sha256)
+
     def locate(self, name: str) -> Path:
         """Return the path of one of its files."""
         return self.path if self.lone else self.path / name

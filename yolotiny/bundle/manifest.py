@@ -72,6 +72,15 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class Spent:
+    """What a model has lost against the user's original, as the accuracy gate counts it."""
+
+    ap50: float = 0.0
+    ap: float = 0.0
+    f1: float = 0.0
+
+
+@dataclass(frozen=True)
 class Slimmed:
     """What a slimmed model was made from, and what that cost."""
 
@@ -82,6 +91,14 @@ class Slimmed:
     ap50_before: float
     ap50_after: float
     judged_by: str
+    # The budget, and what all pruning so far has taken of it. Later steps get only the rest.
+    max_drop: float | None = None
+    spent: Spent = field(default_factory=Spent)
+    # The hash of the weights of each model that it was made from.
+    made_from: tuple[str, ...] = ()
+    # These repeat the run, on the same images.
+    seed: int | None = None
+    steps: int | None = None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Variant:
 
 def _loss(variant: Variant) -> tuple[bool, float, bool, bool]:
     """Sort the more accurate variant first."""
-    return variant.reference_error > 1e-4, variant.drop, variant.precision.trim, variant.precision.reduced
+    return variant.reference_error > 1e-4, variant.drop, bool(variant.precision.trim), variant.precision.reduced
 
 
 def ranked(variants: Iterable[Variant]) -> list[Variant]:

@@ -62,8 +62,10 @@ def _from_version_2(record: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _from_version_3(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Every model of version 3 had a network."""
-    return {**record, "without_network": None}
+    """Every model of version 3 had a network, and pruning recorded only the drop that it had measured."""
+    if slimmed := record.get("slimmed"):
+        slimmed = {**slimmed, "spent": {"ap50": max(slimmed["ap50_before"] - slimmed["ap50_after"], 0)}}
+    return {**record, "without_network": None, "slimmed": slimmed}
 
 
 def migrated(record: Mapping[str, Any], path: PathLike) -> Mapping[str, Any]:

@@ -67,7 +67,10 @@ Device = Annotated[
     str, option("--device", "DEVICE", "auto, cpu, webgpu (any GPU), cuda:N, or several as 0,1.", RUNNING)
 ]
 Precision = Annotated[
-    str, option(NUMBER_FORMAT, "NAME", "auto, fp32, tf32, bf16, fp16 or int8; also with +trim, +reduced.", RUNNING)
+    str,
+    option(
+        NUMBER_FORMAT, "NAME", "auto, fp32, tf32, bf16, fp16 or int8; also with +trim, +gridtrim, +reduced.", RUNNING
+    ),
 ]
 Threads = Annotated[
     int | None, option("--threads", "N", "CPU threads; by default, all that the container allows.", RUNNING)
@@ -78,6 +81,11 @@ Data = Annotated[str | None, option("--data", "PATH", _DATA)]
 RequiredData = Annotated[str, option("--data", "PATH", _DATA)]
 Images = Annotated[str | None, option("--images", "DIR", "The images: those of --data, or unlabelled ones without it.")]
 DataImages = Annotated[str | None, option("--images", "DIR", "Where the images of --data are, if not beside it.")]
+MaxDrop = Annotated[
+    float | None,
+    option("--max-drop", "X", "The allowed drop in AP50, for all steps together; by default 0.01, or what `slim` got."),
+]
+Seed = Annotated[int, option("--seed", "N", "Fixes every random choice, such as the images that calibrate.")]
 MaxApDrop = Annotated[
     float | None, option("--max-ap-drop", "X", "The allowed drop in AP; by default 0.05, or twice --max-drop if more.")
 ]

@@ -1,8 +1,6 @@
 from dataclasses import asdict
-from typing import Annotated
 
 from yolotiny.cli import flags
-from yolotiny.cli.flags import option
 from yolotiny.cli.output import figure, print_json, table
 
 
@@ -11,10 +9,11 @@ def command(
     data: flags.Data = None,
     images: flags.Images = None,
     split: flags.Split = None,
-    max_drop: Annotated[float, option("--max-drop", "X", "The allowed drop in AP50.")] = 0.01,
+    max_drop: flags.MaxDrop = None,
     max_ap_drop: flags.MaxApDrop = None,
     backend: flags.Backend = "auto",
     device: flags.Device = "cpu",
+    seed: flags.Seed = 0,
     as_json: flags.Json = False,
 ) -> None:
     """Quantize to int8, fp16 or bf16, and keep the fastest that stays accurate.

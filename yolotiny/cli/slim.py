@@ -10,8 +10,9 @@ ValSplit = Annotated[
     str | None,
     option("--val-split", "NAME", "The split that gives the reported drop; by default a quarter is held out."),
 ]
-MaxDrop = Annotated[float, option("--max-drop", "X", "The allowed drop in AP50.")]
-Minutes = Annotated[float, option("--minutes", "N", "The time for distillation; 0 skips it.")]
+Minutes = Annotated[
+    float, option("--minutes", "N", "Distil for the steps that take two cores about that long; 0 skips it.")
+]
 
 
 def command(
@@ -21,9 +22,10 @@ def command(
     images: flags.Images = None,
     split: flags.Split = None,
     val_split: ValSplit = None,
-    max_drop: MaxDrop = 0.01,
+    max_drop: flags.MaxDrop = None,
     max_ap_drop: flags.MaxApDrop = None,
     minutes: Minutes = 12.0,
+    seed: flags.Seed = 0,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -42,4 +44,4 @@ def command(
     print(f"The network runs {result.speedup:.1f} times as fast here.")
     print(f"AP50: {result.ap50_before:.4f} before, {result.ap50_after:.4f} after, by {result.measured_by}.")
     change = result.ap50_after - result.ap50_before
-    print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval). Next: yolotiny optimize")
+    print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval). Next: yolotiny export --for")

@@ -31,10 +31,6 @@ _FEWEST_FRAMES = 3
 _MOST_COMPARED = 12
 _LONGEST_HEADER = 1 << 18
 _MID_GREY = bytes([128] * 3)
-# The factors by which a JPEG can be reduced while it is decoded.
-_REDUCTIONS = (8, 4, 2)
-# A reduced image may fall this little short of the size that is needed, as half of 480 does of 256.
-_NEARLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -60,11 +56,11 @@ def header_of(image: Image.Image) -> Header:
     return Header(*image.size, orientation if orientation in range(1, 9) else 1)
 
 
-def _reduction(width: int, height: int, needed: NeededSize) -> int:
-    """Return the largest factor by which a JPEG can shrink and still have nearly the needed size."""
+def reduction(width: int, height: int, needed: NeededSize, nearly: float = 0.9) -> int:
+    """Return the largest factor by which a JPEG can shrink as it is decoded, and keep nearly the needed size."""
     needed_width, needed_height = needed(width, height)
-    room = min(width / needed_width, height / needed_height) / _NEARLY
-    return next((factor for factor in _REDUCTIONS if factor <= room), 1)
+    room = min(width / needed_width, height / needed_height) / nearly
+    return next((factor for factor in (8, 4, 2) if factor <= room), 1)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -123,7 +119,7 @@ def decode_jpeg(
         decoded = decoder(data)
         is_whole = not _may_be_cut(data, decoded) or _jpeg_pixels(data, (1, 1)) is not None
         return decoded if is_whole else None
-    factor = _reduction(*header.upright_size, needed) if needed else 1
+    factor = reduction(*header.upright_size, needed) if needed else 1
     reduced = math.ceil(header.width / factor), math.ceil(header.height / factor)
     pixels = _jpeg_pixels(data, reduced if factor > 1 else None)
     return None if pixels is None else _upright(pixels, header.orientation)

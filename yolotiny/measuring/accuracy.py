@@ -101,15 +101,15 @@ class Accuracy:
         return Scores.of(self.outcomes)
 
     @cached_property
-    def _resampled(self) -> Resampled:
+    def resampled(self) -> Resampled:
         return Resampled.of(self.outcomes, only_ap50=True)
 
     def ap50_interval(self, class_id: int | None = None) -> Interval:
         """Return the 95% interval of AP50, for one class or for their mean."""
         images = images_with_boxes(self.outcomes, class_id)
         if class_id is None:
-            return ap_interval(self.scores.ap50, self._resampled.ap50, images)
-        return ap_interval(float(self.scores.class_ap50[class_id]), self._resampled.class_ap50[:, class_id], images)
+            return ap_interval(self.scores.ap50, self.resampled.ap50, images)
+        return ap_interval(float(self.scores.class_ap50[class_id]), self.resampled.class_ap50[:, class_id], images)
 
     @cached_property
     def at_any_threshold(self) -> Outcomes:
@@ -127,6 +127,11 @@ class Accuracy:
         """The outcomes of the detections that are sure enough to cast doubt on a label, whatever the threshold."""
         found = self.unthresholded
         return self.outcomes.with_found(found.above(telling_score(found.scores, len(self.outcomes.truth))))
+
+    def on_images(self, places: Sequence[int]) -> "Accuracy":
+        """Return the result on some of the images, whose places must be in order."""
+        outcomes = self.outcomes.on_images(places)
+        return replace(self, outcomes=outcomes, unthresholded=self.unthresholded.on_images(places))
 
     def with_thresholds(self, thresholds: Thresholds) -> "Accuracy":
         return replace(self, thresholds=thresholds)

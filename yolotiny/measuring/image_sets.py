@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +11,22 @@ from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample
 from yolotiny.datasets.reading import read_dataset
-from yolotiny.errors import YolotinyError
+from yolotiny.errors import YolotinyError, at_least
 from yolotiny.files.disk import PathLike
 from yolotiny.images.finding import find_images
+from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.predicting.engine import Engine
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100
 _MOST_VALIDATED = 2000
+_MOST_MEASURED = 200
 
 
-def divide(count: int) -> tuple[list[int], list[int]]:
+def divide(count: int, seed: int = 0) -> tuple[list[int], list[int]]:
     """Return indices to calibrate on, and other indices to validate on."""
-    order = np.random.default_rng(0).permutation(count).tolist()
+    order = np.random.default_rng(seed).permutation(count).tolist()
     cut = min(count // 4, _MOST_CALIBRATED)
     return order[:cut], sorted(order[cut : cut + _MOST_VALIDATED])
 
@@ -35,6 +38,8 @@ class ImageSet:
     source: str
     samples: Sequence[Sample]
     labelled: bool
+    # For all that is drawn at random from them.
+    seed: int = 0
 
     @classmethod
     def read(
@@ -45,6 +50,7 @@ class ImageSet:
         split: str | None,
         purpose: str,
         fewest: int = FEWEST_IMAGES,
+        seed: int = 0,
     ) -> "ImageSet":
         if data is None and images is None:
             raise YolotinyError(
@@ -58,7 +64,7 @@ class ImageSet:
             raise YolotinyError(
                 f"{data or images} has {len(samples)} images. Give at least {fewest}; a few hundred are better."
             )
-        return cls(str(data or images), samples, labelled=data is not None)
+        return cls(str(data or images), samples, data is not None, at_least("--seed", seed, 0))
 
     @property
     def paths(self) -> list[Path]:
@@ -72,7 +78,12 @@ class ImageSet:
         return replace(self, samples=evenly_spaced(self.samples, count))
 
     def part(self, places: Sequence[int]) -> "ImageSet":
-        return ImageSet(self.source, [self.samples[place] for place in places], self.labelled)
+        return replace(self, samples=[self.samples[place] for place in places])
+
+    @cached_property
+    def sizes(self) -> list[tuple[int, int]]:
+        """The upright width and height of enough of the images to tell their shapes."""
+        return [read_image_header(path).upright_size for path in evenly_spaced(self.paths, _MOST_MEASURED)]
 
     def truth(self, engine: Engine) -> Sequence[Sample]:
         """Return the labelled samples, or else what `engine` detects, standing in for labels."""

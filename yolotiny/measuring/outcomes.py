@@ -1,7 +1,7 @@
 """The table of outcomes, a row for each true box and each detection. Every figure of accuracy is read from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -34,9 +34,7 @@ class Outcomes:
 
     def on_images(self, places: Sequence[int]) -> "Outcomes":
         """Return the outcomes on some of the images, whose places must be in order."""
-        found = self.found[np.isin(self.found.images, places)]
-        found = replace(found, images=np.searchsorted(places, found.images).astype(np.int32))
-        return Outcomes.of([self.samples[place] for place in places], self.labels, found)
+        return Outcomes.of([self.samples[place] for place in places], self.labels, self.found.on_images(places))
 
     @cached_property
     def is_hit(self) -> np.ndarray:

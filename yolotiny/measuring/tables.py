@@ -32,6 +32,11 @@ class BoxTable:
         start, stop = np.searchsorted(self.images, np.array([image, image + 1], self.images.dtype))
         return slice(int(start), int(stop))
 
+    def on_images(self, places: Sequence[int]) -> Self:
+        """Keep the boxes of some images, whose places must be in order, and number those anew."""
+        kept = self[np.isin(self.images, places)]
+        return replace(kept, images=np.searchsorted(places, kept.images).astype(np.int32))
+
     def renumbered(self, class_ids: Sequence[int]) -> Self:
         """Give each class its number in `class_ids`, and leave out those that have -1."""
         changed = replace(self, class_ids=np.array(class_ids, np.int32)[self.class_ids])

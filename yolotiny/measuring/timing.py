@@ -20,6 +20,9 @@ _LONGEST_FOR_ONE_CORE = 15
 _RUNS_A_TURN = 12
 _TURNS = 15
 _CLEAR_GAIN = 1.05
+_MOST_WARMING = 32
+_FEWEST_RUNS = 12
+_SECONDS_A_ROUND = 0.2
 
 
 def sample_images(folder: PathLike | None) -> list[Path]:
@@ -71,13 +74,13 @@ def _stream_rate(engine: Engine, paths: Sequence[Path], runs: int) -> float:
     return runs / (time.perf_counter() - start)
 
 
-def images_per_second(engines: Sequence[Engine], paths: Sequence[Path], runs: int, rounds: int = 1) -> list[float]:
-    """Time each engine's `stream`.
+def images_per_second(engines: Sequence[Engine], paths: Sequence[Path], rounds: int = 1, runs: int = 0) -> list[float]:
+    """Time each engine's `stream`, on so many `runs` a round, or on enough for a fast model's time to tell.
 
     The engines take turns, and each is compared with the others of its round, so that a busy moment favours none.
     """
-    for engine in engines:
-        _stream_rate(engine, paths, min(runs, 16))
+    fastest = max(_stream_rate(engine, paths, min(runs or len(paths), _MOST_WARMING)) for engine in engines)
+    runs = runs or max(_FEWEST_RUNS, round(fastest * _SECONDS_A_ROUND))
     rates = np.array([[_stream_rate(engine, paths, runs) for engine in engines] for _ in range(rounds)])
     paces = rates.mean(1, keepdims=True)
     return (np.median(rates / paces, 0) * np.median(paces)).tolist()

@@ -69,7 +69,7 @@ class Engine:
         self.plan = plan or Plan(artifact.runtime, Precision(artifact.number_format))
         self.threads = sessions[0].options.threads
         self._turns = itertools.cycle(sessions)
-        self._trim_to = self.spec.size_step if self.plan.precision.trim else 0
+        self._trim_to = self.plan.precision.trim.unit(self.spec.size_step)
         self._needed = self.spec.preprocessing.scaled_size if reduced or self.plan.precision.reduced else None
 
     @property
@@ -83,6 +83,10 @@ class Engine:
 
     def load(self, image: ImageLike) -> LoadedImage:
         return load_with_size(image, self._needed)
+
+    def canvas_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the size of the network's input for an image of this size."""
+        return self.spec.preprocessing.canvas_size(width, height, self._trim_to)
 
     def fit(self, image: LoadedImage) -> tuple[np.ndarray, Framing]:
         return fit_image(image, self.spec.preprocessing, self._trim_to)

@@ -59,10 +59,10 @@ def _export_plan(export: ExportFolder, choices: EngineChoices) -> Plan:
     if Runtime.ONNXRUNTIME in runtimes:
         runtimes = (*runtimes, Runtime.TENSORRT)
     backend = choose("backend", choices.backend, (AUTO, *Runtime))
-    precision = Precision(export.number_format)
+    precision = Precision(export.number_format, reduced=export.reduced)
     asked = {
         "--backend": backend not in (AUTO, *runtimes),
-        "--number-format": parse_precision(choices.precision) not in (None, precision),
+        "--number-format": parse_precision(choices.precision) not in (None, precision, Precision(export.number_format)),
     }
     if flags := [flag for flag, is_other in asked.items() if is_other]:
         raise YolotinyError(
@@ -84,6 +84,7 @@ def _export_engine(export: ExportFolder, choices: EngineChoices) -> Engine:
         export.path / export.target.file,
         plan.backend,
         export.spec,
+        export.target.computes_in(export.number_format),
         sha256=export.sha256,
         check=check,
         batch=export.batch,

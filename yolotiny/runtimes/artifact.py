@@ -14,6 +14,9 @@ from yolotiny.spec.heads.anchors import Anchors
 from yolotiny.spec.spec import Spec
 from yolotiny.string_enum import StringEnum
 
+# In our int8 graphs: the end of a tensor's name before a quantizer that only ONNX Runtime needs.
+UNROUNDED = "/unrounded"
+
 
 class Axes(StringEnum):
     """The order of the axes: batch, channels, height and width."""
@@ -40,6 +43,11 @@ class Port:
         limits = np.iinfo(self.dtype)
         levels = np.rint(values / (self.scale or 1) + self.zero_point)
         return np.ascontiguousarray(levels.clip(limits.min, limits.max), self.dtype)
+
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether it takes bytes as they lie in an image."""
+        return self.dtype == "uint8" and not self.scale and self.axes is Axes.NHWC
 
     @property
     def axes(self) -> Axes:

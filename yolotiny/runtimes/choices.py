@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from itertools import product, starmap
 from typing import Final
 
 from yolotiny.errors import YolotinyError
 from yolotiny.string_enum import StringEnum
 
-_TRIM = "+trim"
 _REDUCED = "+reduced"
 
 
@@ -38,14 +38,27 @@ class NumberFormat(StringEnum):
     INT8 = "int8"
 
 
+class Trim(StringEnum):
+    """How letterbox padding is cut."""
+
+    NONE = ""
+    # By whole cells on each side, so that the image keeps its place on the coarsest grid, and its boxes stay.
+    GRID = "+gridtrim"
+    # To the least that the strides allow, which may move the image by half a cell.
+    TIGHT = "+trim"
+
+    def unit(self, size_step: int) -> int:
+        """Return the number of pixels whose multiples are cut."""
+        return size_step * {Trim.NONE: 0, Trim.GRID: 2, Trim.TIGHT: 1}[self]
+
+
 class Precision:
     """A number format, and the shortcuts that are taken on the way to the network. It is stored as its name."""
 
     def __init__(
-        self, number_format: NumberFormat = NumberFormat.FP32, trim: bool = False, reduced: bool = False
+        self, number_format: NumberFormat = NumberFormat.FP32, trim: Trim = Trim.NONE, reduced: bool = False
     ) -> None:
         self.number_format: Final = number_format
-        # Letterbox padding is cut to the least that the strides allow.
         self.trim: Final = trim
         # A large JPEG is decoded at a fraction of its size.
         self.reduced: Final = reduced
@@ -57,19 +70,18 @@ class Precision:
         return hash(str(self))
 
     def __str__(self) -> str:
-        return self.number_format.value + (_TRIM if self.trim else "") + (_REDUCED if self.reduced else "")
+        return self.number_format.value + self.trim.value + (_REDUCED if self.reduced else "")
 
     @classmethod
     def parse(cls, text: str) -> "Precision":
         """Read a name such as `int8`, `int8+trim` or `int8+trim+reduced`."""
-        name = str(text).strip().lower()
-        number_format = name.removesuffix(_REDUCED).removesuffix(_TRIM)
-        if number_format not in tuple(NumberFormat):
+        known = {str(one): one for one in starmap(cls, product(NumberFormat, Trim, (False, True)))}
+        if (precision := known.get(str(text).strip().lower())) is None:
             raise YolotinyError(
                 f"The number format (precision) cannot be {text!r}. Use one of: auto, {', '.join(NumberFormat)}. "
-                f"All but auto may end in {_TRIM}, {_REDUCED} or {_TRIM}{_REDUCED}."
+                f"All but auto may end in {Trim.TIGHT} or {Trim.GRID}, and then in {_REDUCED}."
             )
-        return cls(NumberFormat(number_format), _TRIM in name, _REDUCED in name)
+        return precision
 
 
 FP32 = Precision()

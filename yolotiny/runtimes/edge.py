@@ -1,6 +1,7 @@
-"""The runtimes of small devices: ncnn, LiteRT and Paddle Lite. Each takes one image at a time, on every core."""
+"""The runtimes of small devices: ncnn, LiteRT and Paddle Lite. The last two take one image at a time, on every core."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -33,17 +34,32 @@ def _ncnn_detection_layer(text: str) -> dict[str, tuple[Anchors, float]]:
 
 
 class NcnnSession(Session):
-    def _load(self) -> None:
-        self._ncnn = require("ncnn")
-        self._net = net = self._ncnn.Net()
+    """One copy of the model for every core at once, and for streams one that each core runs by itself."""
+
+    def _new_copy(self, threads: int) -> Any:
+        net = self._ncnn.Net()
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
         net.opt.use_bf16_storage = False
-        net.opt.num_threads = self.options.threads
+        net.opt.num_threads = threads
         path = self.artifact.checked()
         weights = path.with_suffix(".bin")
         with ascii_source(path, weights.suffix) as source:
             if net.load_param(str(source)) or net.load_model(str(source.with_suffix(weights.suffix))):
                 raise ValueError(f"it and {weights.name} do not load: one is missing, cut short or from another model")
+        return net
+
+    def _copy(self, threads: int) -> Any:
+        with self._lock, self.loading():
+            if threads not in self._copies:
+                self._copies[threads] = self._new_copy(threads)
+        return self._copies[threads]
+
+    def _load(self) -> None:
+        self._ncnn = require("ncnn")
+        self._copies: dict[int, Any] = {}
+        net = self._copy(self.options.threads)
+        path = self.artifact.path
+        weights = path.with_suffix(".bin")
         text = path.read_text(errors="replace")
         sides = re.search(r"^Input\s.* 0=(\d+) 1=(\d+) 2=(\d+)", text, re.MULTILINE)
         shape = (1, *map(int, sides.groups()[::-1])) if sides else ()
@@ -55,7 +71,7 @@ class NcnnSession(Session):
         self._outputs = list(self.stored_as.decoded_with or net.output_names())
 
     def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
-        with self._lock, self._net.create_extractor() as extractor:
+        with self._copy(1 if streaming else self.options.threads).create_extractor() as extractor:
             extractor.input(self.input.name, self._ncnn.Mat(tensor[0]).clone())
             return {name: np.array(extractor.extract(name)[1])[None] for name in self._outputs}
 

@@ -1,5 +1,7 @@
 """ONNX Runtime on the CPU."""
 
+import tempfile
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,12 @@ from yolotiny.spec.layout import Named
 
 
 def open_onnx(
-    model: Path | bytes, threads: int, providers: list[Any] | None = None, *, as_written: bool = False
+    model: Path | bytes,
+    threads: int,
+    providers: list[Any] | None = None,
+    *,
+    as_written: bool = False,
+    saved_as: Path | None = None,
 ) -> Any:
     """Load a model. If a provider fails later, the session raises and never falls back to another.
 
@@ -23,6 +30,8 @@ def open_onnx(
     options = runtime.SessionOptions()
     if as_written:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if saved_as:
+        options.optimized_model_filepath = str(saved_as)
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     # Idle threads would otherwise spin on cores that the next image's decoding needs.
@@ -30,6 +39,16 @@ def open_onnx(
     # ONNX Runtime takes wide paths on Windows, so any name is safe.
     source = model if isinstance(model, bytes) else str(model)
     return runtime.InferenceSession(source, options, providers or ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def operators_as_run(path: Path) -> Counter[str]:
+    """Count each kind of operator that is left once ONNX Runtime has merged what it can."""
+    import onnx
+
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
+        merged = Path(scratch, "merged.onnx")
+        open_onnx(path, 1, saved_as=merged)
+        return Counter(node.op_type for node in onnx.load_from_string(merged.read_bytes()).graph.node)
 
 
 def _first_onnx_quantizer(graph: Any, name: str) -> tuple[float, float] | None:

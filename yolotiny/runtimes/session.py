@@ -101,6 +101,10 @@ class Session(ABC):
         """How many images the file must be given."""
         return max(self.artifact.batch, *self.input.shape[:1], 1)
 
+    @cached_property
+    def _takes_pixels(self) -> bool:
+        return self.input.takes_pixels and self.batch == 1
+
     def tensor(self, image: np.ndarray) -> np.ndarray:
         """Turn one normalised image, [1, C, H, W], into the file's input."""
         values = image.repeat(self.batch, 0) if self.batch > 1 else image
@@ -128,7 +132,11 @@ class Session(ABC):
 
     def likely(self, canvases: np.ndarray, spec: Spec, score: float, *, streaming: bool = False) -> list[Likely]:
         """Run on BGR uint8 [N, H, W, 3], and return for each image the rows that may reach `score`."""
-        runs = self.run_each(spec.preprocessing.to_input(canvases), streaming=streaming)
+        steps = spec.preprocessing
+        if steps.normalize.name == "none" and not self.artifact.is_flexible and self._takes_pixels:
+            runs = [self.run(pixels[None], streaming=streaming) for pixels in steps.in_channel_order(canvases)]
+        else:
+            runs = self.run_each(steps.to_input(canvases), streaming=streaming)
         return [spec.layout.likely(outputs, score) for outputs in runs]
 
     def start(self, canvases: np.ndarray, spec: Spec, score: float) -> PendingRows:

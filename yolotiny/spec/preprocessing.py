@@ -124,6 +124,8 @@ class Preprocessing:
     interpolation: Interpolation = Interpolation.LINEAR
     # The pixel value of the canvas around the image.
     padding: int = GREY
+    # Smaller inputs that an export also takes, smallest first. An image goes on the first that holds it.
+    canvases: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
         if self.padding not in range(256):
@@ -143,13 +145,19 @@ class Preprocessing:
         mean, divisor = pair if self.channels == Channels.RGB else pair[:, ::-1].copy()
         return mean, divisor
 
+    def canvas_size(self, width: int, height: int, trim_to: int = 0) -> tuple[int, int]:
+        """Return the size of the input for an image. With `trim_to`, multiples of it are cut from letterbox padding."""
+        width, height = self.scaled_size(width, height)
+        if trim_to and not self.canvases:
+            return width + (self.width - width) % trim_to, height + (self.height - height) % trim_to
+        return next((one for one in self.canvases if one[0] >= width and one[1] >= height), (self.width, self.height))
+
     def fit(self, pixels: np.ndarray, trim_to: int = 0) -> tuple[np.ndarray, Placement]:
-        """Resize BGR pixels onto the canvas. With `trim_to`, letterbox padding stops at the next multiple of it."""
+        """Resize BGR pixels onto the canvas."""
         import cv2
 
         width, height = self.scaled_size(pixels.shape[1], pixels.shape[0])
-        canvas_width = width + -width % trim_to if trim_to else self.width
-        canvas_height = height + -height % trim_to if trim_to else self.height
+        canvas_width, canvas_height = self.canvas_size(pixels.shape[1], pixels.shape[0], trim_to)
         is_centred = self.resize != Resize.TOP_LEFT
         left = (canvas_width - width) // 2 if is_centred else 0
         top = (canvas_height - height) // 2 if is_centred else 0

@@ -93,7 +93,7 @@ def _time(model: Path, engine: Engine, paths: Sequence[Path], runs: int) -> Timi
         precision=str(engine.plan.precision),
         median_ms=float(np.median(times.sum(1))),
         p99_ms=float(np.percentile(times.sum(1), 99)),
-        images_per_second=images_per_second([engine], paths, runs)[0],
+        images_per_second=images_per_second([engine], paths, runs=runs)[0],
         stages_ms=dict(zip(STAGES, np.median(times, 0).tolist(), strict=True)),
         cold_start_s=seconds,
         memory_mb=memory,

@@ -1,49 +1,49 @@
-"""Export a bundle for a device: write it beside the target, check it in its own runtime, then move it into place."""
+"""Export a bundle for a device: search for the fastest accurate file, check it, and only then move it into place."""
 
-import math
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle
-from yolotiny.bundle.names import EXPORT_RECORD
-from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
-from yolotiny.exporting.targets.description import CHECK_FOLDER, describe_export
+from yolotiny.bundle.bundle import Bundle, open_bundle
+from yolotiny.bundle.names import EXPORT_RECORD, INT8_MODEL
+from yolotiny.errors import CheckFailedError, YolotinyError, log, some
+from yolotiny.exporting.targets.description import CHECK_FOLDER
 from yolotiny.exporting.targets.export_folder import is_export, open_export
-from yolotiny.exporting.targets.table import TARGETS, target_named
-from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target
-from yolotiny.extras import installed, require_installed
+from yolotiny.exporting.targets.target import ExportRequest
+from yolotiny.exporting.targets.trade_off import Candidate, TradeOff
 from yolotiny.files.disk import PathLike, files_in
 from yolotiny.files.outputs import FolderKind, Written
-from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet, divide
-from yolotiny.measuring.scoring import Scores
-from yolotiny.network.model import AnyModel, GraphModel, Model
+from yolotiny.measuring.image_sets import FEWEST_IMAGES, ImageSet
+from yolotiny.measuring.remote import Remote
+from yolotiny.network.model import GraphModel
+from yolotiny.optimizing.export_plan import ExportPlan, Wishes, plan_export
+from yolotiny.optimizing.export_search import ExportSearch, Speeds, fastest
+from yolotiny.optimizing.recipes import Recipe
+from yolotiny.optimizing.search import Trial
 from yolotiny.predicting.opening import exact_engine
 from yolotiny.results import Result, Table
-from yolotiny.runtimes.choices import NumberFormat, Runtime
-from yolotiny.spec.partial_settings import SizeLike, parse_size
+from yolotiny.runtimes import machine
+from yolotiny.runtimes.choices import FP32, NumberFormat
+from yolotiny.runtimes.table import PACKAGES
+from yolotiny.spec.partial_settings import SizeLike
 from yolotiny.tasks.on_the_way import open_or_freeze
 from yolotiny.verifying.accuracy_gate import Gate, Limits
-from yolotiny.verifying.checks import Check, Measurement, Status, checks_as_table, count_checks, require_passed
-from yolotiny.verifying.export_checks import ExportChecks
-
-_OPSETS = range(11, 22)
-_USUAL_OPSET = 13
-_MAX_BATCH = 256
-# Leaving a few tensors in float can bring a loss within the limit from this many times it.
-_HOPEFUL = 2
+from yolotiny.verifying.checks import Check, Status, checks_as_table, count_checks, require_passed, run_check
+from yolotiny.verifying.export_writing import write_export
 
 
 @dataclass(frozen=True, repr=False)
 class Exported(Result):
-    """The target's name, the files in the folder, and the checks that they passed."""
+    """The target's name, the files in the folder, the checks that they passed, and the candidates that were tried."""
 
     target: str
     files: list[str]
     checks: list[Check]
+    candidates: list[Candidate] = field(default_factory=list)
+    # How the candidates were measured.
+    method: str = ""
 
     def _headline(self) -> str:
         return f"{len(self.files)} files for {self.target}. Checks: {count_checks(self.checks)}"
@@ -52,133 +52,15 @@ class Exported(Result):
         return checks_as_table(self.checks)
 
 
-def _require_packages(target: Target) -> None:
-    if "paddlelite" in target.packages and not installed("paddlelite"):
-        raise UnavailableError(
-            "Exporting to paddle-lite needs Paddle Lite, which has a wheel only for Python 3.10 on x86-64 Linux. "
-            'Make an environment with that Python, and run there: pip install "yolotiny[cpu,edge]"'
-        )
-    for package in target.packages:
-        require_installed(package, f"Exporting to {target.name}")
+@dataclass(frozen=True)
+class _Choice:
+    """What is to be written, and what is known of it already."""
 
-
-def _runners(target: Target, names: str | Sequence[str]) -> tuple[Runner, ...]:
-    runners = dict.fromkeys(Runner.parse_all("--runner", names))
-    for runner in runners:
-        if runner not in target.runners:
-            able = " or ".join(other.name for other in TARGETS.values() if runner in other.runners)
-            raise YolotinyError(f"There is no {runner} runner for {target.name}. Export --to {able}.")
-    return tuple(runners)
-
-
-def _at_usable_size(target: Target, model: AnyModel) -> AnyModel:
-    """PaddleDetection fits an image's short side to the input's short side, so only a square holds every image."""
-    width, height = model.spec.size
-    if Runtime.PADDLE not in target.runtimes or not model.spec.preprocessing.keeps_aspect or width == height:
-        return model
-    side = max(width, height)
-    log.warning(
-        "Exporting at %dx%d, not %dx%d: PaddleDetection can letterbox every image only into a square.",
-        *(side, side, width, height),
-    )
-    return replace(model, spec=model.spec.at_size((side, side)))
-
-
-def _request(
-    target: Target, model: AnyModel, batch: int, opset: int | None, outputs: str | None, precision: str
-) -> ExportRequest:
-    """Parse the choices, and refuse those that the target cannot hold."""
-    own = Outputs.HEADS if isinstance(model, Model) else Outputs.DECODED
-    kind = (
-        (own if own in target.outputs else target.outputs[0])
-        if outputs is None
-        else Outputs.parse("--outputs", outputs)
-    )
-    number_format = NumberFormat.parse("The number format (--precision)", precision)
-    if kind not in target.outputs:
-        raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
-    if number_format not in target.number_formats:
-        raise YolotinyError(
-            f"{target.name} is not exported in {number_format}. Use {' or '.join(target.number_formats)}."
-        )
-    if number_format is not NumberFormat.FP32 and kind is not own:
-        raise YolotinyError(
-            f"Boxes would lose whole pixels in {number_format}, so it ends before them. Use --outputs {own}."
-        )
-    most = _MAX_BATCH if target.takes_batches else 1
-    if not 1 <= batch <= most:
-        raise YolotinyError(
-            f"--batch cannot be {batch} for {target.name}. Give 1" + (f" to {most}." if most > 1 else ".")
-        )
-    if opset is not None and Runtime.ONNXRUNTIME not in target.runtimes:
-        raise YolotinyError(f"--opset is for --to onnx, and means nothing to {target.name}. Leave it out.")
-    lowest = _USUAL_OPSET if kind is Outputs.BOXES or number_format is NumberFormat.INT8 else _OPSETS[0]
-    if opset is not None and not lowest <= opset <= _OPSETS[-1]:
-        raise YolotinyError(f"--opset cannot be {opset} for {kind} in {number_format}. Give {lowest} to {_OPSETS[-1]}.")
-    return ExportRequest(
-        model.folded() if isinstance(model, Model) else model, kind, number_format, batch, opset or _USUAL_OPSET
-    )
-
-
-def _require_layers(model: GraphModel, name: Path, needs: Mapping[str, object]) -> None:
-    """Refuse each of the flags that was given, since it needs the layers of a model that has none."""
-    for flag, is_given in needs.items():
-        if is_given:
-            raise NoNetworkError(name, model.obstacle, flag)
-
-
-def _attempts(target: Target, request: ExportRequest, is_hopeful: Callable[[], bool]) -> Iterator[ExportRequest]:
-    """Yield what to try: for int8, the quantizer's attempts under each of the target's rules.
-
-    Rules that are only preferred get a further attempt only while the last one `is_hopeful`.
-    """
-    if request.number_format is not NumberFormat.INT8:
-        yield request
-        return
-    from yolotiny.exporting.onnx_writer import float_graph
-    from yolotiny.optimizing.quantization.recipe import int8_attempts
-
-    graph = float_graph(request.model, request.opset)
-    for rules in target.int8_rules:
-        for quantized in int8_attempts(graph, request.model.spec, request.calibration, rules):
-            yield replace(request, quantized=quantized)
-            if rules is not target.int8_rules[-1] and not is_hopeful():
-                break
-
-
-def _accuracy(gate: Gate, scores: Scores, request: ExportRequest, validation: ImageSet) -> Measurement:
-    found = gate.loss(scores).measurement("the bundle", validation.measured_by("fp32"))
-    kept = f"; in float: {some(request.in_float, 8)}" if request.in_float else ""
-    return replace(found, detail=found.detail + kept)
-
-
-def _write_and_check(
-    draft: Path, target: Target, request: ExportRequest, gated: tuple[Gate, ImageSet] | None, bundle: Bundle
-) -> list[Check]:
-    shutil.rmtree(draft)
-    draft.mkdir()
-    target.write(request, draft)
-    runner = ExportChecks(draft, target, request)
-    runner.check_model(gated[0].reference.samples if gated else ())
-    compared = runner.compared
-    if gated and compared and compared.scores:
-        gate, validation = gated
-        runner.run(
-            "accuracy", partial(_accuracy, gate, compared.scores, request, validation), vouches_for=[target.file]
-        )
-    if compared and not runner.damaged:
-        runner.write_self_test()
-        describe_export(draft, target, request, compared.port, bundle, compared.sample, compared.outputs)
-        runner.check_script()
-    return runner.checks
-
-
-def _advice(request: ExportRequest, bundle: Bundle, is_gated: bool) -> str:
-    if not is_gated:
-        return "Try another target, and please report this."
-    cures = ["another --size"] if request.model.spec.size != bundle.spec.size else []
-    cures += ["a wider --number-format"] if request.number_format is not NumberFormat.FP32 else []
-    return f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
+    bundle: Bundle
+    request: ExportRequest
+    accuracy: Check | None = None
+    trade_off: TradeOff | None = None
+    on_device: Check | None = None
 
 
 def _written(folder: Path) -> Written | None:
@@ -195,88 +77,212 @@ def _written(folder: Path) -> Written | None:
 _EXPORT_FOLDER = FolderKind("an export", _written)
 
 
+def _without_images(bundle: Bundle, plan: ExportPlan, is_auto: bool) -> _Choice:
+    """Take the model as it is, or as `optimize` has validated it in the same runtime."""
+    precision = plan.precision or FP32
+    if plan.precision is None and NumberFormat.FP32 not in plan.number_formats:
+        precision = type(FP32)(plan.number_formats[0])
+    number_format = precision.number_format
+    quantized = None
+    if number_format is NumberFormat.INT8 and is_auto and plan.target.takes_graphs and not plan.profile:
+        from yolotiny.optimizing.quantization.recipe import stored_int8
+
+        quantized = stored_int8(bundle.checked(INT8_MODEL), plan.request.model)
+    is_unchecked = isinstance(plan.request.model, GraphModel) and number_format is not NumberFormat.FP32
+    if (
+        not quantized
+        and (number_format in (NumberFormat.INT8, NumberFormat.BF16) or is_unchecked)
+        and not (is_auto and number_format is NumberFormat.BF16)
+    ):
+        raise YolotinyError(
+            f"An export in {number_format} needs images to validate on. Give --data, or unlabelled ones with --images."
+        )
+    if plan.profile:
+        log.info("Without --data or --images nothing can be searched, so the model keeps its size, in %s.", precision)
+    return _Choice(bundle, plan.request_for(Recipe(plan.request.model.spec.size, precision, quantized)))
+
+
+def _accuracy(search: ExportSearch, trial: Trial) -> Check:
+    found = trial.loss.measurement("the bundle", search.validation.measured_by("fp32"))
+    in_float = trial.recipe.quantized.in_float if trial.recipe.quantized else ()
+    kept = f"; in float: {some(in_float, 8)}" if in_float else ""
+    return run_check("accuracy", lambda: replace(found, detail=found.detail + kept))
+
+
+def _time_on_device(
+    search: ExportSearch, finalists: Sequence[Trial], remote: Remote, scratch: Path
+) -> tuple[Speeds, dict[Trial, str]]:
+    """Return the speeds there of the finalists that pass their self-test, and each one's verdict."""
+    folders = [scratch / f"finalist-{number}" for number in range(len(finalists))]
+    for folder, trial in zip(folders, finalists, strict=True):
+        folder.mkdir()
+        request = replace(search.request_for(trial.recipe), runners=())
+        accuracy = _accuracy(search, trial)
+        checks = write_export(folder, search.bundle, search.plan.target, request, search.timed_paths, accuracy)
+        require_passed(checks, "A candidate failed its checks, so nothing was written.", "Please report this.")
+    log.info("Testing and timing %d candidates on %s.", len(folders), remote.host)
+    results = dict(zip(finalists, remote.measure(folders, search.timed_paths), strict=True))
+    speeds = {trial: one.images_per_second for trial, one in results.items() if one.images_per_second}
+    faults = [f"{trial.recipe.precision}: {one.verdict}" for trial, one in results.items() if trial not in speeds]
+    if not speeds:
+        raise CheckFailedError("\n".join([f"No candidate passed on {remote.host}, so nothing was written.", *faults]))
+    for fault in faults:
+        log.warning("On %s, this candidate failed, and is left out. %s", remote.host, fault)
+    return speeds, {trial: one.verdict for trial, one in results.items()}
+
+
+def _method(search: ExportSearch, is_on_device: bool) -> str:
+    profile = search.plan.profile
+    timing = f"Times are from files to boxes on the exporting machine: {machine.describe()}."
+    if is_on_device:
+        timing += " Those that are marked are the device's own, and they decided."
+    elif profile and not profile.is_like_this_machine:
+        timing += (
+            " They are not the device's, so the choice follows FLOPs and the number formats that it is known to run."
+        )
+    return (
+        f"AP50 is by {search.validation.measured_by('fp32')}. The drop is what is expected on other images, against "
+        f"the original, with its 95% interval; {search.trials[0].loss.limits.ap50:g} is allowed. {timing}"
+    )
+
+
+def _choose(search: ExportSearch, earlier: Sequence[Candidate], remote: Remote | None, scratch: Path) -> _Choice:
+    search.run()
+    finalists = search.finalists()
+    speeds = search.speeds(finalists)
+    profile = search.plan.profile
+    there: Speeds = {}
+    on_device = None
+    if remote and finalists[0].loss.passed:
+        there, verdicts = _time_on_device(search, finalists, remote, scratch)
+        chosen = fastest(list(there), there, by_time=True)
+        values = {"images_per_second": there[chosen]}
+        on_device = Check("device", Status.PASS, f"on {remote.host}, {verdicts[chosen]}", values)
+    else:
+        chosen = fastest(finalists, speeds, by_time=profile is None or profile.is_like_this_machine)
+    if profile is None and chosen.number_format is NumberFormat.INT8 and speeds[chosen] < speeds[search.trials[0]]:
+        log.warning("Here int8 runs slower than fp32. --for takes the faster of the two.")
+    candidates = [
+        search.candidate(trial, there.get(trial, speeds[trial]), on_device=trial in there, chosen=trial is chosen)
+        for trial in search.trials
+    ]
+    trade_off = TradeOff([*earlier, *candidates], _method(search, bool(there)))
+    return _Choice(search.bundle, search.request_for(chosen.recipe), _accuracy(search, chosen), trade_off, on_device)
+
+
+def _pruned(bundle: Bundle, images: ImageSet, limits: Limits, minutes: float, out: Path) -> Bundle | None:
+    # Pruning needs modules that other exports do without.
+    from yolotiny.optimizing.pruning.pruner import image_sets
+    from yolotiny.tasks.slim import write_slimmed
+
+    try:
+        write_slimmed(bundle, image_sets(images), limits, minutes, out)
+    except CheckFailedError as error:
+        log.warning("%s The search goes on without pruning.", str(error).replace(", so nothing was written", ""))
+        return None
+    return open_bundle(out)
+
+
+def _searched(
+    bundle: Bundle,
+    plan: ExportPlan,
+    wishes: Wishes,
+    images: ImageSet,
+    limits: Limits,
+    minutes: float | None,
+    remote: Remote | None,
+    scratch: Path,
+) -> _Choice:
+    scored = images.at_most().absolute()
+    # The original is the bundle as it stands, at its own size, whatever the export changes.
+    gate = Gate.on(exact_engine(bundle), scored, limits, bundle.name)
+    search = ExportSearch(bundle, plan, scored, [gate], scratch / "whole")
+    slimmed = None if minutes is None else _pruned(bundle, images, limits, minutes, scratch / "slimmed")
+    if slimmed is None:
+        return _choose(search, [], remote, scratch)
+    original = search.attempt(Recipe(search.model.spec.size))
+    rest = Limits.after(slimmed.manifest.slimmed, limits.ap50, limits.given_ap_drop)
+    gates = [Gate.on(exact_engine(slimmed), scored, rest, bundle.name), *([gate] if images.labelled else [])]
+    on_slimmed = ExportSearch(slimmed, plan_export(slimmed, wishes), scored, gates, scratch / "pruned")
+    return _choose(on_slimmed, [search.candidate(original, original.images_per_second)], remote, scratch)
+
+
+def _advice(request: ExportRequest, bundle: Bundle, is_gated: bool) -> str:
+    if not is_gated:
+        return "Try another target, and please report this."
+    cures = ["another --size"] if request.model.spec.size != bundle.spec.size else []
+    cures += ["a wider --number-format"] if request.number_format is not NumberFormat.FP32 else []
+    return f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
+
+
 @checks_arguments
 def export_model(
     bundle: PathLike,
-    to: str,
-    out: PathLike,
+    to: str | None = None,
+    out: PathLike | None = None,
     *,
+    for_device: str | None = None,
     size: SizeLike | None = None,
     batch: int = 1,
     opset: int | None = None,
     outputs: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
     images: PathLike | None = None,
     data: PathLike | None = None,
     split: str | None = None,
-    max_drop: float = 0.01,
+    max_drop: float | None = None,
     max_ap_drop: float | None = None,
+    minutes: float | None = None,
+    seed: int = 0,
+    on: str | None = None,
+    on_python: str = "python3",
     runner: str | Sequence[str] = (),
     include_images: bool = False,
     overwrite: bool = False,
 ) -> Exported:
-    """Write a verified export folder at `out`, for the runtime that `to` names.
+    """Write a verified export folder at `out`: the fastest accurate one `for_device`, or one for the runtime `to`.
 
     If a check fails, it raises YolotinyError and leaves `out` as it was.
     The arguments are the flags of `yolotiny export`.
     """
-    target = target_named(to)
-    limits = Limits.of(max_drop, max_ap_drop)
-    if include_images and images is None and data is None:
-        raise YolotinyError("--include-images has no images to take. Add --images or --data, or leave it out.")
+    if out is None:
+        raise YolotinyError("export_model() has no folder to write. Give `out`.")
+    has_images = images is not None or data is not None
+    for flag, is_given in {"--include-images": include_images, "--minutes": minutes is not None, "--on": on}.items():
+        if is_given not in (None, False) and not has_images:
+            raise YolotinyError(f"{flag} has no images to work on. Add --images or --data, or leave it out.")
     opened = open_or_freeze(bundle)
-    model = opened.read_any_model()
-    wanted_size = model.spec.size if size is None else parse_size(size)
-    if isinstance(model, GraphModel):
-        needs = {
-            f"--to {target.name}": not target.takes_graphs,
-            "Another --size": wanted_size != model.spec.size,
-            "--batch": batch != 1,
-            "--opset": opset,
-            "--outputs heads": outputs and Outputs.parse("--outputs", outputs) is Outputs.HEADS,
-        }
-        _require_layers(model, opened.name, needs)
-    model = replace(model, spec=model.spec.at_size(wanted_size))
-    request = _request(target, _at_usable_size(target, model), batch, opset, outputs, precision)
-    request = replace(request, runners=_runners(target, runner))
-    _require_packages(target)
+    limits = Limits.after(opened.manifest.slimmed, max_drop, max_ap_drop)
+    limits.require_room(opened.name)
+    wishes = Wishes(to, for_device, size, batch, opset, outputs, precision, runner)
+    plan = plan_export(opened, wishes)
     _EXPORT_FOLDER.require_place(out, opened.name, images, data, Path.cwd(), overwrite=overwrite)
-    gated = None
-    is_calibrated = request.number_format is NumberFormat.INT8
-    if (
-        is_calibrated
-        or images
-        or data
-        or (isinstance(model, GraphModel) and request.number_format is not NumberFormat.FP32)
-    ):
-        fewest = FEWEST_IMAGES if is_calibrated else 1
-        validation = ImageSet.read(model.spec.labels, data, images, split, f"An export in {precision}", fewest)
-        if is_calibrated:
-            calibration, validation = map(validation.part, divide(len(validation.samples)))
-            request = replace(request, calibration=calibration.paths)
-        # The original is the bundle as it stands, at its own size, whatever the export changes.
-        gated = (
-            Gate.on(exact_engine(opened), validation.at_most().absolute(), limits, opened.name),
-            validation.at_most(),
-        )
-        if include_images:
-            request = replace(request, included_images=validation.absolute().paths)
-    checks: list[Check] = []
-
-    def is_hopeful() -> bool:
-        return any(check.values.get("ap50_drop", math.inf) <= _HOPEFUL * limits.ap50 for check in checks)
-
-    with _EXPORT_FOLDER.writing(out, overwrite=overwrite) as draft:
-        for attempt in _attempts(target, request, is_hopeful):
-            checks = _write_and_check(draft, target, attempt, gated, opened)
-            if all(check.status is not Status.FAIL for check in checks):
-                break
-        checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
-        advice = _advice(request, opened, is_gated=gated is not None)
-        require_passed(checks, f"The export failed its checks, so {out} was left as it was.", advice)
-        files = list(files_in(draft))
-    if gated and include_images:
-        log.info("%s holds a few images from %s, without their metadata.", Path(out, CHECK_FOLDER), gated[1].source)
-    if attempt.quantized and target.int8_rules[0].symmetric and not attempt.quantized.rules.symmetric:
-        log.warning("TensorRT will refuse this file: int8 kept its accuracy only with zero points other than 0.")
-    return Exported(target.name, files, checks)
+    remote = None if on is None else Remote(on, on_python)
+    if remote:
+        remote.require(PACKAGES[plan.target.runtimes[0]])
+    compared_on: list[Path] = []
+    with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
+        if has_images:
+            fewest = FEWEST_IMAGES if NumberFormat.INT8 in plan.number_formats or minutes is not None else 1
+            given = ImageSet.read(opened.spec.labels, data, images, split, "An export", fewest, seed)
+            choice = _searched(opened, plan, wishes, given, limits, minutes, remote, Path(scratch))
+            compared_on = given.absolute().paths
+        else:
+            choice = _without_images(opened, plan, is_auto=str(precision).strip().lower() == "auto")
+        request = replace(choice.request, included_images=compared_on if include_images else ())
+        subject = f"The export failed its checks, so {out} was left as it was."
+        advice = _advice(request, opened, is_gated=has_images)
+        require_passed([choice.accuracy] if choice.accuracy else [], subject, advice)
+        with _EXPORT_FOLDER.writing(out, overwrite=overwrite) as draft:
+            checks = write_export(
+                draft, choice.bundle, plan.target, request, compared_on, choice.accuracy, choice.trade_off
+            )
+            checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
+            require_passed(checks, subject, advice)
+            files = list(files_in(draft))
+    if include_images:
+        log.info("%s holds a few images from %s, without their metadata.", Path(out, CHECK_FOLDER), data or images)
+    checks += [choice.on_device] if choice.on_device else []
+    if choice.trade_off is None:
+        return Exported(plan.target.name, files, checks)
+    return Exported(plan.target.name, files, checks, list(choice.trade_off.candidates), choice.trade_off.method)

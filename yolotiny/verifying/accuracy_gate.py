@@ -1,20 +1,23 @@
 """The accuracy gate of `verify`, `optimize`, `export` and `slim`: has a model lost too much against a reference?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from yolotiny.bundle.manifest import Slimmed, Spent
 from yolotiny.errors import YolotinyError, fraction, some
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.data_fit import misfit
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.intervals import images_with_boxes
-from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.operating_points import OperatingPoint
 from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.checks import Measurement
+from yolotiny.verifying.evidence import Estimate, Evidence, allowed_disagreement
 
+USUAL_DROP = 0.01
 _USUAL_AP_DROP = 0.05
 # A class has fewer boxes than the whole, and so more noise.
 _USUAL_CLASS_DROP = 0.1
@@ -46,6 +49,8 @@ class Limits:
     given_ap_drop: float | None = None
     given_class_drop: float | None = None
     usual_ap_drop: float = _USUAL_AP_DROP
+    # What the reference itself has lost against the user's original.
+    spent: Spent = field(default_factory=Spent)
 
     @classmethod
     def of(cls, max_drop: float, max_ap_drop: float | None = None, max_class_drop: float | None = None) -> "Limits":
@@ -54,12 +59,31 @@ class Limits:
         fraction("--max-class-drop", max_class_drop or 0)
         return cls(fraction("--max-drop", max_drop), max_ap_drop, max_class_drop)
 
+    @classmethod
+    def after(cls, slimmed: Slimmed | None, max_drop: float | None, max_ap_drop: float | None) -> "Limits":
+        """Check the user's flags for a further step. A pruned model remembers its budget, and what is spent."""
+        if max_drop is None:
+            max_drop = USUAL_DROP if slimmed is None or slimmed.max_drop is None else slimmed.max_drop
+        return replace(cls.of(max_drop, max_ap_drop), spent=slimmed.spent if slimmed else Spent())
+
+    def require_room(self, name: object) -> None:
+        """Refuse a model that is past the limit before anything is done to it."""
+        if (spent := max(self.spent.ap50, self.spent.f1)) > self.ap50 + _ROUNDING:
+            raise YolotinyError(
+                f"Pruning {name} has cost {spent:.3f} against its original, which is more than --max-drop "
+                f"{self.ap50:g} allows for all steps together. Give a larger --max-drop, or start from the original."
+            )
+
     @property
     def ap(self) -> float:
         return max(self.usual_ap_drop, 2 * self.ap50) if self.given_ap_drop is None else self.given_ap_drop
 
-    def for_agreement(self) -> "Limits":
-        """Return the limits where a model's own detections stand in for labels."""
+    def without_labels(self) -> "Limits":
+        """Return the limits where a model's own detections stand in for labels. AP then measures agreement."""
+        return replace(self, usual_ap_drop=max(self.usual_ap_drop, allowed_disagreement(self.ap50)))
+
+    def for_other_converters(self) -> "Limits":
+        """Return the limits that, without labels, tell another tool's honest file from a wrong one."""
         return replace(self, ap50=max(self.ap50, _AGREEMENT_DROP), usual_ap_drop=_AGREEMENT_AP_DROP)
 
     def of_classes(self, box_counts: np.ndarray, image_counts: np.ndarray) -> np.ndarray:
@@ -79,8 +103,15 @@ class Loss:
     before: Scores
     after: Scores
     limits: Limits
-    # Each class that lost too much, with its AP50 before and after.
+    # The drop in AP50 by labels alone; and the drops in AP50 and in F1 that the limit holds, by all the evidence.
+    by_labels: Estimate
+    expected: Estimate
+    expected_f1: Estimate
+    # The figures at the confidence threshold, before and after. Without labels there are none.
+    points: tuple[OperatingPoint, OperatingPoint] | None
+    # Each class that lost too much, with its AP50 before and after; and the same for F1.
     classes: dict[str, tuple[float, float]]
+    classes_by_f1: dict[str, tuple[float, float]]
     # The classes that have too few boxes for any loss to show.
     unwatched: Sequence[str]
 
@@ -93,78 +124,148 @@ class Loss:
         return self.before.ap - self.after.ap
 
     @property
+    def spent(self) -> Spent:
+        """All that is lost against the user's original, with the earlier steps."""
+        earlier = self.limits.spent
+        return Spent(earlier.ap50 + self.expected.drop, earlier.ap + self.ap, earlier.f1 + self.expected_f1.drop)
+
+    @property
+    def excesses_by_class_or_ap(self) -> list[str]:
+        drop = self.spent.ap
+        return [
+            *([f"AP fell by {drop:.3f}"] if drop > self.limits.ap + _ROUNDING else []),
+            *(f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()),
+            *(f"{label}'s F1 fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes_by_f1.items()),
+        ]
+
+    @property
     def other_excesses(self) -> list[str]:
         """Describe each figure that lost too much, AP50 aside."""
-        beyond = [f"AP fell by {self.ap:.3f}"] if self.ap > self.limits.ap + _ROUNDING else []
-        return beyond + [f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()]
+        drop = self.spent.f1
+        return (
+            [f"F1 fell by {drop:.3f}"] if drop > self.limits.ap50 + _ROUNDING else []
+        ) + self.excesses_by_class_or_ap
 
     @property
     def excesses(self) -> list[str]:
         """Describe each figure that lost too much."""
-        beyond = [f"AP50 fell by {self.ap50:.3f}"] if self.ap50 > self.limits.ap50 + _ROUNDING else []
-        return beyond + self.other_excesses
+        drop = self.spent.ap50
+        return ([f"AP50 fell by {drop:.3f}"] if drop > self.limits.ap50 + _ROUNDING else []) + self.other_excesses
 
     @property
     def passed(self) -> bool:
+        """The one rule."""
         return not self.excesses
+
+    def is_safe(self, slack: float = 0) -> bool:
+        """Say whether it passed, and its 95% interval ends within `slack` of the limit. A search asks this much."""
+        return self.passed and self.spent.ap50 + self.expected.reach <= self.limits.ap50 + slack + _ROUNDING
+
+    def _sentences(self) -> list[str]:
+        before, after, limits = self.before, self.after, self.limits
+        expected = self.expected
+        sentences = [describe_change("AP50", before.ap50, after.ap50, limits.ap50)]
+        if expected.error:
+            sentences.append(
+                f"By that and by agreement, the drop on other images is {expected.drop:.4f} ± {expected.reach:.4f}"
+            )
+        if limits.spent.ap50:
+            sentences.append(f"Pruning has spent {limits.spent.ap50:.4f} already")
+        sentences.append(describe_change("AP", before.ap, after.ap, limits.ap))
+        lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
+        unwatched = f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else ""
+        sentences.append((f"These classes lost too much: {lost}" if lost else "No class lost too much") + unwatched)
+        if self.points:
+            old, new = self.points
+            weighed = f", with {self.expected_f1.drop:.4f} expected on other images" if self.expected_f1.error else ""
+            sentences.append(
+                f"At the confidence threshold, {describe_change('F1', old.f1, new.f1, limits.ap50)}{weighed}, "
+                f"and recall went from {old.recall:.3f} to {new.recall:.3f}"
+            )
+        lost = some(f"{label} (F1 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes_by_f1.items())
+        return [*sentences, f"These classes lost too much F1: {lost}"] if lost else sentences
 
     def measurement(self, reference: str, measured_by: str) -> Measurement:
         """State the result as a check's. `reference` names what the model is held to."""
-
-        before = self.before
-        after = self.after
-        lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
-        detail = (
-            f"Against {reference}, by {measured_by}: "
-            f"{describe_change('AP50', before.ap50, after.ap50, self.limits.ap50)}. "
-            f"{describe_change('AP', before.ap, after.ap, self.limits.ap)}. "
-            + (f"These classes lost too much: {lost}" if lost else "No class lost too much")
-            + (f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else "")
-        )
         values = {
-            "ap50": after.ap50,
-            "baseline_ap50": before.ap50,
+            "ap50": self.after.ap50,
+            "baseline_ap50": self.before.ap50,
             "ap50_drop": self.ap50,
+            "expected_drop": self.spent.ap50,
             "max_drop": self.limits.ap50,
-            "ap": after.ap,
-            "baseline_ap": before.ap,
+            "ap": self.after.ap,
+            "baseline_ap": self.before.ap,
             "ap_drop": self.ap,
             "max_ap_drop": self.limits.ap,
             "classes_lost": len(self.classes),
         }
+        if self.points:
+            values |= {"baseline_f1": self.points[0].f1, "f1": self.points[1].f1}
+        detail = f"Against {reference}, by {measured_by}: {'. '.join(self._sentences())}"
         return Measurement(detail, values, holds=self.passed)
 
 
 class Gate:
-    """Holds models to a reference's outcomes. It refuses data that the reference does not fit."""
+    """Holds models to a reference's results. It refuses data that the reference does not fit."""
 
-    def __init__(self, reference: Outcomes, limits: Limits, name: object, source: str) -> None:
+    def __init__(
+        self, reference: Accuracy, limits: Limits, name: object, source: str, *, labelled: bool = True
+    ) -> None:
+        """Unless it is `labelled`, the reference's own detections stand in for labels."""
         self.reference = reference
-        self.limits = limits
-        self.scores = Scores.of(reference)
-        if cause := misfit(reference, self.scores.ap50, source):
+        self.labelled = labelled
+        self._names = name, source
+        self.limits = limits if labelled else limits.without_labels()
+        outcomes = reference.outcomes
+        if cause := misfit(outcomes, reference.scores.ap50, source):
             raise YolotinyError(f"The data does not fit {name}, so no loss could be seen on it. {cause}")
-        image_counts = [images_with_boxes(reference, class_id) for class_id in range(len(reference.labels))]
-        self.class_limits = limits.of_classes(reference.box_counts, np.array(image_counts))
+        image_counts = [images_with_boxes(outcomes, class_id) for class_id in range(len(reference.labels))]
+        self._class_limits = limits.of_classes(outcomes.box_counts, np.array(image_counts))
+        self._evidence = Evidence(reference)
 
     @classmethod
     def on(cls, original: Engine, images: ImageSet, limits: Limits, name: object) -> "Gate":
-        """Hold models to an original on some images. Without labels, its own detections stand in for them."""
-        return cls(Accuracy.measure(original, images.truth(original)).outcomes, limits, name, images.source)
+        """Hold models to an original on some images."""
+        reference = Accuracy.measure(original, images.truth(original))
+        return cls(reference, limits, name, images.source, labelled=images.labelled)
 
-    def loss_of(self, engine: Engine) -> Loss:
-        """Run any artifact on the reference's images, and return what it lost."""
-        return self.loss(Accuracy.measure(engine, self.reference.samples).scores)
+    def on_images(self, places: Sequence[int]) -> "Gate":
+        """Return this gate on some of its images, whose places must be in order."""
+        return Gate(self.reference.on_images(places), self.limits, *self._names, labelled=self.labelled)
+
+    def measure(self, engine: Engine) -> Accuracy:
+        """Run any artifact on the reference's images."""
+        return Accuracy.measure(engine, self.reference.outcomes.samples)
 
     @property
     def unwatched(self) -> list[str]:
         """The classes that have too few boxes for any loss to show."""
-        return [self.reference.labels[class_id] for class_id in np.flatnonzero(self.class_limits >= 1)]
+        return [self.reference.labels[class_id] for class_id in np.flatnonzero(self._class_limits >= 1)]
 
-    def loss(self, scores: Scores) -> Loss:
-        """Return what a model lost, from its scores on the reference's images."""
-        before = self.scores.class_ap50
-        lost = np.flatnonzero(before - scores.class_ap50 > self.class_limits + _ROUNDING)
-        labels = self.reference.labels
-        classes = {labels[place]: (float(before[place]), float(scores.class_ap50[place])) for place in lost}
-        return Loss(self.scores, scores, self.limits, classes, self.unwatched)
+    def _lost_classes(self, before: np.ndarray, after: np.ndarray) -> dict[str, tuple[float, float]]:
+        lost = np.flatnonzero(before - after > self._class_limits + _ROUNDING)
+        return {self.reference.labels[place]: (float(before[place]), float(after[place])) for place in lost}
+
+    def loss(self, result: Accuracy, *, derived: bool = True) -> Loss:
+        """Return what a model lost, from its result on the reference's images.
+
+        Agreement counts only for a model that is `derived` from the reference: another may be unlike it and as good.
+        """
+        before, after = self.reference.scores, result.scores
+        points = self.reference.at_threshold(), result.at_threshold()
+        if derived:
+            by_labels, expected, expected_f1 = self._evidence.drops(result)
+        else:
+            by_labels = expected = Estimate(before.ap50 - after.ap50)
+            expected_f1 = Estimate(points[0].f1 - points[1].f1)
+        classes = self._lost_classes(before.class_ap50, after.class_ap50)
+        ap50 = before, after, self.limits, by_labels, expected
+        if not self.labelled:
+            # Against a model's own detections, each box that crosses the threshold either way would count as a loss.
+            return Loss(*ap50, Estimate(0), None, classes, {}, self.unwatched)
+        classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result))
+        return Loss(*ap50, expected_f1, points, classes, classes_by_f1, self.unwatched)
+
+
+def _class_f1(result: Accuracy) -> np.ndarray:
+    return np.array([result.at_threshold(class_id).f1 for class_id in range(len(result.labels))])

@@ -11,13 +11,11 @@ from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, fraction, some
 from yolotiny.exporting.targets.export_folder import ExportFolder
-from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.comparison import LIST_ALL, listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order, silent_classes
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
-from yolotiny.measuring.scoring import Scores
 from yolotiny.runtimes.choices import CPU, Device, Runtime
-from yolotiny.verifying.accuracy_gate import Gate, Limits, describe_change
+from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.audit.auditing import audit_check
 from yolotiny.verifying.audit.blind_classes import blind_classes
 from yolotiny.verifying.bundle_checks import check_stored_bundle
@@ -71,13 +69,13 @@ def same_as_baseline(bundle: Bundle, baseline: Detector) -> str:
     return f"the same weights and settings as {other.path}"
 
 
-def _classes_that_lost_f1(before: Accuracy, after: Accuracy, limits: np.ndarray) -> list[str]:
-    points = {place: (before.at_threshold(place), after.at_threshold(place)) for place in range(len(limits))}
-    return [
-        f"{before.labels[place]} (F1 {now.f1:.3f} against {was.f1:.3f})"
-        for place, (was, now) in points.items()
-        if before.outcomes.box_counts[place] and was.f1 - now.f1 > limits[place]
-    ]
+def _is_derived(new: Measured, old: Measured) -> bool:
+    """Say whether `slim`, `optimize` or `export` made the new detector from the old one."""
+    made, original = (one.detector.model if isinstance(one.detector, ModelDetector) else None for one in (new, old))
+    if made is None or not isinstance(original, Bundle):
+        return False
+    is_same_bundle = isinstance(made, Bundle) and made.weights_sha256 == original.weights_sha256
+    return new.precision != old.precision if is_same_bundle else original.weights_sha256 in made.made_from
 
 
 def _loss_on_listed_images(old: Measured, new: Measured, limits: Limits) -> str:
@@ -85,8 +83,8 @@ def _loss_on_listed_images(old: Measured, new: Measured, limits: Limits) -> str:
     listed = listed_by_both(old, replace(new, unlisted=()))
     if listed is None:
         return ""
-    gate = Gate(old.accuracy.outcomes.on_images(listed), limits, old.detector.path, old.dataset.source)
-    excesses = gate.loss(Scores.of(new.accuracy.outcomes.on_images(listed))).excesses
+    gate = Gate(old.accuracy.on_images(listed), limits, old.detector.path, old.dataset.source)
+    excesses = gate.loss(new.accuracy.on_images(listed), derived=False).excesses
     return (
         f"On the {len(listed)} images that {old.detector.path} mentions, {some(excesses)}. {LIST_ALL}"
         if excesses
@@ -212,7 +210,7 @@ class AccuracyChecks:
         return replace(check, status=Status.SKIP) if check.status is Status.PASS else check
 
     def baseline(self, other: Detector, limits: Limits) -> Measurement:
-        """Hold the detector to the accuracy gate, and its F1 at the confidence threshold to the same limits."""
+        """Hold the detector to the accuracy gate."""
         pair = measure_both(other, self.detector, self.dataset)
         before, after = (one.accuracy for one in pair)
         source = self.dataset.source
@@ -221,22 +219,9 @@ class AccuracyChecks:
             # The data fits the new detector, so the fault is the old one's.
             values = {"ap50": after.scores.ap50, "baseline_ap50": before.scores.ap50}
             return Measurement(f"AP50 {after.scores.ap50:.4f}, where {other.path} finds next to nothing", values)
-        gate = Gate(before.outcomes, limits, other.path, source)
-        found = gate.loss(after.scores).measurement(str(other.path), f"labels on {len(self.dataset.samples)} images")
-        was = before.at_threshold()
-        now = after.at_threshold()
-        lost = _classes_that_lost_f1(before, after, gate.class_limits)
+        loss = Gate(before, limits, other.path, source).loss(after, derived=_is_derived(pair[1], pair[0]))
+        found = loss.measurement(str(other.path), f"labels on {len(self.dataset.samples)} images")
         changes = _changed_settings(self.detector, other)
         hidden = _loss_on_listed_images(*pair, limits)
-        sentences = [
-            f"{found.detail}.",
-            f"At the confidence threshold, {describe_change('F1', was.f1, now.f1, limits.ap50)}, "
-            f"and recall went from {was.recall:.3f} to {now.recall:.3f}.",
-            f"These classes lost too much F1: {some(lost)}." if lost else "",
-            hidden,
-            f"Settings that differ: {'; '.join(changes)}." if changes else "",
-        ]
-        holds = found.holds and was.f1 - now.f1 <= limits.ap50 and not lost and not hidden
-        return Measurement(
-            " ".join(filter(None, sentences)), {**found.values, "f1": now.f1, "baseline_f1": was.f1}, holds
-        )
+        sentences = [f"{found.detail}.", hidden, f"Settings that differ: {'; '.join(changes)}." if changes else ""]
+        return Measurement(" ".join(filter(None, sentences)), found.values, found.holds and not hidden)

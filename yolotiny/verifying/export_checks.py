@@ -14,9 +14,8 @@ import numpy as np
 
 from yolotiny.bundle.reference import seeded_case, with_lowered_threshold
 from yolotiny.concurrency.children import ChildFailedError, in_child
-from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
-from yolotiny.exporting.targets.description import RUN_SCRIPT, input_steps
+from yolotiny.exporting.targets.description import RUN_SCRIPT, file_spec, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.extras import require_installed
 from yolotiny.images.drawn import seeded_images
@@ -24,6 +23,7 @@ from yolotiny.network.model import GraphModel
 from yolotiny.predicting.decoding import final_boxes
 from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.onnxruntime_session import operators_as_run
 from yolotiny.runtimes.session import split_batch
 from yolotiny.runtimes.table import PACKAGES, open_session
 from yolotiny.spec.agreement import ROUNDING
@@ -57,13 +57,21 @@ def _run_file(runtime: Runtime, path: Path, spec: Spec, tensor: np.ndarray) -> N
     return open_session(Artifact(path, runtime, spec)).run(tensor)
 
 
+def _count_convolutions(_: Runtime, path: Path) -> tuple[int, int]:
+    """Count those that ONNX Runtime runs in integers, and those that it runs in float."""
+    kinds = operators_as_run(path)
+    return kinds["QLinearConv"], kinds["Conv"] + kinds["FusedConv"]
+
+
 def check_decoding(
     runtime: Runtime, path: Path, target: Target, request: ExportRequest
 ) -> tuple[int, np.ndarray, Named]:
     """Hold a file that decodes to the reference's boxes. Returns their count, the input, and the file's outputs."""
     model = request.model
     case = seeded_case(model)
-    tensor = input_steps(target, request).to_input(seeded_images(1, *model.spec.size)).repeat(request.batch, 0)
+    steps = input_steps(target, request)
+    canvas = seeded_images(1, *model.spec.size)
+    tensor = steps.in_channel_order(canvas) if request.takes_pixels else steps.to_input(canvas).repeat(request.batch, 0)
     outputs = in_runtime(runtime, path, _run_file, model.spec, tensor)
     spec = model.spec if request.outputs is Outputs.BOXES else revealing(case, model.spec)
     expected = final_boxes(case.named(spec), spec)
@@ -81,8 +89,13 @@ def check_decoding(
 class ExportChecks(CheckRunner):
     """The checks of one draft."""
 
-    def __init__(self, folder: Path, target: Target, request: ExportRequest) -> None:
+    def __init__(
+        self, folder: Path, target: Target, request: ExportRequest, images: Sequence[Path], *, is_gated: bool
+    ) -> None:
+        """The file is compared with the model on the `images`, if there are any."""
         super().__init__()
+        self.images = [path.absolute() for path in images]
+        self.is_gated = is_gated
         self.folder = folder
         self.target = target
         self.request = request
@@ -94,23 +107,22 @@ class ExportChecks(CheckRunner):
         self.target.write(request, Path(scratch))
         return Path(scratch, self.target.file)
 
-    def _identity(self, runtime: Runtime, samples: Sequence[Sample]) -> Measurement:
+    def _identity(self, runtime: Runtime) -> Measurement:
         """Compare the model's own outputs: its raw heads, or the rows of one without a network."""
         request = self.request
         model = request.model
-        if runtime is Runtime.OPENCV and (
-            request.number_format is not NumberFormat.FP32 or isinstance(model, GraphModel)
-        ):
-            raise UnavailableError("only fp32 exports of a model with a network are checked in OpenCV")
-        images = [path.absolute() for path in (*request.calibration, *(sample.path for sample in samples))]
-        own = replace(request, outputs=Outputs.HEADS if model.spec.heads else Outputs.DECODED)
+        is_plain = request.number_format is NumberFormat.FP32 and not request.takes_pixels
+        if runtime is Runtime.OPENCV and (not is_plain or isinstance(model, GraphModel)):
+            raise UnavailableError("only plain fp32 exports of a model with a network are checked in OpenCV")
+        own = replace(request, outputs=request.own_outputs)
         with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
             path = self.folder / self.target.file if own.outputs is request.outputs else self._twin(own, scratch)
-            compared = in_runtime(runtime, path, compare_file, Question(model, images, samples, request.batch))
+            question = Question(model, self.images, batch=request.batch, described=file_spec(self.target, own))
+            compared = in_runtime(runtime, path, compare_file, question)
         self.compared = self.compared or compared
         conclusion = compared.conclusion
         # What this leaves open is settled by the accuracy gate, or in fp32 by the check of the boxes.
-        is_settled = samples or (request.number_format is NumberFormat.FP32 and isinstance(model, GraphModel))
+        is_settled = self.is_gated or (request.number_format is NumberFormat.FP32 and isinstance(model, GraphModel))
         if conclusion.identity is not Identity.SAME and not (
             conclusion.identity is Identity.NEEDS_IMAGES and is_settled
         ):
@@ -135,15 +147,31 @@ class ExportChecks(CheckRunner):
                 count += check_decoding(runtime, self._twin(lowered, scratch), self.target, lowered)[0]
         return f"all {count} boxes on a generated test image equal the bundle's"
 
-    def check_model(self, samples: Sequence[Sample]) -> None:
-        """Run the model in each of its runtimes. The first also measures AP50 on `samples`."""
+    def _integers(self) -> str:
+        """The heads' own convolutions and the sensitive ones stay in float, but most must not."""
+        path = self.folder / self.target.file
+        ran, left = in_runtime(Runtime.ONNXRUNTIME, path, _count_convolutions)
+        require_that(
+            left <= ran,
+            f"ONNX Runtime runs only {ran} of its {ran + left} convolutions in integers, so it would be slow. "
+            "Upgrade ONNX Runtime to 1.21 or later.",
+        )
+        return f"ONNX Runtime runs {ran} of its {ran + left} convolutions in integers"
+
+    def check_model(self) -> None:
+        """Run the model in each of its runtimes."""
         file = [self.target.file]
         subject = "heads" if self.request.model.spec.heads else "rows"
         for runtime in self.target.runtimes:
-            self.run(f"{subject} {runtime}", partial(self._identity, runtime, samples), needs=file, vouches_for=file)
-            samples = ()
+            self.run(f"{subject} {runtime}", partial(self._identity, runtime), needs=file, vouches_for=file)
             if self.request.outputs is not Outputs.HEADS and self.request.number_format is NumberFormat.FP32:
                 self.run(f"boxes {runtime}", partial(self._decoding, runtime), needs=file, vouches_for=file)
+        if (
+            self.request.quantized
+            and self.request.quantized.rules.results
+            and Runtime.ONNXRUNTIME in self.target.runtimes
+        ):
+            self.run("integers", self._integers, needs=file)
 
     def write_self_test(self) -> None:
         """Write `check/`."""

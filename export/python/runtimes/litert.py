@@ -3,9 +3,12 @@ import sys
 
 import numpy as np
 
+from shared import one_at_a_time, require_cpu
 
-def load_model(folder, export):
-    """Return a function from the input tensor to the outputs, by name."""
+
+def load_model(folder, export, threads=0, streams=1, device="CPU"):
+    """Return a function from the input tensor to the outputs, by name. `streams` calls at once share the `threads`."""
+    require_cpu(device)
     try:
         from ai_edge_litert import interpreter as litert
     except ImportError:
@@ -20,7 +23,7 @@ def load_model(folder, export):
         library = {"win32": "edgetpu.dll", "darwin": "libedgetpu.1.dylib"}.get(sys.platform, "libedgetpu.so.1")
         delegates = [litert.load_delegate(library)]
     interpreter = litert.Interpreter(
-        model_content=file.read_bytes(), experimental_delegates=delegates, num_threads=os.cpu_count()
+        model_content=file.read_bytes(), experimental_delegates=delegates, num_threads=threads or os.cpu_count()
     )
     interpreter.allocate_tensors()
 
@@ -33,4 +36,4 @@ def load_model(folder, export):
         interpreter.invoke()
         return {port["name"]: real_values(port) for port in interpreter.get_output_details()}
 
-    return run
+    return one_at_a_time(run)

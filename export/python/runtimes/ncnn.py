@@ -2,14 +2,18 @@ import os
 
 import numpy as np
 
+from shared import require_cpu
 
-def load_model(folder, export):
-    """Return a function from the input tensor to the outputs, by name."""
+
+def load_model(folder, export, threads=0, streams=1, device="CPU"):
+    """Return a function from the input tensor to the outputs, by name. `streams` calls at once share the `threads`."""
+    require_cpu(device)
     import ncnn
 
     net = ncnn.Net()
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     net.opt.use_bf16_storage = False
+    net.opt.num_threads = threads // streams or net.opt.num_threads
     # From within the folder, since on Windows ncnn cannot open a path that is not ASCII.
     before = os.getcwd()
     os.chdir(folder)

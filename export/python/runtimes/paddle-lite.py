@@ -1,8 +1,11 @@
 import numpy as np
 
+from shared import one_at_a_time, require_cpu
 
-def load_model(folder, export):
-    """Return a function from the input tensor to the outputs, by name."""
+
+def load_model(folder, export, threads=0, streams=1, device="CPU"):
+    """Return a function from the input tensor to the outputs, by name. `streams` calls at once share the `threads`."""
+    require_cpu(device)
     import platform
 
     from paddlelite import lite
@@ -20,4 +23,4 @@ def load_model(folder, export):
         outputs = {head["name"]: predictor.get_output(place) for place, head in enumerate(export["outputs"])}
         return {name: np.array(one.float_data(), np.float32).reshape(one.shape()) for name, one in outputs.items()}
 
-    return run
+    return one_at_a_time(run)

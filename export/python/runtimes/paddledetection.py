@@ -2,9 +2,12 @@ import os
 
 import numpy as np
 
+from shared import one_at_a_time, require_cpu
 
-def load_model(folder, export):
-    """Return a function from the input tensor to the outputs, by name."""
+
+def load_model(folder, export, threads=0, streams=1, device="CPU"):
+    """Return a function from the input tensor to the outputs, by name. `streams` calls at once share the `threads`."""
+    require_cpu(device)
     os.environ.setdefault("GLOG_minloglevel", "2")
     from paddle import inference
 
@@ -29,4 +32,4 @@ def load_model(folder, export):
         rows = rows[np.argsort(-rows[:, 1], kind="mergesort")][None]
         return {"boxes": rows[..., 2:], "scores": rows[..., 1], "class_ids": rows[..., 0]}
 
-    return run
+    return one_at_a_time(run)

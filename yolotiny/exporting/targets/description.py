@@ -14,14 +14,15 @@ from yolotiny.bundle.manifest import FileEntry, seal
 from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
+from yolotiny.exporting.targets.trade_off import TradeOff
 from yolotiny.files.disk import as_bytes, files_in
 from yolotiny.files.labels import labels_text
 from yolotiny.files.templates import render
 from yolotiny.runtimes.artifact import Port
 from yolotiny.runtimes.choices import Runtime
 from yolotiny.spec.box_rules import PLAIN_RULE
-from yolotiny.spec.preprocessing import Channels, Preprocessing
-from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Preprocessing
+from yolotiny.spec.spec import INPUT_NAME, Spec
 from yolotiny.spec.tables import TableLayout
 
 RUN_SCRIPT = "run.py"
@@ -29,6 +30,7 @@ LABELS = "labels.txt"
 CHECK_FOLDER = "check"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
+PLOT = "candidates.svg"
 EXPORT_FORMAT = "yolotiny-export"
 EXPORT_FORMAT_VERSION = 3
 _SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel", "box_rule")
@@ -38,8 +40,17 @@ _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")
 def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     """Return the preprocessing that a target's file expects. PaddleDetection's takes RGB whatever the model does."""
     steps = request.model.spec.preprocessing
+    if request.takes_pixels:
+        return replace(steps, normalize=NORMALIZATIONS["none"])
     is_rgb = target.runtimes[0] is Runtime.PADDLE and request.outputs is Outputs.BOXES
     return replace(steps, channels=Channels.RGB) if is_rgb else steps
+
+
+def file_spec(target: Target, request: ExportRequest) -> Spec:
+    """Return how the exported file is fed and read."""
+    spec = request.model.spec
+    layout = target.layout_of(spec, request.outputs, target.axes_of(request))
+    return replace(spec, preprocessing=input_steps(target, request), layout=layout)
 
 
 def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, Any]:
@@ -58,7 +69,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         "layers_in_float": request.in_float,
         "input": {
             "name": INPUT_NAME,
-            "layout": target.axes,
+            "layout": target.axes_of(request),
             "type": port.dtype,
             "batch": request.batch,
             "width": steps.width,
@@ -70,6 +81,8 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
             "mean": [tidy(value) for value in mean],
             "scale": [1 / tidy(value) for value in divisor],
             "quantization": {"scale": port.scale, "zero_point": port.zero_point} if port.scale else None,
+            **({"canvases": steps.canvases} if steps.canvases else {}),
+            **({"reduced": True} if request.reduced else {}),
         },
         "output_kind": request.outputs,
         "outputs": heads,
@@ -97,10 +110,13 @@ def describe_export(
     bundle: Bundle,
     sample: np.ndarray,
     expected: Mapping[str, np.ndarray],
+    trade_off: TradeOff | None,
 ) -> None:
     """Write everything but the model and its self-test. No user's text goes into a runner or the README."""
     content = _content(target, request, port)
-    content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256}
+    content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256, "made_from": bundle.made_from}
+    if (slimmed := bundle.manifest.slimmed) and slimmed.steps is not None:
+        content["pruning"] = {"seed": slimmed.seed, "steps": slimmed.steps}
     (folder / LABELS).write_bytes(as_bytes(labels_text(request.model.spec.labels)))
     np.save(folder / SAMPLE, sample)
     (folder / EXPECTED).write_bytes(npz_bytes(expected))
@@ -109,7 +125,10 @@ def describe_export(
     (folder / RUN_SCRIPT).write_bytes(run_script(target, head).encode())
     for runner in request.runners:
         copy_runner(runner, folder)
-    render("README.md", folder / "README.md", target=target, request=request, export=content, head=head)
+    if trade_off:
+        render(PLOT, folder / PLOT, plot=trade_off.plot())
+    values = {"target": target, "request": request, "export": content, "head": head, "trade_off": trade_off}
+    render("README.md", folder / "README.md", **values)
     content["files"] = {name: asdict(FileEntry.of(path)) for name, path in files_in(folder).items()}
     content["sha256"] = seal(content)
     (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")

@@ -25,6 +25,7 @@ from yolotiny.exporting.targets.target import Outputs, Target
 from yolotiny.files.disk import PathLike, as_bytes, read_bytes, sha256
 from yolotiny.files.labels import labels_text
 from yolotiny.formats.checkpoint import MALFORMED
+from yolotiny.runtimes.artifact import Axes
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.spec.box_rules import BoxRule
 from yolotiny.spec.heads import HEAD_KINDS
@@ -49,6 +50,10 @@ class ExportFolder:
     files: Mapping[str, FileEntry]
     bundle_sha256: str
     weights_sha256: str | None
+    # The hash of its weights, after those of the models that they were pruned from.
+    made_from: tuple[str, ...]
+    takes_pixels: bool
+    reduced: bool
     # Of `export.json`, which holds the hash of every other file.
     sha256: str
     # Whether that file states the hash of its own content, and whether it is known to have changed since the export.
@@ -98,6 +103,7 @@ def _preprocessing(given: Mapping[str, Any]) -> Preprocessing:
         planes=1 if is_grey else 3,
         interpolation=Interpolation(given["interpolation"]),
         padding=given.get("padding", GREY),
+        canvases=from_plain(given.get("canvases", ()), tuple[tuple[int, int], ...]),
     )
 
 
@@ -121,7 +127,7 @@ def _spec(record: Mapping[str, Any], target: Target) -> Spec:
         class_scores=tuple(thresholds.get("class_scores", ())),
         rule=from_plain(record.get("box_rule", {}), BoxRule),
     )
-    return replace(spec, layout=target.layout_of(spec, Outputs(record["output_kind"])))
+    return replace(spec, layout=target.layout_of(spec, Outputs(record["output_kind"]), Axes(record["input"]["layout"])))
 
 
 def _is_edited(record: Mapping[str, Any]) -> bool:
@@ -174,6 +180,9 @@ def open_export(path: PathLike) -> ExportFolder:
                 files={_inside(name): FileEntry(**entry) for name, entry in record["files"].items()},
                 bundle_sha256=str(record["bundle_sha256"]),
                 weights_sha256=record.get("weights_sha256"),
+                made_from=tuple(record.get("made_from", [record.get("weights_sha256")])),
+                takes_pixels=record["input"]["type"] == "uint8",
+                reduced=bool(record["input"].get("reduced")),
                 sha256=sha256(text),
                 is_sealed="sha256" in record,
                 is_edited=_is_edited(record),

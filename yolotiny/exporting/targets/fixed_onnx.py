@@ -1,6 +1,7 @@
-"""ONNX of a fixed size and batch in plain operators, for vendors' converters; and OpenVINO's format from it."""
+"""ONNX in plain operators, of a fixed size for vendors' converters or on pixels for speed; and OpenVINO's format."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -8,6 +9,7 @@ from yolotiny.errors import gist
 from yolotiny.exporting.end_to_end import add_decoding
 from yolotiny.exporting.onnx_suppression import add_suppression
 from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, save_onnx
+from yolotiny.exporting.targets.pixel_input import take_pixels
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
 from yolotiny.formats.onnx.editing import after_convolutions, rename_values
@@ -15,9 +17,10 @@ from yolotiny.formats.onnx.nodes import OnnxNodes, declare
 from yolotiny.network.model import GraphModel
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.runtimes.openvino import int8_rewrites, thin_layers, tuning
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 
 def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
@@ -45,7 +48,8 @@ def _with_heads(request: ExportRequest) -> onnx.ModelProto:
     if request.quantized:
         built = onnx.load_from_string(request.quantized.graph)
     else:
-        built = build_onnx(request.lifted, opset=request.opset, size=request.model.spec.size)
+        spec = request.model.spec
+        built = build_onnx(request.lifted, opset=request.opset, size=None if spec.preprocessing.canvases else spec.size)
     batch, _, height, width = request.input_shape
     del built.graph.input[:], built.graph.output[:]
     built.graph.input.append(declare(INPUT_NAME, request.input_shape))
@@ -97,13 +101,36 @@ def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     model = _fixed(request)
     if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
+    if request.takes_pixels:
+        take_pixels(model, request.model.spec)
     save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.spec)
+
+
+def _tuned(model: Any, spec: Spec) -> Any:
+    """Return an OpenVINO model on pixels, with those of the session's rewrites that suit any CPU and any canvas."""
+    steps = spec.preprocessing
+    tuning.rewrite_for_any_shape(model)
+    if steps.canvases:
+        # What suits the smallest input suits every multiple of it.
+        model.reshape([1, steps.planes, spec.size_step, spec.size_step])
+    if spec.heads and tuning.is_int8(model):
+        int8_rewrites.rewrite(model)
+        thin_layers.prefer_vnni(model)
+    if spec.heads:
+        tuning.leave_heads_channels_last(model)
+    model = tuning.with_pixel_input(model, spec)
+    if steps.canvases:
+        model.reshape([1, -1, -1, steps.planes])
+    return model
 
 
 def write_openvino(request: ExportRequest, path: Path) -> None:
     """Write `.xml` and `.bin`."""
     openvino = require("openvino")
     model = core().read_model(_fixed(request).SerializeToString())
+    tuning.drop_result_quantizers(model)
+    if request.takes_pixels:
+        model = _tuned(model, request.model.spec)
     try:
         openvino.save_model(model, path, compress_to_fp16=request.number_format is NumberFormat.FP16)
     except RuntimeError as error:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import assert_never
 
 from yolotiny.arrays import Shape
-from yolotiny.exporting.targets.target import ExportRequest
+from yolotiny.exporting.targets.target import ExportRequest, Quantized
 from yolotiny.network.activations import (
     Activation,
     HardSigmoid,
@@ -24,7 +26,7 @@ from yolotiny.network.activations import (
     Sigmoid,
     Swish,
 )
-from yolotiny.network.blocks import Block, Weights
+from yolotiny.network.blocks import Block
 from yolotiny.network.layers import AveragePool, Bilinear, MaxPool
 from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
 from yolotiny.network.walk import walk
@@ -34,6 +36,7 @@ from yolotiny.spec.spec import INPUT_NAME
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
+_INT8_TAG = 0x000D4B38
 _ADD = 0
 _MULTIPLY = 2
 # A layer's settings go by number. A list's number is this much below zero.
@@ -67,11 +70,27 @@ def _spelled(spec: _Settings) -> list[str]:
     ]
 
 
+def _integer_kernels(quantized: Quantized) -> dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Return for each convolution in int8 its kernel's levels, the step of each filter, and that of its input."""
+    import onnx
+
+    from yolotiny.formats.onnx.editing import arrays_of
+    from yolotiny.formats.onnx.levels import integer_convolutions
+
+    graph = onnx.load_from_string(quantized.graph).graph
+    stored = arrays_of(graph)
+    return {
+        name: (stored[kernel.input[0]], stored[kernel.input[1]].ravel(), stored[source.input[1]])
+        for name, (source, kernel) in integer_convolutions(graph).items()
+    }
+
+
 class _NcnnGraph(Operations[_Layer]):
-    def __init__(self, weights: Weights, size: tuple[int, int], half: bool) -> None:
-        self.weights = weights
-        self.size = size
-        self.half = half
+    def __init__(self, request: ExportRequest) -> None:
+        self.weights = request.lifted.weights
+        self.size = request.model.spec.size
+        self.half = request.number_format is NumberFormat.FP16
+        self._integers = _integer_kernels(request.quantized) if request.quantized else {}
         # The shape of each composite layer's input, by its name.
         self._shapes: dict[str, Shape] = {}
         self.layers: list[_Layer] = []
@@ -83,16 +102,26 @@ class _NcnnGraph(Operations[_Layer]):
         self.layers.append(_Layer(kind, f"{kind.lower()}_{len(self.layers)}", inputs, width or inputs[0].width, spec))
         return self.layers[-1]
 
+    def _store(self, tag: int, kernel: np.ndarray, *floats: ArrayLike) -> None:
+        values = kernel.tobytes()
+        self.stored += [struct.pack("<I", tag), values, bytes(-len(values) % 4)]
+        self.stored += [np.asarray(one, "<f4").tobytes() for one in floats]
+
+    def _store_integers(self, block: Block, bias: np.ndarray) -> None:
+        """ncnn takes the reciprocals of the steps: one for each filter, or for each group where there are several."""
+        levels, steps, input_step = self._integers[block.name]
+        shared = steps.reshape(block.conv.groups, -1).max(1) if block.conv.groups > 1 else steps
+        gains = steps / shared.repeat(len(steps) // len(shared))
+        kernel = np.rint(levels * gains[:, None, None, None]).astype(np.int8)
+        self._store(_INT8_TAG, kernel, bias, 1 / shared, 1 / input_step)
+
     def conv(self, x: _Layer, block: Block) -> _Layer:
         conv = block.conv
         kernel, bias = block.folded(self.weights)
-        values = kernel.astype("<f2" if self.half else "<f4").tobytes()
-        self.stored += [
-            struct.pack("<I", _FLOAT16_TAG if self.half else 0),
-            values,
-            bytes(-len(values) % 4),
-            bias.tobytes(),
-        ]
+        if block.name in self._integers:
+            self._store_integers(block, bias)
+        else:
+            self._store(_FLOAT16_TAG if self.half else 0, kernel.astype("<f2" if self.half else "<f4"), bias)
         before, after = conv.pads
         spec: _Settings = {
             0: conv.filters,
@@ -106,6 +135,8 @@ class _NcnnGraph(Operations[_Layer]):
         spec |= {5: 1, 6: kernel.size}
         if conv.groups > 1:
             spec[7] = conv.groups
+        if block.name in self._integers:
+            spec[8] = 1 if conv.groups > 1 else 2
         self._unfinished = self.layer(
             "ConvolutionDepthWise" if conv.groups > 1 else "Convolution", [x], spec, conv.filters
         )
@@ -228,9 +259,10 @@ class _NcnnGraph(Operations[_Layer]):
 def write_ncnn(request: ExportRequest, folder: Path) -> None:
     """Write `model.param` and `model.bin`."""
     network = request.lifted.network
-    graph = _NcnnGraph(request.lifted.weights, request.model.spec.size, half=request.number_format is NumberFormat.FP16)
+    graph = _NcnnGraph(request)
     _, planes, height, width = request.input_shape
-    image = graph.layer("Input", [], {0: width, 1: height, 2: planes}, planes)
+    sides: _Settings = {} if request.model.spec.preprocessing.canvases else {0: width, 1: height, 2: planes}
+    image = graph.layer("Input", [], sides, planes)
     image.name = INPUT_NAME
     for name, head in zip(network.layout.names, walk(network, graph, image), strict=True):
         head.name = name

@@ -10,6 +10,7 @@ from yolotiny.arrays import Shape
 from yolotiny.network.model import AnyModel, Model
 from yolotiny.runtimes.artifact import Axes
 from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.openvino.core import computes_in
 from yolotiny.spec.layout import Layout
 from yolotiny.spec.spec import Spec
 from yolotiny.spec.tables import TableLayout
@@ -41,9 +42,11 @@ class Int8Rules:
     per_tensor: bool = False
     # Whether kernels have all 8 bits. In ONNX Runtime and OpenVINO, only 7 give right sums on a CPU without VNNI.
     full_range: bool = False
+    # Whether each convolution's own result is quantized too, which ONNX Runtime needs to run it in integers.
+    results: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantized:
     """A model as standard quantized ONNX."""
 
@@ -58,7 +61,7 @@ class Quantized:
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """One export. The model has its batch norms folded, and the size at which it is to be fixed."""
+    """One export. The model has its batch norms folded, and the size or the canvases that it is to take."""
 
     model: AnyModel
     outputs: Outputs
@@ -71,12 +74,21 @@ class ExportRequest:
     runners: tuple[Runner, ...] = ()
     # The user's images, if they asked for some in the self-test.
     included_images: Sequence[Path] = ()
+    # Whether the file takes uint8 [1, H, W, C] and normalises that itself, with heads in the same order of axes.
+    takes_pixels: bool = False
+    # Whether its runners decode a large JPEG at a fraction of its size.
+    reduced: bool = False
 
     @property
     def lifted(self) -> Model:
         """The model, for a target that writes its layers."""
         assert isinstance(self.model, Model)
         return self.model
+
+    @property
+    def own_outputs(self) -> Outputs:
+        """Where the model ends by itself."""
+        return Outputs.HEADS if self.model.spec.heads else Outputs.DECODED
 
     @property
     def in_float(self) -> tuple[str, ...]:
@@ -108,12 +120,22 @@ class Target:
     axes: Axes = Axes.NCHW
     takes_batches: bool = False
     runners: tuple[Runner, ...] = ()
-    # The rules that its int8 files may follow, the best first.
-    int8_rules: tuple[Int8Rules, ...] = ()
-    # Whether it is written from ONNX, and so takes a model without a network.
+    int8_rules: Int8Rules = Int8Rules()
+    # Whether it is written from ONNX. It then takes a model without a network, and can take pixels.
     takes_graphs: bool = False
+    # Whether its files can leave the input's height and width free.
+    has_free_shapes: bool = False
 
-    def layout_of(self, spec: Spec, kind: Outputs) -> Layout:
+    def computes_in(self, number_format: NumberFormat) -> NumberFormat:
+        """Return what its runtime is told to compute in. Only bf16 is not in the file, and needs a CPU with it."""
+        is_bf16 = number_format is NumberFormat.BF16 and computes_in(number_format)
+        return number_format if is_bf16 else NumberFormat.FP32
+
+    def axes_of(self, request: ExportRequest) -> Axes:
+        """Return the order of the axes in a file's input and heads."""
+        return Axes.NHWC if request.takes_pixels else self.axes
+
+    def layout_of(self, spec: Spec, kind: Outputs, axes: Axes = Axes.NCHW) -> Layout:
         """Return the layout in which this target's file puts out a model."""
         classes = len(spec.labels)
         if kind is Outputs.BOXES:
@@ -124,5 +146,5 @@ class Target:
         return (
             TableLayout.decoded(classes)
             if kind is Outputs.DECODED
-            else replace(spec.heads, channels_last=self.axes is Axes.NHWC)
+            else replace(spec.heads, channels_last=axes is Axes.NHWC)
         )

@@ -1,17 +1,14 @@
-"""Win back accuracy for a set time, by distillation from the original and from labels where there are any."""
+"""Win back accuracy in a set number of steps, by distillation from the original and from labels where there are any."""
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.concurrency.progress import track
-from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.blocks import Block, Part
 from yolotiny.network.model import Model
@@ -30,7 +27,6 @@ from yolotiny.training.detection import scene_of, yolo_loss
 _STEM_STRIDES = (1, 2, 4)
 
 _MOST_BOXES = 100
-_MEASURED_IMAGES = 200
 # The highest learning rate, as a share of each tensor's typical value. Batch norms are fixed, so nothing rescales.
 _RELATIVE_RATE = 0.02
 # The layers' changes add up, so a network with more convolutions than this gets a lower rate.
@@ -38,6 +34,11 @@ _SHALLOW = 13
 _WARM_UP = 0.05
 _LABEL_WEIGHT = 0.25
 _SMALLEST_TYPICAL_VALUE = 1e-3
+# The time of a step. One core trains, at so many of the model's FLOPs a second, and the other runs the original.
+_SECONDS_A_LAYER = 0.002
+_TRAINED_FLOPS = 10e9
+_SECONDS_AN_IMAGE = 0.005
+_TAUGHT_FLOPS = 80e9
 
 
 @dataclass(frozen=True)
@@ -66,20 +67,12 @@ def _lesson(
 
 def _batches(images: ImageSet, steps: Preprocessing, original: Session, size: int) -> Iterator[list[_Lesson]]:
     """Yield batches without end. The next is made while the caller trains on this one."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(images.seed)
 
     def make(first: int) -> list[_Lesson]:
         return [_lesson(images, steps, original, rng, mirrored=bool(n % 2)) for n in range(first, first + size)]
 
     return ordered_map(make, itertools.count(0, size), 1, ahead=2)
-
-
-def _shares_of(seconds: float) -> Iterator[float]:
-    """Yield the share of the time that has passed, with a progress bar, until all of it has."""
-    start = time.monotonic()
-    for percent in track(range(1, 101), "Distilling", 100):
-        while (share := (time.monotonic() - start) / seconds) < percent / 100:
-            yield share
 
 
 def _loss(ops: PaddleOperations, model: Model, batch: list[_Lesson], labelled: bool) -> PaddleTensor:
@@ -108,14 +101,23 @@ def _is_in_stem(block: Block, network: Network) -> bool:
 def _filled_size(model: Model, images: ImageSet) -> tuple[int, int]:
     """Return the smallest input that holds the images, so that no time is spent on padding that all of them have."""
     steps = model.spec.preprocessing
-    headers = map(read_image_header, evenly_spaced(images.paths, _MEASURED_IMAGES))
-    sides = np.max([steps.scaled_size(*header.upright_size) for header in headers], 0)
+    sides = np.max([steps.scaled_size(*size) for size in images.sizes], 0)
     width, height = (sides + -sides % model.network.size_step).tolist()
     return width, height
 
 
-def distil(model: Model, original: Session, images: ImageSet, seconds: float) -> Model:
-    """Train `model` for that long. `original` must have the same input size."""
+def steps_in(seconds: float, model: Model, original: Model, images: ImageSet) -> int:
+    """Return how many steps two usual cores take in that time. No clock is read, so that a run can be repeated."""
+    filled = model.at_size(_filled_size(model, images))
+    size = filled.spec.size
+    count = batch_size(filled)
+    training = _SECONDS_A_LAYER * len(model.network.live_blocks) + count * model.network.flops(*size) / _TRAINED_FLOPS
+    teaching = count * (_SECONDS_AN_IMAGE + original.network.flops(*size) / _TAUGHT_FLOPS)
+    return math.ceil(seconds / max(training, teaching))
+
+
+def distil(model: Model, original: Session, images: ImageSet, steps: int) -> Model:
+    """Train `model` for so many steps. `original` must have the same input size."""
     ops = SmallBatchOperations({})
     paddle = ops.paddle
     tensors = {}
@@ -135,7 +137,8 @@ def distil(model: Model, original: Session, images: ImageSet, seconds: float) ->
     optimizer = paddle.optimizer.Adam(peak, beta2=0.99, parameters=groups)
     filled = model.at_size(_filled_size(model, images))
     batches = _batches(images, filled.spec.preprocessing, original, batch_size(filled))
-    for share, batch in zip(_shares_of(seconds), batches, strict=False):
+    for step, batch in zip(track(range(steps), "Distilling", steps), batches, strict=False):
+        share = (step + 0.5) / steps
         optimizer.set_lr(peak * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2))
         _loss(ops, filled, batch, images.labelled).backward()
         optimizer.step()

@@ -10,12 +10,13 @@ from yolotiny.images.loading import load_image
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.channels import Kept, find_spaces
-from yolotiny.optimizing.pruning.distilling import distil
+from yolotiny.optimizing.pruning.distilling import distil, steps_in
 from yolotiny.optimizing.pruning.ranking import rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
 from yolotiny.optimizing.pruning.widths import ladder
+from yolotiny.optimizing.recipes import smaller_sizes
 from yolotiny.predicting.opening import unsaved_session
 from yolotiny.runtimes.machine import usable_cores
 
@@ -43,7 +44,7 @@ def fitted_pixels(model: Model, images: ImageSet) -> np.ndarray:
     count = min(_MOST_LAYER_BYTES // largest, _MOST_FITTED_FLOPS // network.flops(*model.spec.size))
     count = int(np.clip(count, 1, _MOST_FITTED))
     paths = images.paths
-    chosen = np.random.default_rng(0).permutation(len(paths))[:count]
+    chosen = np.random.default_rng(images.seed).permutation(len(paths))[:count]
     return np.stack([model.spec.preprocessing.fit(load_image(paths[place]))[0] for place in chosen])
 
 
@@ -73,13 +74,15 @@ def spend_distillation(
     distilled(rung, left)
 
 
-class Search:
+class WidthSearch:
     """Tries sizes, then widths, then distillation, and remembers every trial."""
 
     def __init__(self, validator: Validator, images: ImageSet) -> None:
         self._validator = validator
         self._images = images
         self.trials: list[PrunedModel] = []
+        # Of all distillations together.
+        self.steps = 0
 
     def _try(self, model: Model, how: str) -> PrunedModel:
         trial = self._validator(model)
@@ -87,7 +90,7 @@ class Search:
         log.info(
             "%dx%d, %.1f times fewer FLOPs, %s: expected change in AP50 %+.4f ± %.4f%s",
             *(*model.spec.size, self._validator.original.flops / trial.flops, how, -trial.drop),
-            trial.expected.reach,
+            trial.loss.expected.reach,
             f", and {some(excesses)}" if (excesses := trial.loss.other_excesses) else "",
         )
         return trial
@@ -95,11 +98,8 @@ class Search:
     def _smallest_input(self) -> Model:
         """Shrink the input while that uses little of the allowed drop, and to no less than half of each side."""
         best = original = self._validator.original.model
-        step = original.network.size_step
-        longest = max(original.spec.size)
-        for side in range(longest - step, (longest - 1) // 2, -step):
-            width, height = (max(1, round(one * side / longest / step)) * step for one in original.spec.size)
-            trial = self._try(original.at_size((width, height)), "resized")
+        for size in smaller_sizes(original.spec.size, original.network.size_step):
+            trial = self._try(original.at_size(size), "resized")
             if not trial.passed or trial.drop > _SHARE_FOR_RESIZING * self._validator.max_drop:
                 break
             best = trial.model
@@ -119,7 +119,7 @@ class Search:
             good, bad = (rung, bad) if is_good else (good, rung)
 
     def run(self, seconds: float) -> None:
-        """Search, with that long for distillation."""
+        """Search, with as many steps of distillation as take about that long."""
         model = without_shuffles(self._smallest_input())
         spaces = find_spaces(model.network)
         pixels = fitted_pixels(model, self._images)
@@ -137,7 +137,9 @@ class Search:
 
         def distilled(rung: int, share: float) -> PrunedModel:
             start = tried[rung].model if rung in tried else refitter.narrowed(plans[rung])
-            tried[rung] = self._try(distil(start, original, self._images, share * seconds), "distilled")
+            steps = steps_in(share * seconds, start, model, self._images)
+            self.steps += steps
+            tried[rung] = self._try(distil(start, original, self._images, steps), f"distilled for {steps} steps")
             return tried[rung]
 
         good = max((rung for rung, trial in tried.items() if trial.passed), default=0)

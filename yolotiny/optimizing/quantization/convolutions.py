@@ -13,7 +13,7 @@ from yolotiny.formats.onnx.editing import after_convolutions, arrays_of, attribu
 from yolotiny.formats.onnx.nodes import OnnxNodes, declare
 from yolotiny.runtimes.machine import usable_cores
 from yolotiny.runtimes.onnxruntime_session import open_onnx
-from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.spec import INPUT_NAME, Spec
 
 
 @dataclass(frozen=True)
@@ -67,3 +67,11 @@ def values_of(model: onnx.ModelProto, names: Sequence[str], inputs: Iterable[np.
     drop_unused(opened.graph)
     session = open_onnx(opened.SerializeToString(), usable_cores())
     return (session.run(None, {INPUT_NAME: image}) for image in inputs)
+
+
+def flops_of(model: onnx.ModelProto, spec: Spec) -> dict[str, int]:
+    """Count each convolution's multiplications and additions, at the spec's size."""
+    convolutions = convolutions_of(model)
+    blank = np.zeros((1, spec.preprocessing.planes, *spec.size[::-1]), np.float32)
+    (results,) = values_of(model, [one.output for one in convolutions], [blank])
+    return {one.name: 2 * one.kernel[0].size * result.size for one, result in zip(convolutions, results, strict=True)}

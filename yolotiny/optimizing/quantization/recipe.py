@@ -1,6 +1,6 @@
 """The one recipe for int8: histogram ranges, rounding with feedback, and the most sensitive tensors left in float."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,16 @@ import numpy as np
 import onnx
 
 from yolotiny.errors import log
+from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.exporting.targets.target import Int8Rules, Quantized
+from yolotiny.formats.onnx.levels import integer_convolutions
 from yolotiny.images.loading import load_image
+from yolotiny.network.model import AnyModel
 from yolotiny.optimizing.quantization.calibration import quantize
-from yolotiny.optimizing.quantization.convolutions import convolutions_of, values_of
+from yolotiny.optimizing.quantization.convolutions import flops_of
+from yolotiny.optimizing.quantization.results import result_ranges, with_quantized_results
 from yolotiny.optimizing.quantization.rounding import round_with_feedback
-from yolotiny.optimizing.quantization.sensitivity import in_float, in_integers, most_sensitive
+from yolotiny.optimizing.quantization.sensitivity import in_float, most_sensitive
 from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.spec.spec import Spec
 
@@ -41,6 +45,22 @@ class _Inputs(Sequence[np.ndarray]):
         return self._steps.to_input(self._steps.fit(load_image(self._paths[place]))[0][None])
 
 
+def _described(
+    graph: onnx.ModelProto, rules: Int8Rules, flops: Mapping[str, int], kernels: Mapping[str, np.ndarray]
+) -> Quantized:
+    integers = integer_convolutions(graph.graph)
+    floats = tuple(name for name in flops if name not in integers)
+    share = sum(flops[name] for name in floats) / sum(flops.values())
+    rounded = {name: kernel for name, kernel in kernels.items() if name in integers}
+    return Quantized(graph.SerializeToString(), rules, floats, share, rounded)
+
+
+def stored_int8(path: Path, model: AnyModel) -> Quantized:
+    """Return the int8 model that `optimize` has stored in a bundle."""
+    graph = onnx.load_from_string(path.read_bytes())
+    return _described(graph, Int8Rules(results=True), flops_of(float_graph(model), model.spec), {})
+
+
 def int8_attempts(
     model: onnx.ModelProto, spec: Spec, calibration: Sequence[Path], rules: Int8Rules
 ) -> Iterator[Quantized]:
@@ -51,16 +71,11 @@ def int8_attempts(
     kernels = round_with_feedback(
         quantized, model, inputs[:_ROUNDING_IMAGES], _EIGHT_BITS if rules.full_range else _SEVEN_BITS
     )
-    convolutions = convolutions_of(model)
-    (results,) = values_of(model, [one.output for one in convolutions], inputs[:1])
-    flops = {one.name: one.kernel[0].size * result.size for one, result in zip(convolutions, results, strict=True)}
+    flops = flops_of(model, spec)
+    ranges = result_ranges(model, inputs[:_ROUNDING_IMAGES]) if rules.results else {}
 
     def attempt(graph: onnx.ModelProto) -> Quantized:
-        integers = in_integers(graph)
-        floats = tuple(name for name in flops if name not in integers)
-        share = sum(flops[name] for name in floats) / sum(flops.values())
-        rounded = {name: kernel for name, kernel in kernels.items() if name in integers}
-        return Quantized(graph.SerializeToString(), rules, floats, share, rounded)
+        return _described(with_quantized_results(graph, ranges) if rules.results else graph, rules, flops, kernels)
 
     yield attempt(quantized)
     log.info("Looking for the layers that are most sensitive to quantization.")

@@ -16,8 +16,6 @@ from yolotiny.spec.layout import Layout, Named, ScoredBoxes, part_of
 from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import INPUT_NAME
 
-# What these make of quantized tensors is still quantized.
-_KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad", "Identity"}
 _BEST_BOXES = 50
 _LEAST_SCORE = 0.01
 
@@ -110,16 +108,3 @@ def _float_name(name: str, twins: dict[str, str], tensors: Collection[str]) -> s
     while name in tensors:
         name = twins[name]
     return name
-
-
-def in_integers(quantized: onnx.ModelProto) -> set[str]:
-    """Name the convolutions whose input and kernel are both quantized."""
-    on_levels: set[str] = set()
-    found: set[str] = set()
-    for node in quantized.graph.node:
-        values = node.input if node.op_type == "Concat" else node.input[:1]
-        if node.op_type == "DequantizeLinear" or (node.op_type in _KEEP_LEVELS and on_levels.issuperset(values)):
-            on_levels.update(node.output)
-        elif node.op_type == "Conv" and on_levels.issuperset(node.input[:2]):
-            found.add(node.name)
-    return found

@@ -28,3 +28,8 @@ def core() -> Any:
     """
     with _STARTING:
         return _started_core()
+
+
+def computes_in(number_format: str) -> bool:
+    """Say whether this CPU has bf16, or fp16."""
+    return number_format.upper() in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

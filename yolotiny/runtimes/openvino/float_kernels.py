@@ -24,7 +24,7 @@ def rewrite(model: Any) -> None:
 
 
 def dequantizes_while_loading(compiled: Any) -> bool:
-    """Say whether OpenVINO has still left a convolution in float whose kernel is stored in int8."""
+    """Say whether OpenVINO has left a convolution in float whose kernel is int8. Several streams would get it wrong."""
 
     def kind(node: Any) -> str:
         return node.get_rt_info()["layerType"].astype(str)

@@ -47,12 +47,15 @@ def is_plain_3x3(conv: Any) -> bool:
 
 
 def channels_last(x: Any, *shape: int) -> Any:
-    """Read [N, C, H, W] channels-last, in any shape. Convolutions store it so, and therefore this costs nothing."""
+    """Read [N, C, H, W] channels-last, in any shape. Convolutions store it so, and therefore this costs nothing.
+
+    Here and below, a side of 0 stays as it is.
+    """
     op = require("openvino.opset13")
-    return op.reshape(op.transpose(x, np.array([0, 2, 3, 1])), np.array(shape), False)
+    return op.reshape(op.transpose(x, np.array([0, 2, 3, 1])), np.array(shape), True)
 
 
 def channels_first(x: Any, *shape: int) -> Any:
     """Read values as this [N, H, W, C], and return that as [N, C, H, W]."""
     op = require("openvino.opset13")
-    return op.transpose(op.reshape(x, np.array(shape), False), np.array([0, 3, 1, 2]))
+    return op.transpose(op.reshape(x, np.array(shape), True), np.array([0, 3, 1, 2]))

@@ -46,9 +46,8 @@ def _quantize_image_by_rows(conv: Any) -> None:
         return
     if any(limit.get_shape() and max(limit.get_shape()) > 1 for limit in levels.quantize.input_values()[1:]):
         return
-    _, channels, height, width = conv.get_input_shape(0)
-    rows = channels_last(levels.quantize.input_value(0), 1, height, width * channels)
-    values = channels_first(levels.to_values(levels.to_bytes(rows)), 1, height, width, channels)
+    rows = channels_last(levels.quantize.input_value(0), 1, 0, -1)
+    values = channels_first(levels.to_values(levels.to_bytes(rows)), 1, 0, -1, conv.get_input_shape(0)[1])
     conv.input(0).replace_source_output(values.output(0))
 
 
@@ -88,12 +87,11 @@ def _pool_whole_rows(pool: Any) -> None:
         x = op.convolution(source, scaled, [1, 2 * columns], [1, 1 - odd], [1, odd], [1, 1])
         x = op.add(x, np.tile(bias[-1].data, columns).reshape(1, -1, 1, 1))
         x = op.prelu(x, activation.input_value(1)) if activation.get_type_name() == "PRelu" else op.relu(x)
-        halves.append(channels_last(levels.to_bytes(x), 1, 1, height, -1))
-    x = channels_first(levels.to_values(op.concat(halves, 1)), 1, 2, height, -1)
+        halves.append(op.unsqueeze(channels_last(levels.to_bytes(x), 1, 0, -1), 1))
+    x = channels_first(levels.to_values(op.concat(halves, 1)), 1, 2, 0, -1)
     x = op.max_pool(x, [2, 2], [1, 1], [0, 0], [0, 0], [2, 2]).output(0)
-    pool.output(0).replace(
-        channels_first(op.transpose(x, np.array([0, 2, 3, 1])), 1, height // 2, width // 2, filters).output(0)
-    )
+    rows = op.squeeze(op.transpose(x, np.array([0, 2, 3, 1])), 1)
+    pool.output(0).replace(channels_first(rows, 1, 0, -1, filters).output(0))
 
 
 def _has_signed_activations(model: Any) -> bool:
@@ -102,7 +100,7 @@ def _has_signed_activations(model: Any) -> bool:
 
 
 def rewrite(model: Any) -> None:
-    """Change `model`, which must have a fixed shape and a batch of one, in place."""
+    """Change `model`, which must have a fixed shape and a batch of one, in place. Multiples of its sides work too."""
     # The rewrites are right for unsigned bytes only, and a bundle of format 1 can hold signed ones.
     if _has_signed_activations(model):
         return

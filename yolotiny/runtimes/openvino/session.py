@@ -11,8 +11,8 @@ from yolotiny.errors import UnavailableError
 from yolotiny.extras import require
 from yolotiny.runtimes.artifact import Port, StoredAs, narrowest
 from yolotiny.runtimes.choices import NumberFormat
-from yolotiny.runtimes.openvino import float_kernels, hard_sigmoids, int8_rewrites, sparse_boxes, thin_layers, winograd
-from yolotiny.runtimes.openvino.core import core
+from yolotiny.runtimes.openvino import float_kernels, int8_rewrites, sparse_boxes, thin_layers, tuning, winograd
+from yolotiny.runtimes.openvino.core import computes_in, core
 from yolotiny.runtimes.openvino.graphs import nodes
 from yolotiny.runtimes.openvino.requests import Compiled, Request
 from yolotiny.runtimes.session import PendingRows, Session, only_input, split_batch
@@ -35,14 +35,6 @@ class _Route(NamedTuple):
     streaming: bool
 
 
-def _leave_heads_channels_last(model: Any) -> None:
-    """Put the heads out as [N, H, W, C]. The convolutions write them so, which spares a reordering."""
-    for result in model.get_results():
-        turned = require("openvino.opset13").transpose(result.input_value(0), np.array([0, 2, 3, 1]))
-        result.input(0).replace_source_output(turned.output(0))
-    model.validate_nodes_and_infer_types()
-
-
 def _output_name(port: Any, place: int) -> str:
     """Return the name that an OpenVINO output was declared under. Merged nodes leave it others too."""
     declared = port.node.friendly_name.partition("/sink_port")[0]
@@ -55,11 +47,13 @@ class OpenVinoSession(Session):
     def _load(self) -> None:
         number_format = self.artifact.number_format
         is_half = number_format in (NumberFormat.BF16, NumberFormat.FP16)
-        if is_half and number_format.upper() not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if is_half and not computes_in(number_format):
             raise UnavailableError(f"This CPU does not support {number_format}. Use another number format.")
         # OpenVINO takes wide paths on Windows, so any name is safe.
         self._model = core().read_model(self.artifact.source())
-        self._is_int8 = bool(nodes(self._model, "FakeQuantize"))
+        self._is_int8 = tuning.is_int8(self._model)
+        if self._is_int8:
+            tuning.drop_result_quantizers(self._model)
         self._names = [_output_name(port, place) for place, port in enumerate(self._model.outputs)]
         self._heads = self.artifact.spec.heads if self.artifact.is_flexible else None
         if self._heads:
@@ -70,10 +64,8 @@ class OpenVinoSession(Session):
         self._calls: Counter[Shape] = Counter()
 
     def _rewrite(self, heads: HeadLayout) -> None:
-        hard_sigmoids.rewrite(self._model)
-        if self._is_int8:
-            float_kernels.rewrite(self._model)
-        else:
+        tuning.rewrite_for_any_shape(self._model)
+        if not self._is_int8:
             # Folding the batch norms once, in place, spares each compilation that work and a copy of the weights.
             require("openvino._offline_transformations").apply_moc_transformations(self._model, False)
         layers = [head.layer for head in heads.heads]
@@ -95,30 +87,6 @@ class OpenVinoSession(Session):
                 covered = float(limits[0].data.min()), float(limits[1].data.max())
         return StoredAs(narrowest(self._is_int8, "f16" in types), covered)
 
-    def _with_pixel_input(self, model: Any) -> Any:
-        """Return the model with uint8 [N, H, W, C] as its input, and the normalisation inside."""
-        openvino = require("openvino")
-        op = require("openvino.opset13")
-        (image,) = model.get_parameters()
-        shape = openvino.PartialShape([image.get_partial_shape()[axis] for axis in (0, 2, 3, 1)])
-        pixels = op.parameter(shape, np.uint8)
-        # One number for all channels vectorises better than three.
-        mean, divisor = (v[:1] if len(set(v)) == 1 else v for v in self.artifact.spec.preprocessing.mean_and_divisor)
-        # This stays ahead of the first convolution, whose zero padding must mean zero after normalisation.
-        # Transposing last costs nothing, since the convolutions work channels-last.
-        x = op.convert(pixels, "f32")
-        by_rows = shape.is_static and max(len(mean), len(divisor)) > 1
-        if by_rows:
-            # A whole row at once vectorises better than a pixel's three values.
-            _, height, width, _ = sides = list(shape.to_shape())
-            mean, divisor = (np.tile(v, width) if len(v) > 1 else v for v in (mean, divisor))
-            x = op.reshape(x, np.array([1, height, -1]), False)
-        x = op.divide(op.subtract(x, op.constant(mean)), op.constant(divisor))
-        if by_rows:
-            x = op.reshape(x, np.array(sides), False)
-        image.output(0).replace(op.transpose(x, np.array([0, 3, 1, 2])).output(0))
-        return openvino.Model(model.get_results(), [pixels])
-
     def _tuned(self, route: _Route) -> Any:
         """Return a bundle's model, rewritten for a route."""
         pixels, shape, streaming = route
@@ -132,12 +100,19 @@ class OpenVinoSession(Session):
             thin_layers.prefer_vnni(model)
         elif self._is_int8:
             float_kernels.unquantize_attention(model)
-        _leave_heads_channels_last(model)
-        return self._with_pixel_input(model) if pixels else model
+        tuning.leave_heads_channels_last(model)
+        return tuning.with_pixel_input(model, self.artifact.spec) if pixels else model
+
+    def _as_it_is(self, shape: Shape | None) -> Any:
+        """Return any other file's model. It is compiled for each shape that it gets, as `run.py` does."""
+        model = self._model.clone()
+        if model.input().partial_shape.is_dynamic:
+            model.reshape(list(shape or ()))
+        return model
 
     def _compile(self, route: _Route) -> Any:
         _, shape, streaming = route
-        is_lone = self.options.single_core and (shape or not self._heads) and not streaming
+        is_lone = self.options.single_core and shape and not streaming
         threads = 1 if is_lone else self.options.threads
         config = {
             # Left to itself, OpenVINO picks bf16 wherever the CPU has it.
@@ -146,7 +121,7 @@ class OpenVinoSession(Session):
             "NUM_STREAMS": threads if streaming else 1,
             "ENABLE_CPU_PINNING": False,
         }
-        model = self._tuned(route) if self._heads else self._model
+        model = self._tuned(route) if self._heads else self._as_it_is(shape)
         shares_int8_kernels = config["NUM_STREAMS"] != 1 and self._is_int8
         with self.loading():
             compiled = core().compile_model(model, "CPU", config)
@@ -177,7 +152,8 @@ class OpenVinoSession(Session):
             return self._compiled[route]
 
     def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
-        with self._compiled_for(_Route(pixels=False, shape=None, streaming=streaming)).borrowed() as request:
+        route = _Route(pixels=False, shape=None if self._heads else tensor.shape, streaming=streaming)
+        with self._compiled_for(route).borrowed() as request:
             return self._named(self._names, [output.copy() for output in request.run(tensor)])
 
     def _cells_above(self, outputs: list[np.ndarray], score: float) -> list[Likely]:

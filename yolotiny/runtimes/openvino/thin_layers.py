@@ -7,7 +7,6 @@ import math
 from functools import cache
 from typing import Any
 
-from yolotiny.runtimes.machine import cpu_flags
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.runtimes.openvino.graphs import nodes
 
@@ -40,9 +39,7 @@ def _holder_of_priority() -> Any:
 
 
 def prefer_vnni(model: Any) -> None:
-    """Mark the thin convolutions of an int8 `model`, in place. Without AMX, there is nothing to choose."""
-    if "amx_int8" not in cpu_flags():
-        return
+    """Mark the thin convolutions of an int8 `model`, in place. Without AMX, the marks change nothing."""
     has_silu = nodes(model, "Sigmoid") or nodes(model, "Swish")
     fewest_products = _FEWEST_WITH_SILU if has_silu else _FEWEST_PRODUCTS
     for conv in nodes(model, "Convolution"):

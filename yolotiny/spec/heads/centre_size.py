@@ -47,8 +47,9 @@ class CentreSizeHead(ObjectnessHead):
         chance = super().confidence(ops, row)
         return ops.sqrt(chance) if self.root_score else chance
 
-    def floor(self, score: float) -> float:
-        return super().floor(score**2 if self.root_score and score > 0 else score)
+    @property
+    def bound_power(self) -> int:
+        return 2 if self.root_score else 1
 
     def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
         chance = NUMPY.sigmoid(row["objectness"])

@@ -72,6 +72,10 @@ class DistanceHead(Head):
         best = {part: ops.largest(row[part]) for part in self.logit_parts}
         return self.scores(ops, best)
 
+    @property
+    def bound_power(self) -> int:
+        return 2 if self.aligned else 1
+
     def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:
         chance = self.confidence(NUMPY, row)
         logits = row["distances"]

@@ -5,6 +5,7 @@ decodes to one box with a score for every class. A row is made of named *parts*,
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +72,8 @@ class Oddity:
 class Head(BaseLayer, ABC):
     """Marks its sources as a raw output, and says how to decode that.
 
-    An export's `run.py` gets a copy of `boxes` and `scores`. So those use only their arguments and the head's fields.
+    An export's `run.py` gets a copy of `boxes`, `scores`, `bound` and `floor`. So those use only their arguments and
+    the head's fields.
     """
 
     classes: Count
@@ -82,6 +84,8 @@ class Head(BaseLayer, ABC):
     formulas: ClassVar[Mapping[str, Mapping[str, Any]]]
     # The parts that a box is made from. The others make the scores.
     box_parts: ClassVar[tuple[str, ...]]
+    # The part that shows most cheaply whether a row can pass.
+    bound_part: ClassVar[str] = CLASSES
 
     @abstractmethod
     def part_widths(self) -> dict[str, int]:
@@ -105,11 +109,19 @@ class Head(BaseLayer, ABC):
 
     def bound(self, ops: ArrayOps, row: Row) -> Array:
         """Return a cheap number for each row. Only one whose bound is above `floor(score)` can reach that score."""
-        return self.confidence(ops, row)
+        return ops.largest(row[self.bound_part])
 
     def floor(self, score: float) -> float:
-        """Return what `bound` must exceed, with room for another runtime's rounding."""
-        return score - 1e-6
+        """Return the logit that `bound` must exceed, with room for another runtime's rounding."""
+        chance = max(score, 0) ** self.bound_power - 1e-9
+        if not 0 < chance < 1:
+            return -math.inf if chance <= 0 else math.inf
+        return math.log(chance / (1 - chance)) - 1e-4
+
+    @property
+    def bound_power(self) -> int:
+        """A score to this power is at most the chance of the best of `bound_part`."""
+        return 1
 
     @classmethod
     @abstractmethod

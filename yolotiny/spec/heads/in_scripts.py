@@ -10,22 +10,24 @@ from yolotiny.spec.heads.arrays import NumpyArrays
 from yolotiny.spec.heads.head import Head
 
 
-def _without_annotations(method: Callable[..., object]) -> str:
-    (function,) = ast.parse(textwrap.dedent(inspect.getsource(method))).body
-    assert isinstance(function, ast.FunctionDef)
-    function.returns = None
-    for argument in function.args.args:
-        argument.annotation = None
-    return ast.unparse(function)
+def plain_source(function: Callable[..., object]) -> str:
+    """Return a function's source without its annotations, whose names a script would lack."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+    return ast.unparse(tree)
 
 
 def _class_body(owner: type, names: Iterable[str]) -> str:
-    methods = (_without_annotations(getattr(owner, name)) for name in names)
+    methods = (plain_source(getattr(owner, name)) for name in names)
     return textwrap.indent("\n\n".join(methods), "    ")
 
 
 def decoding_source(head: Head) -> tuple[str, str]:
-    """Return the bodies of two classes: the head's `boxes` and `scores`, and the array operations that they use."""
-    decoding = _class_body(type(head), ("boxes", "scores"))
+    """Return the bodies of two classes: the head's decoding, and the array operations that it uses."""
+    decoding = _class_body(type(head), ("bound", "floor", "boxes", "scores"))
     used = sorted(set(re.findall(r"\bops\.(\w+)\(", decoding)))
     return decoding, _class_body(NumpyArrays, used)

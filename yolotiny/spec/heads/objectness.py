@@ -1,7 +1,7 @@
 """The bound on scores that heads with an objectness share."""
 
-import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from yolotiny.spec.heads.arrays import Array, ArrayOps
 from yolotiny.spec.heads.head import Head, Row
@@ -14,14 +14,7 @@ SIZE_WEIGHT = 4.0
 class ObjectnessHead(Head):
     """A head whose rows have a part `objectness`: the logit of there being any object."""
 
+    bound_part: ClassVar[str] = "objectness"
+
     def confidence(self, ops: ArrayOps, row: Row) -> Array:
         return ops.sigmoid(row["objectness"])
-
-    def bound(self, ops: ArrayOps, row: Row) -> Array:
-        # Comparing logits spares a sigmoid for every cell.
-        return row["objectness"]
-
-    def floor(self, score: float) -> float:
-        if not 0 < score < 1:
-            return -math.inf if score <= 0 else math.inf
-        return math.log(score / (1 - score)) - 1e-4

@@ -8,17 +8,15 @@ from pathlib import Path
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, some
-from yolotiny.exporting.targets.description import differing_entries, input_steps
+from yolotiny.exporting.targets.description import differing_entries, file_spec
 from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
 from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.network.model import AnyModel
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import exact_engine
 from yolotiny.runtimes.choices import NumberFormat, Runtime
-from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.spec.tables import TableLayout
 from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.candidates.comparing import Compared, compare_file
@@ -78,11 +76,9 @@ class _CandidateChecks(CheckRunner):
     def _samples(self) -> Sequence[Sample]:
         return self.images.truth(self._engine) if self.images else ()
 
-    def _compare(
-        self, runtime: Runtime, path: Path, model: AnyModel, batch: int = 1, fed: Preprocessing | None = None
-    ) -> Conclusion:
-        paths = self.images.paths if self.images else ()
-        self.compared = in_runtime(runtime, path, compare_file, Question(model, paths, self._samples, batch, fed))
+    def _compare(self, runtime: Runtime, path: Path, question: Question) -> Conclusion:
+        question = replace(question, images=self.images.paths if self.images else (), samples=self._samples)
+        self.compared = in_runtime(runtime, path, compare_file, question)
         return self.compared.conclusion
 
     def _stated(self, path: Path, conclusion: Conclusion) -> Measurement:
@@ -94,13 +90,14 @@ class _CandidateChecks(CheckRunner):
 
     def converted_file(self) -> Measurement:
         runtime, path = _model_file(self.path)
-        return self._stated(path, self._compare(runtime, path, self.bundle.read_any_model()))
+        return self._stated(path, self._compare(runtime, path, Question(self.bundle.read_any_model())))
 
     def _request(self) -> ExportRequest:
         export = self.export
         model = self.bundle.read_any_model()
-        model = replace(model, spec=model.spec.at_size(export.spec.size))
-        return ExportRequest(model, export.outputs, export.number_format, export.batch)
+        spec = model.spec.at_size(export.spec.size).with_preprocessing(canvases=export.spec.preprocessing.canvases)
+        request = ExportRequest(replace(model, spec=spec), export.outputs, export.number_format, export.batch)
+        return replace(request, takes_pixels=export.takes_pixels, reduced=export.reduced)
 
     def export_settings(self) -> str:
         """What `run.py` reads from `export.json` decides the boxes as much as the model does."""
@@ -115,8 +112,9 @@ class _CandidateChecks(CheckRunner):
         export = self.export
         request = self._request()
         path = self.path / export.target.file
-        fed = input_steps(export.target, request)
-        conclusion = self._compare(export.target.runtimes[0], path, request.model, request.batch, fed)
+        described = file_spec(export.target, request)
+        question = Question(request.model, batch=request.batch, described=described, reduced=request.reduced)
+        conclusion = self._compare(export.target.runtimes[0], path, question)
         # Its export held the file to those weights under a lowered threshold, which a graph with NMS no longer allows.
         has_same_weights = (
             self.bundle.sha256 == export.bundle_sha256 or self.bundle.weights_sha256 == export.weights_sha256
@@ -133,16 +131,18 @@ class _CandidateChecks(CheckRunner):
     def accuracy(self) -> Measurement:
         assert self.images is not None
         compared = self.compared
-        if compared is None or compared.scores is None:
+        if compared is None or compared.accuracy is None:
             raise UnavailableError("its boxes could not be read, so they were not scored")
-        own = Accuracy.measure(self._engine, self._samples)
-        reference = own.thresholded if compared.thresholded else own.outcomes
+        own, theirs = Accuracy.measure(self._engine, self._samples), compared.accuracy
+        if compared.thresholded:
+            own, theirs = (replace(one, outcomes=one.thresholded) for one in (own, theirs))
         is_settled = compared.conclusion.identity is not Identity.NEEDS_IMAGES
-        if is_settled and not self.images.labelled and not reference.box_counts.any():
+        labelled = self.images.labelled
+        if is_settled and not labelled and not own.outcomes.box_counts.any():
             raise UnavailableError(f"the bundle finds nothing in {self.images.source} to compare with")
-        limits = self.limits if self.images.labelled else self.limits.for_agreement()
-        gate = Gate(reference, limits, self.bundle.path, self.images.source)
-        return gate.loss(compared.scores).measurement("the bundle", self.images.measured_by("the bundle"))
+        limits = self.limits if labelled else self.limits.for_other_converters()
+        gate = Gate(own, limits, self.bundle.path, self.images.source, labelled=labelled)
+        return gate.loss(theirs).measurement("the bundle", self.images.measured_by("the bundle"))
 
 
 def check_candidate(bundle: Bundle, path: Path, images: ImageSet | None, limits: Limits) -> list[Check]:

@@ -8,7 +8,6 @@ import numpy as np
 from yolotiny.errors import some
 from yolotiny.images.drawn import seeded_images
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.engine import Engine
 from yolotiny.runtimes.artifact import Axes, Port
 from yolotiny.runtimes.choices import NumberFormat, Runtime
@@ -31,9 +30,9 @@ class Compared:
     port: Port
     sample: np.ndarray
     outputs: Named
-    # Its AP on the samples, if there were any and its boxes could be read.
-    scores: Scores | None
-    # Whether those scores count only the boxes that it ships, since its graph drops the others.
+    # Its result on the samples, if there were any and its boxes could be read.
+    accuracy: Accuracy | None
+    # Whether that should count only the boxes that it ships, since its graph drops the others.
     thresholded: bool
 
 
@@ -110,9 +109,11 @@ def compare_file(runtime: Runtime, path: Path, question: Question) -> Compared:
     is_cut = isinstance(layout, TableLayout) and (
         layout.selected if pair.heads else layout.built_in_score > pair.spec.built_in_score
     )
-    scores = None
+    accuracy = None
     if question.samples and layout:
-        engine = Engine([pair.session], replace(pair.spec, layout=layout, preprocessing=pair.fed))
-        accuracy = Accuracy.measure(engine, question.samples)
-        scores = Scores.of(accuracy.thresholded) if is_cut else accuracy.scores
-    return Compared(conclusion, pair.session.input, *_example(pair, layout), scores, is_cut)
+        spec = replace(pair.spec, layout=layout, preprocessing=pair.fed)
+        if question.described and question.described.preprocessing.canvases:
+            # The layout that was found knows only the full size.
+            spec = question.described
+        accuracy = Accuracy.measure(Engine([pair.session], spec, reduced=question.reduced), question.samples)
+    return Compared(conclusion, pair.session.input, *_example(pair, layout), accuracy, is_cut)

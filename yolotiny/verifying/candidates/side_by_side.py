@@ -25,6 +25,7 @@ from yolotiny.spec.heads.head import PlacedHead
 from yolotiny.spec.layout import Named
 from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.spec.raw_heads import Heads
+from yolotiny.spec.spec import Spec
 from yolotiny.verifying.candidates.feeding import input_size
 
 # So many images are enough to compare channels on.
@@ -43,14 +44,16 @@ class Question:
     samples: Sequence[Sample] = ()
     # What an export is known to take. Another file's input is taken to be the model's.
     batch: int = 1
-    fed: Preprocessing | None = None
+    described: Spec | None = None
+    reduced: bool = False
 
 
 class SideBySide:
     """A loaded file, the model at that file's size, and the canvases to compare them on."""
 
     def __init__(self, runtime: Runtime, path: Path, question: Question) -> None:
-        spec = question.model.spec
+        # The two are compared at the full size.
+        spec = question.model.spec.with_preprocessing(canvases=())
         self.session = open_session(Artifact(path, runtime, spec, batch=question.batch))
         self.number_format = self.session.stored_as.number_format
         size = input_size(self.session.input, spec)
@@ -62,7 +65,7 @@ class SideBySide:
         self.model = replace(question.model, spec=self.spec)
         self.own = self.spec.preprocessing
         # How the file is fed, which may turn out to be with plain pixel values.
-        self.fed = question.fed or self.own
+        self.fed = replace(question.described.preprocessing, canvases=()) if question.described else self.own
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
         self.has_images = bool(question.images)
 

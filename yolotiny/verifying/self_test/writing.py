@@ -3,13 +3,13 @@
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from yolotiny.bundle.reference import case_of
-from yolotiny.exporting.targets.description import CHECK_FOLDER, input_steps
+from yolotiny.exporting.targets.description import CHECK_FOLDER, file_spec
 from yolotiny.exporting.targets.target import ExportRequest, Target
 from yolotiny.images.loading import LoadedImage, load_image
 from yolotiny.predicting.detections import Detections
@@ -55,11 +55,13 @@ class _Writer:
     def __init__(self, runtime: Runtime, path: Path, source: SelfTestSource) -> None:
         self.source = source
         self.request = request = source.request
-        self.spec = spec = request.model.spec
-        self.fed = input_steps(source.target, request)
-        self.file_spec = replace(spec, preprocessing=self.fed, layout=source.target.layout_of(spec, request.outputs))
-        self.session = open_session(Artifact(path, runtime, self.file_spec, batch=request.batch))
-        self.tolerance = _BOXES_IN_INT8 if request.number_format is NumberFormat.INT8 else _BOXES_IN_FLOAT
+        self.spec = request.model.spec
+        self.file_spec = file_spec(source.target, request)
+        self.fed = self.file_spec.preprocessing
+        number_format = source.target.computes_in(request.number_format)
+        self.session = open_session(Artifact(path, runtime, self.file_spec, number_format, batch=request.batch))
+        is_coarse = request.number_format in (NumberFormat.INT8, NumberFormat.BF16)
+        self.tolerance = _BOXES_IN_INT8 if is_coarse else _BOXES_IN_FLOAT
 
     def run_reference(self, image: np.ndarray) -> Named:
         return case_of(self.request.model, image).named(self.spec)
@@ -117,10 +119,12 @@ class _Writer:
         port = self.session.input
         axes = (0, 3, 1, 2) if port.axes is Axes.NHWC else (0, 1, 2, 3)
         image = (self.source.sample[:1].astype(np.float32) - port.zero_point) * (port.scale or 1)
-        exact = self.run_reference(image.transpose(axes))
-        outputs = {
-            name: one.transpose(axes) if one.ndim == len(axes) else one for name, one in self.source.outputs.items()
-        }
+        image = image.transpose(axes)
+        if self.request.takes_pixels:
+            image = self.spec.preprocessing.to_input(self.fed.to_pixels(image[0])[None])
+        exact = self.run_reference(image)
+        own = self.session.run(self.source.sample)
+        outputs = {name: one.transpose(axes) if one.ndim == len(axes) else one for name, one in own.items()}
         errors = {name: outputs[name] - output for name, output in exact.items()}
         return {name: math.sqrt(np.square(error).mean()) for name, error in errors.items()}
 

@@ -1,0 +1,260 @@
+"""Turn what the user asks of `export` into a target, a request and the recipes to search. Refuse what cannot be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.variants import ranked
+from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
+from yolotiny.exporting.targets.devices import Profile, profile_named
+from yolotiny.exporting.targets.table import TARGETS, target_named
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target
+from yolotiny.extras import installed, require_installed
+from yolotiny.network.model import AnyModel, GraphModel, Model
+from yolotiny.network.operations import Composite
+from yolotiny.optimizing.recipes import Recipe, Size, Space, canvases_for, useful_trims
+from yolotiny.runtimes.choices import FP32, DeviceKind, NumberFormat, Precision, Runtime, Trim, parse_precision
+from yolotiny.spec.partial_settings import SizeLike, parse_size
+
+_OPSETS = range(11, 22)
+_USUAL_OPSET = 13
+_MAX_BATCH = 256
+# Without images of the user's, padding is trimmed for the usual photographs and videos.
+_USUAL_SIZES = ((1200, 900), (1200, 800), (1280, 720), (900, 1200))
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The flags that say what to export, still unparsed. None leaves the choice to us."""
+
+    to: str | None
+    for_device: str | None
+    size: SizeLike | None
+    batch: int
+    opset: int | None
+    outputs: str | None
+    precision: str | None
+    runner: str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """What is fixed about an export, and what is left to the search."""
+
+    target: Target
+    profile: Profile | None
+    # In fp32, with no shortcuts.
+    request: ExportRequest
+    # The number format that was asked for, or None to search the device's.
+    precision: Precision | None
+    # Whether the shortcuts are searched, and whether the size is.
+    searches_shortcuts: bool
+    searches_size: bool
+
+    @property
+    def number_formats(self) -> tuple[NumberFormat, ...]:
+        if self.precision:
+            return (self.precision.number_format,)
+        assert self.profile is not None
+        return tuple(one for one in self.profile.number_formats if _can_check(self.target, one))
+
+    @property
+    def can_trim(self) -> bool:
+        model = self.request.model
+        if not isinstance(model, Model) or not model.spec.preprocessing.keeps_aspect:
+            return False
+        # ncnn's file spells out the shapes within these layers.
+        has_shapes = not self.target.takes_graphs and any(isinstance(one, Composite) for one in model.network.layers)
+        return self.target.has_free_shapes and not has_shapes
+
+    def space(self, sizes: Sequence[Size]) -> Space:
+        """Return the recipes that may be tried on images of these sizes."""
+        spec = self.request.model.spec
+        profile = self.profile or Profile("", (), ())
+        given = self.precision or FP32
+        searches = self.searches_shortcuts
+        trims = (Trim.NONE, *(useful_trims(spec, sizes) if self.can_trim else ())) if searches else (given.trim,)
+        is_resizable = self.searches_size and bool(spec.size_step)
+        return Space(
+            self.number_formats,
+            trims,
+            (False, True) if searches else (given.reduced,),
+            reshapes=is_resizable and profile.takes_any_aspect and len(trims) == 1,
+            shrinks=is_resizable,
+            int8_rules=profile.int8_rules or self.target.int8_rules,
+            mixes_formats=profile.mixes_formats,
+        )
+
+    def request_for(self, recipe: Recipe, sizes: Sequence[Size] = _USUAL_SIZES) -> ExportRequest:
+        """Return the request that writes a recipe's file."""
+        model = self.request.model
+        precision = recipe.precision
+        spec = model.spec.at_size(recipe.size)
+        if precision.trim:
+            spec = spec.with_preprocessing(canvases=canvases_for(spec, sizes, precision.trim))
+        return replace(
+            self.request,
+            model=replace(model, spec=spec),
+            number_format=precision.number_format,
+            quantized=recipe.quantized,
+            reduced=precision.reduced,
+        )
+
+
+def _can_check(target: Target, number_format: NumberFormat) -> bool:
+    """Say whether a target holds a number format, and this machine can run it."""
+    if number_format not in target.number_formats:
+        return False
+    return number_format is not NumberFormat.BF16 or target.computes_in(number_format) is number_format
+
+
+def _require_packages(target: Target) -> None:
+    if "paddlelite" in target.packages and not installed("paddlelite"):
+        raise UnavailableError(
+            "Exporting to paddle-lite needs Paddle Lite, which has a wheel only for Python 3.10 on x86-64 Linux. "
+            'Make an environment with that Python, and run there: pip install "yolotiny[cpu,edge]"'
+        )
+    for package in target.packages:
+        require_installed(package, f"Exporting to {target.name}")
+
+
+def _target(wishes: Wishes, profile: Profile | None, model: AnyModel, runners: Sequence[Runner]) -> Target:
+    """Return the target that was named, or else the first of the device's that can do what is asked."""
+    if wishes.to is not None:
+        target = target_named(wishes.to)
+        if profile and target.name not in profile.targets:
+            raise YolotinyError(
+                f"--for {profile.name} takes {' or '.join(profile.targets)}, not --to {target.name}. Leave one out."
+            )
+    else:
+        assert profile is not None
+        targets = [TARGETS[name] for name in profile.targets]
+        able = (one for one in targets if one.takes_graphs or isinstance(model, Model))
+        target = next((one for one in able if set(runners) <= set(one.runners)), targets[0])
+    for runner in set(runners) - set(target.runners):
+        able_names = " or ".join(other.name for other in TARGETS.values() if runner in other.runners)
+        raise YolotinyError(f"There is no {runner} runner for {target.name}. Export --to {able_names}.")
+    return target
+
+
+def _at_usable_size(target: Target, profile: Profile | None, model: AnyModel) -> AnyModel:
+    """PaddleDetection fits an image's short side to the input's short side, so only a square holds every image."""
+    width, height = model.spec.size
+    side = max(width, height)
+    if Runtime.PADDLE in target.runtimes and model.spec.preprocessing.keeps_aspect:
+        reason = "PaddleDetection can letterbox every image only into a square"
+    elif profile and not profile.takes_any_aspect:
+        reason = f"{profile.name} feeds only squares"
+    else:
+        return model
+    if width != height:
+        log.warning("Exporting at %dx%d, not %dx%d: %s.", side, side, width, height, reason)
+    return replace(model, spec=model.spec.at_size((side, side)))
+
+
+def _require_layers(wishes: Wishes, target: Target, model: GraphModel, bundle: Bundle, size: Size) -> None:
+    """Refuse each of the flags that needs the layers of a model that has none."""
+    needs = {
+        f"--to {target.name}": not target.takes_graphs,
+        "Another --size": size != model.spec.size,
+        "--batch": wishes.batch != 1,
+        "--opset": wishes.opset,
+        "--outputs heads": wishes.outputs and Outputs.parse("--outputs", wishes.outputs) is Outputs.HEADS,
+    }
+    for flag in (flag for flag, is_given in needs.items() if is_given):
+        raise NoNetworkError(bundle.name, model.obstacle, flag)
+
+
+def _chosen_by_optimize(bundle: Bundle, target: Target) -> Precision:
+    """Return the best of what `optimize` kept that a target can hold."""
+    kept = ranked(variant for variant in bundle.manifest.variants if variant.device is DeviceKind.CPU)
+    if not kept:
+        log.warning("`optimize` has chosen nothing for %s, so it goes out in fp32. --for searches.", bundle.name)
+    return next((one.precision for one in kept if _can_check(target, one.precision.number_format)), FP32)
+
+
+def _require_held(target: Target, request: ExportRequest, number_format: NumberFormat, opset: int | None) -> None:
+    """Refuse the choices that a target cannot hold."""
+    kind = request.outputs
+    if kind not in target.outputs:
+        raise YolotinyError(f"{target.name} cannot hold --outputs {kind}. Use {' or '.join(target.outputs)}.")
+    if not _can_check(target, number_format):
+        others = " or ".join(one for one in target.number_formats if _can_check(target, one))
+        raise YolotinyError(f"{target.name} is not exported in {number_format} on this machine. Use {others}.")
+    if number_format is not NumberFormat.FP32 and kind is not request.own_outputs:
+        raise YolotinyError(
+            f"Boxes would lose whole pixels in {number_format}, so it ends before them. "
+            f"Use --outputs {request.own_outputs}."
+        )
+    most = _MAX_BATCH if target.takes_batches else 1
+    if not 1 <= request.batch <= most:
+        raise YolotinyError(
+            f"--batch cannot be {request.batch} for {target.name}. Give 1" + (f" to {most}." if most > 1 else ".")
+        )
+    if opset is not None and Runtime.ONNXRUNTIME not in target.runtimes:
+        raise YolotinyError(f"--opset is for --to onnx, and means nothing to {target.name}. Leave it out.")
+    lowest = _USUAL_OPSET if kind is Outputs.BOXES or number_format is NumberFormat.INT8 else _OPSETS[0]
+    if opset is not None and not lowest <= opset <= _OPSETS[-1]:
+        raise YolotinyError(f"--opset cannot be {opset} for {kind} in {number_format}. Give {lowest} to {_OPSETS[-1]}.")
+
+
+def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
+    """Read the model, and settle all that needs no images."""
+    if wishes.to is None and wishes.for_device is None:
+        raise YolotinyError(
+            "Say where the model is to run: --for a device, such as pc or raspberry-pi, or --to a target."
+        )
+    profile = None if wishes.for_device is None else profile_named(wishes.for_device)
+    runners = tuple(
+        dict.fromkeys([*(profile.runners if profile else ()), *Runner.parse_all("--runner", wishes.runner)])
+    )
+    model = bundle.read_any_model()
+    target = _target(wishes, profile, model, runners)
+    size = model.spec.size if wishes.size is None else parse_size(wishes.size)
+    if isinstance(model, GraphModel):
+        _require_layers(wishes, target, model, bundle, size)
+    _require_packages(target)
+    model = _at_usable_size(target, profile, replace(model, spec=model.spec.at_size(size)))
+    request = ExportRequest(model.folded() if isinstance(model, Model) else model, Outputs.HEADS, batch=wishes.batch)
+    usual = request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]
+    kind = usual if wishes.outputs is None else Outputs.parse("--outputs", wishes.outputs)
+
+    precision = parse_precision(wishes.precision or ("auto" if profile else "fp32"))
+    is_auto = precision is None
+    if is_auto and profile is None:
+        precision = _chosen_by_optimize(bundle, target)
+    elif is_auto and kind is not request.own_outputs:
+        precision = FP32
+    number_format = precision.number_format if precision else profile.number_formats[0]  # type: ignore[union-attr]
+    is_int8 = number_format is NumberFormat.INT8
+    opset = wishes.opset or (profile.opset if profile and kind is Outputs.HEADS and not is_int8 else None)
+    request = replace(request, outputs=kind, opset=opset or _USUAL_OPSET, runners=runners)
+    _require_held(target, request, number_format, wishes.opset)
+
+    # Each of these says that the file is for other code than our fast runners.
+    plain_by = {
+        "--size": wishes.size is not None and profile is None,
+        "--batch": wishes.batch != 1,
+        "--opset": wishes.opset is not None,
+        "--outputs": kind is not request.own_outputs,
+        "the web runner": Runner.WEB in runners,
+        f"--for {wishes.for_device}": profile is not None and not profile.is_tuned,
+    }
+    reasons = [reason for reason, holds in plain_by.items() if holds]
+    has_shortcuts = precision is not None and precision != Precision(number_format)
+    is_tuned = not reasons and (profile is not None or is_auto or is_int8 or has_shortcuts)
+    takes_pixels = is_tuned and target.takes_graphs and number_format is not NumberFormat.FP16
+    searches_shortcuts = is_tuned and not has_shortcuts and (profile is not None or not is_auto)
+    searches_size = profile is not None and wishes.size is None
+    plan = ExportPlan(
+        target, profile, replace(request, takes_pixels=takes_pixels), precision, searches_shortcuts, searches_size
+    )
+    if precision is None or not has_shortcuts:
+        return plan
+    possible = Precision(
+        number_format, precision.trim if is_tuned and plan.can_trim else Trim.NONE, is_tuned and precision.reduced
+    )
+    if possible != precision and not is_auto:
+        cause = f"with {some(reasons)}" if reasons else f"for this model in {target.name}"
+        raise YolotinyError(f"{precision} cannot be exported {cause}. Use --number-format {possible}.")
+    return replace(plan, precision=possible)

@@ -1,0 +1,141 @@
+"""Estimate what a model that was made from another loses on new images, from labels and from agreement.
+
+Labels measure the drop itself, but on a few dozen images their noise is as large as the limit. Agreement with the
+original is steady, but says only roughly what it costs. Each counts by its certainty, so many labels decide alone.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from yolotiny.datasets.dataset import Sample
+from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy
+from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, image_weights, images_with_boxes
+from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.scoring import Scores
+
+# However few and noisy the images are, agreement excuses no more than this of what they show.
+MOST_EXCUSED = 0.02
+# A small disagreement d costs about this share of a model's AP50, times d squared: see `_cost`.
+_COST_OF_A_LITTLE = 0.3
+# How far that rule is off, as a share of what it predicts. It was fitted to pruned and resized models on BCCD.
+_SPREAD_OF_THE_COST = 0.6
+# Agreement does not see all scores rise or fall together. That moves F1 by about this share of the change in boxes.
+_F1_BY_BOXES = 0.25
+# A class has next to no say with a box or two, and its full say from this many more.
+_A_BOX_OR_TWO = 2
+_ENOUGH_BOXES = 10
+_LEAST_SAY = 0.01
+
+
+def _cost(disagreement: np.ndarray | float) -> np.ndarray:
+    """Return the share of its AP50 that a model loses.
+
+    Small shifts of boxes and scores gain about as often as they lose, hence the square. With no agreement, all is lost.
+    """
+    return np.square(disagreement) * np.interp(disagreement, [0, 1], [_COST_OF_A_LITTLE, 1])
+
+
+def allowed_disagreement(max_drop: float) -> float:
+    """Return the disagreement that costs a good model about this much AP50."""
+    steps = np.linspace(0, 1, 101)
+    return float(np.interp(max_drop, _cost(steps), steps))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A drop in a figure, with its standard error."""
+
+    drop: float
+    error: float = 0.0
+
+    @classmethod
+    def resampled(cls, drop: float, draws: np.ndarray, reference: Outcomes) -> "Estimate":
+        """Take a measured drop, and what it is on each of the bootstrap's draws of the reference's images."""
+        low, high = change_interval(drop, draws, images_with_boxes(reference))
+        # Where no box changed every draw agrees, though the next box might have.
+        one_box = 1 / max(int(reference.box_counts.sum()), 1)
+        return cls(drop, max((high - low) / 2 / NORMAL_REACH, one_box))
+
+    @property
+    def reach(self) -> float:
+        """Half the width of its 95% interval."""
+        return NORMAL_REACH * self.error
+
+    def joined(self, other: "Estimate") -> "Estimate":
+        """Combine two estimates, each by its certainty."""
+        share = self.error**2 / (self.error**2 + other.error**2)
+        return Estimate(self.drop + share * (other.drop - self.drop), other.error * math.sqrt(share))
+
+    def tempered(self, predicted: "Estimate") -> "Estimate":
+        """Join a measured drop with a prediction, which cannot excuse more of it than its noise explains."""
+        both = self.joined(predicted)
+        return Estimate(max(both.drop, self.drop - min(self.reach, MOST_EXCUSED)), both.error)
+
+
+def _mean_by_say(of_classes: np.ndarray, box_counts: np.ndarray) -> np.ndarray:
+    """Average along the last axis. Rare classes count less, since they hold most of the noise in a plain mean."""
+    say = np.clip(box_counts - _A_BOX_OR_TWO, _LEAST_SAY, _ENOUGH_BOXES) * (box_counts > 0) * np.isfinite(of_classes)
+    with np.errstate(invalid="ignore"):
+        return np.nansum(of_classes * say, -1) / say.sum(-1)
+
+
+def _resampled_f1(outcomes: Outcomes) -> np.ndarray:
+    count = len(outcomes.samples)
+    truth = outcomes.truth
+    hits = np.bincount(outcomes.found.images, outcomes.is_hit, count)
+    found = hits + np.bincount(outcomes.found.images, outcomes.is_false, count)
+    true = np.bincount(truth.images[~truth.ignored], minlength=count)
+    weights = image_weights(count)
+    return 2 * (weights @ hits) / np.maximum(weights @ (found + true), 1)
+
+
+class Evidence:
+    """An original's results, against which those of a model that was made from it are weighed."""
+
+    def __init__(self, original: Accuracy) -> None:
+        self._original = original
+
+    @cached_property
+    def _own(self) -> Outcomes:
+        """The original's outcomes with its own detections as labels."""
+        outcomes = self._original.outcomes
+        score = max(float(self._original.thresholds.floors.min()), USUAL_THRESHOLD)
+        # Its near misses count neither way.
+        likely = outcomes.found.above(score / 2)
+        on_images = (likely[likely.rows_of(image)] for image in range(len(outcomes.samples)))
+        truth = [
+            Sample(sample.path, found.boxes, found.class_ids, found.scores <= score)
+            for sample, found in zip(outcomes.samples, on_images, strict=True)
+        ]
+        return Outcomes.of(truth, outcomes.labels, outcomes.found)
+
+    def _predicted(self, made: Accuracy) -> Estimate | None:
+        """Predict the drop from agreement: the model's AP, with the original's detections as labels."""
+        box_counts = self._own.box_counts * (self._original.outcomes.box_counts > 0)
+        if not box_counts.any():
+            return None
+        agreement = _mean_by_say(Scores.of(self._own.with_found(made.outcomes.found)).class_ap, box_counts)
+        drop = self._original.scores.ap50 * float(_cost(1 - agreement))
+        return Estimate(drop, _SPREAD_OF_THE_COST * drop)
+
+    def drops(self, made: Accuracy) -> tuple[Estimate, Estimate, Estimate]:
+        """Return the drop in AP50 by labels alone, and the expected drops in AP50 and in F1."""
+        original = self._original
+        box_counts = original.outcomes.box_counts
+        drop = _mean_by_say(original.scores.class_ap50 - made.scores.class_ap50, box_counts)
+        draws = _mean_by_say(original.resampled.class_ap50 - made.resampled.class_ap50, box_counts)
+        ap50 = Estimate.resampled(float(drop), draws, original.outcomes)
+        f1 = Estimate.resampled(
+            original.at_threshold().f1 - made.at_threshold().f1,
+            _resampled_f1(original.thresholded) - _resampled_f1(made.thresholded),
+            original.outcomes,
+        )
+        predicted = self._predicted(made)
+        if predicted is None:
+            return ap50, ap50, f1
+        before, after = (len(one.thresholded.found) for one in (original, made))
+        unseen = _F1_BY_BOXES * abs(after - before) / max(before, 1)
+        return ap50, ap50.tempered(predicted), f1.tempered(Estimate(predicted.drop, predicted.error + unseen))
