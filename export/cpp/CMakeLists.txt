@@ -17,6 +17,9 @@ add_library(yolotiny INTERFACE)
 target_compile_features(yolotiny INTERFACE cxx_std_17)
 target_include_directories(yolotiny INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
 
+find_package(Threads REQUIRED)
+target_link_libraries(yolotiny INTERFACE Threads::Threads)
+
 # use_library(HEADER [FOLDERS folder...] [LIBRARIES name...] ADVICE text) finds one that has no CMake package.
 function(use_library header)
   cmake_parse_arguments(PARSE_ARGV 1 WANTED "" ADVICE "FOLDERS;LIBRARIES")

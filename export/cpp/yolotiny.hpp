@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
@@ -17,7 +18,9 @@
 #include <fstream>
 #include <functional>
 #include <iomanip>
+#include <future>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <ostream>
@@ -30,6 +33,7 @@
 #include <opencv2/imgcodecs.hpp>
 #include <opencv2/imgproc.hpp>
 #ifdef YOLOTINY_NCNN
+#include <cpu.h>
 #include <net.h>
 #else
 #include <onnxruntime_cxx_api.h>
@@ -49,13 +53,22 @@ struct Detection {
   int class_id;
 };
 
+// Floats, or the bytes of an input that takes pixels. They lie end to end in `values`, which copies share.
 struct Tensor {
   Shape shape;
-  std::vector<float> values;
+  cv::Mat values;
+  // Keeps alive the runtime's memory, if the values lie there.
+  std::shared_ptr<void> owner = nullptr;
 
-  static Tensor filled(const Shape& shape, float value) {
-    const int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-    return {shape, std::vector<float>(size, value)};
+  static Tensor empty(const Shape& shape, int type = CV_32F) {
+    const int size = std::accumulate(shape.begin(), shape.end(), 1, std::multiplies<>());
+    return {shape, cv::Mat(1, size, type)};
+  }
+  size_t size() const { return values.total(); }
+  float* floats() const { return reinterpret_cast<float*>(values.data); }
+  float at(size_t place) const {
+    if (place >= size()) throw std::out_of_range("A tensor is smaller than the export says. Copy the folder again.");
+    return values.depth() == CV_8U ? values.data[place] : floats()[place];
   }
 };
 using Outputs = std::map<std::string, Tensor>;
@@ -86,12 +99,22 @@ inline Json read_json(const Path& path) {
   return content;
 }
 
-// Returns a file's upright BGR pixels.
-inline cv::Mat read_image(const Path& path) {
-  const std::vector<uint8_t> bytes = read_bytes(path);
-  cv::Mat image = bytes.empty() ? cv::Mat() : cv::imdecode(bytes, cv::IMREAD_COLOR);
+inline cv::Mat decode_image(const std::vector<uint8_t>& bytes, const Path& path, int flags = cv::IMREAD_COLOR) {
+  cv::Mat image = bytes.empty() ? cv::Mat() : cv::imdecode(bytes, flags);
   if (image.empty()) fail(path.string(), " is not an image, or is damaged.");
   return image;
+}
+
+// Returns a file's upright BGR pixels.
+inline cv::Mat read_image(const Path& path) { return decode_image(read_bytes(path), path); }
+
+// Returns the size at which a JPEG is stored. It is empty for any other file.
+inline cv::Size jpeg_size(const std::vector<uint8_t>& bytes) {
+  const auto number = [&](size_t at) { return bytes[at] << 8 | bytes[at + 1]; };
+  for (size_t at = 2; at + 9 < bytes.size() && number(0) == 0xFFD8 && bytes[at] == 0xFF; at += 2 + number(at + 2)) {
+    if (number(at) >= 0xFFC0 && number(at) <= 0xFFC2) return {number(at + 7), number(at + 5)};
+  }
+  return {};
 }
 
 // ---- The network
@@ -101,10 +124,14 @@ class Network {
  public:
   static constexpr const char* kTarget = "ncnn";
 
-  explicit Network(const Path& folder) {
+  // `threads` is for each call. With 0, the runtime chooses.
+  Network(const Path& folder, int threads, bool is_int8) {
     // Half precision is faster on Arm, but it is not what the export was checked in.
     net_.opt.use_fp16_packed = net_.opt.use_fp16_storage = net_.opt.use_fp16_arithmetic = false;
     net_.opt.use_bf16_storage = false;
+    if (threads) net_.opt.num_threads = threads;
+    // With VNNI, plain int8 sums take half the time of Winograd's.
+    net_.opt.use_winograd_convolution = !(is_int8 && ncnn::cpu_support_x86_avx512_vnni());
     if (net_.load_param((folder / "model.param").string().c_str()) ||
         net_.load_model((folder / "model.bin").string().c_str())) {
       fail("In ", folder.string(), ", model.param or model.bin is missing or damaged. Copy them again.");
@@ -112,12 +139,12 @@ class Network {
   }
 
   // ncnn pads each channel, so values are copied one channel at a time.
-  Outputs run(Tensor input) {
+  Outputs run(const Tensor& input) const {
     const auto side = [&](int axis) { return static_cast<int>(input.shape[axis]); };
     ncnn::Mat image(side(3), side(2), side(1));
     const size_t area = input.shape[2] * input.shape[3];
     for (int plane = 0; plane < image.c; ++plane) {
-      std::copy_n(&input.values[plane * area], area, static_cast<float*>(image.channel(plane)));
+      std::copy_n(input.floats() + plane * area, area, static_cast<float*>(image.channel(plane)));
     }
     ncnn::Extractor extractor = net_.create_extractor();
     extractor.input("image", image);
@@ -125,12 +152,10 @@ class Network {
     for (const char* name : net_.output_names()) {
       ncnn::Mat raw;
       if (extractor.extract(name, raw)) fail("ncnn cannot compute ", name, ".");
-      Tensor& output = outputs[name];
-      output.shape = {1, raw.c, raw.h, raw.w};
-      output.values.reserve(raw.total());
+      const Tensor& output = outputs[name] = Tensor::empty({1, raw.c, raw.h, raw.w});
+      const size_t cells = raw.h * raw.w;
       for (int channel = 0; channel < raw.c; ++channel) {
-        const float* first = raw.channel(channel);
-        output.values.insert(output.values.end(), first, first + raw.h * raw.w);
+        std::copy_n(static_cast<const float*>(raw.channel(channel)), cells, output.floats() + channel * cells);
       }
     }
     return outputs;
@@ -144,34 +169,35 @@ class Network {
  public:
   static constexpr const char* kTarget = "onnx";
 
-  explicit Network(const Path& folder)
+  // `threads` is for each call. With 0, the runtime chooses.
+  Network(const Path& folder, int threads, bool /*is_int8*/)
       : environment_(without_usage_reporting()),
-        session_(environment_, (folder / "model.onnx").c_str(), Ort::SessionOptions()) {
+        session_(environment_, (folder / "model.onnx").c_str(), Ort::SessionOptions().SetIntraOpNumThreads(threads)) {
     for (size_t place = 0; place < session_.GetOutputCount(); ++place) {
       output_names_.emplace_back(session_.GetOutputNameAllocated(place, Ort::AllocatorWithDefaultOptions()).get());
     }
   }
 
-  Outputs run(Tensor input) {
+  // The outputs lie in the session's memory, so they must not outlive it.
+  Outputs run(const Tensor& input) const {
     const auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
-    const auto image = Ort::Value::CreateTensor<float>(memory, input.values.data(), input.values.size(),
-                                                       input.shape.data(), input.shape.size());
+    const bool is_bytes = input.values.depth() == CV_8U;
+    const auto image = Ort::Value::CreateTensor(
+        memory, input.values.data, input.size() * input.values.elemSize(), input.shape.data(), input.shape.size(),
+        is_bytes ? ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 : ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
     const char* input_name = "image";
     std::vector<const char*> names;
     for (const std::string& name : output_names_) names.push_back(name.c_str());
-    const auto results = session_.Run(Ort::RunOptions(), &input_name, &image, 1, names.data(), names.size());
+    auto results = session_.Run(Ort::RunOptions(), &input_name, &image, 1, names.data(), names.size());
     Outputs outputs;
     for (size_t place = 0; place < results.size(); ++place) {
-      const auto facts = results[place].GetTensorTypeAndShapeInfo();
-      Tensor& output = outputs[names[place]];
-      output.shape = facts.GetShape();
-      if (facts.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32) {
-        const int32_t* first = results[place].GetTensorData<int32_t>();
-        output.values.assign(first, first + facts.GetElementCount());
-      } else {
-        const float* first = results[place].GetTensorData<float>();
-        output.values.assign(first, first + facts.GetElementCount());
-      }
+      const auto result = std::make_shared<Ort::Value>(std::move(results[place]));
+      const auto facts = result->GetTensorTypeAndShapeInfo();
+      const bool is_whole = facts.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+      const int count = static_cast<int>(facts.GetElementCount());
+      cv::Mat values(1, count, is_whole ? CV_32S : CV_32F, result->GetTensorMutableData<char>());
+      if (is_whole) values.convertTo(values, CV_32F);
+      outputs[names[place]] = {facts.GetShape(), values, result};
     }
     return outputs;
   }
@@ -188,7 +214,7 @@ class Network {
   }
 
   Ort::Env environment_;
-  Ort::Session session_;
+  mutable Ort::Session session_;
   std::vector<std::string> output_names_;
 };
 #endif
@@ -243,6 +269,20 @@ class Head {
   }
 
   Row class_logits(Row row) const { return row.from(classes_); }
+
+  // Returns the logit that `may_pass` asks of a row, for it to reach a score.
+  float floor(float score) const {
+    const double chance = (root_score_ || aligned_ ? score * score : score) - 1e-9;
+    return chance <= 0 ? -HUGE_VALF : chance >= 1 ? HUGE_VALF : std::log(chance / (1 - chance)) - 1e-4;
+  }
+
+  // Most rows end here, with no sigmoid.
+  bool may_pass(Row row, float floor) const {
+    if (kind_ != Kind::kDistances) return row[objectness_] > floor;
+    int above = 0;
+    for (int class_id = 0; class_id < class_count; ++class_id) above += row[classes_ + class_id] > floor;
+    return above;
+  }
 
   float score(Row row, int class_id) const {
     const float chance = sigmoid(row[classes_ + class_id]);
@@ -378,16 +418,43 @@ inline std::vector<Detection> decay(std::vector<Detection> found, float sigma, b
   return kept;
 }
 
-// Call it from one thread at a time.
+// An image's pixels, and the size of its file, which is larger after a reduced decoding.
+struct Source {
+  cv::Mat pixels;
+  cv::Size size;
+};
+
+// Any number of threads may call it at once.
 class Detector {
  public:
-  explicit Detector(const Path& folder) : export_(read_export(folder)), network_(folder) {
+  // `threads` is for each call. With 0, a call takes all cores.
+  explicit Detector(const Path& folder, int threads = 0)
+      : export_(read_export(folder)), network_(folder, threads, export_.at("precision") == "int8") {
     for (const Json& facts : export_.at("outputs")) heads_.emplace_back(facts);
   }
 
   // Returns the detections in BGR uint8 pixels, best first. `score` replaces the stored confidence thresholds.
-  std::vector<Detection> detect(const cv::Mat& image, std::optional<float> score = {}) {
-    return postprocess(run(prepare(image)), image.size(), score);
+  std::vector<Detection> detect(const cv::Mat& image, std::optional<float> score = {}) const {
+    return detect(Source{image, image.size()}, score);
+  }
+
+  std::vector<Detection> detect(const Source& image, std::optional<float> score = {}) const {
+    return postprocess(run(prepare(image.pixels)), image.pixels.size(), score, image.size);
+  }
+
+  // Reads a file. If the export says so, a large JPEG is decoded at a fraction of its size.
+  Source read(const Path& path) const {
+    const std::vector<uint8_t> bytes = read_bytes(path);
+    cv::Size size = export_.at("input").value("reduced", false) ? jpeg_size(bytes) : cv::Size();
+    const int flags = size.empty() ? cv::IMREAD_COLOR : reduction(size);
+    cv::Mat pixels = decode_image(bytes, path, flags);
+    if (size.empty()) return {pixels, pixels.size()};
+    if (int64_t{pixels.cols - pixels.rows} * (size.width - size.height) < 0) {
+      // Its EXIF orientation has turned it, and so it may need another factor.
+      std::swap(size.width, size.height);
+      if (reduction(size) != flags) pixels = decode_image(bytes, path, reduction(size));
+    }
+    return {pixels, size};
   }
 
   std::string label(int class_id) const { return export_.at("labels").at(class_id).get<std::string>(); }
@@ -398,28 +465,35 @@ class Detector {
     if (image.empty() || image.type() != CV_8UC3) fail("The image must have three channels of uint8, in BGR order.");
     const Json& input = export_.at("input");
     const cv::Rect placed = place(image.size());
-    cv::Mat canvas(input_size(), CV_8UC3, cv::Scalar::all(input.at("padding").get<int>()));
+    cv::Mat canvas(canvas_size(placed.size()), CV_8UC3, cv::Scalar::all(input.at("padding").get<int>()));
     cv::resize(image, canvas(placed), placed.size(), 0, 0, interpolation(input.at("interpolation").get<std::string>()));
     if (input.at("channels") == "grey") cv::cvtColor(canvas, canvas, cv::COLOR_BGR2GRAY);
+    if (input.at("channels") == "rgb") cv::cvtColor(canvas, canvas, cv::COLOR_BGR2RGB);
+    if (input.at("type") == "uint8") return {{1, canvas.rows, canvas.cols, canvas.channels()}, canvas.reshape(1, 1)};
     std::vector<cv::Mat> planes;
     cv::split(canvas, planes);
-    if (input.at("channels") == "rgb") std::swap(planes[0], planes[2]);
     const int batch = input.at("batch").get<int>();
-    Tensor tensor = Tensor::filled({batch, canvas.channels(), canvas.rows, canvas.cols}, 0);
+    Tensor tensor = Tensor::empty({batch, canvas.channels(), canvas.rows, canvas.cols});
     for (size_t slot = 0; slot < batch * planes.size(); ++slot) {
       const size_t plane = slot % planes.size();
       const double scale = input.at("scale").at(plane).get<double>();
       const double mean = input.at("mean").at(plane).get<double>();
-      cv::Mat target(canvas.size(), CV_32F, &tensor.values[slot * canvas.total()]);
+      cv::Mat target(canvas.size(), CV_32F, tensor.floats() + slot * canvas.total());
       planes[plane].convertTo(target, CV_32F, scale, -mean * scale);
     }
     return tensor;
   }
 
-  Outputs run(Tensor input) { return network_.run(std::move(input)); }
+  // Returns an input of the full size.
+  Tensor blank_input() const { return prepare(cv::Mat::zeros(input_size(), CV_8UC3)); }
 
-  std::vector<Detection> postprocess(const Outputs& outputs, cv::Size size, std::optional<float> score = {}) const {
+  Outputs run(const Tensor& input) const { return network_.run(input); }
+
+  // `size` is that of the pixels. The boxes are scaled to `source_size`, if there is one.
+  std::vector<Detection> postprocess(const Outputs& outputs, cv::Size size, std::optional<float> score = {},
+                                     cv::Size source_size = {}) const {
     const cv::Rect placed = place(size);
+    if (!source_size.empty()) size = source_size;
     const std::array<float, 2> corner{static_cast<float>(placed.x), static_cast<float>(placed.y)};
     const std::array<float, 2> on_input{static_cast<float>(placed.width), static_cast<float>(placed.height)};
     const std::array<float, 2> on_image{static_cast<float>(size.width), static_cast<float>(size.height)};
@@ -483,17 +557,39 @@ class Detector {
     return {export_.at("input").at("width").get<int>(), export_.at("input").at("height").get<int>()};
   }
 
-  // Returns where an image of this size lies on the input.
-  cv::Rect place(cv::Size image) const {
+  // Returns the size that an image has on the input.
+  cv::Size scaled_size(cv::Size image) const {
     const cv::Size full = input_size();
-    const Json& resize = export_.at("input").at("resize");
-    if (resize == "stretch") return {{0, 0}, full};
+    if (export_.at("input").at("resize") == "stretch") return full;
     const double scale = std::min(1.0 * full.width / image.width, 1.0 * full.height / image.height);
     // lrint rounds a half to the even side, as the reference does.
-    const cv::Size size(std::max<int>(1, std::lrint(image.width * scale)),
-                        std::max<int>(1, std::lrint(image.height * scale)));
-    if (resize == "top-left") return {{0, 0}, size};
-    return {{(full.width - size.width) / 2, (full.height - size.height) / 2}, size};
+    return {std::max<int>(1, std::lrint(image.width * scale)), std::max<int>(1, std::lrint(image.height * scale))};
+  }
+
+  // Returns the first of the export's canvases that holds an image of this scaled size, or else the full input.
+  cv::Size canvas_size(cv::Size scaled) const {
+    for (const Json& sides : export_.at("input").value("canvases", Json::array())) {
+      const cv::Size canvas(sides.at(0).get<int>(), sides.at(1).get<int>());
+      if (canvas.width >= scaled.width && canvas.height >= scaled.height) return canvas;
+    }
+    return input_size();
+  }
+
+  // Returns where an image of this size lies on its canvas.
+  cv::Rect place(cv::Size image) const {
+    const cv::Size size = scaled_size(image);
+    const cv::Size canvas = canvas_size(size);
+    if (export_.at("input").at("resize") == "top-left") return {{0, 0}, size};
+    return {{(canvas.width - size.width) / 2, (canvas.height - size.height) / 2}, size};
+  }
+
+  // Returns the flags that decode a JPEG as small as leaves 0.9 of the size that it will have on the input.
+  int reduction(cv::Size image) const {
+    const cv::Size needed = scaled_size(image);
+    const double room = std::min(1.0 * image.width / needed.width, 1.0 * image.height / needed.height) / 0.9;
+    if (room >= 8) return cv::IMREAD_REDUCED_COLOR_8;
+    if (room >= 4) return cv::IMREAD_REDUCED_COLOR_4;
+    return room >= 2 ? cv::IMREAD_REDUCED_COLOR_2 : cv::IMREAD_COLOR;
   }
 
   // Returns the score that each class must exceed.
@@ -531,13 +627,18 @@ class Detector {
     };
 
     if (export_.at("output_kind") == "heads") {
+      const bool channels_last = export_.at("input").at("layout") == "NHWC";
       for (const Head& head : heads_) {
-        const Tensor& raw = output(outputs, head.name, 4, 1, head.anchors.size() * head.row_width);
-        const int64_t columns = raw.shape[3];
-        const int64_t cells = raw.shape[2] * columns;
+        const int64_t width = head.anchors.size() * head.row_width;
+        const Tensor& raw = output(outputs, head.name, 4, channels_last ? 3 : 1, width);
+        const int64_t columns = raw.shape[channels_last ? 2 : 3];
+        const int64_t cells = raw.shape[channels_last ? 1 : 2] * columns;
+        const float floor = head.floor(lowest);
         for (size_t slot = 0; slot < head.anchors.size(); ++slot) {
           for (int64_t cell = 0; cell < cells; ++cell) {
-            const Row row{&raw.values[slot * head.row_width * cells + cell], cells};
+            const Row of_cell = channels_last ? Row{raw.floats() + cell * width, 1} : Row{raw.floats() + cell, cells};
+            const Row row = of_cell.from(slot * head.row_width);
+            if (!head.may_pass(row, floor)) continue;
             add_row(
                 head.class_logits(row), [&](int class_id) { return head.score(row, class_id); },
                 [&] { return head.box(row, {cell % columns, cell / columns}, head.anchors[slot]); });
@@ -548,15 +649,17 @@ class Detector {
     }
     const Tensor& boxes = output(outputs, "boxes", 3, 2, 4);
     const int64_t rows = boxes.shape[1];
+    const Tensor* table = export_.at("output_kind") == "decoded" ? &output(outputs, "scores", 3, 2, classes) : nullptr;
+    if (table && table->shape[1] != rows) fail("The model has another number of scores than of boxes. Copy it again.");
     for (int64_t row = 0; row < rows; ++row) {
-      const float* corners = &boxes.values[4 * row];
+      const float* corners = boxes.floats() + 4 * row;
       const Box box{corners[0], corners[1], corners[2], corners[3]};
-      if (export_.at("output_kind") == "decoded") {
-        const Row scores{&output(outputs, "scores", 3, 2, classes).values.at(row * classes), 1};
+      if (table) {
+        const Row scores{table->floats() + row * classes, 1};
         add_row(scores, [&](int class_id) { return scores[class_id]; }, [&] { return box; });
       } else {
-        const int class_id = static_cast<int>(output(outputs, "class_ids", 2, 1, rows).values[row]);
-        const float score = output(outputs, "scores", 2, 1, rows).values[row];
+        const int class_id = static_cast<int>(output(outputs, "class_ids", 2, 1, rows).at(row));
+        const float score = output(outputs, "scores", 2, 1, rows).at(row);
         if (class_id >= 0 && score > thresholds.at(class_id)) found.push_back({box, score, class_id});
       }
     }
@@ -569,18 +672,18 @@ class Detector {
 };
 
 // Returns one file's detections, or its error, as `yolotiny predict` prints them.
-inline Json result_line(Detector& detector, const std::string& path, std::optional<float> score = {}) {
+inline Json result_line(const Detector& detector, const std::string& path, std::optional<float> score = {}) {
   const auto rounded = [](double value, double steps) { return std::round(value * steps) / steps; };
   Json line{{"source", path}, {"width", nullptr}, {"height", nullptr}, {"detections", Json::array()}};
-  cv::Mat image;
+  Source image;
   try {
-    image = read_image(path);
+    image = detector.read(path);
   } catch (const std::exception& error) {
     line["error"] = error.what();
     return line;
   }
-  line["width"] = image.cols;
-  line["height"] = image.rows;
+  line["width"] = image.size.width;
+  line["height"] = image.size.height;
   for (const Detection& one : detector.detect(image, score)) {
     Json box;
     for (const float side : one.box) box.push_back(rounded(side, 100));
@@ -594,18 +697,46 @@ inline Json result_line(Detector& detector, const std::string& path, std::option
   return line;
 }
 
+// Hands `take` each file's line, in order. Each of the threads takes an image all the way, so reading overlaps the
+// network. Give the detector one thread for each call.
+inline void result_lines(const Detector& detector, const std::vector<std::string>& paths, std::optional<float> score,
+                         int streams, const std::function<void(const Json&)>& take) {
+  std::vector<std::promise<Json>> lines(paths.size());
+  std::vector<std::future<Json>> pending;
+  for (std::promise<Json>& line : lines) pending.push_back(line.get_future());
+  std::atomic<size_t> next{0};
+  const auto work = [&] {
+    for (size_t place = next++; place < paths.size(); place = next++) {
+      try {
+        lines[place].set_value(result_line(detector, paths[place], score));
+      } catch (...) {
+        lines[place].set_exception(std::current_exception());
+      }
+    }
+  };
+  // These wait for their threads as they go out of scope.
+  std::vector<std::future<void>> workers;
+  for (int stream = 0; stream < streams; ++stream) workers.push_back(std::async(std::launch::async, work));
+  try {
+    for (std::future<Json>& line : pending) take(line.get());
+  } catch (...) {
+    next = paths.size();
+    throw;
+  }
+}
+
 // ---- The self-test. Each stage is tested alone, so that a failure names the one at fault.
 
 class SelfTest {
  public:
-  SelfTest(const Path& folder, const Json& expected, Detector& detector)
+  SelfTest(const Path& folder, const Json& expected, const Detector& detector)
       : folder_(folder), expected_(expected), detector_(detector) {}
 
   void check_decoding() const {
     for (const Json& image : expected_.at("images")) {
       cv::Mat rgb;
       cv::cvtColor(read(image), rgb, cv::COLOR_BGR2RGB);
-      const Tensor pixels{{rgb.rows, rgb.cols, 3}, std::vector<float>(rgb.datastart, rgb.dataend)};
+      const Tensor pixels{{rgb.rows, rgb.cols, 3}, rgb.reshape(1, 1)};
       require_close(pixels, image.at("pixels"), file(image),
                     "Look at the file, the colour order and the EXIF orientation.");
     }
@@ -625,10 +756,12 @@ class SelfTest {
     const Json& test = expected_.at("postprocessing");
     Outputs outputs;
     for (const auto& [name, given] : test.at("outputs").items()) {
-      Tensor& tensor = outputs[name] = Tensor::filled(given.at("shape").get<Shape>(), given.at("fill").get<float>());
+      Tensor& tensor = outputs[name] = Tensor::empty(given.at("shape").get<Shape>());
+      std::vector<float> values(tensor.size(), given.at("fill").get<float>());
       for (size_t entry = 0; entry < given.at("places").size(); ++entry) {
-        tensor.values.at(given.at("places").at(entry).get<size_t>()) = given.at("values").at(entry).get<float>();
+        values.at(given.at("places").at(entry).get<size_t>()) = given.at("values").at(entry).get<float>();
       }
+      std::copy(values.begin(), values.end(), tensor.floats());
     }
     const auto found = detector_.postprocess(outputs, {test.at("width").get<int>(), test.at("height").get<int>()});
     const Json& wanted = test.at("detections");
@@ -680,11 +813,11 @@ class SelfTest {
 
   // A .npy file ends in its values.
   Tensor sample() const {
-    Tensor tensor = Tensor::filled(expected_.at("images").at(0).at("input").at("shape").get<Shape>(), 0);
+    const Tensor tensor = detector_.blank_input();
     const std::vector<uint8_t> bytes = read_bytes(folder_ / "sample.npy");
-    const size_t size = tensor.values.size() * sizeof(float);
+    const size_t size = tensor.size() * tensor.values.elemSize();
     if (bytes.size() < size) fail("sample.npy is cut short. Copy it again.");
-    std::memcpy(tensor.values.data(), &bytes[bytes.size() - size], size);
+    std::memcpy(tensor.values.data, &bytes[bytes.size() - size], size);
     return tensor;
   }
 
@@ -707,7 +840,7 @@ class SelfTest {
     const size_t step = expected.at("step").get<size_t>();
     double squares = 0;
     for (size_t place = 0; place < values.size(); ++place) {
-      squares += std::pow(tensor.values.at(place * step) - values[place], 2);
+      squares += std::pow(tensor.at(place * step) - values[place], 2);
     }
     const double error = std::sqrt(squares / values.size());
     const double allowed = expected.at("tolerance").get<double>();
@@ -735,11 +868,11 @@ class SelfTest {
 
   Path folder_;
   const Json& expected_;
-  Detector& detector_;
+  const Detector& detector_;
 };
 
 // Tests this device against the folder's check/. Prints the verdict and the time per image, and says if it passed.
-inline bool self_test(const Path& folder, std::ostream& out) {
+inline bool self_test(const Path& folder, std::ostream& out, int threads = 0) {
   const char* stage = "reading check/expected.json";
   Json expected;
   std::optional<Detector> detector;
@@ -747,7 +880,7 @@ inline bool self_test(const Path& folder, std::ostream& out) {
   try {
     expected = read_json(folder / "check" / "expected.json");
     stage = "the network";
-    const SelfTest test(folder, expected, detector.emplace(folder));
+    const SelfTest test(folder, expected, detector.emplace(folder, threads));
     stage = "decoding the image";
     test.check_decoding();
     stage = "preprocessing";

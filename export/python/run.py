@@ -135,7 +135,7 @@ def decode(outputs, score=0):
         # A cell holds a row for each anchor, or just one.
         priors = np.array(facts.get("anchors", [[1, 1]]))
         raw = raw.reshape(*raw.shape[:2], len(priors), -1)
-        line, column, slot = np.nonzero(head.bound(Arrays(), head.parts(raw))[..., 0] > head.floor(score))
+        line, column, slot = np.nonzero(head.may_pass(head.parts(raw), score))
         row = head.parts(raw[line, column, slot])
         boxes.append(head.boxes(Arrays(), row, np.stack([column, line], 1), head.stride, priors[slot]))
         scores.append(head.scores(Arrays(), row))

@@ -38,8 +38,14 @@ build_ncnn() {
     archive=$(curl --silent --fail https://pypi.org/simple/ncnn/ | grep -o "https://[^\"#]*ncnn-$NCNN.tar.gz")
     curl --silent --fail --location "$archive" | tar -xz -C "$TOOLS"
   fi
+  # Only the layers that an export holds, and those that they are built on.
+  local used='input|convolution(depthwise)?|pooling|padding|reshape|interp|concat|crop|binaryop|permute|matmul|softmax|split'
+  used+='|relu|clip|hardsigmoid|hardswish|sigmoid|swish|mish|packing|cast|flatten|gemm|innerproduct|bias|scale'
+  used+='|quantize|dequantize|requantize'
+  mapfile -t unused < <(sed -n 's/^ncnn_add_layer(\([A-Za-z0-9]*\).*/\L\1/p' "$TOOLS/ncnn-$NCNN/src/CMakeLists.txt" |
+    grep -Evx "$used" | sed 's/.*/-DWITH_LAYER_&=OFF/')
   cmake -S "$TOOLS/ncnn-$NCNN" -B "$TOOLS/$1-build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="$TOOLS/$1" \
-    -DNCNN_BUILD_{TOOLS,EXAMPLES,BENCHMARK}=OFF -DNCNN_{INT8,BF16}=OFF -DCMAKE_CXX_FLAGS=-w "${@:2}" >/dev/null
+    -DNCNN_BUILD_{TOOLS,EXAMPLES,BENCHMARK}=OFF -DNCNN_BF16=OFF -DCMAKE_CXX_FLAGS=-w "${unused[@]}" "${@:2}" >/dev/null
   cmake --build "$TOOLS/$1-build" --parallel "$(nproc)" --target install >/dev/null
 }
 
@@ -59,7 +65,7 @@ install_cpp() {
 }
 
 install_ncnn() {
-  build_ncnn ncnn -DNCNN_{XOP,AVXVNNI,AVXNECONVERT,AVX512VNNI,AVX512BF16,AVX512FP16}=OFF
+  build_ncnn ncnn -DNCNN_{XOP,AVXVNNI,AVXNECONVERT,AVX512BF16,AVX512FP16}=OFF
 }
 
 install_web() {

@@ -68,11 +68,14 @@ def _pixels(sizes: Sequence[Size]) -> float:
 
 
 def useful_trims(spec: Spec, sizes: Sequence[Size]) -> tuple[Trim, ...]:
-    """Return the ways to trim padding that save enough on images of these sizes, the tightest last."""
+    """Return the ways to trim padding, each of which saves enough on images of these sizes against the one before."""
     pixels = {trim: _pixels(_trimmed(spec, sizes, trim)) for trim in Trim}
     is_grid_other = spec.preprocessing.resize is Resize.LETTERBOX and pixels[Trim.GRID] > pixels[Trim.TIGHT]
-    trims = (Trim.GRID, Trim.TIGHT) if is_grid_other else (Trim.TIGHT,)
-    return tuple(trim for trim in trims if pixels[trim] <= WORTHWHILE * pixels[Trim.NONE])
+    trims = [Trim.NONE]
+    for trim in (Trim.GRID, Trim.TIGHT) if is_grid_other else (Trim.TIGHT,):
+        if pixels[trim] <= WORTHWHILE * pixels[trims[-1]]:
+            trims.append(trim)
+    return tuple(trims[1:])
 
 
 def canvases_for(spec: Spec, sizes: Sequence[Size], trim: Trim) -> tuple[Size, ...]:

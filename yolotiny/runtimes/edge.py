@@ -1,6 +1,7 @@
 """The runtimes of small devices: ncnn, LiteRT and Paddle Lite. The last two take one image at a time, on every core."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from yolotiny.extras import require
 from yolotiny.files.ascii_paths import ascii_source
 from yolotiny.runtimes.artifact import Port, StoredAs, narrowest, range_of
+from yolotiny.runtimes.machine import cpu_flags
 from yolotiny.runtimes.session import Session, only_input
 from yolotiny.spec.heads.anchors import Anchors
 from yolotiny.spec.layout import Named
@@ -33,6 +35,10 @@ def _ncnn_detection_layer(text: str) -> dict[str, tuple[Anchors, float]]:
     return {blob: (tuple(anchors[place * count :][:count]), scales[place]) for place, blob in enumerate(blobs)}
 
 
+def _is_ncnn_int8(path: Path) -> bool:
+    return re.search(rb"^Convolution.* 8=[1-9]", path.read_bytes(), re.MULTILINE) is not None
+
+
 class NcnnSession(Session):
     """One copy of the model for every core at once, and for streams one that each core runs by itself."""
 
@@ -42,6 +48,8 @@ class NcnnSession(Session):
         net.opt.use_bf16_storage = False
         net.opt.num_threads = threads
         path = self.artifact.checked()
+        # With VNNI, plain int8 sums take half the time of Winograd's.
+        net.opt.use_winograd_convolution = not (_is_ncnn_int8(path) and "avx512_vnni" in cpu_flags())
         weights = path.with_suffix(".bin")
         with ascii_source(path, weights.suffix) as source:
             if net.load_param(str(source)) or net.load_model(str(source.with_suffix(weights.suffix))):
@@ -64,8 +72,7 @@ class NcnnSession(Session):
         sides = re.search(r"^Input\s.* 0=(\d+) 1=(\d+) 2=(\d+)", text, re.MULTILINE)
         shape = (1, *map(int, sides.groups()[::-1])) if sides else ()
         self.input = Port(only_input(net.input_names()), shape, "float32")
-        is_quantized = re.search(r"^Convolution.* 8=[1-9]", text, re.MULTILINE) is not None
-        number_format = narrowest(is_quantized, weights.read_bytes().startswith(_NCNN_HALF_TAG))
+        number_format = narrowest(_is_ncnn_int8(path), weights.read_bytes().startswith(_NCNN_HALF_TAG))
         self.stored_as = StoredAs(number_format, decoded_with=_ncnn_detection_layer(text))
         # That layer gives nothing where nothing is found, so the heads before it are read.
         self._outputs = list(self.stored_as.decoded_with or net.output_names())

@@ -1,5 +1,6 @@
 import os
 
+import cv2
 import numpy as np
 
 from shared import require_cpu
@@ -14,6 +15,8 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     net.opt.use_bf16_storage = False
     net.opt.num_threads = threads // streams or net.opt.num_threads
+    # With VNNI, which OpenCV numbers 23, plain int8 sums take half the time of Winograd's.
+    net.opt.use_winograd_convolution = export["precision"] != "int8" or not cv2.checkHardwareSupport(23)
     # From within the folder, since on Windows ncnn cannot open a path that is not ASCII.
     before = os.getcwd()
     os.chdir(folder)

@@ -20,7 +20,6 @@ from yolotiny.runtimes.openvino.core import core
 from yolotiny.runtimes.openvino.graphs import ancestors, upstream
 from yolotiny.runtimes.openvino.levels import Levels
 from yolotiny.runtimes.openvino.requests import Compiled
-from yolotiny.spec.heads.arrays import NUMPY
 from yolotiny.spec.heads.cells import Cells
 from yolotiny.spec.heads.head import Head
 
@@ -145,8 +144,8 @@ class SparseHead:
         """Return the rows that may reach `score`, from the main model's two outputs, each [C, rows, columns]."""
         head = self._head
         others = scores.transpose(1, 2, 0)
-        bounds = head.bound(NUMPY, {part: others[..., channels] for part, channels in self._others.items()})
-        cells = np.flatnonzero(bounds > head.floor(score))
+        parts = {part: others[..., channels] for part, channels in self._others.items()}
+        cells = np.flatnonzero(head.may_pass(parts, score))
         row, column = np.divmod(cells, others.shape[1])
         values = np.empty((0, head.row_width), np.float32)
         if len(cells):

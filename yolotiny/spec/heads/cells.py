@@ -34,8 +34,7 @@ class Cells:
     def above(cls, output: np.ndarray, head: Head, score: float) -> "Cells":
         """Pick from one image's raw output, [C, H, W], the rows that may reach `score`."""
         rows = rows_of(output, head)
-        bounds = head.bound(NUMPY, RowValues(NUMPY, head, rows))
-        slot, row, column = (bounds[..., 0] > head.floor(score)).nonzero()
+        slot, row, column = head.may_pass(RowValues(NUMPY, head, rows), score).nonzero()
         return cls(slot, row, column, rows[slot, row, column])
 
     def write_into(self, output: np.ndarray, head: Head) -> None:

@@ -72,8 +72,8 @@ class Oddity:
 class Head(BaseLayer, ABC):
     """Marks its sources as a raw output, and says how to decode that.
 
-    An export's `run.py` gets a copy of `boxes`, `scores`, `bound` and `floor`. So those use only their arguments and
-    the head's fields.
+    An export's `run.py` gets a copy of `boxes`, `scores`, `may_pass` and `floor`. So those use only their arguments
+    and the head's fields.
     """
 
     classes: Count
@@ -117,6 +117,14 @@ class Head(BaseLayer, ABC):
         if not 0 < chance < 1:
             return -math.inf if chance <= 0 else math.inf
         return math.log(chance / (1 - chance)) - 1e-4
+
+    def may_pass(self, row: Row, score: float) -> np.ndarray:
+        """Say for each row in NumPy whether its bound is above the floor."""
+        # Listing the few values that are above it is faster than finding each row's largest.
+        logits = row[self.bound_part]
+        found = np.zeros(logits.shape[:-1], bool)
+        found.flat[np.flatnonzero(logits > self.floor(score)) // logits.shape[-1]] = True
+        return found
 
     @property
     def bound_power(self) -> int:

@@ -28,6 +28,6 @@ def _class_body(owner: type, names: Iterable[str]) -> str:
 
 def decoding_source(head: Head) -> tuple[str, str]:
     """Return the bodies of two classes: the head's decoding, and the array operations that it uses."""
-    decoding = _class_body(type(head), ("bound", "floor", "boxes", "scores"))
+    decoding = _class_body(type(head), ("may_pass", "floor", "boxes", "scores"))
     used = sorted(set(re.findall(r"\bops\.(\w+)\(", decoding)))
     return decoding, _class_body(NumpyArrays, used)
