@@ -17,8 +17,8 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
-#include <iomanip>
 #include <future>
+#include <iomanip>
 #include <map>
 #include <memory>
 #include <numeric>
@@ -172,7 +172,7 @@ class Network {
   // `threads` is for each call. With 0, the runtime chooses.
   Network(const Path& folder, int threads, bool /*is_int8*/)
       : environment_(without_usage_reporting()),
-        session_(environment_, (folder / "model.onnx").c_str(), Ort::SessionOptions().SetIntraOpNumThreads(threads)) {
+        session_(environment_, (folder / "model.onnx").c_str(), options_for(threads)) {
     for (size_t place = 0; place < session_.GetOutputCount(); ++place) {
       output_names_.emplace_back(session_.GetOutputNameAllocated(place, Ort::AllocatorWithDefaultOptions()).get());
     }
@@ -203,6 +203,12 @@ class Network {
   }
 
  private:
+  static Ort::SessionOptions options_for(int threads) {
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(threads);
+    return options;
+  }
+
   static Ort::Env without_usage_reporting() {
 #ifndef _WIN32
     // Newer releases read this as they start, which is before the call below can stop them.

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import paddle
 import pytest
+from yolotiny.optimizing.pruning.evidence import Estimate
 
 import yolotiny
 from benchmarks.damages import class_shifted
@@ -30,7 +31,6 @@ from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import find_spaces
 from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
 from yolotiny.optimizing.pruning.distilling import distil
-from yolotiny.optimizing.pruning.evidence import Estimate
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter, with_true_statistics
 from yolotiny.optimizing.pruning.search import fitted_pixels, spend_distillation

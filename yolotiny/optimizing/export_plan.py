@@ -21,6 +21,7 @@ _USUAL_OPSET = 13
 _MAX_BATCH = 256
 # Without images of the user's, padding is trimmed for the usual photographs and videos.
 _USUAL_SIZES = ((1200, 900), (1200, 800), (1280, 720), (900, 1200))
+_ANY_DEVICE = Profile("", (), (NumberFormat.FP32,))
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class ExportPlan:
     request: ExportRequest
     # The number format that was asked for, or None to search the device's.
     precision: Precision | None
+    # Whether that is what `optimize` chose.
+    follows_optimize: bool
     # Whether the shortcuts are searched, and whether the size is.
     searches_shortcuts: bool
     searches_size: bool
@@ -55,8 +58,7 @@ class ExportPlan:
     def number_formats(self) -> tuple[NumberFormat, ...]:
         if self.precision:
             return (self.precision.number_format,)
-        assert self.profile is not None
-        return tuple(one for one in self.profile.number_formats if _can_check(self.target, one))
+        return tuple(one for one in (self.profile or _ANY_DEVICE).number_formats if _can_check(self.target, one))
 
     @property
     def can_trim(self) -> bool:
@@ -70,7 +72,7 @@ class ExportPlan:
     def space(self, sizes: Sequence[Size]) -> Space:
         """Return the recipes that may be tried on images of these sizes."""
         spec = self.request.model.spec
-        profile = self.profile or Profile("", (), ())
+        profile = self.profile or _ANY_DEVICE
         given = self.precision or FP32
         searches = self.searches_shortcuts
         trims = (Trim.NONE, *(useful_trims(spec, sizes) if self.can_trim else ())) if searches else (given.trim,)
@@ -198,16 +200,23 @@ def _require_held(target: Target, request: ExportRequest, number_format: NumberF
         raise YolotinyError(f"--opset cannot be {opset} for {kind} in {number_format}. Give {lowest} to {_OPSETS[-1]}.")
 
 
-def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
-    """Read the model, and settle all that needs no images."""
-    if wishes.to is None and wishes.for_device is None:
-        raise YolotinyError(
-            "Say where the model is to run: --for a device, such as pc or raspberry-pi, or --to a target."
-        )
-    profile = None if wishes.for_device is None else profile_named(wishes.for_device)
-    runners = tuple(
-        dict.fromkeys([*(profile.runners if profile else ()), *Runner.parse_all("--runner", wishes.runner)])
-    )
+def _plain_reasons(wishes: Wishes, profile: Profile | None, request: ExportRequest) -> list[str]:
+    """List the wishes which say that the file is for other code than our fast runners: floats, in one shape."""
+    reasons = {
+        "--size": wishes.size is not None and profile is None,
+        "--batch": wishes.batch != 1,
+        "--opset": wishes.opset is not None,
+        "--outputs": request.outputs is not request.own_outputs,
+        "the web runner": Runner.WEB in request.runners,
+        f"--for {wishes.for_device}": profile is not None and not profile.is_tuned,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> tuple[Target, ExportRequest]:
+    """Read the model, and return the target with a plain request in fp32."""
+    wanted = [*(profile.runners if profile else ()), *Runner.parse_all("--runner", wishes.runner)]
+    runners = tuple(dict.fromkeys(wanted))
     model = bundle.read_any_model()
     target = _target(wishes, profile, model, runners)
     size = model.spec.size if wishes.size is None else parse_size(wishes.size)
@@ -218,43 +227,54 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
     request = ExportRequest(model.folded() if isinstance(model, Model) else model, Outputs.HEADS, batch=wishes.batch)
     usual = request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]
     kind = usual if wishes.outputs is None else Outputs.parse("--outputs", wishes.outputs)
+    return target, replace(request, outputs=kind, runners=runners)
 
-    precision = parse_precision(wishes.precision or ("auto" if profile else "fp32"))
-    is_auto = precision is None
-    if is_auto and profile is None:
-        precision = _chosen_by_optimize(bundle, target)
-    elif is_auto and kind is not request.own_outputs:
-        precision = FP32
-    number_format = precision.number_format if precision else profile.number_formats[0]  # type: ignore[union-attr]
-    is_int8 = number_format is NumberFormat.INT8
-    opset = wishes.opset or (profile.opset if profile and kind is Outputs.HEADS and not is_int8 else None)
-    request = replace(request, outputs=kind, opset=opset or _USUAL_OPSET, runners=runners)
+
+def _with_possible_shortcuts(plan: ExportPlan, asked: Precision, plain_reasons: Sequence[str]) -> ExportPlan:
+    """Refuse the shortcuts that the file cannot have. If they were `optimize`'s choice, leave them out."""
+    trim = asked.trim if plan.can_trim else Trim.NONE
+    possible = Precision(asked.number_format) if plain_reasons else Precision(asked.number_format, trim, asked.reduced)
+    if possible != asked and not plan.follows_optimize:
+        cause = f"with {some(plain_reasons)}" if plain_reasons else f"for this model in {plan.target.name}"
+        raise YolotinyError(f"{asked} cannot be exported {cause}. Use --number-format {possible}.")
+    return replace(plan, precision=possible)
+
+
+def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
+    """Settle all that needs no images."""
+    if wishes.to is None and wishes.for_device is None:
+        raise YolotinyError(
+            "Say where the model is to run: --for a device, such as pc or raspberry-pi, or --to a target."
+        )
+    profile = None if wishes.for_device is None else profile_named(wishes.for_device)
+    target, request = _first_request(bundle, wishes, profile)
+    asked = parse_precision(wishes.precision or ("auto" if profile else "fp32"))
+    follows_optimize = asked is None and profile is None
+    if follows_optimize:
+        asked = _chosen_by_optimize(bundle, target)
+    elif asked is None and request.outputs is not request.own_outputs:
+        asked = FP32
+    device = profile or _ANY_DEVICE
+    number_format = asked.number_format if asked else device.number_formats[0]
     _require_held(target, request, number_format, wishes.opset)
 
-    # Each of these says that the file is for other code than our fast runners.
-    plain_by = {
-        "--size": wishes.size is not None and profile is None,
-        "--batch": wishes.batch != 1,
-        "--opset": wishes.opset is not None,
-        "--outputs": kind is not request.own_outputs,
-        "the web runner": Runner.WEB in runners,
-        f"--for {wishes.for_device}": profile is not None and not profile.is_tuned,
-    }
-    reasons = [reason for reason, holds in plain_by.items() if holds]
-    has_shortcuts = precision is not None and precision != Precision(number_format)
-    is_tuned = not reasons and (profile is not None or is_auto or is_int8 or has_shortcuts)
-    takes_pixels = is_tuned and target.takes_graphs and number_format is not NumberFormat.FP16
-    searches_shortcuts = is_tuned and not has_shortcuts and (profile is not None or not is_auto)
-    searches_size = profile is not None and wishes.size is None
+    is_int8 = number_format is NumberFormat.INT8
+    opset_of_device = device.opset if request.outputs is Outputs.HEADS and not is_int8 else None
+    plain_reasons = _plain_reasons(wishes, profile, request)
+    has_shortcuts = asked not in (None, Precision(number_format))
+    is_tuned = not plain_reasons and (profile is not None or follows_optimize or is_int8 or has_shortcuts)
+    request = replace(
+        request,
+        opset=wishes.opset or opset_of_device or _USUAL_OPSET,
+        takes_pixels=is_tuned and target.takes_graphs and number_format is not NumberFormat.FP16,
+    )
     plan = ExportPlan(
-        target, profile, replace(request, takes_pixels=takes_pixels), precision, searches_shortcuts, searches_size
+        target,
+        profile,
+        request,
+        asked,
+        follows_optimize,
+        searches_shortcuts=is_tuned and not has_shortcuts and not follows_optimize,
+        searches_size=profile is not None and wishes.size is None,
     )
-    if precision is None or not has_shortcuts:
-        return plan
-    possible = Precision(
-        number_format, precision.trim if is_tuned and plan.can_trim else Trim.NONE, is_tuned and precision.reduced
-    )
-    if possible != precision and not is_auto:
-        cause = f"with {some(reasons)}" if reasons else f"for this model in {target.name}"
-        raise YolotinyError(f"{precision} cannot be exported {cause}. Use --number-format {possible}.")
-    return replace(plan, precision=possible)
+    return plan if asked is None else _with_possible_shortcuts(plan, asked, plain_reasons)
