@@ -13,6 +13,7 @@ demo: .venv/.cpu
 MARKS := not slow and not ray_cluster and not manual_shell
 test: .venv/.dev
 	@tests/platforms/install.sh vulkan || echo "Without a software Vulkan driver, the WebGPU tests are skipped."
+	@tests/platforms/install.sh ssh || echo "Without an sshd, the tests of export --on are skipped."
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "$(MARKS)" $(TESTS)
 
 test-slow:
@@ -64,7 +65,7 @@ test-interruptions: .venv/.dev
 	YOLOTINY_TEST_SEEDS=3 $(BIN)/python -m pytest --numprocesses 2 tests/tasks/test_interruptions.py
 
 test-arm: .venv/.dev
-	tests/platforms/install.sh cpp arm ncnn-arm
+	tests/platforms/install.sh cpp arm ncnn-arm ssh
 	$(ON_PLATFORMS) tests/platforms/test_arm.py
 
 test-windows: .venv/.dev

@@ -114,7 +114,7 @@ def sweep(name, bundle, images, folder, random):
         for number_format in (NumberFormat.FP32, NumberFormat.INT8):
             quantized = None
             if number_format is NumberFormat.INT8:
-                quantized = next(int8_attempts(float_graph(wrong), wrong.spec, calibration, target.int8_rules[-1]))
+                quantized = next(int8_attempts(float_graph(wrong), wrong.spec, calibration, target.int8_rules))
             request = ExportRequest(wrong, Outputs.HEADS, number_format, calibration=calibration, quantized=quantized)
             target.write(request, folder)
             passed, detail = passes(bundle, folder / target.file)

@@ -93,9 +93,11 @@ class Race:
         print_table(("", "Images/s", "Against the usual script", f"AP50 on {len(self.paths)} images"), rows)
 
 
-def halves(data, scratch):
+def halves(data, scratch, seed=None):
     """Write every other image of a COCO file as a set to tune on, and the rest as a set to test on."""
     whole = json.loads(data.read_text())
+    if seed is not None:
+        np.random.default_rng(seed).shuffle(whole["images"])
     files = scratch / "tuning.json", scratch / "test.json"
     for first, file in enumerate(files):
         images = [

@@ -70,10 +70,10 @@ def cli(capfd, command_line):
 
 @pytest.fixture(scope="session", autouse=True)
 def _brief_timing():
-    """No test depends on a measured speed, so `optimize` need not time for long."""
+    """No test depends on a measured speed, so a search need not time for long."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("yolotiny.tasks.optimize._SECONDS_A_ROUND", 0)
-        patch.setattr("yolotiny.tasks.optimize._FINAL_ROUNDS", 2)
+        patch.setattr("yolotiny.optimizing.search._FIRST_ROUNDS", 1)
+        patch.setattr("yolotiny.optimizing.search._FINAL_ROUNDS", 2)
         patch.setattr("yolotiny.measuring.timing._TURNS", 1)
         yield
 

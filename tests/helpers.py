@@ -262,6 +262,6 @@ def int8_graph(model, images):
 def write_for(target, model, folder, outputs=Outputs.HEADS, number_format=NumberFormat.FP32, images=()):
     """Write a target's model file with no checks, as for a model that is wrong on purpose. Returns its path."""
     target = TARGETS[target]
-    quantized = int8_of(model, images, target.int8_rules[-1]) if number_format is NumberFormat.INT8 else None
+    quantized = int8_of(model, images, target.int8_rules) if number_format is NumberFormat.INT8 else None
     target.write(ExportRequest(model, outputs, number_format, calibration=images, quantized=quantized), folder)
     return folder / target.file

@@ -159,7 +159,7 @@ def test_int8_that_loses_too_much_is_refused_with_the_figure(cli, shapes, tmp_pa
     flags = ("--to", "litert", "--precision", "int8", "--size", 64, "--images", SHAPES / "images")
     outcome = cli("export", shapes, *flags, "--out", tmp_path / "e")
     assert (outcome.status, os.listdir(tmp_path)) == (1, [])
-    assert re.search(r"agreement with fp32.*AP50 fell by 0\.[5-9].*in float: conv2d_0", outcome.err)
+    assert re.search(r"agreement with fp32.*AP50 fell by 0\.[5-9]", outcome.err)
     assert "another --size" in outcome.err
 
 

@@ -40,9 +40,9 @@ def test_a_fault_is_named_by_its_stage(exported, tmp_path, fault):
     ("old", "new", "stage"),
     [
         ("cv2.cvtColor(canvas, cv2.COLOR_BGR2RGB)", "canvas", "preprocessing"),
-        ("(full - size) // 2", "0 * size", "preprocessing"),
+        ("(full[1] - size[1]) // 2", "0", "preprocessing"),
         ("(boxes - corner) * sides / size", "boxes * sides / size", "post-processing"),
-        ("np.arange(columns), np.arange(rows)), 2)", "np.arange(columns), np.arange(rows))[::-1], 2)", "post-proc"),
+        ("np.stack([column, line], 1)", "np.stack([line, column], 1)", "post-processing"),
     ],
     ids=["bgr", "not centred", "padding forgotten", "x for y"],
 )

@@ -14,7 +14,7 @@ from yolotiny.runtimes.choices import NumberFormat
 
 
 def test_tensorrt_gets_signed_int8_with_zero_points_of_0_and_its_flag(letterboxed, tmp_path):
-    exported = yolotiny.export_model(letterboxed, "onnx", tmp_path / "e", **INT8)
+    exported = yolotiny.export_model(letterboxed, out=tmp_path / "e", for_device="jetson", **INT8)
     assert {check.name: check.status for check in exported.checks}["accuracy"] == "pass"
     graph = onnx.load(tmp_path / "e/model.onnx").graph
     stored = {one.name: numpy_helper.to_array(one) for one in graph.initializer}

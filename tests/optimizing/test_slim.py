@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import paddle
 import pytest
-from yolotiny.optimizing.pruning.evidence import Estimate
 
 import yolotiny
 from benchmarks.damages import class_shifted
@@ -31,6 +30,7 @@ from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import find_spaces
 from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
 from yolotiny.optimizing.pruning.distilling import distil
+from yolotiny.optimizing.pruning.pruner import image_sets
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter, with_true_statistics
 from yolotiny.optimizing.pruning.search import fitted_pixels, spend_distillation
@@ -39,7 +39,6 @@ from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import Validator
 from yolotiny.optimizing.pruning.widths import ladder
 from yolotiny.predicting.opening import unsaved_session
-from yolotiny.tasks.slim import _image_sets
 from yolotiny.verifying.accuracy_gate import Limits
 
 COCO = SHAPES / "instances.json"
@@ -135,14 +134,13 @@ def test_channels_that_nothing_reads_go_from_splits_and_shuffles_without_a_chang
 
 @pytest.mark.parametrize("name", ["yolov8", "yolo26", "yolox"])
 def test_distillation_mends_the_boxes_and_the_scores_of_each_kind_of_head(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._shares_of", lambda _: np.linspace(0, 1, 40))
     monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._RELATIVE_RATE", 0.05)
     family, options = FAMILIES[name]
     model = family_model(family, tmp_path, **options)
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
     hurt = {block.kernel: 0.6 * model.weights[block.kernel] for block in model.network.head_blocks}
     hurt = replace(model, weights={**model.weights, **hurt})
-    mended = distil(hurt, unsaved_session(model), images, 1)
+    mended = distil(hurt, unsaved_session(model), images, 40)
     inputs = model.spec.preprocessing.to_input(fitted_pixels(model, images))
     wanted, before, after = (unsaved_session(one).run(inputs).popitem()[1] for one in (model, hurt, mended))
     for part, (start, stop) in model.network.first_head.channels.items():
@@ -227,16 +225,25 @@ def test_the_fast_convolutions_have_paddles_gradients(window, groups):
     np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
 
 
-def test_distillation_brings_a_model_nearer_to_the_original(bundle, monkeypatch):
-    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._shares_of", lambda _: np.linspace(0, 1, 50))
+def test_distillation_brings_a_model_nearer_to_the_original(bundle):
     model = open_bundle(bundle).read_model().at_size((96, 96))
     images = ImageSet.read(model.spec.labels, None, SHAPES / "images", None, "")
     last = model.network.head_blocks[-1].kernel
     hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
-    distilled = distil(hurt, unsaved_session(model), images, 1)
+    distilled = distil(hurt, unsaved_session(model), images, 50)
     pixels = fitted_pixels(model, images)
     before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, distilled))
     assert after < 0.75 * before
+
+
+def test_the_same_seed_distils_the_same_weights_and_another_does_not(bundle):
+    model = open_bundle(bundle).read_model().at_size((96, 96))
+    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    last = model.network.head_blocks[-1].kernel
+    first, again, other = (
+        distil(model, unsaved_session(model), replace(images, seed=seed), 4).weights[last] for seed in (0, 0, 1)
+    )
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -277,28 +284,13 @@ def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     assert (trial.drop < 0.4, list(trial.loss.classes), trial.passed) == (True, ["circle"], False)
 
 
-def test_the_interval_reaches_two_standard_errors_over_the_images(bundle):
-    """A candidate that is blind on every other image loses a share of the boxes, which varies like a coin's heads."""
-    outcomes = validator_of(open_bundle(bundle).read_model(), 0.01).gate.reference
-    blind = outcomes.with_found(outcomes.found[outcomes.found.images % 2 == 0])
-    assert Estimate.measured(outcomes, outcomes) == Estimate(0, 1 / outcomes.box_counts.sum())
-    assert Estimate.measured(outcomes, blind).reach == pytest.approx(2 * 0.5 / len(outcomes.samples) ** 0.5, rel=0.4)
-
-
-def test_two_estimates_count_by_their_certainty():
-    joined = Estimate(0, 0.03).joined(Estimate(0.25, 0.04))
-    assert (joined.drop, joined.error) == pytest.approx((0.09, 0.024))
-
-
 def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_loss(bundle):
     model = open_bundle(bundle).read_model()
     smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.layout.anchors))
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "").part(range(6))
     validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
     trial = validator(model.with_network(smaller_boxes))
-    assert (trial.loss.passed, trial.passed, validator.original.passed) == (True, False, True)
-    assert "unlike the original" in replace(trial, expected=Estimate(0.03, 0.01)).objections[0]
-    assert "AP50 fell" in replace(trial, watched_drop=0.04).objections[0]
+    assert (trial.loss.ap50 <= 0.01, trial.passed, validator.original.passed) == (True, False, True)
     assert validator.images_to_tell(validator.original) > 100
 
 
@@ -309,10 +301,10 @@ def test_a_class_with_one_box_does_not_block_a_model_that_agrees_on_the_rest(bun
     with_one = next(sample for sample in images.samples if (sample.class_ids == 0).sum() == 1)
     validator = Validator(model, replace(images, samples=[*without, with_one]), Limits(0.01, given_ap_drop=1), "it")
     trial = validator(class_shifted(model.folded(), 0, -30))
-    assert (trial.measured.drop > 0.3, trial.passed, trial.objections) == (True, True, [])
+    assert (trial.loss.ap50 > 0.3, trial.passed, trial.objections) == (True, True, [])
 
 
 def test_fitting_searching_and_reporting_share_no_image(bundle):
-    sets = _image_sets(open_bundle(bundle).read_model(), None, SHAPES / "images", None, None)
+    _, *sets = image_sets(ImageSet.read(open_bundle(bundle).spec.labels, None, SHAPES / "images", None, ""))
     assert sorted(path for one in sets for path in one.paths) == sorted((SHAPES / "images").iterdir())
     assert [len(one.paths) for one in sets] == [9, 9, 6]

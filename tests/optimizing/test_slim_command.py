@@ -17,9 +17,9 @@ from tests.helpers import (
 )
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.pruning.search import Search
+from yolotiny.optimizing.pruning.pruner import image_sets
+from yolotiny.optimizing.pruning.search import WidthSearch
 from yolotiny.optimizing.pruning.validation import Validator
-from yolotiny.tasks.slim import _image_sets
 from yolotiny.verifying.accuracy_gate import Limits
 
 COCO = SHAPES / "instances.json"
@@ -30,13 +30,17 @@ def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli
         original = search._validator.original
         search.trials.append(replace(original, model=original.model.at_size((32, 32))))
 
-    monkeypatch.setattr(Search, "run", flattered)
+    monkeypatch.setattr(WidthSearch, "run", flattered)
+    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
+    assert (outcome.status, "No channels can be pruned" in outcome.err) == (1, True)
+    # Now the look at all the images is flattered too.
+    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner._smallest", lambda trials, _: (trials[0], None))
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
     assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 
 
 def test_an_accurate_model_that_is_no_faster_is_refused_for_its_speed(cli, letterboxed, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolotiny.tasks.slim.best_times", lambda models: [1.0] * len(models))
+    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner.best_times", lambda models: [1.0] * len(models))
     outcome = cli("slim", letterboxed, "--data", COCO, "--out", tmp_path / "new", "--minutes", 0, "--max-drop", 0.3)
     assert (outcome.status, "ran no faster here" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 
@@ -60,7 +64,7 @@ def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, needed, monkey
     assert snapshot(original) == before
     assert json.loads((new / "manifest.json").read_text())["slimmed"]["flops_after"] == result["flops_after"]
     assert yolotiny.verify(new).passed
-    validation = _image_sets(open_bundle(new).read_model(), COCO, SHAPES / "images", None, None).report
+    validation = image_sets(ImageSet.read(open_bundle(new).spec.labels, COCO, SHAPES / "images", None, "")).report
     image_ids = [int(path.stem) for path in validation.paths]
     (ap_before, ap50_before), (ap_after, ap50_after) = (
         pycocotools_ap(COCO, coco_results(one, validation.paths), image_ids) for one in (original, new)
@@ -90,7 +94,7 @@ def test_a_smaller_cut_is_found_when_distillation_falls_short(tmp_path, monkeypa
     )
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
     validator = Validator(model, images, Limits(0.04, given_ap_drop=0.01), "it")
-    search = Search(validator, images)
+    search = WidthSearch(validator, images)
     search.run(1)
     *earlier, last = search.trials
     assert ([trial.passed for trial in earlier], last.passed) == ([False] * len(earlier), True)

@@ -56,6 +56,10 @@ install_vulkan() {
   ln -sf ../lib/libvulkan.so.1 "$TOOLS/vulkan/loader"
 }
 
+install_ssh() {
+  conda ssh openssh
+}
+
 install_cpp() {
   need cmake cmake
   need g++ g++

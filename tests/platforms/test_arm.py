@@ -7,10 +7,12 @@ from functools import cache
 
 import pytest
 
+import yolotiny
 from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes
 from tests.helpers import IMAGES, INT8, ROOT, TOOLS
 from tests.platforms.building import build_runner
 from tests.platforms.models import assert_same_boxes, lines_of, run, succeeded
+from tests.sshd import HOST, left_behind, serving
 from tests.staging import stage_package
 
 SYSROOT = TOOLS / "arm/sysroot"
@@ -21,7 +23,7 @@ FEW = IMAGES[:4]
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
+def arm_python(tmp_path_factory):
     """Arm's Python. It takes the script that starts it for its own program, so its children are emulated too."""
     folder = tmp_path_factory.mktemp("arm")
     script = folder / "python"
@@ -30,8 +32,13 @@ def python(tmp_path_factory):
     script.write_text(f'#!/bin/sh\nexec {shlex.join([*command, str(SYSROOT / "usr/bin/python3.11")])} "$@"\n')
     script.chmod(0o755)
     assert run(script, "-c", "import platform; print(platform.machine())").stdout == "aarch64\n"
+    return script
+
+
+@pytest.fixture(scope="module")
+def python(arm_python):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return lambda *arguments: run(script, *arguments, cwd=folder, env=environment)
+    return lambda *arguments: run(arm_python, *arguments, cwd=arm_python.parent, env=environment)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +72,9 @@ def test_the_cpp_runner_names_faults(detect, export_of, tmp_path, target):
 @pytest.mark.parametrize("model", ["shapes", "picodet"])
 @pytest.mark.parametrize(
     ("target", "options"),
-    [("onnx", {}), ("onnx", INT8), ("ncnn", {}), ("ncnn", {"precision": "fp16"}), ("litert", {}), ("litert", INT8)],
-    ids=["onnx", "onnx-int8", "ncnn", "ncnn-fp16", "litert", "litert-int8"],
+    [(target, options) for target in ("onnx", "ncnn", "litert") for options in ({}, INT8)]
+    + [("ncnn", {"precision": "fp16"})],
+    ids=["onnx", "onnx-int8", "ncnn", "ncnn-int8", "litert", "litert-int8", "ncnn-fp16"],
 )
 def test_run_py_passes(python, export_of, model, target, options):
     assert_passes(python(export_of(model, target, **options) / "run.py", "--check"))
@@ -75,6 +83,14 @@ def test_run_py_passes(python, export_of, model, target, options):
 def test_run_py_names_faults(python, export_of, tmp_path):
     folder = export_of("shapes", "ncnn")
     assert_names_each_stage(lambda copy: python(copy / "run.py", "--check"), folder, tmp_path, WORST)
+
+
+def test_an_arm_device_behind_ssh_tests_and_times_the_finalists(arm_python, bundle_of, tmp_path):
+    options = {**INT8, "precision": None, "on": HOST, "on_python": str(arm_python)}
+    with serving(tmp_path):
+        exported = yolotiny.export_model(bundle_of("shapes"), out=tmp_path / "pi", for_device="raspberry-pi", **options)
+    assert [one.number_format for one in exported.candidates if one.timed_on == "device"] == ["fp32", "int8"]
+    assert (exported.checks[-1].name, exported.checks[-1].status, left_behind(tmp_path)) == ("device", "pass", [])
 
 
 def test_a_bundle_from_x86_verifies_and_predicts(python, bundle_of):

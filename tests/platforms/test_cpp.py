@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import sys
 from functools import cache, partial
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes, edited
-from tests.helpers import IMAGES, needs_real_data
+from tests.helpers import IMAGES, INT8, needs_real_data
 from tests.platforms.building import NATIVE, build_runner
 from tests.platforms.models import (
     EVERY_MODEL,
@@ -60,6 +62,21 @@ def test_a_model_without_a_network_passes(detect, export_of, model):
 @pytest.mark.parametrize("options", OTHER_ENDS, ids=lambda options: next(iter(options.values())))
 def test_other_outputs_and_precisions_pass(detect, export_of, options):
     assert_passes(detect("onnx", export_of("class-scores", **options), "--check"))
+
+
+@each_target
+@pytest.mark.parametrize("options", [INT8, {"precision": "fp32+trim+reduced"}], ids=["int8", "shortcuts"])
+def test_a_tuned_export_gives_the_lines_of_run_py(detect, export_of, tmp_path, target, options):
+    export = export_of("class-scores", target, **options)
+    assert_passes(detect(target, export, "--check"))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.open(IMAGES[1]).resize((1600, 1200)).save(tmp_path / "turned.jpg", exif=turned)
+    images = [*IMAGES[:6], tmp_path / "turned.jpg"]
+    ours, scripts = detect(target, export, *images), run(sys.executable, "-B", export / "run.py", *images)
+    for line, wanted in zip(lines_of(succeeded(ours)), lines_of(succeeded(scripts)), strict=True):
+        boxes = [[one["box"] for one in either["detections"]] for either in (line, wanted)]
+        np.testing.assert_allclose(*boxes, atol=0.01 * wanted["width"])
 
 
 @each_target

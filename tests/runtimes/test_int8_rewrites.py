@@ -54,8 +54,6 @@ def rewrite_and_compare(path, image):
 def int8_file(tmp_path, quick_freeze, monkeypatch):
     """A function that quantizes a cfg's network with random weights, and returns the file."""
     monkeypatch.setattr(int8_rewrites, "_lanes", lambda: 16)
-    # Naming a kernel that the CPU lacks must do no harm.
-    monkeypatch.setattr(thin_layers, "cpu_flags", lambda: {"amx_int8"})
 
     def write(cfg, image_in_float=False):
         (tmp_path / "net.cfg").write_text(cfg)

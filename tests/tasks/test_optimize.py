@@ -173,7 +173,7 @@ def test_a_bundle_that_was_frozen_again_meanwhile_survives(quick_freeze, monkeyp
     def freeze_meanwhile(*_):
         quick_freeze(score=0.3)
 
-    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns.try_lower_precisions", freeze_meanwhile)
+    monkeypatch.setattr("yolotiny.optimizing.search.Search._try_int8", freeze_meanwhile)
     with pytest.raises(yolotiny.YolotinyError, match="newer bundle was kept"):
         yolotiny.optimize(bundle, images=SHAPES / "images")
     assert json.loads((bundle / "manifest.json").read_text())["thresholds"]["score"] == 0.3
@@ -190,7 +190,7 @@ def large_photos(tmp_path):
 
 @pytest.fixture
 def only_fp32(monkeypatch):
-    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns.try_lower_precisions", lambda *_: None)
+    monkeypatch.setattr("yolotiny.optimizing.search.Search._best_shapes", lambda _: [])
 
 
 @pytest.mark.usefixtures("only_fp32")
@@ -239,13 +239,13 @@ def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_
             raise yolotiny.YolotinyError("It cannot be compiled.")
         return measure(engine, samples)
 
-    def open_lazily(trials, precision, threads=None):
-        engine = open_engine(trials.bundle, EngineChoices("opencv", threads=threads))
-        engine.plan = replace(engine.plan, precision=precision)
+    def open_lazily(search, recipe, threads=None):
+        engine = open_engine(search.draft, EngineChoices("opencv", threads=threads))
+        engine.plan = replace(engine.plan, precision=recipe.precision)
         return engine
 
     monkeypatch.setattr(Accuracy, "measure", refuse_all_but_fp32)
-    monkeypatch.setattr("yolotiny.tasks.optimize._PrecisionRuns._open", open_lazily)
+    monkeypatch.setattr("yolotiny.tasks.optimize._BundleSearch.open", open_lazily)
     rows = {row.precision: row for row in yolotiny.optimize(own_bundle, data=DATA, backend="opencv")}
     assert rows["fp32"].kept
     assert rows["bf16"].detail == "not tried: It cannot be compiled."

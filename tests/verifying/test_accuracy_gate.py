@@ -11,9 +11,9 @@ from tests.helpers import REAL, SHAPES, check_named, edited_shapes, needs_real_d
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.exporting.onnx_writer import float_graph
+from yolotiny.measuring.accuracy import Accuracy, Thresholds
 from yolotiny.measuring.data_fit import other_class_order
 from yolotiny.measuring.outcomes import Outcomes
-from yolotiny.measuring.scoring import Scores
 from yolotiny.measuring.tables import FoundBoxes
 from yolotiny.optimizing.quantization import recipe
 from yolotiny.predicting.detections import Detections
@@ -117,10 +117,11 @@ def test_a_herd_that_is_missed_counts_as_one_image(images, missed_in, is_lost):
 
     def finding(counts):
         found = [Detections(boxes[:n], np.ones(n), classes[:n], classes[:n], 99, 99) for n in counts]
-        return Outcomes.of(samples, ["tree", "giraffe"], FoundBoxes.of(found))
+        outcomes = Outcomes.of(samples, ["tree", "giraffe"], FoundBoxes.of(found))
+        return Accuracy(outcomes, outcomes.found, Thresholds.same(0.5, 2))
 
     gate = Gate(finding([6] * images), Limits(0.01), "the model", "data")
-    loss = gate.loss(Scores.of(finding([1] * missed_in + [6] * (images - missed_in))))
+    loss = gate.loss(finding([1] * missed_in + [6] * (images - missed_in)))
     assert list(loss.classes) == (["giraffe"] if is_lost else [])
 
 

@@ -27,7 +27,7 @@ def for_scoring(spec: Spec) -> Spec:
     return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=True)
 
 
-def as_truth(paths: Sequence[Path], found: Iterable[Detections], score: float) -> list[Sample]:
+def as_truth(paths: Sequence[Path], found: Iterable[Detections | FoundBoxes], score: float) -> list[Sample]:
     """Let a model's detections above `score` stand in for labels. Its near misses count neither way."""
     likely = (one[one.scores > score / 2] for one in found)
     return [

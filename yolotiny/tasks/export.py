@@ -127,9 +127,8 @@ def export_model(
         subject = f"The export failed its checks, so {out} was left as it was."
         _require_accurate(choice, opened, subject)
         with _EXPORT_FOLDER.writing(out, overwrite=overwrite) as draft:
-            checks = write_export(
-                draft, choice.bundle, plan.target, request, compared_on, choice.accuracy, choice.trade_off
-            )
+            shown = choice.trade_off if choice.trade_off and len(choice.trade_off.candidates) > 1 else None
+            checks = write_export(draft, choice.bundle, plan.target, request, compared_on, choice.accuracy, shown)
             checks = [replace(check, detail=check.detail.replace(str(draft), str(out))) for check in checks]
             require_passed(checks, subject, "Try another target or number format, and please report this.")
             files = list(files_in(draft))

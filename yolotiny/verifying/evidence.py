@@ -10,8 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.datasets.dataset import Sample
-from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy
+from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, as_truth
 from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, image_weights, images_with_boxes
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
@@ -103,14 +102,9 @@ class Evidence:
         """The original's outcomes with its own detections as labels."""
         outcomes = self._original.outcomes
         score = max(float(self._original.thresholds.floors.min()), USUAL_THRESHOLD)
-        # Its near misses count neither way.
-        likely = outcomes.found.above(score / 2)
-        on_images = (likely[likely.rows_of(image)] for image in range(len(outcomes.samples)))
-        truth = [
-            Sample(sample.path, found.boxes, found.class_ids, found.scores <= score)
-            for sample, found in zip(outcomes.samples, on_images, strict=True)
-        ]
-        return Outcomes.of(truth, outcomes.labels, outcomes.found)
+        paths = [sample.path for sample in outcomes.samples]
+        on_images = (outcomes.found[outcomes.found.rows_of(image)] for image in range(len(paths)))
+        return Outcomes.of(as_truth(paths, on_images, score), outcomes.labels, outcomes.found)
 
     def _predicted(self, made: Accuracy) -> Estimate | None:
         """Predict the drop from agreement: the model's AP, with the original's detections as labels."""

@@ -38,6 +38,8 @@ from yolotiny.verifying.self_test.writing import SelfTestSource, write_self_test
 
 T = TypeVar("T")
 _SCRIPT_SECONDS = 600
+# ONNX Runtime has no integer kernel for a few odd convolutions.
+_SHARE_IN_INTEGERS = 0.8
 # Results give a score to five decimals.
 _AS_PRINTED = replace(ROUNDING, score_step=1e-5)
 
@@ -57,10 +59,17 @@ def _run_file(runtime: Runtime, path: Path, spec: Spec, tensor: np.ndarray) -> N
     return open_session(Artifact(path, runtime, spec)).run(tensor)
 
 
-def _count_convolutions(_: Runtime, path: Path) -> tuple[int, int]:
-    """Count those that ONNX Runtime runs in integers, and those that it runs in float."""
-    kinds = operators_as_run(path)
-    return kinds["QLinearConv"], kinds["Conv"] + kinds["FusedConv"]
+def _count_convolutions(_: Runtime, path: Path) -> tuple[int, int, int]:
+    """Count those that ONNX Runtime runs in integers, those that lie between quantizers, and all."""
+    import onnx
+
+    from yolotiny.formats.onnx.levels import integer_convolutions, on_the_way_to_levels
+
+    graph = onnx.load(path).graph
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    read_levels, give_levels = integer_convolutions(graph), on_the_way_to_levels(graph)
+    between = sum(node.name in read_levels and node.output[0] in give_levels for node in convolutions)
+    return operators_as_run(path)["QLinearConv"], between, len(convolutions)
 
 
 def check_decoding(
@@ -148,15 +157,15 @@ class ExportChecks(CheckRunner):
         return f"all {count} boxes on a generated test image equal the bundle's"
 
     def _integers(self) -> str:
-        """The heads' own convolutions and the sensitive ones stay in float, but most must not."""
+        """The heads' own convolutions and the sensitive ones stay in float, but the others must not."""
         path = self.folder / self.target.file
-        ran, left = in_runtime(Runtime.ONNXRUNTIME, path, _count_convolutions)
+        ran, meant, count = in_runtime(Runtime.ONNXRUNTIME, path, _count_convolutions)
         require_that(
-            left <= ran,
-            f"ONNX Runtime runs only {ran} of its {ran + left} convolutions in integers, so it would be slow. "
+            ran >= _SHARE_IN_INTEGERS * meant,
+            f"ONNX Runtime runs only {ran} of {meant} quantized convolutions in integers, so it would be slow. "
             "Upgrade ONNX Runtime to 1.21 or later.",
         )
-        return f"ONNX Runtime runs {ran} of its {ran + left} convolutions in integers"
+        return f"ONNX Runtime runs {ran} of its {count} convolutions in integers"
 
     def check_model(self) -> None:
         """Run the model in each of its runtimes."""

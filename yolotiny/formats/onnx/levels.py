@@ -31,3 +31,13 @@ def integer_convolutions(graph: onnx.GraphProto) -> dict[str, tuple[onnx.NodePro
         for node in graph.node
         if node.op_type == "Conv" and all(name in sources for name in node.input[:2])
     }
+
+
+def on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
+    """Name the tensors that are quantized before any convolution reads them. The heads are not among them."""
+    names: set[str] = set()
+    for node in reversed(graph.node):
+        is_between = node.op_type not in ("Conv", "DequantizeLinear") and names.intersection(node.output)
+        if node.op_type == "QuantizeLinear" or is_between:
+            names.update(node.input)
+    return names

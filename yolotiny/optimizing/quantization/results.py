@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from yolotiny.formats.onnx.editing import add_constant, arrays_of, attributes_of, set_nodes
-from yolotiny.formats.onnx.levels import KEEP_LEVELS, dequantizers, integer_convolutions
+from yolotiny.formats.onnx.levels import KEEP_LEVELS, dequantizers, integer_convolutions, on_the_way_to_levels
 from yolotiny.optimizing.quantization.convolutions import convolutions_of, values_of
 from yolotiny.runtimes.artifact import UNROUNDED, range_of
 
@@ -31,16 +31,6 @@ def result_ranges(model: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> dict[
     extremes = np.array([[(result.min(), result.max()) for result in results] for results in runs])
     ranges = zip(extremes.min((0, 2)).tolist(), extremes.max((0, 2)).tolist(), strict=True)
     return dict(zip((one.name for one in convolutions), ranges, strict=True))
-
-
-def _on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
-    """Name the tensors that are quantized before any convolution reads them. The heads are not among them."""
-    names: set[str] = set()
-    for node in reversed(graph.node):
-        is_between = node.op_type not in ("Conv", "DequantizeLinear") and names.intersection(node.output)
-        if node.op_type == "QuantizeLinear" or is_between:
-            names.update(node.input)
-    return names
 
 
 class _Placer:
@@ -106,7 +96,7 @@ def with_quantized_results(quantized: onnx.ModelProto, ranges: Mapping[str, Rang
     copy.CopyFrom(quantized)
     graph = copy.graph
     placer = _Placer(graph)
-    wanted = _on_the_way_to_levels(graph)
+    wanted = on_the_way_to_levels(graph)
     integers = integer_convolutions(graph)
     on_levels = dequantizers(graph)
     added: dict[str, Sequence[str]] = {}
