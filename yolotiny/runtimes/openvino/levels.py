@@ -18,6 +18,7 @@ _KEEP_LEVELS = (
     "Split",
     "VariadicSplit",
     "Reshape",
+    "Squeeze",
     "Transpose",
     "Pad",
 )
