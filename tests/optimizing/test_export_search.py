@@ -172,6 +172,7 @@ class Finalist(SimpleNamespace):
     ("speeds", "by_time", "wanted"),
     [
         ({"int8": 99, "fp32": 100}, False, "fp32"),
+        ({"int8": 103, "fp32": 100}, False, "int8"),
         ({"int8": 103, "fp32": 100}, True, "fp32"),
         ({"int8": 150, "bf16": 200, "fp32": 100}, True, "bf16"),
         ({"int8": 150, "bf16": 200, "fp32": 100}, False, "int8"),

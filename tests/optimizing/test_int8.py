@@ -86,7 +86,7 @@ def test_the_share_in_float_counts_the_convolutions_that_read_a_float_tensor(mod
         return [next(node for node in quantized.graph.node if node.op_type == "Conv").input[tensor]] * 4
 
     monkeypatch.setattr("yolotiny.optimizing.quantization.recipe.most_sensitive", first_convolution)
-    whole, partly = int8_attempts(float_graph(model), model.spec, IMAGES[:2], Int8Rules())
+    whole, _, partly = int8_attempts(float_graph(model), model.spec, IMAGES[:2], Int8Rules())
     first_flops = 2 * model.weights[model.network.blocks[0].kernel].size * 128 * 128
     assert (whole.float_share, whole.in_float, partly.in_float) == (0, (), ("conv2d_0",))
     assert partly.float_share == pytest.approx(first_flops / model.network.flops(128, 128))

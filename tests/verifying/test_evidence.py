@@ -61,3 +61,17 @@ def test_luck_on_few_images_neither_fails_a_good_model_nor_passes_a_bad_one():
     shifts = np.random.default_rng(0).uniform(0, 16, (40, 4))
     lucky = loss_of(shifted(np.where(np.arange(4) % 2, shifts, -shifts)), shifted(shifts))
     assert (lucky.ap50, lucky.is_safe()) == (pytest.approx(0), False)
+
+
+def test_a_class_may_lose_twice_its_limit_only_while_the_model_finds_the_originals_boxes():
+    """Three boxes in twenty lie at the very edge of a hit. A pixel makes them misses, and so does a leap."""
+    shifts = np.where(np.arange(160).reshape(40, 4) % 20 < 3, 13.0, 0)
+    original = shifted(shifts)
+    nudged, leapt = (shifted(shifts + step * (shifts > 0)) for step in (1, 40))
+    assert loss_of(nudged, original).points[1].f1 == loss_of(leapt, original).points[1].f1 == pytest.approx(0.85)
+    assert (list(loss_of(nudged, original).classes_by_f1), list(loss_of(leapt, original).classes_by_f1)) == (
+        [],
+        ["thing"],
+    )
+    strict = Gate(original, Limits(0.01, given_class_drop=0.1), "the model", "data")
+    assert list(strict.loss(nudged).classes_by_f1) == ["thing"]

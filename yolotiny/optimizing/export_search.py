@@ -29,11 +29,12 @@ def _engine(artifact: Artifact, reduced: bool) -> Engine:
 def fastest(finalists: Sequence[Trial], speeds: Speeds, *, by_time: bool) -> Trial:
     """Choose among one trial of each number format, in the order in which the device is known to prefer them.
 
-    A narrower format must measure clearly faster than fp32. `by_time`, it must also be about the fastest of all.
+    None may measure slower than fp32. `by_time`, a narrower one must be clearly faster, and about the fastest of all.
     """
     exact = max((speeds[one] for one in finalists if one.number_format is NumberFormat.FP32), default=0)
     least = WORTHWHILE * max(speeds[one] for one in finalists) if by_time else 0
-    gaining = [one for one in finalists if one.number_format is NumberFormat.FP32 or WORTHWHILE * speeds[one] > exact]
+    to_beat = exact / WORTHWHILE if by_time else exact
+    gaining = [one for one in finalists if one.number_format is NumberFormat.FP32 or speeds[one] > to_beat]
     return next((one for one in gaining if speeds[one] >= least), gaining[0])
 
 
@@ -84,11 +85,13 @@ class ExportSearch(Search):
         recipe = trial.recipe
         precision = recipe.precision
         shortcuts = str(precision).split("+")[1:]
+        shortcuts += ["headroom"] if recipe.quantized and recipe.quantized.has_headroom else []
+        shortcuts += ["pruned"] if self.bundle.manifest.slimmed else []
         return Candidate(
             size=recipe.size,
             flops=trial.flops,
             number_format=precision.number_format.value,
-            shortcuts=(*shortcuts, "pruned") if self.bundle.manifest.slimmed else tuple(shortcuts),
+            shortcuts=tuple(shortcuts),
             layers_in_float=len(recipe.quantized.in_float) if recipe.quantized else 0,
             megabytes=sum(file.stat().st_size for file in self._folders[recipe].glob("model.*")) / 1e6,
             ap50=trial.loss.after.ap50,

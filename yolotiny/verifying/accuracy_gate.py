@@ -15,7 +15,7 @@ from yolotiny.measuring.operating_points import OperatingPoint
 from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.checks import Measurement
-from yolotiny.verifying.evidence import Estimate, Evidence, allowed_disagreement
+from yolotiny.verifying.evidence import Drops, Estimate, Evidence, allowed_disagreement
 
 USUAL_DROP = 0.01
 _USUAL_AP_DROP = 0.05
@@ -242,8 +242,9 @@ class Gate:
         """The classes that have too few boxes for any loss to show."""
         return [self.reference.labels[class_id] for class_id in np.flatnonzero(self._class_limits >= 1)]
 
-    def _lost_classes(self, before: np.ndarray, after: np.ndarray) -> dict[str, tuple[float, float]]:
-        lost = np.flatnonzero(before - after > self._class_limits + _ROUNDING)
+    def _lost_classes(self, before: np.ndarray, after: np.ndarray, drops: Drops) -> dict[str, tuple[float, float]]:
+        is_excused = drops.is_steady & (self.limits.given_class_drop is None)
+        lost = np.flatnonzero(before - after > self._class_limits * np.where(is_excused, 2, 1) + _ROUNDING)
         return {self.reference.labels[place]: (float(before[place]), float(after[place])) for place in lost}
 
     def loss(self, result: Accuracy, *, derived: bool = True) -> Loss:
@@ -254,17 +255,17 @@ class Gate:
         before, after = self.reference.scores, result.scores
         points = self.reference.at_threshold(), result.at_threshold()
         if derived:
-            by_labels, expected, expected_f1 = self._evidence.drops(result)
+            drops = self._evidence.drops(result)
         else:
-            by_labels = expected = Estimate(before.ap50 - after.ap50)
-            expected_f1 = Estimate(points[0].f1 - points[1].f1)
-        classes = self._lost_classes(before.class_ap50, after.class_ap50)
-        ap50 = before, after, self.limits, by_labels, expected
+            measured = Estimate(before.ap50 - after.ap50)
+            drops = Drops(measured, measured, Estimate(points[0].f1 - points[1].f1))
+        classes = self._lost_classes(before.class_ap50, after.class_ap50, drops)
+        ap50 = before, after, self.limits, drops.by_labels, drops.ap50
         if not self.labelled:
             # Against a model's own detections, each box that crosses the threshold either way would count as a loss.
             return Loss(*ap50, Estimate(0), None, classes, {}, self.unwatched)
-        classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result))
-        return Loss(*ap50, expected_f1, points, classes, classes_by_f1, self.unwatched)
+        classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result), drops)
+        return Loss(*ap50, drops.f1, points, classes, classes_by_f1, self.unwatched)
 
 
 def _class_f1(result: Accuracy) -> np.ndarray:

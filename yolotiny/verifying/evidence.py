@@ -7,6 +7,7 @@ original is steady, but says only roughly what it costs. Each counts by its cert
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _F1_BY_BOXES = 0.25
 _A_BOX_OR_TWO = 2
 _ENOUGH_BOXES = 10
 _LEAST_SAY = 0.01
+_STEADY = 0.9
 
 
 def _cost(disagreement: np.ndarray | float) -> np.ndarray:
@@ -91,6 +93,20 @@ def _resampled_f1(outcomes: Outcomes) -> np.ndarray:
     return 2 * (weights @ hits) / np.maximum(weights @ (found + true), 1)
 
 
+def _found_by_class(result: Accuracy) -> np.ndarray:
+    return np.bincount(result.thresholded.found.class_ids, minlength=len(result.labels))
+
+
+class Drops(NamedTuple):
+    """The drop in AP50 by labels alone, and the drops in AP50 and in F1 that are expected by all the evidence."""
+
+    by_labels: Estimate
+    ap50: Estimate
+    f1: Estimate
+    # For each class, whether the model finds about the original's boxes. Then what the labels show is mostly chance.
+    is_steady: np.ndarray | bool = False
+
+
 class Evidence:
     """An original's results, against which those of a model that was made from it are weighed."""
 
@@ -106,17 +122,16 @@ class Evidence:
         on_images = (outcomes.found[outcomes.found.rows_of(image)] for image in range(len(paths)))
         return Outcomes.of(as_truth(paths, on_images, score), outcomes.labels, outcomes.found)
 
-    def _predicted(self, made: Accuracy) -> Estimate | None:
+    def _predicted(self, agreement: Scores) -> Estimate | None:
         """Predict the drop from agreement: the model's AP, with the original's detections as labels."""
         box_counts = self._own.box_counts * (self._original.outcomes.box_counts > 0)
         if not box_counts.any():
             return None
-        agreement = _mean_by_say(Scores.of(self._own.with_found(made.outcomes.found)).class_ap, box_counts)
-        drop = self._original.scores.ap50 * float(_cost(1 - agreement))
+        drop = self._original.scores.ap50 * float(_cost(1 - _mean_by_say(agreement.class_ap, box_counts)))
         return Estimate(drop, _SPREAD_OF_THE_COST * drop)
 
-    def drops(self, made: Accuracy) -> tuple[Estimate, Estimate, Estimate]:
-        """Return the drop in AP50 by labels alone, and the expected drops in AP50 and in F1."""
+    def drops(self, made: Accuracy) -> Drops:
+        """Weigh the results of a model that was made from the original."""
         original = self._original
         box_counts = original.outcomes.box_counts
         drop = _mean_by_say(original.scores.class_ap50 - made.scores.class_ap50, box_counts)
@@ -127,9 +142,13 @@ class Evidence:
             _resampled_f1(original.thresholded) - _resampled_f1(made.thresholded),
             original.outcomes,
         )
-        predicted = self._predicted(made)
+        agreement = Scores.of(self._own.with_found(made.outcomes.found))
+        predicted = self._predicted(agreement)
         if predicted is None:
-            return ap50, ap50, f1
-        before, after = (len(one.thresholded.found) for one in (original, made))
-        unseen = _F1_BY_BOXES * abs(after - before) / max(before, 1)
-        return ap50, ap50.tempered(predicted), f1.tempered(Estimate(predicted.drop, predicted.error + unseen))
+            return Drops(ap50, ap50, f1)
+        before, after = (_found_by_class(one) for one in (original, made))
+        unseen = _F1_BY_BOXES * abs(after.sum() - before.sum()) / max(before.sum(), 1)
+        predicted_f1 = Estimate(predicted.drop, predicted.error + float(unseen))
+        finds_as_many = abs(after - before) <= np.maximum(_A_BOX_OR_TWO, (1 - _STEADY) * before)
+        is_steady = (agreement.class_ap50 >= _STEADY) & finds_as_many
+        return Drops(ap50, ap50.tempered(predicted), f1.tempered(predicted_f1), is_steady)

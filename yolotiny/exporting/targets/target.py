@@ -57,6 +57,8 @@ class Quantized:
     float_share: float
     # Each other convolution's kernel, as it was rounded.
     kernels: Mapping[str, np.ndarray] = field(repr=False)
+    # Whether its ranges are wider than calibration found.
+    has_headroom: bool = False
 
 
 @dataclass(frozen=True)

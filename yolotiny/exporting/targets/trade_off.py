@@ -21,8 +21,9 @@ class Candidate:
     # For an average one of the user's images.
     flops: int
     number_format: str
-    # `trim` or `gridtrim`, and `reduced`; and how many convolutions int8 leaves in float.
+    # Any of `trim`, `gridtrim`, `reduced`, `headroom` and `pruned`.
     shortcuts: tuple[str, ...]
+    # How many convolutions int8 leaves in float.
     layers_in_float: int
     megabytes: float
     ap50: float

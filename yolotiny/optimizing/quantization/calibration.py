@@ -14,6 +14,9 @@ from yolotiny.extras import require
 from yolotiny.formats.onnx.editing import after_convolutions
 from yolotiny.spec.spec import INPUT_NAME
 
+# It cuts the error in the scores of yolov3-tiny by an eighth, and raises that of YOLOv8n by as much.
+_HEADROOM = 1.2
+
 
 def _make_activations_unsigned(model: onnx.ModelProto) -> None:
     """Shift the activations' levels up by 128. With signed ones, OpenVINO gets the heads badly wrong."""
@@ -35,6 +38,18 @@ def _make_activations_signed(model: onnx.ModelProto) -> None:
             scale.CopyFrom(onnx.numpy_helper.from_array(step, scale.name))
             zero_point.CopyFrom(onnx.numpy_helper.from_array(np.zeros(step.shape, np.int8), zero_point.name))
     del model.graph.value_info[:]
+
+
+def with_headroom(quantized: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy whose ranges are wider, the image's aside. They clip less of what few images showed."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(quantized)
+    quantizers = (node for node in copy.graph.node if node.op_type == "QuantizeLinear")
+    steps = {node.input[1] for node in quantizers if node.input[0] != INPUT_NAME}
+    for tensor in (tensor for tensor in copy.graph.initializer if tensor.name in steps):
+        wider = np.array(_HEADROOM * onnx.numpy_helper.to_array(tensor), np.float32)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(wider, tensor.name))
+    return copy
 
 
 def _quantizes_a_convolution_by_channel(model: onnx.ModelProto) -> bool:

@@ -1,6 +1,7 @@
 """The one recipe for int8: histogram ranges, rounding with feedback, and the most sensitive tensors left in float."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from yolotiny.exporting.targets.target import Int8Rules, Quantized
 from yolotiny.formats.onnx.levels import integer_convolutions
 from yolotiny.images.loading import load_image
 from yolotiny.network.model import AnyModel
-from yolotiny.optimizing.quantization.calibration import quantize
+from yolotiny.optimizing.quantization.calibration import quantize, with_headroom
 from yolotiny.optimizing.quantization.convolutions import flops_of
 from yolotiny.optimizing.quantization.results import result_ranges, with_quantized_results
 from yolotiny.optimizing.quantization.rounding import round_with_feedback
@@ -64,7 +65,7 @@ def stored_int8(path: Path, model: AnyModel) -> Quantized:
 def int8_attempts(
     model: onnx.ModelProto, spec: Spec, calibration: Sequence[Path], rules: Int8Rules
 ) -> Iterator[Quantized]:
-    """Yield a float graph wholly in int8, and then with more and more of its most sensitive tensors in float."""
+    """Yield a float graph wholly in int8, then with wider ranges, then with ever more sensitive tensors in float."""
     inputs = _Inputs(calibration, spec.preprocessing)
     log.info("Calibrating int8 on %d images.", len(inputs))
     quantized = quantize(model, inputs, rules)
@@ -78,6 +79,10 @@ def int8_attempts(
         return _described(with_quantized_results(graph, ranges) if rules.results else graph, rules, flops, kernels)
 
     yield attempt(quantized)
+    # LiteRT measures the ranges again with its own tool.
+    if not rules.full_range:
+        log.info("Trying wider ranges.")
+        yield replace(attempt(with_headroom(quantized)), has_headroom=True)
     log.info("Looking for the layers that are most sensitive to quantization.")
     ranked = most_sensitive(quantized, model, spec.layout, inputs[:_SENSITIVITY_IMAGES])
     # With more than half of it in float, it would not be an int8 model.
