@@ -35,6 +35,11 @@ CASES = [
     (("predict", "demo-bundle", REPORTED / "heic-in-folder/photos"), "b.heic: 1", ("pi_heif",)),
     (("features", "demo-bundle", IMAGES[0], "--out", "features.png"), "Wrote features.png", ()),
     (("bench", "demo-bundle", "--runs", 2), "opencv", ()),
+    (
+        ("export", "demo-bundle", "--to", "onnx", "--number-format", "int8", *COCO, "--max-drop", 0.1, "--out", "e"),
+        "11 of its 13 convolutions in integers",
+        ("nncf",),
+    ),
     (("optimize", "demo-bundle", *COCO, "--max-drop", 0.1), "\nint8  ", ("nncf",)),
     (("slim", "demo-bundle", *COCO, "--minutes", 0.1, "--max-drop", 0.3, "--out", "slim"), "FLOP", ("paddle",)),
     (("export", "demo-bundle", "--to", "onnx", "--out", "e"), "every stage is right", ("onnxruntime",)),

@@ -247,6 +247,8 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
             "Say where the model is to run: --for a device, such as pc or raspberry-pi, or --to a target."
         )
     profile = None if wishes.for_device is None else profile_named(wishes.for_device)
+    if profile and profile.caveat:
+        log.warning("%s", profile.caveat)
     target, request = _first_request(bundle, wishes, profile)
     asked = parse_precision(wishes.precision or ("auto" if profile else "fp32"))
     follows_optimize = asked is None and profile is None

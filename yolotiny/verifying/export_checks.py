@@ -163,7 +163,7 @@ class ExportChecks(CheckRunner):
         require_that(
             ran >= _SHARE_IN_INTEGERS * meant,
             f"ONNX Runtime runs only {ran} of {meant} quantized convolutions in integers, so it would be slow. "
-            "Upgrade ONNX Runtime to 1.21 or later.",
+            "Upgrade ONNX Runtime, or export --to openvino.",
         )
         return f"ONNX Runtime runs {ran} of its {count} convolutions in integers"
 

@@ -30,6 +30,8 @@ class Profile:
     # Whether int8 may leave sensitive layers in float, and whether the input may be other than a square.
     mixes_formats: bool = True
     takes_any_aspect: bool = True
+    # What the user must know before relying on the file.
+    caveat: str = ""
 
 
 _PROFILES = (
@@ -48,7 +50,13 @@ _PROFILES = (
     Profile("jetson", ("onnx",), (NumberFormat.FP16,), int8_rules=Int8Rules(symmetric=True)),
     Profile("coral", ("litert",), (NumberFormat.INT8,), mixes_formats=False),
     # It feeds square crops.
-    Profile("frigate", ("onnx",), _FP32, takes_any_aspect=False),
+    Profile(
+        "frigate",
+        ("onnx",),
+        _FP32,
+        takes_any_aspect=False,
+        caveat="Frigate's yolo-generic detector reads one decoded tensor, which this file does not put out.",
+    ),
     # The converters of these two quantize by themselves.
     Profile("rockchip", ("onnx",), _FP32, opset=12),
     Profile("hailo", ("onnx",), _FP32),

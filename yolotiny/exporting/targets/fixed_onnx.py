@@ -13,6 +13,7 @@ from yolotiny.exporting.targets.pixel_input import take_pixels
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
 from yolotiny.formats.onnx.editing import after_convolutions, rename_values
+from yolotiny.formats.onnx.levels import quantize_biases
 from yolotiny.formats.onnx.nodes import OnnxNodes, declare
 from yolotiny.network.model import GraphModel
 from yolotiny.network.walk import walk
@@ -103,6 +104,8 @@ def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
         model = _in_half_precision(model)
     if request.takes_pixels:
         take_pixels(model, request.model.spec)
+    if request.quantized and request.quantized.rules.results:
+        quantize_biases(model.graph)
     save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.spec)
 
 

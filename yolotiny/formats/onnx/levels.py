@@ -3,10 +3,12 @@
 import numpy as np
 import onnx
 
-from yolotiny.formats.onnx.editing import arrays_of
+from yolotiny.formats.onnx.editing import add_constant, arrays_of, drop_unused, set_nodes
 
 # What these make of quantized tensors is still quantized.
 KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad", "Identity"}
+# The products are added to it in 32 bits.
+_MOST_BIAS_LEVELS = 2**30
 
 
 def dequantizers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -41,3 +43,26 @@ def on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
         if node.op_type == "QuantizeLinear" or is_between:
             names.update(node.input)
     return names
+
+
+def quantize_biases(graph: onnx.GraphProto) -> None:
+    """Store the biases of convolutions between quantizers as int32, in place. ONNX Runtime before 1.21 needs that."""
+    stored = arrays_of(graph)
+    integers = integer_convolutions(graph)
+    quantized_later = on_the_way_to_levels(graph)
+    added = []
+    for node in graph.node:
+        if node.name not in integers or node.output[0] not in quantized_later or len(node.input) < 3:
+            continue
+        input_step, kernel_steps = (stored[source.input[1]] for source in integers[node.name])
+        if input_step.size > 1 or node.input[2] not in stored:
+            continue
+        bias = stored[node.input[2]]
+        steps = np.broadcast_to(input_step * kernel_steps.ravel(), bias.shape).astype(np.float32)
+        if np.all(np.abs(bias) < _MOST_BIAS_LEVELS * steps):
+            name = node.input[2] = f"{node.name}/whole_bias"
+            parts = {"levels": np.rint(bias / steps).astype(np.int32), "steps": steps}
+            sources = [add_constant(graph, f"{name}/{part}", values) for part, values in parts.items()]
+            added.append(onnx.helper.make_node("DequantizeLinear", sources, [name], axis=0))
+    set_nodes(graph, [*added, *graph.node])
+    drop_unused(graph)
