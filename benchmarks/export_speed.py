@@ -2,7 +2,7 @@
 
     python benchmarks/export_speed.py --help
 
-Every second COCO image tunes the exports. The others are timed and scored.
+Every second COCO image tunes the exports, and the others are timed and scored. BCCD has its own splits, and is pruned.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from common import COCO, REAL, ROOT, WEIGHTS
 from peers import NMS, SCORE, ultralytics_peers
-from predict_speed import Race, baseline, frozen, halves
+from predict_speed import BCCD, Race, baseline, frozen, halves
 
 import yolotiny
 from yolotiny.runtimes import machine
@@ -27,7 +27,12 @@ EXPORTS = {
     "--to onnx --number-format int8": {"to": "onnx", "precision": "int8", "runner": "cpp"},
     "--for raspberry-pi": {"for_device": "raspberry-pi", "runner": "cpp"},
 }
-MODELS = {"yolov3-tiny": (WEIGHTS, {"arch": "yolov3-tiny"}), "yolov8n": (REAL / "onnx/yolov8n.onnx", {})}
+PRUNED = {"--for pc --minutes 6": {"for_device": "pc", "minutes": 6, "split": "trainval"}}
+MODELS = {
+    "yolov3-tiny": (WEIGHTS, {"arch": "yolov3-tiny"}),
+    "yolov8n": (REAL / "onnx/yolov8n.onnx", {}),
+    "bccd": (BCCD / "yolo-v3-tiny", {"labels": BCCD / "labels.txt"}),
+}
 # A few images are under way when the first line is printed, which among so many does not count.
 COPIES = 4
 
@@ -57,7 +62,9 @@ def exported(bundle, out, tuning, options):
         (chosen,) = (
             one for one in yolotiny.export_model(bundle, out=out, data=tuning, **options).candidates if one.chosen
         )
-        print(f"{out.name}: {chosen.name} at {chosen.size}, found in {time.perf_counter() - start:.0f} s")
+        print(
+            f"{out.name}: {chosen.name} at {chosen.size}, {chosen.flops / 1e9:.2f} GFLOPs, in {time.perf_counter() - start:.0f} s"
+        )
     return out
 
 
@@ -75,15 +82,15 @@ def runners_of(export, with_cpp):
 def race_of(model, folder, options, stack):
     weights, settings = MODELS[model]
     bundle = frozen(weights, folder, onnx_only=True, score=SCORE, nms=NMS, **settings)
-    tuning, test = halves(COCO, folder)
-    race = Race(baseline(bundle, weights if weights.suffix == ".onnx" else None), bundle, test, copies=COPIES)
+    tuning, *test = (BCCD, BCCD, "test") if model == "bccd" else halves(COCO, folder)
+    race = Race(baseline(bundle, weights if weights.suffix == ".onnx" else None), bundle, *test, copies=COPIES)
     if options.ultralytics and (checkpoint := weights.with_suffix(".pt")).exists():
         calibration = [image["file_name"] for image in json.loads(tuning.read_text())["images"]]
         own_folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ultralytics"
         race.runners |= stack.enter_context(
             ultralytics_peers(options.ultralytics, checkpoint, calibration, own_folder)
         )[0]
-    for flags, choices in EXPORTS.items():
+    for flags, choices in (PRUNED if model == "bccd" else EXPORTS).items():
         name = choices.get("for_device") or choices["to"]
         if name in (options.export or [name]):
             export = exported(bundle, folder / name, tuning, choices)
@@ -93,7 +100,7 @@ def race_of(model, folder, options, stack):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="by default, both")
+    parser.add_argument("--model", choices=MODELS, action="append", help="by default, all")
     parser.add_argument("--export", choices=("pc", "onnx", "raspberry-pi"), action="append", help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the exports, to save making them again")

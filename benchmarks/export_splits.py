@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import COCO, REAL, WEIGHTS, print_table
+from common import COCO, print_table
+from export_speed import MODELS
 from predict_speed import BCCD, frozen, halves
 
 import yolotiny
@@ -30,13 +31,6 @@ def bccd_halves(scratch, seed):
     for first, split in enumerate(("val", "test")):
         (lists / f"{split}.txt").write_text("\n".join(sorted(names[first::2])))
     return [{"data": scratch, "split": split} for split in ("val", "test")]
-
-
-MODELS = {
-    "bccd": (BCCD / "yolo-v3-tiny", {"labels": BCCD / "labels.txt"}, bccd_halves),
-    "yolov3-tiny": (WEIGHTS, {"arch": "yolov3-tiny"}, coco_halves),
-    "yolov8n": (REAL / "onnx/yolov8n.onnx", {}, coco_halves),
-}
 
 
 def trial(bundle, divide, device, seed):
@@ -63,7 +57,8 @@ def main():
     parser.add_argument("--splits", type=int, default=10)
     options = parser.parse_args()
     for model in options.model or MODELS:
-        weights, settings, divide = MODELS[model]
+        weights, settings = MODELS[model]
+        divide = bccd_halves if model == "bccd" else coco_halves
         drops = []
         with tempfile.TemporaryDirectory() as scratch:
             bundle = frozen(weights, Path(scratch), onnx_only=True, **settings)

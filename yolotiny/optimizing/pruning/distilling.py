@@ -34,10 +34,11 @@ _SHALLOW = 13
 _WARM_UP = 0.05
 _LABEL_WEIGHT = 0.25
 _SMALLEST_TYPICAL_VALUE = 1e-3
-# The time of a step. One core trains, at so many of the model's FLOPs a second, and the other runs the original.
+# The time of a step, as measured with AVX2 on YOLOv3-tiny and YOLOv8n at three widths each.
+# One core trains, at so many of the model's FLOPs a second, and the other runs the original.
 _SECONDS_A_LAYER = 0.002
-_TRAINED_FLOPS = 10e9
-_SECONDS_AN_IMAGE = 0.005
+_SECONDS_A_PIXEL = 2.8e-7
+_TRAINED_FLOPS = 30e9
 _TAUGHT_FLOPS = 80e9
 
 
@@ -111,8 +112,9 @@ def steps_in(seconds: float, model: Model, original: Model, images: ImageSet) ->
     filled = model.at_size(_filled_size(model, images))
     size = filled.spec.size
     count = batch_size(filled)
-    training = _SECONDS_A_LAYER * len(model.network.live_blocks) + count * model.network.flops(*size) / _TRAINED_FLOPS
-    teaching = count * (_SECONDS_AN_IMAGE + original.network.flops(*size) / _TAUGHT_FLOPS)
+    an_image = _SECONDS_A_PIXEL * math.prod(size) + model.network.flops(*size) / _TRAINED_FLOPS
+    training = _SECONDS_A_LAYER * len(model.network.live_blocks) + count * an_image
+    teaching = count * original.network.flops(*size) / _TAUGHT_FLOPS
     return math.ceil(seconds / max(training, teaching))
 
 
