@@ -62,9 +62,8 @@ def exported(bundle, out, tuning, options):
         (chosen,) = (
             one for one in yolotiny.export_model(bundle, out=out, data=tuning, **options).candidates if one.chosen
         )
-        print(
-            f"{out.name}: {chosen.name} at {chosen.size}, {chosen.flops / 1e9:.2f} GFLOPs, in {time.perf_counter() - start:.0f} s"
-        )
+        seconds = time.perf_counter() - start
+        print(f"{out.name}: {chosen.name} at {chosen.size}, {chosen.flops / 1e9:.2f} GFLOPs, in {seconds:.0f} s")
     return out
 
 

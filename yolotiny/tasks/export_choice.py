@@ -96,9 +96,10 @@ def _method(search: ExportSearch, is_on_device: bool) -> str:
         timing += (
             " They are not the device's, so the choice follows FLOPs and the number formats that it is known to run."
         )
+    interval = "the 95% interval of the steps after pruning" if search.bundle.manifest.slimmed else "its 95% interval"
     return (
         f"AP50 is by {search.validation.measured_by('fp32')}. The drop is what is expected on other images, against "
-        f"the original, with its 95% interval; {search.trials[0].loss.limits.ap50:g} is allowed. {timing}"
+        f"the original, with {interval}; {search.trials[0].loss.limits.ap50:g} is allowed. {timing}"
     )
 
 
