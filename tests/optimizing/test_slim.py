@@ -263,7 +263,8 @@ def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
 
     def distilled(rung, share):
         shares.append((rung, share))
-        return SimpleNamespace(drop=drops[rung], loss=SimpleNamespace(other_excesses=[]))
+        loss = SimpleNamespace(spent=SimpleNamespace(f1=0), excesses_by_class_or_ap=[])
+        return SimpleNamespace(drop=drops[rung], loss=loss)
 
     spend_distillation(distilled, good=2, rung=6, last=7, max_drop=0.01)
     assert [rung for rung, _ in shares] == rungs

@@ -37,7 +37,7 @@ def export_of(bundle_of, tmp_path_factory):
     @cache
     def export(name, target="onnx", **options):
         out = tmp_path_factory.mktemp(f"{name}-{target}") / "an export"
-        yolotiny.export_model(bundle_of(name), target, out, runner=TARGETS[target].runners, **options)
+        yolotiny.export_model(bundle_of(name), target, out, **{"runner": TARGETS[target].runners, **options})
         return out
 
     return export

@@ -67,7 +67,7 @@ def test_other_outputs_and_precisions_pass(detect, export_of, options):
 @each_target
 @pytest.mark.parametrize("options", [INT8, {"precision": "fp32+trim+reduced"}], ids=["int8", "shortcuts"])
 def test_a_tuned_export_gives_the_lines_of_run_py(detect, export_of, tmp_path, target, options):
-    export = export_of("class-scores", target, **options)
+    export = export_of("class-scores", target, runner="cpp", **options)
     assert_passes(detect(target, export, "--check"))
     turned = Image.Exif()
     turned[0x0112] = 6

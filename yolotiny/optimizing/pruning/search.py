@@ -50,9 +50,10 @@ def fitted_pixels(model: Model, images: ImageSet) -> np.ndarray:
 
 def _rungs_to_move(trial: PrunedModel, max_drop: float) -> int:
     """Predict from a probe how many rungs narrower, or wider, the long distillation can just keep the limit."""
-    room = max(max_drop, 1e-6) / max(_LEFT_AFTER_LONG_RUN * trial.drop, 1e-6)
+    drop = max(trial.drop, trial.loss.spent.f1)
+    room = max(max_drop, 1e-6) / max(_LEFT_AFTER_LONG_RUN * drop, 1e-6)
     move = min(math.floor(math.log(room, _GROWTH_BY_RUNG)), 2)
-    return min(move, -1) if trial.loss.other_excesses else move
+    return min(move, -1) if trial.loss.excesses_by_class_or_ap else move
 
 
 def spend_distillation(
