@@ -59,7 +59,9 @@ def test_each_exports_script_finds_them_too(frozen, tmp_path, target):
     assert {check.status for check in yolotiny.export_model(bundle, target, tmp_path / "e", **options).checks} == {
         "pass"
     }
-    assert script_share(tmp_path / "e", folder / "expected-detections.json", 0.3) >= 0.95
+    # That graph holds the bundle's threshold, which no flag can lower.
+    score = 0.5 if target == "paddledetection" else 0.3
+    assert script_share(tmp_path / "e", folder / "expected-detections.json", score) >= 0.95
 
 
 def test_the_other_commands_take_it_or_refuse_it_by_name(cli, frozen, tmp_path):

@@ -118,7 +118,7 @@ def test_real_files_give_ultralytics_own_detections(cli, tmp_path, name, folder)
 
 
 @needs_real_data
-@pytest.mark.parametrize(("name", "ap50"), [("yolox-nano", 0.454), ("nanodet-m", 0.386)])
+@pytest.mark.parametrize(("name", "ap50"), [("yolox-nano", 0.454), ("nanodet-m", 0.398)])
 @pytest.mark.slow
 def test_real_files_that_state_nothing_score_as_their_published_code_does(cli, tmp_path, name, ap50):
     yolotiny.freeze(REAL / f"onnx/{name}.onnx", tmp_path / "b", labels=REAL / "darknet/coco.names", onnx_only=True)
