@@ -44,4 +44,5 @@ def command(
     print(f"The network runs {result.speedup:.1f} times as fast here.")
     print(f"AP50: {result.ap50_before:.4f} before, {result.ap50_after:.4f} after, by {result.measured_by}.")
     change = result.ap50_after - result.ap50_before
-    print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval). Next: yolotiny export --for")
+    print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval).")
+    print("Next, `yolotiny export --for DEVICE` or `yolotiny optimize` makes it faster with the rest of the budget.")
