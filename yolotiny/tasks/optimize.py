@@ -144,7 +144,7 @@ def _report(search: _BundleSearch, speeds: Mapping[Trial, float], kept: Sequence
         precision = trial.recipe.precision
         verdict = verdicts.get(precision, f"; loses too much: {trial.objection}")
         figures = trial.loss.after.ap50, trial.loss.ap50, speeds[trial]
-        detail = f"by {search.validation.measured_by('fp32')}{verdict}"
+        detail = f"by {search.validation.measured_by('fp32')}; expected drop {trial.loss.spent.ap50:.4f}{verdict}"
         rows.append(PrecisionResult(str(precision), backend, precision in verdicts, *figures, detail))
     for number_format, error in search.refusals.items():
         reason = str(error).replace(str(search.draft.path), "the bundle")
