@@ -63,13 +63,11 @@ def _count_convolutions(_: Runtime, path: Path) -> tuple[int, int, int]:
     """Count those that ONNX Runtime runs in integers, those that lie between quantizers, and all."""
     import onnx
 
-    from yolotiny.formats.onnx.levels import integer_convolutions, on_the_way_to_levels
+    from yolotiny.formats.onnx.levels import convolutions_between_quantizers
 
     graph = onnx.load(path).graph
-    convolutions = [node for node in graph.node if node.op_type == "Conv"]
-    read_levels, give_levels = integer_convolutions(graph), on_the_way_to_levels(graph)
-    between = sum(node.name in read_levels and node.output[0] in give_levels for node in convolutions)
-    return operators_as_run(path)["QLinearConv"], between, len(convolutions)
+    count = sum(node.op_type == "Conv" for node in graph.node)
+    return operators_as_run(path)["QLinearConv"], len(convolutions_between_quantizers(graph)), count
 
 
 def check_decoding(

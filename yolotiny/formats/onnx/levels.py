@@ -35,7 +35,7 @@ def integer_convolutions(graph: onnx.GraphProto) -> dict[str, tuple[onnx.NodePro
     }
 
 
-def on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
+def _on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
     """Name the tensors that are quantized before any convolution reads them. The heads are not among them."""
     names: set[str] = set()
     for node in reversed(graph.node):
@@ -45,14 +45,24 @@ def on_the_way_to_levels(graph: onnx.GraphProto) -> set[str]:
     return names
 
 
+def convolutions_between_quantizers(graph: onnx.GraphProto) -> dict[str, tuple[onnx.NodeProto, onnx.NodeProto]]:
+    """Return those of the `integer_convolutions` whose results are quantized again, and so can stay in integers."""
+    integers = integer_convolutions(graph)
+    quantized_later = _on_the_way_to_levels(graph)
+    return {
+        node.name: integers[node.name]
+        for node in graph.node
+        if node.name in integers and node.output[0] in quantized_later
+    }
+
+
 def quantize_biases(graph: onnx.GraphProto) -> None:
     """Store the biases of convolutions between quantizers as int32, in place. ONNX Runtime before 1.21 needs that."""
     stored = arrays_of(graph)
-    integers = integer_convolutions(graph)
-    quantized_later = on_the_way_to_levels(graph)
+    integers = convolutions_between_quantizers(graph)
     added = []
     for node in graph.node:
-        if node.name not in integers or node.output[0] not in quantized_later or len(node.input) < 3:
+        if node.name not in integers or len(node.input) < 3:
             continue
         input_step, kernel_steps = (stored[source.input[1]] for source in integers[node.name])
         if input_step.size > 1 or node.input[2] not in stored:

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from yolotiny.formats.onnx.editing import add_constant, arrays_of, attributes_of, set_nodes
-from yolotiny.formats.onnx.levels import KEEP_LEVELS, dequantizers, integer_convolutions, on_the_way_to_levels
+from yolotiny.formats.onnx.levels import KEEP_LEVELS, convolutions_between_quantizers, dequantizers
 from yolotiny.optimizing.quantization.convolutions import convolutions_of, values_of
 from yolotiny.runtimes.artifact import UNROUNDED, range_of
 
@@ -96,13 +96,12 @@ def with_quantized_results(quantized: onnx.ModelProto, ranges: Mapping[str, Rang
     copy.CopyFrom(quantized)
     graph = copy.graph
     placer = _Placer(graph)
-    wanted = on_the_way_to_levels(graph)
-    integers = integer_convolutions(graph)
+    integers = convolutions_between_quantizers(graph)
     on_levels = dequantizers(graph)
     added: dict[str, Sequence[str]] = {}
     for node in graph.node:
         for name in (name for name in node.output if not placer.is_quantized(name)):
-            if node.name in integers and name in wanted and placer.has_one_range(integers[node.name][0]):
+            if node.name in integers and placer.has_one_range(integers[node.name][0]):
                 added[name] = placer.levels_for(name, placer.useful_range(name, ranges[node.name]))
             elif node.op_type == "Sigmoid" and node.input[0] in added:
                 added[name] = placer.levels_for(name, (0, 1))
