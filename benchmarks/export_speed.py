@@ -5,22 +5,17 @@
 Every second COCO image tunes the exports, and the others are timed and scored. BCCD has its own splits, and is pruned.
 """
 
-import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 from common import COCO, REAL, ROOT, WEIGHTS
-from peers import NMS, SCORE, ultralytics_peers
-from predict_speed import BCCD, Race, baseline, frozen, halves
+from peers import NMS, SCORE
+from predict_speed import BCCD, Race, baseline, each_model, frozen, halves, race_parser
 
 import yolotiny
-from yolotiny.runtimes import machine
 
 EXPORTS = {
     "--for pc": {"for_device": "pc"},
@@ -83,12 +78,7 @@ def race_of(model, folder, options, stack):
     bundle = frozen(weights, folder, onnx_only=True, score=SCORE, nms=NMS, **settings)
     tuning, *test = (BCCD, BCCD, "test") if model == "bccd" else halves(COCO, folder)
     race = Race(baseline(bundle, weights if weights.suffix == ".onnx" else None), bundle, *test, copies=COPIES)
-    if options.ultralytics and (checkpoint := weights.with_suffix(".pt")).exists():
-        calibration = [image["file_name"] for image in json.loads(tuning.read_text())["images"]]
-        own_folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ultralytics"
-        race.runners |= stack.enter_context(
-            ultralytics_peers(options.ultralytics, checkpoint, calibration, own_folder)
-        )[0]
+    race.add_ultralytics(options.ultralytics, weights, tuning, stack)
     for flags, choices in (PRUNED if model == "bccd" else EXPORTS).items():
         name = choices.get("for_device") or choices["to"]
         if name in (options.export or [name]):
@@ -98,25 +88,16 @@ def race_of(model, folder, options, stack):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="by default, all")
+    parser = race_parser(__doc__, MODELS)
     parser.add_argument("--export", choices=("pc", "onnx", "raspberry-pi"), action="append", help="by default, all")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the exports, to save making them again")
     parser.add_argument("--cpp", action="store_true", help="needs `tests/platforms/install.sh cpp ncnn`")
-    parser.add_argument("--ultralytics", help="the Python of an environment with ultralytics, openvino, nncf and onnx")
     options = parser.parse_args()
-    print(machine.describe())
-    for model in options.model or MODELS:
-        print(f"\n{model}")
-        with ExitStack() as stack:
-            folder = (options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute() / model
-            folder.mkdir(parents=True, exist_ok=True)
-            race = race_of(model, folder, options, stack)
-            race.run(options.rounds)
-            for name, runner in race.runners.items():
-                if isinstance(runner, Program):
-                    print(f"{name}: first line after {np.median(runner.starts):.2f} s")
+    for model, folder, stack in each_model(options, MODELS):
+        race = race_of(model, folder, options, stack)
+        race.run(options.rounds)
+        for name, runner in race.runners.items():
+            if isinstance(runner, Program):
+                print(f"{name}: first line after {np.median(runner.starts):.2f} s")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,17 @@ class Race:
             self.runners["OpenVINO's queue, on our int8 file"] = asynchronous_peer(script(out), int8, CORES)
         self.add_ours(title, out)
 
+    def add_ultralytics(self, python, file, tuning, stack):
+        """Add its formats, if it has a `python` and a checkpoint lies beside the file. Return its int8 file."""
+        weights = file.with_suffix(".pt")
+        if not (python and weights.exists()):
+            return None
+        calibration = [image["file_name"] for image in json.loads(tuning.read_text())["images"]]
+        own_folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ultralytics"
+        runners, int8 = stack.enter_context(ultralytics_peers(python, weights, calibration, own_folder))
+        self.runners |= runners
+        return int8
+
     def _seconds(self, name, paths):
         # The last runner's threads spin for a while.
         time.sleep(0.1)
@@ -143,11 +154,7 @@ def on_coco(name, scratch):
     plain = frozen(file, scratch, onnx_only=True)
     tuning, test = halves(COCO, scratch)
     race = Race(baseline(plain, file), plain, test)
-    if OPTIONS.ultralytics and (weights := file.with_suffix(".pt")).exists():
-        calibration = [image["file_name"] for image in json.loads(tuning.read_text())["images"]]
-        own_folder = Path(STACK.enter_context(tempfile.TemporaryDirectory())) / "ultralytics"
-        runners, int8 = STACK.enter_context(ultralytics_peers(OPTIONS.ultralytics, weights, calibration, own_folder))
-        race.runners |= runners
+    if int8 := race.add_ultralytics(OPTIONS.ultralytics, file, tuning, STACK):
         race.runners["OpenVINO's queue, on Ultralytics' int8 file"] = asynchronous_peer(
             DecodedScript(plain), int8, CORES
         )
@@ -185,17 +192,29 @@ MODELS = {
     "yolov8n-bccd": yolov8n_bccd,
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="by default, all")
+
+def race_parser(description, models):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", choices=models, action="append", help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the bundles, to save making them again")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models, to save making them again")
     parser.add_argument("--ultralytics", help="the Python of an environment with ultralytics, openvino, nncf and onnx")
-    OPTIONS = parser.parse_args()
+    return parser
+
+
+def each_model(options, models):
+    """Yield each chosen model's name, its folder, and a stack that is closed before the next."""
     print(machine.describe())
-    for model in OPTIONS.model or MODELS:
+    for model in options.model or models:
         print(f"\n{model}")
-        with ExitStack() as STACK:
-            folder = (OPTIONS.keep or Path(STACK.enter_context(tempfile.TemporaryDirectory()))).absolute() / model
+        with ExitStack() as stack:
+            folder = (options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute() / model
             folder.mkdir(parents=True, exist_ok=True)
-            MODELS[model](folder).run(OPTIONS.rounds)
+            yield model, folder, stack
+
+
+if __name__ == "__main__":
+    OPTIONS = race_parser(__doc__, MODELS).parse_args()
+    for model, folder, stack in each_model(OPTIONS, MODELS):
+        STACK = stack
+        MODELS[model](folder).run(OPTIONS.rounds)

@@ -79,7 +79,7 @@ def int8_attempts(
         return _described(with_quantized_results(graph, ranges) if rules.results else graph, rules, flops, kernels)
 
     yield attempt(quantized)
-    # LiteRT measures the ranges again with its own tool.
+    # LiteRT measures the ranges again with its own tool. ncnn, which also has full kernels, goes without too.
     if not rules.full_range:
         log.info("Trying wider ranges.")
         yield replace(attempt(with_headroom(quantized)), has_headroom=True)
