@@ -68,6 +68,10 @@ def cli(capfd, command_line):
     return call
 
 
+def _times_by_flops(models):
+    return [model.network.flops(*model.spec.size) for model in models]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _brief_timing():
     """No test depends on a measured speed, so a search need not time for long."""
@@ -75,6 +79,8 @@ def _brief_timing():
         patch.setattr("yolotiny.optimizing.search._FIRST_ROUNDS", 1)
         patch.setattr("yolotiny.optimizing.search._FINAL_ROUNDS", 2)
         patch.setattr("yolotiny.measuring.timing._TURNS", 1)
+        # A busy machine can hide what pruning gains on the demo. tests/installs runs `slim` by the real clock.
+        patch.setattr("yolotiny.optimizing.pruning.pruner.best_times", _times_by_flops)
         yield
 
 
