@@ -2,6 +2,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from shared import dequantizes_while_loading
 
 
@@ -10,6 +12,8 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
     sys.modules["openvino_telemetry"] = None  # No usage reporting.
     import openvino
 
+    # OpenVINO sets up its link to NumPy at first use. Two threads that get there together wait for ever.
+    openvino.Tensor(openvino.Type.f32, [1]).data[:] = openvino.Tensor(np.zeros(1, np.float32)).data
     core = openvino.Core()
     model = core.read_model(folder / "model.xml")
     device = device.upper()
