@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint test-ray test-paddle2 test-paddle-lite test-extras test-install test-lowest test-opencv4 fuzz
-.PHONY: test-runners test-arm test-windows test-gpu gpu-kit test-interruptions test-manual test-slow docs
+.PHONY: test-cpp test-ultralytics test-runners test-arm test-windows test-gpu gpu-kit test-interruptions test-manual test-slow docs
 
 demo: .venv/.cpu
 	$(BIN)/yolotiny-freeze --weights demo --onnx --out build/demo-bundle
@@ -57,9 +57,17 @@ test-paddle-lite: .venv-lite/.ready
 # Other platforms. Each target installs what it needs into .venv-platforms, or names the system package that is missing.
 ON_PLATFORMS := $(BIN)/python -m tests.isolation $(BIN)/python -m pytest
 test-runners: .venv/.dev
-	tests/platforms/install.sh cpp ncnn web micro old arm ncnn-arm
-	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,python.py cpp.py web.py small_runtimes.py)
+	tests/platforms/install.sh cpp cpp-alone ncnn web micro old arm ncnn-arm
+	$(ON_PLATFORMS) $(addprefix tests/platforms/test_,python.py cpp.py web.py browser.py small_runtimes.py)
 	$(ON_PLATFORMS) tests/platforms/test_arm.py -k cpp
+
+test-cpp: .venv/.dev
+	tests/platforms/install.sh cpp-alone
+	PATH="$$PATH:$$PWD/.venv-platforms/cpp-alone/bin" $(ON_PLATFORMS) tests/platforms/test_cpp.py -k builds_and_passes
+
+test-ultralytics: .venv/.dev
+	tests/platforms/install.sh ultralytics
+	$(ON_PLATFORMS) --capture=no tests/platforms/test_ultralytics.py
 
 test-interruptions: .venv/.dev
 	YOLOTINY_TEST_SEEDS=3 $(BIN)/python -m pytest --numprocesses 2 tests/tasks/test_interruptions.py

@@ -1,60 +1,196 @@
-// Prints a line of JSON for each image, or tests this device against the reference's answers in check/.
+// Prints a line of JSON for each image or frame, or tests this device against the reference's answers in check/.
+#include <deque>
+#include <future>
 #include <iostream>
 
+#include "video.hpp"
 #include "yolotiny.hpp"
 
 namespace {
 
-const char* const kUsage =
-    "usage: detect FOLDER [--score X] [--threads N] IMAGE...\n"
-    "       detect FOLDER --check\n"
-    "FOLDER holds export.json. X is a confidence threshold from 0 to 1, in place of the stored ones.\n";
+using yolotiny::Json;
+using yolotiny::Path;
 
-int print_detections(const std::string& folder, const std::vector<std::string>& images, std::optional<float> score,
-                     int threads) {
-  // Images side by side, each on a core of its own, go faster than one after the other on all.
-  const int streams = static_cast<int>(std::min<size_t>(threads, images.size()));
-  cv::setNumThreads(1);
-  const yolotiny::Detector detector(folder, threads / streams);
-  int status = 0;
-  yolotiny::result_lines(detector, images, score, streams, [&](const yolotiny::Json& line) {
-    std::cout << line.dump(-1, ' ', true, yolotiny::Json::error_handler_t::replace) << std::endl;
-    if (line.contains("error")) status = 2;
+const char* const kUsage =
+    "usage: detect FOLDER [--score X] [--threads N] [--max-frames N] SOURCE...\n"
+    "       detect FOLDER --check\n"
+    "FOLDER holds export.json. X is a confidence threshold from 0 to 1, in place of the stored ones.\n"
+    "A source is an image, a folder or a video. A camera's number or a stream's URL must be the only one.\n";
+
+struct Options {
+  std::vector<std::string> sources;
+  std::optional<float> score;
+  int threads = cv::getNumberOfCPUs();
+  int64_t max_frames = INT64_MAX;
+  bool checks = false;
+};
+
+double rounded(double value, double steps) { return std::round(value * steps) / steps; }
+
+Json failure(const std::string& source, const std::string& error) {
+  return {{"source", source}, {"width", nullptr}, {"height", nullptr}, {"detections", Json::array()}, {"error", error}};
+}
+
+// Completes a line as `yolotiny predict` prints it.
+Json with_detections(Json line, const yolotiny::Detector& detector, const yolotiny::Source& image,
+                     std::optional<float> score) {
+  line["width"] = image.size.width;
+  line["height"] = image.size.height;
+  line["detections"] = Json::array();
+  for (const yolotiny::Detection& one : detector.detect(image, score)) {
+    Json box;
+    for (const float side : one.box) box.push_back(rounded(side, 100));
+    line["detections"].push_back({
+        {"label", detector.label(one.class_id)},
+        {"class_id", one.class_id},
+        {"score", rounded(one.score, 1e5)},
+        {"box", box},
+    });
+  }
+  return line;
+}
+
+bool is_image_name(const Path& path) {
+  static const std::regex suffixes(R"(\.(jpe?g|jfif|png|bmp|webp|tiff?|gif|ppm|pgm|hei[cf]|avif))", std::regex::icase);
+  return std::regex_match(path.extension().string(), suffixes);
+}
+
+// Puts the images at any depth in place of each folder, sorted, without hidden ones.
+std::vector<std::string> without_folders(const std::vector<std::string>& sources) {
+  std::vector<std::string> files;
+  for (const std::string& source : sources) {
+    std::error_code error;
+    if (!std::filesystem::is_directory(source, error)) {
+      files.push_back(source);
+      continue;
+    }
+    std::vector<Path> images;
+    for (std::filesystem::recursive_directory_iterator entry(source), end; entry != end; ++entry) {
+      if (entry->path().filename().string()[0] == '.') {
+        entry.disable_recursion_pending();
+      } else if (!entry->is_directory() && is_image_name(entry->path())) {
+        images.push_back(entry->path());
+      }
+    }
+    if (images.empty()) yolotiny::fail(source, " holds no images. Check the path.");
+    std::sort(images.begin(), images.end());
+    for (const Path& image : images) files.push_back(image.string());
+  }
+  return files;
+}
+
+// Makes lines on threads, at most `width` at once, and prints them in order.
+class Printer {
+ public:
+  explicit Printer(size_t width) : width_(width) {}
+
+  void add(std::function<Json()> make) {
+    pending_.push_back(std::async(width_ > 1 ? std::launch::async : std::launch::deferred, std::move(make)));
+    if (pending_.size() >= width_) print_next();
+  }
+
+  // Returns the exit status.
+  int finish() {
+    while (!pending_.empty()) print_next();
+    return status_;
+  }
+
+ private:
+  void print_next() {
+    std::future<Json> next = std::move(pending_.front());
+    pending_.pop_front();
+    const Json line = next.get();
+    std::cout << line.dump(-1, ' ', true, Json::error_handler_t::replace) << std::endl;
+    if (line.contains("error")) status_ = 2;
+  }
+
+  size_t width_;
+  std::deque<std::future<Json>> pending_;
+  int status_ = 0;
+};
+
+void add_image(Printer& printer, const yolotiny::Detector& detector, const std::string& path, const Options& options) {
+  printer.add([&, path] {
+    yolotiny::Source image;
+    try {
+      image = detector.read(path);
+    } catch (const std::exception& error) {
+      return failure(path, error.what());
+    }
+    return with_detections({{"source", path}}, detector, image, options.score);
   });
-  return status;
+}
+
+void add_frames(Printer& printer, const yolotiny::Detector& detector, const std::string& source,
+                const Options& options) {
+  const std::string label = yolotiny::is_live(source) ? yolotiny::live_label(source) : source;
+  int64_t count = 0;
+  try {
+    yolotiny::read_frames(source, [&](const yolotiny::Frame& frame) {
+      const Json line{{"source", label}, {"frame", frame.number}, {"time", rounded(frame.time, 1e6)}};
+      const yolotiny::Source image{frame.pixels, frame.pixels.size()};
+      printer.add([&, line, image] { return with_detections(line, detector, image, options.score); });
+      return ++count < options.max_frames;
+    });
+  } catch (const std::exception& error) {
+    printer.add([line = failure(label, error.what())] { return line; });
+  }
+}
+
+int print_detections(const std::string& folder, const Options& options) {
+  const std::vector<std::string> sources = without_folders(options.sources);
+  const bool is_live = yolotiny::is_live(sources[0]);
+  // Images side by side, each on a core of its own, go faster than one after the other on all. Live ones would lag.
+  const bool is_many = sources.size() >= static_cast<size_t>(options.threads) || yolotiny::is_video(sources[0]);
+  const int streams = is_live ? 1 : is_many ? options.threads : static_cast<int>(sources.size());
+  cv::setNumThreads(1);
+  const yolotiny::Detector detector(folder, options.threads / streams);
+  // A spare thread fills the gap while the oldest line is waited for.
+  Printer printer(streams + (streams > 1));
+  for (const std::string& source : sources) {
+    (is_live || yolotiny::is_video(source) ? add_frames : add_image)(printer, detector, source, options);
+  }
+  return printer.finish();
+}
+
+std::optional<Options> parse(int count, char** arguments) {
+  Options options;
+  bool is_usable = true;
+  for (int place = 2; place < count; ++place) {
+    const std::string word = arguments[place];
+    if (word == "--check") {
+      options.checks = true;
+    } else if (word == "--score" && place + 1 < count) {
+      char* rest = nullptr;
+      const float score = std::strtof(arguments[++place], &rest);
+      is_usable &= rest != arguments[place] && !*rest && score >= 0 && score <= 1;
+      options.score = score;
+    } else if (word == "--threads" && place + 1 < count) {
+      options.threads = std::atoi(arguments[++place]);
+    } else if (word == "--max-frames" && place + 1 < count) {
+      options.max_frames = std::atoll(arguments[++place]);
+    } else {
+      is_usable &= word.rfind("--", 0) != 0;
+      options.sources.push_back(word);
+    }
+  }
+  const auto& sources = options.sources;
+  is_usable &= sources.size() < 2 || std::none_of(sources.begin(), sources.end(), yolotiny::is_live);
+  is_usable &= options.threads >= 1 && options.max_frames >= 1 && options.checks == sources.empty();
+  return is_usable ? std::optional(options) : std::nullopt;
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
-  std::vector<std::string> images;
-  std::optional<float> score;
-  int threads = cv::getNumberOfCPUs();
-  bool checks = false;
-  bool is_usable = true;
-  for (int place = 2; place < count; ++place) {
-    const std::string word = arguments[place];
-    if (word == "--check") {
-      checks = true;
-    } else if (word == "--score" && place + 1 < count) {
-      char* rest = nullptr;
-      score = std::strtof(arguments[++place], &rest);
-      is_usable &= rest != arguments[place] && !*rest && *score >= 0 && *score <= 1;
-    } else if (word == "--threads" && place + 1 < count) {
-      threads = std::atoi(arguments[++place]);
-      is_usable &= threads >= 1;
-    } else {
-      is_usable &= word.rfind("--", 0) != 0;
-      images.push_back(word);
-    }
-  }
-  if (!is_usable || checks != images.empty()) {
+  const std::optional<Options> options = parse(count, arguments);
+  if (!options) {
     std::cerr << kUsage;
     return 2;
   }
   try {
-    if (checks) return yolotiny::self_test(arguments[1], std::cout, threads) ? 0 : 1;
-    return print_detections(arguments[1], images, score, threads);
+    if (options->checks) return yolotiny::self_test(arguments[1], std::cout, options->threads) ? 0 : 1;
+    return print_detections(arguments[1], *options);
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << "\n";
     return 2;

@@ -8,29 +8,23 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <functional>
-#include <future>
 #include <iomanip>
 #include <map>
 #include <memory>
 #include <numeric>
 #include <optional>
 #include <ostream>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include <nlohmann/json.hpp>
-#include <opencv2/imgcodecs.hpp>
 #include <opencv2/imgproc.hpp>
 #ifdef YOLOTINY_NCNN
 #include <cpu.h>
@@ -39,10 +33,11 @@
 #include <onnxruntime_cxx_api.h>
 #endif
 
+#include "images.hpp"
+
 namespace yolotiny {
 
 using Json = nlohmann::ordered_json;
-using Path = std::filesystem::path;
 using Shape = std::vector<int64_t>;
 // x1, y1, x2, y2
 using Box = std::array<float, 4>;
@@ -73,48 +68,10 @@ struct Tensor {
 };
 using Outputs = std::map<std::string, Tensor>;
 
-template <typename... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::runtime_error(message.str());
-}
-
-// ---- Files
-
-inline std::vector<uint8_t> read_bytes(const Path& path) {
-  std::error_code error;
-  const auto size = std::filesystem::file_size(path, error);
-  std::vector<uint8_t> bytes(error ? 0 : size);
-  std::ifstream file(path, std::ios::binary);
-  if (error || !file.read(reinterpret_cast<char*>(bytes.data()), bytes.size())) {
-    fail(path.string(), " is missing, or cannot be read.");
-  }
-  return bytes;
-}
-
 inline Json read_json(const Path& path) {
   Json content = Json::parse(read_bytes(path), nullptr, false);
   if (!content.is_object()) fail(path.string(), " is damaged. Copy it again.");
   return content;
-}
-
-inline cv::Mat decode_image(const std::vector<uint8_t>& bytes, const Path& path, int flags = cv::IMREAD_COLOR) {
-  cv::Mat image = bytes.empty() ? cv::Mat() : cv::imdecode(bytes, flags);
-  if (image.empty()) fail(path.string(), " is not an image, or is damaged.");
-  return image;
-}
-
-// Returns a file's upright BGR pixels.
-inline cv::Mat read_image(const Path& path) { return decode_image(read_bytes(path), path); }
-
-// Returns the size at which a JPEG is stored. It is empty for any other file.
-inline cv::Size jpeg_size(const std::vector<uint8_t>& bytes) {
-  const auto number = [&](size_t at) { return bytes[at] << 8 | bytes[at + 1]; };
-  for (size_t at = 2; at + 9 < bytes.size() && number(0) == 0xFFD8 && bytes[at] == 0xFF; at += 2 + number(at + 2)) {
-    if (number(at) >= 0xFFC0 && number(at) <= 0xFFC2) return {number(at + 7), number(at + 5)};
-  }
-  return {};
 }
 
 // ---- The network
@@ -125,7 +82,7 @@ class Network {
   static constexpr const char* kTarget = "ncnn";
 
   // `threads` is for each call. With 0, the runtime chooses.
-  Network(const Path& folder, int threads, bool is_int8) {
+  Network(const Path& folder, const std::string& input_name, int threads, bool is_int8) : input_name_(input_name) {
     // Half precision is faster on Arm, but it is not what the export was checked in.
     net_.opt.use_fp16_packed = net_.opt.use_fp16_storage = net_.opt.use_fp16_arithmetic = false;
     net_.opt.use_bf16_storage = false;
@@ -147,12 +104,13 @@ class Network {
       std::copy_n(input.floats() + plane * area, area, static_cast<float*>(image.channel(plane)));
     }
     ncnn::Extractor extractor = net_.create_extractor();
-    extractor.input("image", image);
+    extractor.input(input_name_.c_str(), image);
     Outputs outputs;
     for (const char* name : net_.output_names()) {
       ncnn::Mat raw;
       if (extractor.extract(name, raw)) fail("ncnn cannot compute ", name, ".");
-      const Tensor& output = outputs[name] = Tensor::empty({1, raw.c, raw.h, raw.w});
+      const Shape shape = raw.dims == 2 ? Shape{1, raw.h, raw.w} : Shape{1, raw.c, raw.h, raw.w};
+      const Tensor& output = outputs[name] = Tensor::empty(shape);
       const size_t cells = raw.h * raw.w;
       for (int channel = 0; channel < raw.c; ++channel) {
         std::copy_n(static_cast<const float*>(raw.channel(channel)), cells, output.floats() + channel * cells);
@@ -162,6 +120,7 @@ class Network {
   }
 
  private:
+  std::string input_name_;
   ncnn::Net net_;
 };
 #else
@@ -170,8 +129,9 @@ class Network {
   static constexpr const char* kTarget = "onnx";
 
   // `threads` is for each call. With 0, the runtime chooses.
-  Network(const Path& folder, int threads, bool /*is_int8*/)
-      : environment_(without_usage_reporting()),
+  Network(const Path& folder, const std::string& input_name, int threads, bool /*is_int8*/)
+      : input_name_(input_name),
+        environment_(without_usage_reporting()),
         session_(environment_, (folder / "model.onnx").c_str(), options_for(threads)) {
     for (size_t place = 0; place < session_.GetOutputCount(); ++place) {
       output_names_.emplace_back(session_.GetOutputNameAllocated(place, Ort::AllocatorWithDefaultOptions()).get());
@@ -185,7 +145,7 @@ class Network {
     const auto image = Ort::Value::CreateTensor(
         memory, input.values.data, input.size() * input.values.elemSize(), input.shape.data(), input.shape.size(),
         is_bytes ? ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 : ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
-    const char* input_name = "image";
+    const char* input_name = input_name_.c_str();
     std::vector<const char*> names;
     for (const std::string& name : output_names_) names.push_back(name.c_str());
     auto results = session_.Run(Ort::RunOptions(), &input_name, &image, 1, names.data(), names.size());
@@ -219,6 +179,7 @@ class Network {
     return environment;
   }
 
+  std::string input_name_;
   Ort::Env environment_;
   mutable Ort::Session session_;
   std::vector<std::string> output_names_;
@@ -272,6 +233,7 @@ class Head {
       size_ = start("size", 2);
       objectness_ = start("objectness", 1);
     }
+    box_width = kind_ == Kind::kDistances ? distances_ + 4 * bins_ : std::max(centre_, size_) + 2;
   }
 
   Row class_logits(Row row) const { return row.from(classes_); }
@@ -329,6 +291,8 @@ class Head {
   std::vector<std::array<float, 2>> anchors;
   int class_count = 0;
   int row_width = 0;
+  // A split head's map of boxes holds only this start of each row.
+  int box_width = 0;
 
  private:
   enum class Kind { kAnchors, kCentreAndSize, kDistances };
@@ -435,7 +399,9 @@ class Detector {
  public:
   // `threads` is for each call. With 0, a call takes all cores.
   explicit Detector(const Path& folder, int threads = 0)
-      : export_(read_export(folder)), network_(folder, threads, export_.at("precision") == "int8") {
+      : export_(read_export(folder)),
+        network_(folder, export_.at("input").at("name").get<std::string>(), threads,
+                 export_.at("precision") == "int8") {
     for (const Json& facts : export_.at("outputs")) heads_.emplace_back(facts);
   }
 
@@ -450,7 +416,7 @@ class Detector {
 
   // Reads a file. If the export says so, a large JPEG is decoded at a fraction of its size.
   Source read(const Path& path) const {
-    const std::vector<uint8_t> bytes = read_bytes(path);
+    const Bytes bytes = read_bytes(path);
     cv::Size size = export_.at("input").value("reduced", false) ? jpeg_size(bytes) : cv::Size();
     const int flags = size.empty() ? cv::IMREAD_COLOR : reduction(size);
     cv::Mat pixels = decode_image(bytes, path, flags);
@@ -631,6 +597,9 @@ class Detector {
         if (score > thresholds[class_id]) found.push_back({box, score, class_id});
       }
     };
+    const auto add_scored_row = [&](Row scores, const auto& box_of) {
+      add_row(scores, [&](int class_id) { return scores[class_id]; }, box_of);
+    };
 
     if (export_.at("output_kind") == "heads") {
       const bool channels_last = export_.at("input").at("layout") == "NHWC";
@@ -653,6 +622,36 @@ class Detector {
       }
       return found;
     }
+    if (export_.at("output_kind") == "split") {
+      for (const Head& head : heads_) {
+        const int64_t slots = head.anchors.size();
+        const Tensor& boxes = output(outputs, head.name + "_boxes", 4, 1, slots * head.box_width);
+        const Tensor& scores = output(outputs, head.name + "_classes", 4, 1, slots * classes);
+        const int64_t columns = boxes.shape[3];
+        const int64_t cells = boxes.shape[2] * columns;
+        if (scores.shape[2] * scores.shape[3] != cells) fail("The maps of ", head.name, " differ. Copy it again.");
+        for (int64_t slot = 0; slot < slots; ++slot) {
+          for (int64_t cell = 0; cell < cells; ++cell) {
+            const Row row = Row{boxes.floats() + cell, cells}.from(slot * head.box_width);
+            const Row chances = Row{scores.floats() + cell, cells}.from(slot * classes);
+            const std::array<int64_t, 2> place{cell % columns, cell / columns};
+            add_scored_row(chances, [&] { return head.box(row, place, head.anchors[slot]); });
+          }
+        }
+      }
+      return found;
+    }
+    if (export_.at("output_kind") == "ultralytics") {
+      const Tensor& table = output(outputs, "output0", 3, 1, 4 + classes);
+      const auto unit = export_.at("box_unit").get<std::array<float, 2>>();
+      for (int64_t place = 0; place < table.shape[2]; ++place) {
+        // A centre, a size and the scores.
+        const Row row{table.floats() + place, table.shape[2]};
+        const auto edge = [&](int axis, float side) { return (row[axis] + side * row[axis + 2] / 2) * unit[axis]; };
+        add_scored_row(row.from(4), [&] { return Box{edge(0, -1), edge(1, -1), edge(0, 1), edge(1, 1)}; });
+      }
+      return found;
+    }
     const Tensor& boxes = output(outputs, "boxes", 3, 2, 4);
     const int64_t rows = boxes.shape[1];
     const Tensor* table = export_.at("output_kind") == "decoded" ? &output(outputs, "scores", 3, 2, classes) : nullptr;
@@ -661,8 +660,7 @@ class Detector {
       const float* corners = boxes.floats() + 4 * row;
       const Box box{corners[0], corners[1], corners[2], corners[3]};
       if (table) {
-        const Row scores{table->floats() + row * classes, 1};
-        add_row(scores, [&](int class_id) { return scores[class_id]; }, [&] { return box; });
+        add_scored_row({table->floats() + row * classes, 1}, [&] { return box; });
       } else {
         const int class_id = static_cast<int>(output(outputs, "class_ids", 2, 1, rows).at(row));
         const float score = output(outputs, "scores", 2, 1, rows).at(row);
@@ -676,60 +674,6 @@ class Detector {
   Network network_;
   std::vector<Head> heads_;
 };
-
-// Returns one file's detections, or its error, as `yolotiny predict` prints them.
-inline Json result_line(const Detector& detector, const std::string& path, std::optional<float> score = {}) {
-  const auto rounded = [](double value, double steps) { return std::round(value * steps) / steps; };
-  Json line{{"source", path}, {"width", nullptr}, {"height", nullptr}, {"detections", Json::array()}};
-  Source image;
-  try {
-    image = detector.read(path);
-  } catch (const std::exception& error) {
-    line["error"] = error.what();
-    return line;
-  }
-  line["width"] = image.size.width;
-  line["height"] = image.size.height;
-  for (const Detection& one : detector.detect(image, score)) {
-    Json box;
-    for (const float side : one.box) box.push_back(rounded(side, 100));
-    line["detections"].push_back({
-        {"label", detector.label(one.class_id)},
-        {"class_id", one.class_id},
-        {"score", rounded(one.score, 1e5)},
-        {"box", box},
-    });
-  }
-  return line;
-}
-
-// Hands `take` each file's line, in order. Each of the threads takes an image all the way, so reading overlaps the
-// network. Give the detector one thread for each call.
-inline void result_lines(const Detector& detector, const std::vector<std::string>& paths, std::optional<float> score,
-                         int streams, const std::function<void(const Json&)>& take) {
-  std::vector<std::promise<Json>> lines(paths.size());
-  std::vector<std::future<Json>> pending;
-  for (std::promise<Json>& line : lines) pending.push_back(line.get_future());
-  std::atomic<size_t> next{0};
-  const auto work = [&] {
-    for (size_t place = next++; place < paths.size(); place = next++) {
-      try {
-        lines[place].set_value(result_line(detector, paths[place], score));
-      } catch (...) {
-        lines[place].set_exception(std::current_exception());
-      }
-    }
-  };
-  // These wait for their threads as they go out of scope.
-  std::vector<std::future<void>> workers;
-  for (int stream = 0; stream < streams; ++stream) workers.push_back(std::async(std::launch::async, work));
-  try {
-    for (std::future<Json>& line : pending) take(line.get());
-  } catch (...) {
-    next = paths.size();
-    throw;
-  }
-}
 
 // ---- The self-test. Each stage is tested alone, so that a failure names the one at fault.
 
@@ -820,14 +764,14 @@ class SelfTest {
   // A .npy file ends in its values.
   Tensor sample() const {
     const Tensor tensor = detector_.blank_input();
-    const std::vector<uint8_t> bytes = read_bytes(folder_ / "sample.npy");
+    const Bytes bytes = read_bytes(folder_ / "sample.npy");
     const size_t size = tensor.size() * tensor.values.elemSize();
     if (bytes.size() < size) fail("sample.npy is cut short. Copy it again.");
     std::memcpy(tensor.values.data, &bytes[bytes.size() - size], size);
     return tensor;
   }
 
-  static uint32_t crc32(const std::vector<uint8_t>& bytes) {
+  static uint32_t crc32(const Bytes& bytes) {
     uint32_t sum = 0xFFFFFFFF;
     for (const uint8_t byte : bytes) {
       sum ^= byte;

@@ -193,6 +193,12 @@ def test_refusals(cli, shapes, tmp_path):
     cli(*export, "onnx", "--size", 100).refused("96x96")
     assert "yolotiny[edge]" in python("-c", without("ncnn"), *export, "ncnn").stderr
     assert [cli(*export, "ncnn").status for _ in range(2)] == [0, 0]
+    # What the README's own commands leave there stays, and is not in the way.
+    built = [tmp_path / "e" / name for name in ("web/node_modules/a/b.js", "web/package-lock.json", "build/detect")]
+    for path in built:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("built")
+    assert (cli(*export, "ncnn").status, {path.read_text() for path in built}) == (0, {"built"})
     (tmp_path / "e/run.py").write_text("mine")
     cli(*export, "ncnn").refused("run.py")
     cli("export", shapes, "--to", "ncnn", "--out", shapes).refused("overwrite")

@@ -1,5 +1,8 @@
 """What vendors' tools demand of a file. They are not run here: each demand is taken from the tool's source."""
 
+from dataclasses import replace
+
+import numpy as np
 import onnx
 import pytest
 import yaml
@@ -7,10 +10,15 @@ from ai_edge_litert import schema_py_generated as schema
 from onnx import numpy_helper
 
 import yolotiny
-from tests.helpers import IMAGES, INT8, PICODET, python, write_for
+from tests.helpers import DATA, IMAGES, INT8, PICODET, python, write_for
+from yolotiny.bundle.reference import seeded_case
+from yolotiny.exporting.end_to_end import build_end_to_end
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
-from yolotiny.runtimes.choices import NumberFormat
+from yolotiny.network.composites.space_to_depth import BlockOrder, SpaceToDepth
+from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.table import open_session
 
 
 def test_tensorrt_gets_signed_int8_with_zero_points_of_0_and_its_flag(letterboxed, tmp_path):
@@ -20,11 +28,33 @@ def test_tensorrt_gets_signed_int8_with_zero_points_of_0_and_its_flag(letterboxe
     stored = {one.name: numpy_helper.to_array(one) for one in graph.initializer}
     zero_points = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
     assert {(one.dtype.name, bool(one.any())) for one in zero_points} == {("int8", False)}
+    # TensorRT 8.2 reads no stored int8.
+    assert not [node.name for node in graph.node if node.op_type == "DequantizeLinear" and node.input[0] in stored]
     assert "trtexec --onnx=model.onnx --int8" in (tmp_path / "e/README.md").read_text()
 
 
 def test_tensorrt_8_2_gets_no_mod(bundle):
     assert "Mod" not in {node.op_type for path in bundle.glob("*.onnx") for node in onnx.load(path).graph.node}
+
+
+def test_tensorrt_gets_uint8_only_to_cast_it():
+    graph = build_end_to_end(load_model("demo", Choices()).model).graph
+    assert {node.op_type for node in graph.node if "image" in node.input} <= {"Cast", "Shape"}
+
+
+@pytest.mark.parametrize("order", BlockOrder)
+def test_a_coral_gets_space_to_depth_in_four_axes(tmp_path, order):
+    model = load_model(DATA / "format-3/composites", Choices()).model.folded()
+    layers = [replace(one, order=order) if isinstance(one, SpaceToDepth) else one for one in model.network.layers]
+    assert any(isinstance(one, SpaceToDepth) for one in layers)
+    model = model.with_network(replace(model.network, layers=tuple(layers)))
+    path = write_for("litert", model, tmp_path)
+    tensors = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0).subgraphs[0].tensors
+    assert max(len(tensor.shape) for tensor in tensors) == 4
+    case = seeded_case(model)
+    found = open_session(Artifact(path, Runtime.LITERT, model.spec)).run_one(case.image)
+    for name, head in zip(model.spec.heads.names, case.heads, strict=True):
+        np.testing.assert_allclose(found[name].transpose(0, 3, 1, 2), head, atol=1e-3)
 
 
 def test_paddledetection_gets_a_square_letterbox(cli, letterboxed, tmp_path):

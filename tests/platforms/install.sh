@@ -41,7 +41,7 @@ build_ncnn() {
   # Only the layers that an export holds, and those that they are built on.
   local used='input|convolution(depthwise)?|pooling|padding|reshape|interp|concat|crop|binaryop|permute|matmul|softmax|split'
   used+='|relu|clip|hardsigmoid|hardswish|sigmoid|swish|mish|packing|cast|flatten|gemm|innerproduct|bias|scale'
-  used+='|quantize|dequantize|requantize'
+  used+='|quantize|dequantize|requantize|memorydata|unaryop'
   mapfile -t unused < <(sed -n 's/^ncnn_add_layer(\([A-Za-z0-9]*\).*/\L\1/p' "$TOOLS/ncnn-$NCNN/src/CMakeLists.txt" |
     grep -Evx "$used" | sed 's/.*/-DWITH_LAYER_&=OFF/')
   cmake -S "$TOOLS/ncnn-$NCNN" -B "$TOOLS/$1-build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="$TOOLS/$1" \
@@ -64,8 +64,14 @@ install_cpp() {
   need cmake cmake
   need g++ g++
   need /usr/include/nlohmann/json.hpp nlohmann-json3-dev
-  need /usr/include/opencv4/opencv2/imgcodecs.hpp libopencv-imgcodecs-dev
+  need /usr/include/opencv4/opencv2/videoio.hpp libopencv-videoio-dev
   conda cpp 'onnxruntime-cpp=*=*cpu'
+}
+
+# The same without any system package but the compiler, and with a newer OpenCV than Debian's.
+install_cpp-alone() {
+  need g++ g++
+  conda cpp-alone 'onnxruntime-cpp=*=*cpu' 'libopencv=*=headless*' nlohmann_json cmake
 }
 
 install_ncnn() {
@@ -78,6 +84,12 @@ install_web() {
   mkdir -p "$TOOLS/web"
   cp "$ROOT/export/web/package.json" "$TOOLS/web"
   (cd "$TOOLS/web" && npm install --silent --no-audit --no-fund playwright-core eslint @eslint/js globals)
+}
+
+# Ultralytics is under the AGPL, and only ever runs as a program of its own. With PyTorch, this takes several gigabytes.
+install_ultralytics() {
+  "$BIN/python" -m venv --clear "$TOOLS/ultralytics"
+  "$TOOLS/ultralytics/bin/pip" install --quiet --no-compile ultralytics onnx onnxruntime openvino ncnn ai-edge-litert
 }
 
 install_micro() {

@@ -55,7 +55,7 @@ WITHOUT_NETWORK = {
     "ultraface": (REAL / "onnx/ultraface-rfb.onnx", {"mean": 127, "std": 128}),
     "wholebody": (REAL / "onnx/yolov9-wholebody.onnx", {}),
 }
-SOURCES = OWN | PUBLISHED | WITHOUT_NETWORK
+SOURCES = OWN | PUBLISHED | WITHOUT_NETWORK | {"yolov8n-bccd": (REAL / "onnx/yolov8n-bccd.onnx", {})}
 
 
 def named(*names):
@@ -68,6 +68,8 @@ MAIN_MODELS = named("shapes", "bccd", "ppyolo-tiny", "picodet", "yolov8n")
 OTHER_ENDS = [
     {"outputs": "decoded"},
     {"outputs": "boxes", "batch": 2},
+    {"outputs": "split"},
+    {"outputs": "ultralytics"},
     {"precision": "fp16"},
     INT8,
 ]

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from tests.exporting.faults import WORST, assert_names_each_stage, assert_passes, edited
-from tests.helpers import IMAGES, INT8, needs_real_data
+from tests.exporting.sources import DEMANDS, VIDEO
+from tests.helpers import IMAGES, INT8, TOOLS, needs_real_data
 from tests.platforms.building import NATIVE, build_runner
 from tests.platforms.models import (
     EVERY_MODEL,
@@ -20,6 +21,7 @@ from tests.platforms.models import (
     assert_keeps_bccds_accuracy,
     assert_same_boxes,
     lines_of,
+    named,
     run,
     succeeded,
 )
@@ -46,6 +48,13 @@ def detect(export_of, tmp_path_factory):
         return child
 
     return call
+
+
+def test_it_builds_and_passes_its_self_test(export_of, tmp_path):
+    options = f"-DCMAKE_PREFIX_PATH={TOOLS / 'cpp-alone'}", "-DCMAKE_BUILD_TYPE=None"
+    program = build_runner(export_of("shapes"), tmp_path, *options)
+    assert_passes(run(program, export_of("shapes"), "--check"))
+    assert len(lines_of(succeeded(run(program, export_of("shapes"), VIDEO, "--max-frames", 3)))) == 3
 
 
 @each_target
@@ -107,9 +116,20 @@ def test_odd_and_bad_images(detect, export_of, tmp_path):
     Image.new("RGBA", (3000, 2)).save(tmp_path / "line.png")
     (tmp_path / "empty.jpg").touch()
     (tmp_path / "text.jpg").write_text("no image")
-    images = [tmp_path / name for name in ("dot.png", "line.png", "empty.jpg", "text.jpg", "none.jpg", ".")]
+    images = [tmp_path / name for name in ("dot.png", "line.png", "empty.jpg", "text.jpg", "none.jpg")]
     child = detect("onnx", export_of("class-scores"), *images)
-    assert (child.returncode, ["error" in line for line in lines_of(child)]) == (2, [False] * 2 + [True] * 4)
+    assert (child.returncode, ["error" in line for line in lines_of(child)]) == (2, [False] * 2 + [True] * 3)
+
+
+@pytest.mark.parametrize("model", named("picodet", "centre-size", "squared-sizes", "one-class"))
+@pytest.mark.parametrize(("target", "outputs"), [("onnx", "split"), ("ncnn", "ultralytics")])
+def test_outputs_for_other_software_pass(detect, export_of, model, target, outputs):
+    assert_passes(detect(target, export_of(model, target, outputs=outputs), "--check"))
+
+
+@pytest.mark.parametrize("holds", DEMANDS)
+def test_it_takes_what_predict_takes(detect, export_of, tmp_path, holds):
+    holds(partial(detect, "onnx", export_of("shapes")), export_of("shapes"), tmp_path)
 
 
 def test_a_wrong_folder_or_flag_gets_one_message(detect, export_of, tmp_path):

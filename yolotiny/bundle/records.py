@@ -117,6 +117,7 @@ class _SettingsRecord:
     table: TableLayout | None = None
     source_table: TableLayout | None = None
     box_rule: BoxRule = PLAIN_RULE
+    came_as_ultralytics: bool = False
 
 
 def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
@@ -155,6 +156,7 @@ def settings_to_plain(spec: Spec, network: Network | None = None) -> Json:
         table=spec.layout if isinstance(spec.layout, TableLayout) else None,
         source_table=spec.source_layout,
         box_rule=spec.rule,
+        came_as_ultralytics=spec.came_as_ultralytics,
     )
     plain = to_plain(record)
     if not spec.class_scores:
@@ -194,6 +196,7 @@ def _spec(record: _SettingsRecord, network: Network | None) -> Spec:
         network.size_step if network else 0,
         record.source_table,
         record.box_rule,
+        record.came_as_ultralytics,
     )
 
 

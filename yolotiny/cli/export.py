@@ -28,7 +28,12 @@ Size = Annotated[str | None, option("--size", "416|WxH", "The fixed input size; 
 Batch = Annotated[int, option("--batch", "N", "The fixed batch size.")]
 Opset = Annotated[int | None, option("--opset", "N", "For onnx: 11 to 21; by default 13.")]
 Outputs = Annotated[
-    str | None, option("--outputs", "KIND", "Where the graph ends: heads (raw), decoded, or boxes (after NMS).")
+    str | None,
+    option(
+        "--outputs",
+        "KIND",
+        "Where the graph ends: heads (raw), split, decoded, ultralytics (for code that reads YOLOv8), or boxes.",
+    ),
 ]
 Precision = Annotated[
     str | None,

@@ -7,7 +7,7 @@ from onnx import TensorProto
 from yolotiny.exporting.onnx_suppression import add_suppression
 from yolotiny.exporting.onnx_writer import OnnxLayers
 from yolotiny.formats.onnx.arrays import OnnxArrays
-from yolotiny.formats.onnx.nodes import declare
+from yolotiny.formats.onnx.nodes import OnnxNodes, declare
 from yolotiny.network.model import Model
 from yolotiny.network.network import Network
 from yolotiny.network.walk import walk
@@ -17,7 +17,8 @@ from yolotiny.spec.spec import INPUT_NAME
 
 
 def _from_rgb(graph: OnnxLayers, steps: Preprocessing) -> str:
-    x = graph.node("Cast", graph.node("Transpose", INPUT_NAME, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    # TensorRT can do nothing with uint8 but cast it.
+    x = graph.node("Transpose", graph.node("Cast", INPUT_NAME, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     if steps.planes == 1:
         weighted = graph.multiply(x, graph.constant(np.reshape(GREY_WEIGHTS, (3, 1, 1))))
         grey = graph.node("ReduceSum", weighted, graph.integers(1))
@@ -28,7 +29,7 @@ def _from_rgb(graph: OnnxLayers, steps: Preprocessing) -> str:
 
 
 def add_decoding(
-    graph: OnnxLayers, outputs: list[str], network: Network, size: tuple[int, int] | None = None
+    graph: OnnxNodes, outputs: list[str], network: Network, size: tuple[int, int] | None = None
 ) -> tuple[str, str]:
     """Return boxes [N, rows, 4] and scores [N, rows, classes] for the raw heads of a free or a fixed size."""
     ops = OnnxArrays(graph)

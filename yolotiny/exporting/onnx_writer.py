@@ -47,9 +47,11 @@ def _geometry(window: Window) -> dict[str, list[int]]:
 class OnnxLayers(OnnxNodes, Operations[str]):
     """A network's layers as plain operators, which every opset from 11 on has."""
 
-    def __init__(self, weights: Weights, *, opset: int = OPSET, size: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self, weights: Weights, *, opset: int = OPSET, size: tuple[int, int] | None = None, prefix: str = ""
+    ) -> None:
         """With a fixed `size`, every shape is a constant, as vendors' converters prefer."""
-        super().__init__(opset=opset)
+        super().__init__(prefix, opset)
         self.weights = weights
         self._size = size
         # At a fixed size, the shape of each composite layer's input.
@@ -196,9 +198,10 @@ def float_graph(model: AnyModel, opset: int = OPSET) -> onnx.ModelProto:
     return build_onnx(model.folded(), opset=opset) if isinstance(model, Model) else onnx.load_from_string(model.graph)
 
 
-def save_onnx(model: onnx.ModelProto, path: Path, spec: Spec, manifest: Manifest | None = None) -> None:
-    """Check a model and write it. Its metadata gets the licence, and any manifest with its graph's hash."""
-    metadata = {"license": spec.license} if spec.license else {}
+def save_onnx(model: onnx.ModelProto, path: Path, spec: Spec, manifest: Manifest | None = None, **stated: Any) -> None:
+    """Check a model and write it. Its metadata gets what is `stated`, the licence, and any manifest with its hash."""
+    metadata = {key: str(value) for key, value in stated.items()}
+    metadata |= {"license": spec.license} if spec.license else {}
     if manifest is not None:
         metadata[RECORD_KEY] = json.dumps(manifest_to_plain(manifest))
         metadata[GRAPH_HASH_KEY] = sha256(model.graph.SerializeToString())

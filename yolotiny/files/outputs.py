@@ -235,6 +235,8 @@ class FolderKind:
     read_written: Callable[[Path], Written | None] = by_receipts
     # Whether the user may keep other files in it. One that is deployed as it is should hold nothing else.
     is_shared: bool = False
+    # How the names start of files that the user may keep in it even so.
+    carried: tuple[str, ...] = ()
 
     def _users_files(self, out: Path, overwrite: bool) -> list[str]:
         """Return the files that must be carried over. Refuse the folder if it cannot be replaced."""
@@ -250,8 +252,9 @@ class FolderKind:
                 added.append(name)
             elif written[name] and not (path.is_file() and file_sha256(path) == written[name]):
                 changed.append(name)
-        if not overwrite and (theirs := changed if self.is_shared else changed + added):
-            raise in_the_way(out, theirs)
+        unwanted = [] if self.is_shared else [name for name in added if not name.startswith(self.carried)]
+        if not overwrite and (changed or unwanted):
+            raise in_the_way(out, changed + unwanted)
         return added
 
     def require_place(self, out: PathLike, *inputs: PathLike | None, overwrite: bool = False) -> None:

@@ -63,7 +63,7 @@ def reduction(width: int, height: int, needed: NeededSize, nearly: float = 0.9) 
     return next((factor for factor in (8, 4, 2) if factor <= room), 1)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Turn and mirror pixels as an EXIF orientation asks."""
     if orientation > 4:
         pixels = cv2.transpose(pixels)
@@ -102,13 +102,18 @@ def _jpeg_pixels(data: bytes, smallest: tuple[int, int] | None) -> np.ndarray | 
         return decode(strict=False) if "before marker 0xd9" in str(warning) else None
 
 
-def _may_be_cut(data: bytes, pixels: np.ndarray) -> bool:
-    """Say whether a JPEG is worth a second look. Decoders fill the blocks that a cut file lacks with mid grey."""
+def has_grey_corner(pixels: np.ndarray) -> bool:
+    """Say whether an image ends as a cut JPEG does, whose missing blocks decoders fill with mid grey."""
     corners = (pixels[0, 0], pixels[0, -1], pixels[-1, 0], pixels[-1, -1])
+    return any(corner.tobytes() == _MID_GREY for corner in corners)
+
+
+def _may_be_cut(data: bytes, pixels: np.ndarray) -> bool:
+    """Say whether a JPEG is worth a second look."""
     # A progressive file that is cut lacks only detail, so its pixels show nothing.
     is_progressive = _JPEG_PROGRESSIVE in data
     lacks_end = data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN)
-    return is_progressive or lacks_end or any(corner.tobytes() == _MID_GREY for corner in corners)
+    return is_progressive or lacks_end or has_grey_corner(pixels)
 
 
 def decode_jpeg(
@@ -122,7 +127,7 @@ def decode_jpeg(
     factor = reduction(*header.upright_size, needed) if needed else 1
     reduced = math.ceil(header.width / factor), math.ceil(header.height / factor)
     pixels = _jpeg_pixels(data, reduced if factor > 1 else None)
-    return None if pixels is None else _upright(pixels, header.orientation)
+    return None if pixels is None else upright(pixels, header.orientation)
 
 
 def is_motion_jpeg(data: bytes) -> bool:

@@ -228,6 +228,7 @@ class Chosen:
         if len(final.labels) != classes:
             raise _wrong_label_count(len(final.labels), self.files["labels"] or "The label list", classes, path)
         self.withdraw("draw_threshold")
+        self.withdraw("came_as_ultralytics")
         read = [name for name, origin in self.origins.items() if origin is Origin.READ]
         return Spec(
             layout,
@@ -242,6 +243,7 @@ class Chosen:
             multilabel=final.multilabel is not False,
             family=final.family,
             license=final.license,
+            came_as_ultralytics=bool(final.came_as_ultralytics),
             class_scores=final.class_score or (),
             size_step=size_step,
             rule=self._rule(final.labels),

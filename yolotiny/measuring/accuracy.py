@@ -22,9 +22,12 @@ from yolotiny.spec.spec import Spec
 USUAL_THRESHOLD = 0.25
 
 
-def for_scoring(spec: Spec) -> Spec:
-    """Return the settings at which AP is measured. A box may have several classes, as when frameworks validate."""
-    return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=True)
+def for_scoring(spec: Spec, *, as_used: bool = False) -> Spec:
+    """Return the settings at which AP is measured.
+
+    A box may have several classes, as when frameworks validate. `as_used`, it has them only if the model says so.
+    """
+    return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=spec.multilabel or not as_used)
 
 
 def as_truth(paths: Sequence[Path], found: Iterable[Detections | FoundBoxes], score: float) -> list[Sample]:
@@ -85,7 +88,7 @@ class Accuracy:
         scored = scored_with or for_scoring(own)
         lowest = min(scored.score, own.lowest_score)
         widest = scored.with_thresholds(lowest, None, max(scored.max_boxes, own.max_boxes))
-        runs = [widest] if own.multilabel else [widest, replace(widest, multilabel=False)]
+        runs = [widest] if own.multilabel or not scored.multilabel else [widest, replace(widest, multilabel=False)]
         paths = [sample.path for sample in samples]
         results = list(track(engine.stream_under(paths, runs), "Evaluating", len(paths)))
         tables = [FoundBoxes.of(found) for found in zip(*results, strict=True)]

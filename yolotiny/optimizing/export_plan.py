@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.variants import ranked
 from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
-from yolotiny.exporting.targets.devices import Profile, profile_named
+from yolotiny.exporting.targets import ultralytics_layout
+from yolotiny.exporting.targets.devices import FRIGATE, Profile, profile_named
 from yolotiny.exporting.targets.table import TARGETS, target_named
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target
 from yolotiny.extras import installed, require_installed
@@ -15,6 +16,7 @@ from yolotiny.network.operations import Composite
 from yolotiny.optimizing.recipes import Recipe, Size, Space, canvases_for, useful_trims
 from yolotiny.runtimes.choices import FP32, DeviceKind, NumberFormat, Precision, Runtime, Trim, parse_precision
 from yolotiny.spec.partial_settings import SizeLike, parse_size
+from yolotiny.spec.spec import Spec
 
 _OPSETS = range(11, 22)
 _USUAL_OPSET = 13
@@ -36,6 +38,8 @@ class Wishes:
     outputs: str | None
     precision: str | None
     runner: str | Sequence[str]
+    # The last part of `--out`.
+    folder_name: str
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,17 @@ class ExportPlan:
     # Whether the shortcuts are searched, and whether the size is.
     searches_shortcuts: bool
     searches_size: bool
+    # Whether the input may be larger than the model's, to make up for a letterbox that it was not trained with.
+    may_grow: bool = False
+    # Whether a tuned file is to keep the layout in which the model came, if that costs little.
+    weighs_layout: bool = False
 
     @property
     def number_formats(self) -> tuple[NumberFormat, ...]:
         if self.precision:
             return (self.precision.number_format,)
-        return tuple(one for one in (self.profile or _ANY_DEVICE).number_formats if _can_check(self.target, one))
+        known = (self.profile or _ANY_DEVICE).number_formats
+        return tuple(one for one in known if _can_check(self.target, one) and _can_end(self.request, one))
 
     @property
     def can_trim(self) -> bool:
@@ -83,8 +92,10 @@ class ExportPlan:
             (False, True) if searches else (given.reduced,),
             reshapes=is_resizable and profile.takes_any_aspect and len(trims) == 1,
             shrinks=is_resizable,
+            grows=self.may_grow,
             int8_rules=profile.int8_rules or self.target.int8_rules,
             mixes_formats=profile.mixes_formats,
+            scores_as_used=self.request.is_ultralytics,
         )
 
     def request_for(self, recipe: Recipe, sizes: Sequence[Size] = _USUAL_SIZES) -> ExportRequest:
@@ -94,13 +105,14 @@ class ExportPlan:
         spec = model.spec.at_size(recipe.size)
         if precision.trim:
             spec = spec.with_preprocessing(canvases=canvases_for(spec, sizes, precision.trim))
-        return replace(
+        request = replace(
             self.request,
             model=replace(model, spec=spec),
             number_format=precision.number_format,
             quantized=recipe.quantized,
             reduced=precision.reduced,
         )
+        return request.ending_at(Outputs.ULTRALYTICS) if recipe.keeps_layout else request
 
 
 def _can_check(target: Target, number_format: NumberFormat) -> bool:
@@ -108,6 +120,16 @@ def _can_check(target: Target, number_format: NumberFormat) -> bool:
     if number_format not in target.number_formats:
         return False
     return number_format is not NumberFormat.BF16 or target.computes_in(number_format) is number_format
+
+
+def _can_end(request: ExportRequest, number_format: NumberFormat) -> bool:
+    """Say whether a file in a number format can have a request's outputs.
+
+    In bf16 the runtime would round the decoding too, and only fp32 lets a graph's NMS be checked.
+    """
+    if request.outputs is request.own_outputs or number_format is NumberFormat.FP32:
+        return True
+    return number_format is not NumberFormat.BF16 and request.outputs is not Outputs.BOXES
 
 
 def _require_packages(target: Target) -> None:
@@ -156,23 +178,25 @@ def _at_usable_size(target: Target, profile: Profile | None, model: AnyModel) ->
 
 def _require_layers(wishes: Wishes, target: Target, model: GraphModel, bundle: Bundle, size: Size) -> None:
     """Refuse each of the flags that needs the layers of a model that has none."""
+    kind = wishes.outputs and Outputs.parse("--outputs", wishes.outputs)
     needs = {
         f"--to {target.name}": not target.takes_graphs,
         "Another --size": size != model.spec.size,
         "--batch": wishes.batch != 1,
         "--opset": wishes.opset,
-        "--outputs heads": wishes.outputs and Outputs.parse("--outputs", wishes.outputs) is Outputs.HEADS,
+        f"--outputs {kind}": kind in (Outputs.HEADS, Outputs.SPLIT),
     }
     for flag in (flag for flag, is_given in needs.items() if is_given):
         raise NoNetworkError(bundle.name, model.obstacle, flag)
 
 
-def _chosen_by_optimize(bundle: Bundle, target: Target) -> Precision:
+def _chosen_by_optimize(bundle: Bundle, target: Target, request: ExportRequest) -> Precision:
     """Return the best of what `optimize` kept that a target can hold."""
     kept = ranked(variant for variant in bundle.manifest.variants if variant.device is DeviceKind.CPU)
     if not kept:
         log.warning("`optimize` has chosen nothing for %s, so it goes out in fp32. --for searches.", bundle.name)
-    return next((one.precision for one in kept if _can_check(target, one.precision.number_format)), FP32)
+    precisions = (one.precision for one in kept if _can_check(target, one.precision.number_format))
+    return next((one for one in precisions if _can_end(request, one.number_format)), FP32)
 
 
 def _require_held(target: Target, request: ExportRequest, number_format: NumberFormat, opset: int | None) -> None:
@@ -183,10 +207,9 @@ def _require_held(target: Target, request: ExportRequest, number_format: NumberF
     if not _can_check(target, number_format):
         others = " or ".join(one for one in target.number_formats if _can_check(target, one))
         raise YolotinyError(f"{target.name} is not exported in {number_format} on this machine. Use {others}.")
-    if number_format is not NumberFormat.FP32 and kind is not request.own_outputs:
+    if not _can_end(request, number_format):
         raise YolotinyError(
-            f"Boxes would lose whole pixels in {number_format}, so it ends before them. "
-            f"Use --outputs {request.own_outputs}."
+            f"--outputs {kind} cannot be exported in {number_format}. Use fp32, or --outputs {request.own_outputs}."
         )
     most = _MAX_BATCH if target.takes_batches else 1
     if not 1 <= request.batch <= most:
@@ -213,6 +236,45 @@ def _plain_reasons(wishes: Wishes, profile: Profile | None, request: ExportReque
     return [reason for reason, holds in reasons.items() if holds]
 
 
+def _could_keep_layout(spec: Spec, target: Target, profile: Profile | None) -> bool:
+    """Say whether `--for` may write Ultralytics' layout unasked: the model came in it, and nothing would change."""
+    can_hold = profile is not None and profile.mixes_formats and Outputs.ULTRALYTICS in target.outputs
+    return can_hold and spec.came_as_ultralytics and ultralytics_layout.as_used(spec) == spec
+
+
+def _outputs(wishes: Wishes, profile: Profile | None, target: Target, request: ExportRequest) -> Outputs:
+    """Return the outputs that were named, or else those that the device's software reads."""
+    read = profile and profile.outputs
+    if wishes.outputs is not None:
+        kind = Outputs.parse("--outputs", wishes.outputs)
+        if profile and profile.name == FRIGATE and kind is not read:
+            raise YolotinyError(f"Frigate cannot read --outputs {kind}. Leave it out, or export --to onnx.")
+        return kind
+    if read:
+        # Without layers there are no heads to split.
+        return request.own_outputs if read is Outputs.SPLIT and isinstance(request.model, GraphModel) else read
+    is_plain = _plain_reasons(wishes, profile, replace(request, outputs=request.own_outputs))
+    if is_plain and _could_keep_layout(request.model.spec, target, profile):
+        # Its file is a plain one anyway, and the decoding only moves from the runner into the graph.
+        return Outputs.ULTRALYTICS
+    return request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]
+
+
+def _require_readable_as_ultralytics(spec: Spec, request: ExportRequest, name: object) -> None:
+    """Refuse what code for that layout would misread. The `spec` is the model's own."""
+    if spec.rule.background is not None:
+        raise YolotinyError(
+            f"Code for Ultralytics' layout would report {spec.labels[spec.rule.background]}, the background of {name}. "
+            "To let it, freeze again with --background none."
+        )
+    if request.device != FRIGATE:
+        return
+    if request.batch != 1:
+        raise YolotinyError("Frigate feeds one image at a time. Leave out --batch.")
+    if spec.heads and ultralytics_layout.row_count(spec) <= 4 + len(spec.labels):
+        raise YolotinyError("Frigate would take this model's few rows for its classes. Give a larger --size.")
+
+
 def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> tuple[Target, ExportRequest]:
     """Read the model, and return the target with a plain request in fp32."""
     wanted = [*(profile.runners if profile else ()), *Runner.parse_all("--runner", wishes.runner)]
@@ -225,9 +287,11 @@ def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> t
     _require_packages(target)
     model = _at_usable_size(target, profile, replace(model, spec=model.spec.at_size(size)))
     request = ExportRequest(model.folded() if isinstance(model, Model) else model, Outputs.HEADS, batch=wishes.batch)
-    usual = request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]
-    kind = usual if wishes.outputs is None else Outputs.parse("--outputs", wishes.outputs)
-    return target, replace(request, outputs=kind, runners=runners)
+    request = replace(request, runners=runners, device=profile.name if profile else "", folder_name=wishes.folder_name)
+    request = request.ending_at(_outputs(wishes, profile, target, request))
+    if request.is_ultralytics:
+        _require_readable_as_ultralytics(model.spec, request, bundle.name)
+    return target, request
 
 
 def _with_possible_shortcuts(plan: ExportPlan, asked: Precision, plain_reasons: Sequence[str]) -> ExportPlan:
@@ -240,6 +304,11 @@ def _with_possible_shortcuts(plan: ExportPlan, asked: Precision, plain_reasons: 
     return replace(plan, precision=possible)
 
 
+def is_newly_letterboxed(bundle: Bundle, request: ExportRequest) -> bool:
+    """Say whether a file gets letterboxed images, where its model was trained on stretched ones."""
+    return request.model.spec.preprocessing.keeps_aspect and not bundle.spec.preprocessing.keeps_aspect
+
+
 def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
     """Settle all that needs no images."""
     if wishes.to is None and wishes.for_device is None:
@@ -247,21 +316,20 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
             "Say where the model is to run: --for a device, such as pc or raspberry-pi, or --to a target."
         )
     profile = None if wishes.for_device is None else profile_named(wishes.for_device)
-    if profile and profile.caveat:
-        log.warning("%s", profile.caveat)
     target, request = _first_request(bundle, wishes, profile)
     asked = parse_precision(wishes.precision or ("auto" if profile else "fp32"))
     follows_optimize = asked is None and profile is None
     if follows_optimize:
-        asked = _chosen_by_optimize(bundle, target)
-    elif asked is None and request.outputs is not request.own_outputs:
+        asked = _chosen_by_optimize(bundle, target, request)
+    elif asked is None and request.outputs is Outputs.BOXES:
         asked = FP32
     device = profile or _ANY_DEVICE
     number_format = asked.number_format if asked else device.number_formats[0]
     _require_held(target, request, number_format, wishes.opset)
 
     is_int8 = number_format is NumberFormat.INT8
-    opset_of_device = device.opset if request.outputs is Outputs.HEADS and not is_int8 else None
+    takes_old_opsets = isinstance(request.model, Model) and request.outputs is not Outputs.BOXES and not is_int8
+    opset_of_device = device.opset if takes_old_opsets else None
     plain_reasons = _plain_reasons(wishes, profile, request)
     has_shortcuts = asked not in (None, Precision(number_format))
     is_tuned = not plain_reasons and (profile is not None or follows_optimize or is_int8 or has_shortcuts)
@@ -270,6 +338,7 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
         opset=wishes.opset or opset_of_device or _USUAL_OPSET,
         takes_pixels=is_tuned and target.takes_graphs and number_format is not NumberFormat.FP16,
     )
+    is_left_open = is_tuned and wishes.outputs is None and not has_shortcuts and asked != Precision(NumberFormat.BF16)
     plan = ExportPlan(
         target,
         profile,
@@ -278,5 +347,7 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
         follows_optimize,
         searches_shortcuts=is_tuned and not has_shortcuts and not follows_optimize,
         searches_size=profile is not None and wishes.size is None,
+        may_grow=is_newly_letterboxed(bundle, request) and wishes.size is None and bool(bundle.spec.size_step),
+        weighs_layout=is_left_open and _could_keep_layout(request.model.spec, target, profile),
     )
     return plan if asked is None else _with_possible_shortcuts(plan, asked, plain_reasons)

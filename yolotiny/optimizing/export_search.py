@@ -6,24 +6,51 @@ from functools import partial
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.errors import log
 from yolotiny.exporting.targets.description import file_spec
-from yolotiny.exporting.targets.target import ExportRequest
+from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.exporting.targets.trade_off import Candidate
 from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.measuring.timing import images_per_second
 from yolotiny.optimizing.export_plan import ExportPlan
-from yolotiny.optimizing.recipes import WORTHWHILE, Recipe
+from yolotiny.optimizing.recipes import WORTHWHILE, Recipe, own_aspect
 from yolotiny.optimizing.search import Opener, Search, Trial
 from yolotiny.predicting.engine import Engine
 from yolotiny.runtimes.artifact import Artifact
-from yolotiny.runtimes.choices import NumberFormat, Runtime
+from yolotiny.runtimes.choices import NumberFormat, Precision, Runtime
 from yolotiny.runtimes.table import open_session
 from yolotiny.verifying.accuracy_gate import Gate
 
 Speeds = Mapping[Trial, float]
+_LAYOUT_ROUNDS = 5
+_CAME = "This model came in Ultralytics' layout."
+_LEFT = "So the file ends otherwise, and code for that layout cannot read it. For such code, add --outputs ultralytics."
 
 
 def _engine(artifact: Artifact, reduced: bool) -> Engine:
     return Engine([open_session(artifact)], reduced=reduced)
+
+
+def opener_of(target: Target, request: ExportRequest, folder: Path) -> Opener:
+    """Write a request's model into a folder, unless it is there, and return the function that loads it."""
+    if request.outputs is Outputs.BOXES:
+        # A graph that selects its boxes has a threshold, which would hide most of what AP counts.
+        request = replace(request, outputs=request.own_outputs)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        target.write(request, folder)
+    number_format = target.computes_in(request.number_format)
+    spec = file_spec(target, request)
+    artifact = Artifact(folder / target.file, target.runtimes[0], spec, number_format, batch=request.batch)
+    return partial(_engine, artifact, request.reduced)
+
+
+def keeps_pace(with_layout: Opener, without: Opener, paths: Sequence[Path]) -> bool:
+    """Say whether a file in the layout that the model came in is about as fast as the tuned one. Tell the user."""
+    kept, tuned = images_per_second([with_layout(), without()], paths, _LAYOUT_ROUNDS)
+    if kept < WORTHWHILE * tuned:
+        log.warning("%s It runs at %.0f%% of the speed here. %s", _CAME, 100 * kept / tuned, _LEFT)
+    return kept >= WORTHWHILE * tuned
 
 
 def fastest(finalists: Sequence[Trial], speeds: Speeds, *, by_time: bool) -> Trial:
@@ -57,22 +84,22 @@ class ExportSearch(Search):
         return replace(self.plan.request_for(recipe, self._sizes), calibration=self.calibration)
 
     def _written(self, recipe: Recipe) -> Opener:
-        target = self.plan.target
-        request = self.request_for(recipe)
-        # A graph that selects its boxes has a threshold, which would hide most of what AP counts.
-        request = replace(request, outputs=request.own_outputs)
-        if recipe not in self._folders:
-            self._folders[recipe] = self._scratch / str(len(self._folders))
-            self._folders[recipe].mkdir(parents=True)
-            target.write(request, self._folders[recipe])
-        artifact = Artifact(
-            self._folders[recipe] / target.file,
-            target.runtimes[0],
-            file_spec(target, request),
-            target.computes_in(request.number_format),
-            batch=request.batch,
+        folder = self._folders.setdefault(recipe, self._scratch / str(len(self._folders)))
+        return opener_of(self.plan.target, self.request_for(recipe), folder)
+
+    def in_own_layout(self, tuned: Trial) -> Trial:
+        """Return the like of a trial in the layout that the model came in, unless that is slower or less accurate."""
+        recipe = tuned.recipe
+        # That layout has one shape, and its readers decode every JPEG in full.
+        filled = own_aspect(self.model.spec.at_size(recipe.size), self._sizes) if recipe.precision.trim else None
+        number_format = NumberFormat.FP32 if tuned.number_format is NumberFormat.BF16 else tuned.number_format
+        kept = self.attempt(
+            Recipe(filled or recipe.size, Precision(number_format), recipe.quantized, keeps_layout=True)
         )
-        return partial(_engine, artifact, request.reduced)
+        if kept.objection and not (tuned.objection and kept.loss.passed):
+            log.warning("%s In that, %s. %s", _CAME, kept.objection, _LEFT)
+            return tuned
+        return kept if keeps_pace(self._written(kept.recipe), self._written(recipe), self.timed_paths) else tuned
 
     def finalists(self) -> list[Trial]:
         """Return the best of each number format. If none is safe, there is just the one that came nearest."""
@@ -86,6 +113,7 @@ class ExportSearch(Search):
         precision = recipe.precision
         shortcuts = str(precision).split("+")[1:]
         shortcuts += ["headroom"] if recipe.quantized and recipe.quantized.has_headroom else []
+        shortcuts += ["ultralytics"] if recipe.keeps_layout else []
         shortcuts += ["pruned"] if self.bundle.manifest.slimmed else []
         return Candidate(
             size=recipe.size,

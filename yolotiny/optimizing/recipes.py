@@ -1,5 +1,6 @@
 """A recipe is one way to make a faster model. These are the input shapes and the shortcuts that are worth a trial."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from yolotiny.images.loading import load_with_size
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.runtimes.choices import FP32, NumberFormat, Precision, Trim
 from yolotiny.spec.preprocessing import Resize
-from yolotiny.spec.spec import Spec
+from yolotiny.spec.spec import MAX_SIDE, Spec
 
 Size = tuple[int, int]
 # A shortcut must leave no more than this share of the work.
@@ -21,6 +22,8 @@ WORTHWHILE = 0.95
 _MOST_CANVASES = 4
 _LEAST_SAVING = 0.01
 _MOST_DECODED = 48
+# At the last of these, an image of 16 by 9 covers about as many pixels in a letterbox as it did stretched.
+_GAINS = (1.125, 1.25, 1.375)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Recipe:
     size: Size
     precision: Precision = FP32
     quantized: Quantized | None = None
+    # Whether an export that may end at its heads keeps Ultralytics' layout, in which the model came.
+    keeps_layout: bool = False
 
     def in_format(self, number_format: NumberFormat, quantized: Quantized | None = None) -> "Recipe":
         return Recipe(self.size, Precision(number_format, self.precision.trim, self.precision.reduced), quantized)
@@ -49,9 +54,13 @@ class Space:
     # Whether the input may take the images' own aspect, and whether it may be smaller.
     reshapes: bool = False
     shrinks: bool = False
+    # Whether it may be larger. A model that was trained on stretched images sees smaller objects in a letterbox.
+    grows: bool = False
     int8_rules: Int8Rules = Int8Rules()  # noqa: RUF009 - it is frozen
     # Whether int8 may leave sensitive tensors in float.
     mixes_formats: bool = True
+    # Whether AP counts one class for each box, where that is all that the file's reader reports.
+    scores_as_used: bool = False
 
     def holds(self, recipe: Recipe) -> bool:
         precision = recipe.precision
@@ -108,6 +117,12 @@ def smaller_sizes(size: Size, step: int) -> Iterator[Size]:
     for side in range(longest - step, (longest - 1) // 2, -step):
         width, height = (max(1, round(one * side / longest / step)) * step for one in size)
         yield width, height
+
+
+def larger_sizes(size: Size, step: int) -> list[Size]:
+    """Return a few larger inputs of about the same aspect, the smallest first."""
+    grown = ((step * math.ceil(size[0] * gain / step), step * math.ceil(size[1] * gain / step)) for gain in _GAINS)
+    return [one for one in dict.fromkeys(grown) if max(one) <= MAX_SIDE]
 
 
 def can_reduce(spec: Spec, images: ImageSet) -> bool:

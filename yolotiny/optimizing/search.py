@@ -10,12 +10,12 @@ from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.children import in_child
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import YolotinyError, log, some
-from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.accuracy import Accuracy, for_scoring
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.intervals import Interval
 from yolotiny.measuring.timing import images_per_second
 from yolotiny.network.model import AnyModel, Model
-from yolotiny.optimizing.recipes import Recipe, Size, Space, can_reduce, own_aspect, smaller_sizes
+from yolotiny.optimizing.recipes import Recipe, Size, Space, can_reduce, larger_sizes, own_aspect, smaller_sizes
 from yolotiny.predicting.engine import Engine
 from yolotiny.runtimes.choices import NumberFormat, Precision
 from yolotiny.verifying.accuracy_gate import Gate, Loss
@@ -46,6 +46,8 @@ class Trial:
     loss: Loss
     ap50_interval: Interval
     images_per_second: float
+    # With those that int8 is calibrated on, which the `loss` leaves out.
+    ap50_on_all_images: float
 
     @property
     def number_format(self) -> NumberFormat:
@@ -58,6 +60,11 @@ class Trial:
         return self.flops * (1 + (_FLOAT_COST - 1) * in_float), not self.recipe.precision.reduced
 
     @property
+    def drop(self) -> float:
+        """The larger of the two drops that `--max-drop` limits."""
+        return max(self.loss.spent.ap50, self.loss.spent.f1)
+
+    @property
     def objection(self) -> str:
         """Say why it is not safe. Empty if it is."""
         loss = self.loss
@@ -67,10 +74,10 @@ class Trial:
 
 
 def _scored_and_timed(
-    opener: Opener, samples: Sequence[Sample], timed: Sequence[Path], sizes: Sequence[Size]
+    opener: Opener, samples: Sequence[Sample], timed: Sequence[Path], sizes: Sequence[Size], as_used: bool
 ) -> tuple[Accuracy, float, list[Size]]:
     engine = opener()
-    accuracy = Accuracy.measure(engine, samples)
+    accuracy = Accuracy.measure(engine, samples, for_scoring(engine.spec, as_used=as_used))
     (speed,) = images_per_second([engine], timed, _FIRST_ROUNDS)
     return accuracy, speed, [engine.canvas_size(*size) for size in sizes]
 
@@ -95,6 +102,8 @@ class Search:
         self.model = model
         self.space = space
         self.trials: list[Trial] = []
+        # The input size that the other shapes are derived from.
+        self._size = model.spec.size
         # Why a number format could not be tried.
         self.refusals: dict[NumberFormat, YolotinyError] = {}
         self._images = images
@@ -128,7 +137,7 @@ class Search:
         if earlier := [trial for trial in self.trials if trial.recipe == recipe]:
             return earlier[0]
         samples = (self._other_gates or [self._gate])[0].reference.outcomes.samples
-        arguments = self._opener_of(recipe), samples, self.timed_paths, self._images.sizes
+        arguments = self._opener_of(recipe), samples, self.timed_paths, self._images.sizes, self.space.scores_as_used
         accuracy, speed, canvases = (
             in_child(_scored_and_timed, *arguments) if self._isolated else _scored_and_timed(*arguments)
         )
@@ -137,7 +146,7 @@ class Search:
         if loss.passed:
             on_all = (gate.loss(accuracy) for gate in self._other_gates)
             loss = next((other for other in on_all if not other.passed), loss)
-        trial = Trial(recipe, self._mean_flops(canvases), loss, held_out.ap50_interval(), speed)
+        trial = Trial(recipe, self._mean_flops(canvases), loss, held_out.ap50_interval(), speed, accuracy.scores.ap50)
         self.trials.append(trial)
         log.info(
             "%dx%d %s: %.3g images/s, expected drop in AP50 %.4f ± %.4f%s",
@@ -151,8 +160,15 @@ class Search:
         safe = (trial for trial in self.trials if trial.number_format is number_format and not trial.objection)
         return sorted(safe, key=lambda trial: trial.cost)
 
+    def _grow(self) -> None:
+        """Go on from the larger input that loses least, if any passes."""
+        log.info("In a letterbox, this model loses too much at its own size. Trying larger inputs.")
+        trials = [self.attempt(Recipe(size)) for size in larger_sizes(self._size, self.model.spec.size_step)]
+        if passed := [trial for trial in trials if trial.loss.passed]:
+            self._size = min(passed, key=lambda trial: trial.drop).recipe.size
+
     def _try_shapes(self) -> None:
-        spec = self.model.spec
+        spec = self.model.spec.at_size(self._size)
         space = self.space
         plain = [Precision(NumberFormat.FP32, trim, space.reductions[0]) for trim in space.trims]
         for precision in plain:
@@ -169,9 +185,7 @@ class Search:
 
     def _best_shapes(self) -> list[Recipe]:
         """Return the recipes in fp32 to go on from: the cheapest that are safe, and last the plainest."""
-        plainest = Recipe(
-            self.model.spec.size, Precision(NumberFormat.FP32, self.space.trims[0], self.space.reductions[0])
-        )
+        plainest = Recipe(self._size, Precision(NumberFormat.FP32, self.space.trims[0], self.space.reductions[0]))
         safe = [trial.recipe for trial in self._safe(NumberFormat.FP32) if trial.recipe != plainest]
         allowed = [one for one in safe if self.space.holds(one.in_format(self.space.number_formats[0]))]
         return [*allowed[:_MOST_SHAPES], plainest] if self.attempt(plainest).loss.passed else []
@@ -194,7 +208,8 @@ class Search:
 
     def run(self) -> None:
         """Try all that is worth it. The first trial is the model as it came."""
-        self.attempt(Recipe(self.model.spec.size))
+        if not self.attempt(Recipe(self._size)).loss.passed and self.space.grows:
+            self._grow()
         self._try_shapes()
         shapes = self._best_shapes()
         for number_format in self.space.number_formats if shapes else ():
@@ -214,7 +229,7 @@ class Search:
     def nearest(self) -> Trial:
         """Return the allowed trial that lost least, for when none is safe. It may still have passed."""
         allowed = [trial for trial in self.trials if self.space.holds(trial.recipe)] or self.trials[-1:]
-        return min(allowed, key=lambda trial: (len(trial.loss.excesses), trial.loss.spent.ap50))
+        return min(allowed, key=lambda trial: (len(trial.loss.excesses), trial.drop))
 
     def speeds(self, contenders: Sequence[Trial]) -> dict[Trial, float]:
         """Return each trial's images per second, after timing in turns those of the `contenders` that lie close."""

@@ -55,7 +55,8 @@ def _draw_caption(
     label = whole.rpartition(" ")[0] if whole == caption else ""
     for text in filter(None, (whole, label)):
         (width, height), below = cv2.getTextSize(text, _FONT, scale, weight)
-        if corner := space.take(box, width, height + below):
+        corner = space.take(box, width, height + below)
+        if corner:
             left, top = corner
             cv2.rectangle(canvas, corner, (left + width, top + height + below), _colour(class_id), cv2.FILLED)
             cv2.putText(canvas, text, (left, top + height), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
@@ -72,11 +73,10 @@ def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, cap
     by_image = max(pixels.shape[:2]) / _IMAGE_SIDE_OF_SCALE
     scale = max(_SMALLEST_SCALE, min(by_image, float(np.median(sides)) / _BOX_SIDE_OF_SCALE))
     outlines = np.clip(sides.min(1) * _THICKEST_OUTLINE, 1, max(2, round(by_image * 1.5) + 1)).round().astype(int)
-    for box, class_id, outline in reversed(
-        list(zip(corners.tolist(), class_ids.tolist(), outlines.tolist(), strict=True))
-    ):
-        cv2.rectangle(canvas, box[:2], box[2:], _colour(class_id), outline)
+    for place in reversed(range(len(corners))):
+        box = corners[place].tolist()
+        cv2.rectangle(canvas, tuple(box[:2]), tuple(box[2:]), _colour(class_ids.item(place)), outlines.item(place))
     space = _Space(corners, pixels.shape[1], pixels.shape[0])
-    for box, class_id, caption in zip(corners, class_ids.tolist(), captions, strict=True):
-        _draw_caption(canvas, space, box, class_id, caption, scale)
+    for place, caption in enumerate(captions):
+        _draw_caption(canvas, space, corners[place], class_ids.item(place), caption, scale)
     return canvas

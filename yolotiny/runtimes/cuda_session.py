@@ -20,7 +20,7 @@ from yolotiny.runtimes.session import GPU_BATCH, Session, joined_batch
 from yolotiny.spec.heads.cells import Cells
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.layout import Likely, Named
-from yolotiny.spec.spec import INPUT_NAME, Spec
+from yolotiny.spec.spec import Spec
 
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
@@ -108,11 +108,15 @@ class CudaSession(Session):
 
     def run(self, tensor: np.ndarray, *, streaming: bool = False) -> Named:
         with self._lock, self.loading():
-            self._raw_session = session = self._raw_session or self._open(self._model(), INPUT_NAME)
+            if self._raw_session is None:
+                model = self._model()
+                self._raw_session = self._open(model, model.graph.input[0].name)
+        session = self._raw_session
+        image = session.get_inputs()[0].name
         names = [output.name for output in session.get_outputs()]
         most = max(GPU_BATCH, self.batch)
         parts = (tensor[start : start + most] for start in range(0, len(tensor), most))
-        return joined_batch([self._named(names, self._run(session, {INPUT_NAME: part})) for part in parts])
+        return joined_batch([self._named(names, self._run(session, {image: part})) for part in parts])
 
     def likely(self, canvases: np.ndarray, spec: Spec, score: float, *, streaming: bool = False) -> list[Likely]:
         if not self._heads:

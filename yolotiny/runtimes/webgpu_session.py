@@ -18,7 +18,6 @@ from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.session import Session, joined_batch
 from yolotiny.runtimes.vulkan import GpuAdapter, vulkan_adapters
 from yolotiny.spec.layout import Named
-from yolotiny.spec.spec import INPUT_NAME
 
 _ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _NO_GPU = (
@@ -98,7 +97,7 @@ class WebGpuSession(Session):
 
     def _model(self, shape: Shape) -> bytes:
         model = onnx.load_from_string(self.artifact.read_bytes())
-        model.graph.input[0].CopyFrom(declare(INPUT_NAME, shape))
+        model.graph.input[0].CopyFrom(declare(model.graph.input[0].name, shape))
         _ungroup_odd_convolutions(model.graph)
         if self.artifact.number_format is NumberFormat.FP16:
             model = require("onnxruntime.transformers.float16").convert_float_to_float16(model, keep_io_types=True)
@@ -119,4 +118,5 @@ class WebGpuSession(Session):
         with _ONE_AT_A_TIME, self.loading():
             session = self._session_for(parts[0].shape)
             names = [output.name for output in session.get_outputs()]
-            return joined_batch([self._named(names, session.run(None, {INPUT_NAME: part})) for part in parts])
+            image = session.get_inputs()[0].name
+            return joined_batch([self._named(names, session.run(None, {image: part})) for part in parts])

@@ -37,6 +37,7 @@ class PartialSettings:
     multilabel: bool | None = None
     family: str | None = None
     license: str | None = None
+    came_as_ultralytics: bool | None = None
     class_score: tuple[float, ...] | None = None
     agnostic: bool | None = None
     background: int | None = None

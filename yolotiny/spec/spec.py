@@ -66,6 +66,8 @@ class Spec:
     # For a model without a network: how the user's own file lays out what ours puts out in `layout`.
     source_layout: TableLayout | None = field(default=None, compare=False)
     rule: BoxRule = PLAIN_RULE
+    # Whether the user's own file had Ultralytics' layout, which their code may then expect.
+    came_as_ultralytics: bool = field(default=False, compare=False)
     # On import: the settings for which not even a family has a default. No bundle is made while they are assumed.
     guesses: tuple[str, ...] = field(default=(), compare=False)
 
@@ -188,6 +190,7 @@ class Spec:
             multilabel=self.multilabel if self._is_notable("multilabel") else None,
             family=self.family,
             license=self.license,
+            came_as_ultralytics=self.came_as_ultralytics or None,
             class_score=self.class_scores or None,
             agnostic=self.rule.agnostic or None,
             background=self.rule.background,

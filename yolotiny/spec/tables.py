@@ -9,6 +9,8 @@ from yolotiny.arrays import sigmoid, softmax
 from yolotiny.spec.layout import Layout, Likely, Named, ScoredBoxes, part_of, passing_classes
 from yolotiny.string_enum import StringEnum
 
+ULTRALYTICS_OUTPUT = "output0"
+
 
 class BoxForm(StringEnum):
     """What a box's four numbers are."""
@@ -148,6 +150,13 @@ class TableLayout(Layout):
     def decoded(cls, classes: int) -> "TableLayout":
         """Return the layout in which we write decoded rows."""
         return cls(BoxColumns(Columns.all_of("boxes", 4)), ScoreColumns(Columns.all_of("scores", classes)), classes)
+
+    @classmethod
+    def of_ultralytics(cls, classes: int, unit: tuple[float, float] = (1, 1)) -> "TableLayout":
+        """Return the layout of one output, [1, 4 + classes, rows]: a centre, a size and the scores."""
+        row = Columns(ULTRALYTICS_OUTPUT, 4 + classes, 0, 4 + classes, transposed=True)
+        boxes = BoxColumns(row.part(0, 4), BoxForm.CENTRE, scale=unit)
+        return cls(boxes, ScoreColumns(row.part(4, row.width)), classes)
 
     @classmethod
     def final(cls, classes: int, score: float) -> "TableLayout":

@@ -57,7 +57,9 @@ def _written(folder: Path) -> Written | None:
     return {**dict.fromkeys(left_by_python), **hashes, EXPORT_RECORD: "edited" if export.is_edited else None}
 
 
-_EXPORT_FOLDER = FolderKind("an export", _written)
+# What the commands in an export's README leave in it.
+_BUILT_THERE = ("build/", "web/node_modules", "web/package-lock.json")
+_EXPORT_FOLDER = FolderKind("an export", _written, carried=_BUILT_THERE)
 
 
 def _require_accurate(choice: Choice, original: Bundle, subject: str) -> None:
@@ -65,6 +67,8 @@ def _require_accurate(choice: Choice, original: Bundle, subject: str) -> None:
     cures = ["another --size"] if request.model.spec.size != original.spec.size else []
     cures += ["a wider --number-format"] if request.number_format is not NumberFormat.FP32 else []
     advice = f"Use {' or '.join([*cures, 'a larger --max-drop or --max-ap-drop'])}."
+    if request.is_ultralytics:
+        advice = f"It was measured as code for Ultralytics' layout runs it: in a letterbox, with its own NMS. {advice}"
     require_passed([choice.accuracy] if choice.accuracy else [], subject, advice)
 
 
@@ -108,7 +112,7 @@ def export_model(
     opened = open_or_freeze(bundle)
     limits = Limits.after(opened.manifest.slimmed, max_drop, max_ap_drop)
     limits.require_room(opened.name)
-    wishes = Wishes(to, for_device, size, batch, opset, outputs, precision, runner)
+    wishes = Wishes(to, for_device, size, batch, opset, outputs, precision, runner, Path(out).resolve().name)
     plan = plan_export(opened, wishes)
     _EXPORT_FOLDER.require_place(out, opened.name, images, data, Path.cwd(), overwrite=overwrite)
     remote = None if on is None else Remote(on, on_python)
@@ -122,7 +126,7 @@ def export_model(
             choice = searched(opened, plan, wishes, given, limits, minutes, remote, Path(scratch))
             compared_on = given.absolute().paths
         else:
-            choice = without_images(opened, plan)
+            choice = without_images(opened, plan, Path(scratch))
         request = replace(choice.request, included_images=compared_on if include_images else ())
         subject = f"The export failed its checks, so {out} was left as it was."
         _require_accurate(choice, opened, subject)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
@@ -11,9 +12,10 @@ from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.exporting.targets.trade_off import Candidate, TradeOff
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.remote import Remote
+from yolotiny.measuring.timing import sample_images
 from yolotiny.network.model import Model
-from yolotiny.optimizing.export_plan import ExportPlan, Wishes, plan_export
-from yolotiny.optimizing.export_search import ExportSearch, Speeds, fastest
+from yolotiny.optimizing.export_plan import ExportPlan, Wishes, is_newly_letterboxed, plan_export
+from yolotiny.optimizing.export_search import ExportSearch, Speeds, fastest, keeps_pace, opener_of
 from yolotiny.optimizing.recipes import Recipe
 from yolotiny.optimizing.search import Trial
 from yolotiny.predicting.opening import exact_engine
@@ -35,14 +37,14 @@ class Choice:
     on_device: Check | None = None
 
 
-def without_images(bundle: Bundle, plan: ExportPlan) -> Choice:
+def without_images(bundle: Bundle, plan: ExportPlan, scratch: Path) -> Choice:
     """Take the model as it is, or as `optimize` has validated it in the same runtime."""
     formats = plan.number_formats
     precision = plan.precision or Precision(NumberFormat.FP32 if NumberFormat.FP32 in formats else formats[0])
     model = plan.request.model
     # Only on a network's heads can fp16 be checked without images.
     needs_none = (NumberFormat.FP32, NumberFormat.FP16) if isinstance(model, Model) else (NumberFormat.FP32,)
-    is_validated = plan.follows_optimize and plan.target.takes_graphs
+    is_validated = plan.follows_optimize and plan.target.takes_graphs and not is_newly_letterboxed(bundle, plan.request)
     if precision.number_format not in needs_none and not is_validated:
         raise YolotinyError(
             f"An export in {precision.number_format} needs images to validate on. "
@@ -55,14 +57,30 @@ def without_images(bundle: Bundle, plan: ExportPlan) -> Choice:
         quantized = stored_int8(bundle.checked(INT8_MODEL), model)
     if plan.profile:
         log.info("Without --data or --images nothing can be searched, so the model keeps its size, in %s.", precision)
-    return Choice(bundle, plan.request_for(Recipe(model.spec.size, precision, quantized)))
+    recipe = Recipe(model.spec.size, precision, quantized)
+    request = plan.request_for(recipe)
+    if plan.weighs_layout:
+        kept = plan.request_for(replace(recipe, keeps_layout=True))
+        openers = opener_of(plan.target, kept, scratch / "kept"), opener_of(plan.target, request, scratch / "tuned")
+        request = kept if keeps_pace(*openers, sample_images(None)) else request
+    if is_newly_letterboxed(bundle, request):
+        log.warning(
+            "This model was trained on stretched images, and code for Ultralytics' layout letterboxes them. That can "
+            "cost much on images that are not square. With --data or --images it is measured, and made up for."
+        )
+    return Choice(bundle, request)
 
 
 def _accuracy(search: ExportSearch, trial: Trial) -> Check:
     found = trial.loss.measurement("the bundle", search.validation.measured_by("fp32"))
     in_float = trial.recipe.quantized.in_float if trial.recipe.quantized else ()
     kept = f"; in float: {some(in_float, 8)}" if in_float else ""
-    return run_check("accuracy", lambda: replace(found, detail=found.detail + kept))
+    found = replace(found, detail=found.detail + kept)
+    if search.calibration:
+        # This is the figure that other software will show on the same data.
+        detail = f"{found.detail}. On all the images, those for calibration too, AP50 is {trial.ap50_on_all_images:.4f}"
+        found = replace(found, detail=detail, values={**found.values, "ap50_on_all_images": trial.ap50_on_all_images})
+    return run_check("accuracy", lambda: found)
 
 
 def _time_on_device(
@@ -108,6 +126,12 @@ def _choose(search: ExportSearch, earlier: Sequence[Candidate], remote: Remote |
     finalists = search.finalists()
     speeds = search.speeds(finalists)
     profile = search.plan.profile
+    by_time = profile is None or profile.is_like_this_machine
+    if search.plan.weighs_layout and finalists[0].loss.passed:
+        leader = fastest(finalists, speeds, by_time=by_time)
+        kept = search.in_own_layout(leader)
+        speeds = {trial: trial.images_per_second for trial in search.trials} | speeds
+        finalists = finalists if kept is leader else [kept]
     there: Speeds = {}
     on_device = None
     if remote and finalists[0].loss.passed:
@@ -116,7 +140,7 @@ def _choose(search: ExportSearch, earlier: Sequence[Candidate], remote: Remote |
         values = {"images_per_second": there[chosen]}
         on_device = Check("device", Status.PASS, f"on {remote.host}, {verdicts[chosen]}", values)
     else:
-        chosen = fastest(finalists, speeds, by_time=profile is None or profile.is_like_this_machine)
+        chosen = fastest(finalists, speeds, by_time=by_time)
     if profile is None and chosen.number_format is NumberFormat.INT8 and speeds[chosen] < speeds[search.trials[0]]:
         log.warning("Here int8 runs slower than fp32. --for takes the faster of the two.")
     candidates = [
@@ -153,13 +177,14 @@ def searched(
     """Search the plan's recipes, after pruning if there are `minutes`, and choose the fastest that is accurate."""
     scored = images.at_most().absolute()
     # The original is the bundle as it stands, at its own size, whatever the export changes.
-    gate = Gate.on(exact_engine(bundle), scored, limits, bundle.name)
+    gate_on = partial(Gate.on, images=scored, name=bundle.name, as_used=plan.request.is_ultralytics)
+    gate = gate_on(exact_engine(bundle), limits=limits)
     search = ExportSearch(bundle, plan, scored, [gate], scratch / "whole")
     slimmed = None if minutes is None else _pruned(bundle, images, limits, minutes, scratch / "slimmed")
     if slimmed is None:
         return _choose(search, [], remote, scratch)
     original = search.attempt(Recipe(search.model.spec.size))
     rest = Limits.after(slimmed.manifest.slimmed, limits.ap50, limits.given_ap_drop)
-    gates = [Gate.on(exact_engine(slimmed), scored, rest, bundle.name), *([gate] if images.labelled else [])]
+    gates = [gate_on(exact_engine(slimmed), limits=rest), *([gate] if images.labelled else [])]
     on_slimmed = ExportSearch(slimmed, plan_export(slimmed, wishes), scored, gates, scratch / "pruned")
     return _choose(on_slimmed, [search.candidate(original, original.images_per_second)], remote, scratch)

@@ -7,7 +7,7 @@ import numpy as np
 
 from yolotiny.bundle.manifest import Slimmed, Spent
 from yolotiny.errors import YolotinyError, fraction, some
-from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.accuracy import Accuracy, for_scoring
 from yolotiny.measuring.data_fit import misfit
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.intervals import images_with_boxes
@@ -224,9 +224,9 @@ class Gate:
         self._evidence = Evidence(reference)
 
     @classmethod
-    def on(cls, original: Engine, images: ImageSet, limits: Limits, name: object) -> "Gate":
-        """Hold models to an original on some images."""
-        reference = Accuracy.measure(original, images.truth(original))
+    def on(cls, original: Engine, images: ImageSet, limits: Limits, name: object, *, as_used: bool = False) -> "Gate":
+        """Hold models to an original on some images. `as_used` is that of `for_scoring`."""
+        reference = Accuracy.measure(original, images.truth(original), for_scoring(original.spec, as_used=as_used))
         return cls(reference, limits, name, images.source, labelled=images.labelled)
 
     def on_images(self, places: Sequence[int]) -> "Gate":

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from yolotiny.bundle.reference import seeded_case, with_lowered_threshold
+from yolotiny.bundle.reference import case_of, seeded_case, with_lowered_threshold
 from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
 from yolotiny.exporting.targets.description import RUN_SCRIPT, file_spec, input_steps
@@ -21,7 +21,7 @@ from yolotiny.extras import require_installed
 from yolotiny.images.drawn import seeded_images
 from yolotiny.network.model import GraphModel
 from yolotiny.predicting.decoding import final_boxes
-from yolotiny.runtimes.artifact import Artifact
+from yolotiny.runtimes.artifact import Artifact, Axes
 from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.runtimes.onnxruntime_session import operators_as_run
 from yolotiny.runtimes.session import split_batch
@@ -75,10 +75,15 @@ def check_decoding(
 ) -> tuple[int, np.ndarray, Named]:
     """Hold a file that decodes to the reference's boxes. Returns their count, the input, and the file's outputs."""
     model = request.model
-    case = seeded_case(model)
     steps = input_steps(target, request)
     canvas = seeded_images(1, *model.spec.size)
+    if steps.planes > model.spec.preprocessing.planes:
+        # The graph mixes colours to a grey without rounding it, as the reference does.
+        canvas = canvas[..., :1].repeat(3, -1)
+    case = case_of(model, model.spec.preprocessing.to_input(canvas))
     tensor = steps.in_channel_order(canvas) if request.takes_pixels else steps.to_input(canvas).repeat(request.batch, 0)
+    if target.axes is Axes.NHWC:
+        tensor = np.ascontiguousarray(tensor.transpose(0, 2, 3, 1))
     outputs = in_runtime(runtime, path, _run_file, model.spec, tensor)
     spec = model.spec if request.outputs is Outputs.BOXES else revealing(case, model.spec)
     expected = final_boxes(case.named(spec), spec)
@@ -121,7 +126,8 @@ class ExportChecks(CheckRunner):
         is_plain = request.number_format is NumberFormat.FP32 and not request.takes_pixels
         if runtime is Runtime.OPENCV and (not is_plain or isinstance(model, GraphModel)):
             raise UnavailableError("only plain fp32 exports of a model with a network are checked in OpenCV")
-        own = replace(request, outputs=request.own_outputs)
+        # In fp32, raw heads can be held to the closest tolerance, and the decoding has a check of its own.
+        own = replace(request, outputs=request.own_outputs) if request.number_format is NumberFormat.FP32 else request
         with tempfile.TemporaryDirectory(prefix="yolotiny-") as scratch:
             path = self.folder / self.target.file if own.outputs is request.outputs else self._twin(own, scratch)
             question = Question(model, self.images, batch=request.batch, described=file_spec(self.target, own))
@@ -168,7 +174,8 @@ class ExportChecks(CheckRunner):
     def check_model(self) -> None:
         """Run the model in each of its runtimes."""
         file = [self.target.file]
-        subject = "heads" if self.request.model.spec.heads else "rows"
+        is_raw = self.request.outputs is Outputs.HEADS or self.request.number_format is NumberFormat.FP32
+        subject = "heads" if self.request.model.spec.heads and is_raw else "rows"
         for runtime in self.target.runtimes:
             self.run(f"{subject} {runtime}", partial(self._identity, runtime), needs=file, vouches_for=file)
             if self.request.outputs is not Outputs.HEADS and self.request.number_format is NumberFormat.FP32:

@@ -1,3 +1,5 @@
+"""Run the model in LiteRT."""
+
 import os
 import sys
 

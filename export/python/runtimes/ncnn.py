@@ -1,3 +1,5 @@
+"""Run the model in ncnn."""
+
 import os
 
 import cv2
@@ -27,7 +29,7 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
 
     def run(tensor):
         with net.create_extractor() as extractor:
-            extractor.input("image", ncnn.Mat(tensor[0]).clone())
+            extractor.input(export["input"]["name"], ncnn.Mat(tensor[0]).clone())
             return {name: np.array(extractor.extract(name)[1])[None] for name in net.output_names()}
 
     return run

@@ -1,3 +1,5 @@
+"""Run the model in ONNX Runtime."""
+
 import os
 
 
@@ -13,4 +15,4 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
     options.intra_op_num_threads = threads // streams
     session = onnxruntime.InferenceSession((folder / "model.onnx").read_bytes(), options, [providers[device.upper()]])
     names = [output.name for output in session.get_outputs()]
-    return lambda tensor: dict(zip(names, session.run(names, {"image": tensor})))
+    return lambda tensor: dict(zip(names, session.run(names, {export["input"]["name"]: tensor})))

@@ -1,10 +1,12 @@
+"""Run the model in OpenVINO."""
+
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shared import dequantizes_while_loading
+from yolotiny.runtimes.openvino.float_kernels import dequantizes_while_loading
 
 
 def load_model(folder, export, threads=0, streams=1, device="CPU"):
@@ -17,7 +19,11 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
     core = openvino.Core()
     model = core.read_model(folder / "model.xml")
     device = device.upper()
-    has_bf16 = "BF16" in core.get_property(device, "OPTIMIZATION_CAPABILITIES")
+    # A machine with several GPUs numbers them, as GPU.0 and GPU.1.
+    if device not in ("CPU", "AUTO") and not any(device in (one, one.split(".")[0]) for one in core.available_devices):
+        found = ", ".join(core.available_devices)
+        raise ValueError(f"OpenVINO finds no device {device}, only {found}. Intel's GPU and NPU need their drivers")
+    has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     config = {
         # Left to itself, OpenVINO computes in bf16 wherever the CPU has it.
         "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 and export["precision"] == "bf16" else "f32",
@@ -27,11 +33,13 @@ def load_model(folder, export, threads=0, streams=1, device="CPU"):
     }
 
     def compile_for(shape):
-        """A fixed shape runs faster than a free one."""
+        """A fixed shape runs faster than a free one, and an NPU takes no other."""
         fixed = model.clone()
         fixed.reshape(list(shape))
         if device != "CPU":
-            return core.compile_model(fixed, device)
+            # A GPU would compute in fp16, which only an fp16 file was checked in. An NPU has nothing wider.
+            is_exact = device != "NPU" and export["precision"] == "fp32"
+            return core.compile_model(fixed, device, {"EXECUTION_MODE_HINT": "ACCURACY"} if is_exact else {})
         found = core.compile_model(fixed, device, config)
         if streams > 1 and dequantizes_while_loading(found):
             return core.compile_model(fixed, device, {**config, "NUM_STREAMS": 1})

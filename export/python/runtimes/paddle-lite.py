@@ -1,3 +1,5 @@
+"""Run the model in Paddle Lite."""
+
 import numpy as np
 
 from shared import one_at_a_time, require_cpu

@@ -1,3 +1,5 @@
+"""Run the model in Paddle."""
+
 import os
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""What some runtimes need."""
+
 import threading
 
 

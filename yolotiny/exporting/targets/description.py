@@ -12,6 +12,8 @@ from yolotiny.arrays import npz_bytes, tidy
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry, seal
 from yolotiny.bundle.names import EXPORT_RECORD
+from yolotiny.exporting.targets import ultralytics_layout
+from yolotiny.exporting.targets.devices import FRIGATE
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.exporting.targets.trade_off import TradeOff
@@ -21,6 +23,7 @@ from yolotiny.files.templates import render
 from yolotiny.runtimes.artifact import Port
 from yolotiny.runtimes.choices import Runtime
 from yolotiny.spec.box_rules import PLAIN_RULE
+from yolotiny.spec.heads.head import PlacedHead
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Preprocessing
 from yolotiny.spec.spec import INPUT_NAME, Spec
 from yolotiny.spec.tables import TableLayout
@@ -42,6 +45,8 @@ def input_steps(target: Target, request: ExportRequest) -> Preprocessing:
     steps = request.model.spec.preprocessing
     if request.takes_pixels:
         return replace(steps, normalize=NORMALIZATIONS["none"])
+    if request.is_ultralytics:
+        return ultralytics_layout.as_fed(steps)
     is_rgb = target.runtimes[0] is Runtime.PADDLE and request.outputs is Outputs.BOXES
     return replace(steps, channels=Channels.RGB) if is_rgb else steps
 
@@ -53,12 +58,18 @@ def file_spec(target: Target, request: ExportRequest) -> Spec:
     return replace(spec, preprocessing=input_steps(target, request), layout=layout)
 
 
+def _head_facts(name: str, head: PlacedHead, outputs: Outputs) -> dict[str, Any]:
+    layer = head.layer
+    facts = {"name": name, "stride": head.stride, **layer.runner_facts()}
+    return facts | {"channels": layer.boxes_first, "box_width": layer.box_width} if outputs is Outputs.SPLIT else facts
+
+
 def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, Any]:
     spec = request.model.spec
     steps = input_steps(target, request)
     mean, divisor = steps.mean_and_divisor
     placed = zip(spec.heads.names, spec.heads.heads, strict=True) if spec.heads else ()
-    heads = [{"name": name, "stride": head.stride, **head.layer.runner_facts()} for name, head in placed]
+    heads = [_head_facts(name, head, request.outputs) for name, head in placed]
     table = spec.layout if isinstance(spec.layout, TableLayout) else None
     return {
         "format": EXPORT_FORMAT,
@@ -68,7 +79,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         "precision": request.number_format,
         "layers_in_float": request.in_float,
         "input": {
-            "name": INPUT_NAME,
+            "name": request.input_name,
             "layout": target.axes_of(request),
             "type": port.dtype,
             "batch": request.batch,
@@ -85,6 +96,7 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
             **({"reduced": True} if request.reduced else {}),
         },
         "output_kind": request.outputs,
+        **({"box_unit": target.box_unit(spec)} if request.is_ultralytics else {}),
         "outputs": heads,
         "rows": {"selected": table.selected, "built_in_score": table.built_in_score} if table else {},
         "labels": spec.labels,
@@ -100,6 +112,26 @@ def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, An
         "family": spec.family,
         "license": spec.license,
     }
+
+
+def _write_for_other_software(folder: Path, target: Target, request: ExportRequest) -> None:
+    spec = request.model.spec
+    if request.is_ultralytics and target.folder_suffix:
+        metadata = ultralytics_layout.metadata(spec, request.batch)
+        ultralytics_layout.write_loadable_folder(folder, target.copy_for_loaders(request), metadata)
+    if request.device == FRIGATE:
+        # Without the numbers, Frigate would take a first label that starts with one for a number.
+        lines = (f"{number} {label}" for number, label in enumerate(spec.labels))
+        (folder / "labelmap.txt").write_bytes(as_bytes("".join(f"{line}\n" for line in lines)))
+        render("frigate.yml", folder / "frigate.yml", spec=spec)
+
+
+def _terms_of_other_software(target: Target, request: ExportRequest) -> dict[str, Any]:
+    spec = file_spec(target, request)
+    mean, std = ([tidy(value) for value in values] for values in spec.preprocessing.mean_and_divisor)
+    loaded = target.copy_for_loaders(request) if target.folder_suffix else target.file
+    path = f"the-export/{loaded}" if loaded else f"the-export{target.folder_suffix}"
+    return {"layout": spec.layout, "mean": mean, "std": std, "ultralytics_path": path}
 
 
 def describe_export(
@@ -125,10 +157,11 @@ def describe_export(
     (folder / RUN_SCRIPT).write_bytes(run_script(target, head).encode())
     for runner in request.runners:
         copy_runner(runner, folder)
+    _write_for_other_software(folder, target, request)
     if trade_off:
         render(PLOT, folder / PLOT, plot=trade_off.plot())
     values = {"target": target, "request": request, "export": content, "head": head, "trade_off": trade_off}
-    render("README.md", folder / "README.md", **values)
+    render("README.md", folder / "README.md", **values, **_terms_of_other_software(target, request))
     content["files"] = {name: asdict(FileEntry.of(path)) for name, path in files_in(folder).items()}
     content["sha256"] = seal(content)
     (folder / EXPORT_RECORD).write_bytes(json.dumps(content, indent=1).encode() + b"\n")

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from yolotiny.errors import choose
-from yolotiny.exporting.targets.target import Int8Rules, Runner
+from yolotiny.exporting.targets.target import Int8Rules, Outputs, Runner
 from yolotiny.runtimes.choices import NumberFormat
 
+FRIGATE = "frigate"
 _FP32 = (NumberFormat.FP32,)
 _INT8_OR_FP32 = (NumberFormat.INT8, NumberFormat.FP32)
 
@@ -30,8 +31,8 @@ class Profile:
     # Whether int8 may leave sensitive layers in float, and whether the input may be other than a square.
     mixes_formats: bool = True
     takes_any_aspect: bool = True
-    # What the user must know before relying on the file.
-    caveat: str = ""
+    # What its software reads, where that is not left to our runners.
+    outputs: Outputs | None = None
 
 
 _PROFILES = (
@@ -47,19 +48,13 @@ _PROFILES = (
     # A browser's GPU runs no integer convolution.
     Profile("browser", ("onnx",), _FP32, (Runner.WEB,)),
     # TensorRT takes only zero points of 0, and a Nano has no int8.
-    Profile("jetson", ("onnx",), (NumberFormat.FP16,), int8_rules=Int8Rules(symmetric=True)),
+    Profile("jetson", ("onnx",), (NumberFormat.FP16,), int8_rules=Int8Rules(symmetric=True, float_kernels=True)),
     Profile("coral", ("litert",), (NumberFormat.INT8,), mixes_formats=False),
     # It feeds square crops.
-    Profile(
-        "frigate",
-        ("onnx",),
-        _FP32,
-        takes_any_aspect=False,
-        caveat="Frigate's yolo-generic detector reads one decoded tensor, which this file does not put out.",
-    ),
+    Profile(FRIGATE, ("onnx",), _FP32, takes_any_aspect=False, outputs=Outputs.ULTRALYTICS),
     # The converters of these two quantize by themselves.
-    Profile("rockchip", ("onnx",), _FP32, opset=12),
-    Profile("hailo", ("onnx",), _FP32),
+    Profile("rockchip", ("onnx",), _FP32, opset=12, outputs=Outputs.SPLIT),
+    Profile("hailo", ("onnx",), _FP32, outputs=Outputs.SPLIT),
 )
 PROFILES = {profile.name: profile for profile in _PROFILES}
 

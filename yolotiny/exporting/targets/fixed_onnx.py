@@ -6,42 +6,21 @@ from typing import Any
 import onnx
 
 from yolotiny.errors import gist
-from yolotiny.exporting.end_to_end import add_decoding
-from yolotiny.exporting.onnx_suppression import add_suppression
-from yolotiny.exporting.onnx_writer import OnnxLayers, build_onnx, save_onnx
+from yolotiny.exporting.onnx_writer import build_onnx, save_onnx
+from yolotiny.exporting.targets import ultralytics_layout
+from yolotiny.exporting.targets.onnx_outputs import add_ending
 from yolotiny.exporting.targets.pixel_input import take_pixels
-from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.extras import require
-from yolotiny.formats.onnx.editing import after_convolutions, rename_values
-from yolotiny.formats.onnx.levels import quantize_biases
-from yolotiny.formats.onnx.nodes import OnnxNodes, declare
+from yolotiny.formats.onnx.editing import after_convolutions
+from yolotiny.formats.onnx.levels import quantize_biases, store_kernels_as_floats
+from yolotiny.formats.onnx.nodes import declare
 from yolotiny.network.model import GraphModel
-from yolotiny.network.walk import walk
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.openvino import int8_rewrites, thin_layers, tuning
 from yolotiny.runtimes.openvino.core import core
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.spec import INPUT_NAME, Spec
-
-
-def _with_decoding(request: ExportRequest) -> onnx.ModelProto:
-    model = request.lifted
-    width, height = model.spec.size
-    graph = OnnxLayers(model.weights, opset=request.opset, size=(width, height))
-    decoded = add_decoding(graph, walk(model.network, graph, INPUT_NAME), model.network, (width, height))
-    if request.outputs is Outputs.BOXES:
-        outputs = add_suppression(graph, decoded, model.spec, graph.constant([width, height] * 2), request.batch)
-    else:
-        cells = sum(
-            head.layer.rows_per_cell * model.network.cells(head.index, width, height) for head in model.network.heads
-        )
-        graph.node("Identity", decoded[0], name="boxes")
-        graph.node("Identity", decoded[1], name="scores")
-        outputs = [
-            declare("boxes", [request.batch, cells, 4]),
-            declare("scores", [request.batch, cells, model.network.classes]),
-        ]
-    return graph.model([declare(INPUT_NAME, request.input_shape)], outputs)
 
 
 def _with_heads(request: ExportRequest) -> onnx.ModelProto:
@@ -53,7 +32,7 @@ def _with_heads(request: ExportRequest) -> onnx.ModelProto:
         built = build_onnx(request.lifted, opset=request.opset, size=None if spec.preprocessing.canvases else spec.size)
     batch, _, height, width = request.input_shape
     del built.graph.input[:], built.graph.output[:]
-    built.graph.input.append(declare(INPUT_NAME, request.input_shape))
+    built.graph.input.append(declare(INPUT_NAME, [batch, network.planes, height, width]))
     for name, head in zip(network.layout.names, network.heads, strict=True):
         built.graph.output.append(
             declare(name, [batch, network.widths[head.index], *grid_of(head.stride, (width, height))])
@@ -61,29 +40,14 @@ def _with_heads(request: ExportRequest) -> onnx.ModelProto:
     return built
 
 
-def _own_graph(request: ExportRequest, model: GraphModel) -> onnx.ModelProto:
-    """Return the graph of a model without a network, with our NMS after it if that was asked for."""
-    built = onnx.load_from_string(request.quantized.graph if request.quantized else model.graph)
+def _without_ending(request: ExportRequest) -> onnx.ModelProto:
+    """Return the model up to where it ends by itself."""
+    if not isinstance(request.model, GraphModel):
+        built = _with_heads(request)
+    else:
+        built = onnx.load_from_string(request.quantized.graph if request.quantized else request.model.graph)
     del built.metadata_props[:]
-    if request.outputs is Outputs.BOXES:
-        graph = built.graph
-        # Our NMS has fixed names, which the user's graph may have taken.
-        graph.CopyFrom(onnx.compose.add_prefix_graph(graph, "model/"))
-        rename_values(graph, {f"model/{INPUT_NAME}": INPUT_NAME})
-        decoded = "model/boxes", "model/scores"
-        nodes = OnnxNodes("suppression_", built.opset_import[0].version)
-        outputs = add_suppression(nodes, decoded, model.spec, nodes.constant(model.spec.size * 2), 1)
-        del graph.output[:]
-        graph.output.extend(outputs)
-        graph.node.extend(nodes.nodes)
-        graph.initializer.extend(nodes.constants)
     return built
-
-
-def _fixed(request: ExportRequest) -> onnx.ModelProto:
-    if isinstance(request.model, GraphModel):
-        return _own_graph(request, request.model)
-    return _with_heads(request) if request.outputs is Outputs.HEADS else _with_decoding(request)
 
 
 def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -99,14 +63,19 @@ def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     """Write the model with every tensor's shape declared, which some converters need."""
-    model = _fixed(request)
+    model = _without_ending(request)
     if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
+    add_ending(model, request)
     if request.takes_pixels:
         take_pixels(model, request.model.spec)
     if request.quantized and request.quantized.rules.results:
         quantize_biases(model.graph)
-    save_onnx(onnx.shape_inference.infer_shapes(model), path, request.model.spec)
+    if request.quantized and request.quantized.rules.float_kernels:
+        store_kernels_as_floats(model.graph)
+    spec = request.model.spec
+    stated = ultralytics_layout.metadata(spec, request.batch) if request.is_ultralytics else {}
+    save_onnx(onnx.shape_inference.infer_shapes(model), path, spec, **stated)
 
 
 def _tuned(model: Any, spec: Spec) -> Any:
@@ -130,7 +99,9 @@ def _tuned(model: Any, spec: Spec) -> Any:
 def write_openvino(request: ExportRequest, path: Path) -> None:
     """Write `.xml` and `.bin`."""
     openvino = require("openvino")
-    model = core().read_model(_fixed(request).SerializeToString())
+    built = _without_ending(request)
+    add_ending(built, request)
+    model = core().read_model(built.SerializeToString())
     tuning.drop_result_quantizers(model)
     if request.takes_pixels:
         model = _tuned(model, request.model.spec)

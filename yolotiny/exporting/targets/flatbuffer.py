@@ -49,6 +49,8 @@ class FlatModel:
     def __init__(self) -> None:
         self.schema = schema = require("ai_edge_litert.schema_py_generated", "Writing LiteRT")
         self.graph = schema.SubGraphT(tensors=[], operators=[], name="main")
+        # Starts the name of each tensor from now on.
+        self.scope = ""
         self._buffers = [schema.BufferT()]
         self._codes: dict[int, int] = {}
 
@@ -59,7 +61,7 @@ class FlatModel:
         buffer = 0 if data is None else len(self._buffers) - 1
         index = len(self.graph.tensors)
         self.graph.tensors.append(
-            self.schema.TensorT(shape=list(shape), type=kind, buffer=buffer, name=f"{name}_{index}")
+            self.schema.TensorT(shape=list(shape), type=kind, buffer=buffer, name=f"{self.scope}{name}_{index}")
         )
         return Value(index, shape)
 

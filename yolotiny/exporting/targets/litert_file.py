@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from typing_extensions import assert_never
 
-from yolotiny.arrays import Shape
+from yolotiny.arrays import Shape, evenly_spaced
 from yolotiny.errors import YolotinyError
+from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value, with_weights_inside
+from yolotiny.exporting.targets.layer_arrays import DecodingOperations, head_sources
 from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.extras import require
 from yolotiny.images.loading import load_image
@@ -31,23 +33,29 @@ from yolotiny.network.activations import (
     Swish,
 )
 from yolotiny.network.blocks import Block
+from yolotiny.network.composites.space_to_depth import BlockOrder, SpaceToDepth
 from yolotiny.network.layers import AveragePool, Bilinear, MaxPool, Window
+from yolotiny.network.model import Model
 from yolotiny.network.numpy_ops import NumpyOperations
-from yolotiny.network.operations import Operations, Sides, fixed_sides
+from yolotiny.network.operations import Composite, Sides, fixed_sides
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.machine import usable_cores
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.tables import ULTRALYTICS_OUTPUT
 
 _SAME = 0
 _VALID = 1
 _FUSED_RELU = 1
 _FUSED_RELU6 = 3
 _SYMMETRIC = 1
+# Starts the names of the tensors before and after the network, which are never quantized.
+_IN_FLOAT = "float/"
+_MOST_CALIBRATED = 32
+_SHARE_HELD = 0.75
 
 
-class _LiteGraph(Operations[Value]):
+class _LiteGraph(DecodingOperations[Value]):
     def __init__(self, request: ExportRequest) -> None:
         self.request = request
         self.flat = FlatModel()
@@ -236,6 +244,21 @@ class _LiteGraph(Operations[Value]):
     def multiply(self, x: Value, y: Value) -> Value:
         return self.flat.operator("MUL", [x, y], x.shape, "MulOptions")
 
+    def composite(self, x: Value, layer: Composite, width: int, stride: int) -> Value:
+        """Lowered, space to depth has five axes, and a Coral would leave all that follows it to the CPU."""
+        if not isinstance(layer, SpaceToDepth):
+            return super().composite(x, layer, width, stride)
+        factor = layer.factor
+        shape = x.shape[0], x.shape[1] // factor, x.shape[2] // factor, width * factor**2
+        blocks = self.flat.operator("SPACE_TO_DEPTH", [x], shape, "SpaceToDepthOptions", blockSize=factor)
+        # LiteRT's order is row, column, channel. Any other is cut from that, in runs of neighbouring channels.
+        axes = [BlockOrder.ROW_COLUMN_CHANNEL.split(", ").index(axis) for axis in layer.order.split(", ")]
+        wanted = np.arange(shape[3]).reshape(factor, factor, width).transpose(axes).ravel()
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        if len(runs) == 1:
+            return blocks
+        return self.concat([self.channels(blocks, int(run[0]), int(run[-1]) + 1) for run in runs])
+
     def _permuted(self, x: Value, axes: Sequence[int], *, channels_last: bool) -> Value:
         shape = tuple(x.shape[axis] for axis in axes)
         y = self.flat.operator("TRANSPOSE", [x, self.flat.constant(axes, "int32")], shape, "TransposeOptions")
@@ -264,6 +287,33 @@ class _LiteGraph(Operations[Value]):
         x = self._channels_first(x)
         return self.flat.operator("SOFTMAX", [x], x.shape, "SoftmaxOptions", beta=1.0)
 
+    def numbers(self, values: np.ndarray) -> Value:
+        return replace(self.flat.constant(values[None]), channels_last=False)
+
+    def exp(self, x: Value) -> Value:
+        return self.flat.operator("EXP", [x], x.shape)
+
+    def sqrt(self, x: Value) -> Value:
+        return self.flat.operator("SQRT", [x], x.shape)
+
+    def side_by_side(self, parts: list[Value]) -> Value:
+        return self._joined(parts, 3)
+
+
+def _usual_ranges(of_each: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Return for each tensor a range that holds most images' values.
+
+    The quantizer's own running mean follows its first image, and the very widest range wastes levels.
+    """
+
+    def end(name: str, which: str, share: float) -> np.ndarray:
+        return np.quantile([ranges[name][which] for ranges in of_each], share, 0).astype(np.float32)
+
+    return {
+        name: {**first, "min": end(name, "min", 1 - _SHARE_HELD), "max": end(name, "max", _SHARE_HELD)} if first else {}
+        for name, first in of_each[0].items()
+    }
+
 
 def _quantized(model: bytes, request: ExportRequest) -> bytes:
     """Make every tensor int8, the input and the heads included, apart from the blocks that are to stay in float."""
@@ -272,15 +322,29 @@ def _quantized(model: bytes, request: ExportRequest) -> bytes:
     # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
     network = request.lifted.network
     has_float_head = any(block.name in request.in_float for block in network.head_blocks)
-    for name in (*request.in_float, *(network.layout.names if has_float_head else ())):
-        quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
+    float_ends = network.layout.names if has_float_head else []
     steps = request.model.spec.preprocessing
-    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in request.calibration)
-    inputs = [{INPUT_NAME: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
+    if request.is_ultralytics:
+        float_ends = [request.input_name, _IN_FLOAT, ULTRALYTICS_OUTPUT]
+        steps = ultralytics_layout.as_fed(steps)
+    for name in (*request.in_float, *float_ends):
+        quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
+    paths = evenly_spaced(request.calibration, _MOST_CALIBRATED)
+    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in paths)
+    inputs = [{request.input_name: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        ranges = quantizer.calibrate({SIGNATURE: inputs}, num_threads=usable_cores())
-        quantized = quantizer.quantize(ranges, enable_progress_report=False).quantized_model
+        of_each = [quantizer.calibrate({SIGNATURE: [one]}, num_threads=usable_cores()) for one in inputs]
+        quantized = quantizer.quantize(_usual_ranges(of_each), enable_progress_report=False).quantized_model
     return with_weights_inside(bytes(quantized))
+
+
+def _as_ultralytics(graph: _LiteGraph, image: Value, model: Model) -> Value:
+    graph.flat.scope = _IN_FLOAT
+    own = ultralytics_layout.own_input(graph, image, model.spec.preprocessing)
+    graph.flat.scope = ""
+    heads = head_sources(model.network, graph, own)
+    graph.flat.scope = _IN_FLOAT
+    return ultralytics_layout.decoded_output(model.spec, heads, unit=model.spec.size)
 
 
 def write_litert(request: ExportRequest, folder: Path) -> None:
@@ -288,9 +352,13 @@ def write_litert(request: ExportRequest, folder: Path) -> None:
     network = request.lifted.network
     graph = _LiteGraph(request)
     batch, planes, height, width = request.input_shape
-    image = graph.flat.tensor(INPUT_NAME, (batch, height, width, planes))
-    heads = dict(zip(network.layout.names, walk(network, graph, image), strict=True))
-    model = graph.flat.finish({INPUT_NAME: image}, heads)
-    (folder / "model.tflite").write_bytes(
-        _quantized(model, request) if request.number_format is NumberFormat.INT8 else model
-    )
+    image = graph.flat.tensor(request.input_name, (batch, height, width, planes))
+    if request.is_ultralytics:
+        outputs = {ULTRALYTICS_OUTPUT: _as_ultralytics(graph, image, request.lifted)}
+    else:
+        outputs = dict(zip(network.layout.names, walk(network, graph, image), strict=True))
+    model = graph.flat.finish({request.input_name: image}, outputs)
+    path = folder / "model.tflite"
+    path.write_bytes(_quantized(model, request) if request.number_format is NumberFormat.INT8 else model)
+    if request.is_ultralytics:
+        ultralytics_layout.append_metadata(path, ultralytics_layout.metadata(request.model.spec, batch))

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from typing_extensions import assert_never
 
 from yolotiny.arrays import Shape
+from yolotiny.exporting.targets import ultralytics_layout
+from yolotiny.exporting.targets.layer_arrays import DecodingOperations, head_sources
 from yolotiny.exporting.targets.target import ExportRequest, Quantized
 from yolotiny.network.activations import (
     Activation,
@@ -28,17 +30,19 @@ from yolotiny.network.activations import (
 )
 from yolotiny.network.blocks import Block
 from yolotiny.network.layers import AveragePool, Bilinear, MaxPool
-from yolotiny.network.operations import Composite, Operations, Sides, fixed_sides
+from yolotiny.network.operations import Composite, Sides, fixed_sides
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.spec.layer import grid_of
-from yolotiny.spec.spec import INPUT_NAME
+from yolotiny.spec.tables import ULTRALYTICS_OUTPUT
 
 _MAGIC = 7767517
 _FLOAT16_TAG = 0x01306B47
 _INT8_TAG = 0x000D4B38
 _ADD = 0
 _MULTIPLY = 2
+_SQRT = 5
+_EXP = 7
 # A layer's settings go by number. A list's number is this much below zero.
 _LIST_BASE = -23300
 # The setting that holds each side of a shape, by the number of axes.
@@ -85,7 +89,7 @@ def _integer_kernels(quantized: Quantized) -> dict[str, tuple[np.ndarray, np.nda
     }
 
 
-class _NcnnGraph(Operations[_Layer]):
+class _NcnnGraph(DecodingOperations[_Layer]):
     def __init__(self, request: ExportRequest) -> None:
         self.weights = request.lifted.weights
         self.size = request.model.spec.size
@@ -237,6 +241,19 @@ class _NcnnGraph(Operations[_Layer]):
         # Without setting 1, ncnn takes the file for an old one, whose softmax had a fault.
         return self.layer("Softmax", [x], {0: 2, 1: 1})
 
+    def numbers(self, values: np.ndarray) -> _Layer:
+        self.stored.append(values.astype("<f4").tobytes())
+        return self.layer("MemoryData", [], dict(zip(_AXIS_SETTINGS[3], values.shape, strict=True)), len(values))
+
+    def exp(self, x: _Layer) -> _Layer:
+        return self.layer("UnaryOp", [x], {0: _EXP})
+
+    def sqrt(self, x: _Layer) -> _Layer:
+        return self.layer("UnaryOp", [x], {0: _SQRT})
+
+    def side_by_side(self, parts: list[_Layer]) -> _Layer:
+        return self.layer("Concat", parts, {0: 2})
+
     def text(self) -> str:
         """Spell the layers. An output may have one reader only, so one with more is followed by a Split."""
         readers = Counter(source.name for layer in self.layers for source in layer.inputs)
@@ -259,12 +276,19 @@ class _NcnnGraph(Operations[_Layer]):
 def write_ncnn(request: ExportRequest, folder: Path) -> None:
     """Write `model.param` and `model.bin`."""
     network = request.lifted.network
+    spec = request.model.spec
     graph = _NcnnGraph(request)
     _, planes, height, width = request.input_shape
-    sides: _Settings = {} if request.model.spec.preprocessing.canvases else {0: width, 1: height, 2: planes}
+    sides: _Settings = {} if spec.preprocessing.canvases else {0: width, 1: height, 2: planes}
     image = graph.layer("Input", [], sides, planes)
-    image.name = INPUT_NAME
-    for name, head in zip(network.layout.names, walk(network, graph, image), strict=True):
-        head.name = name
+    image.name = request.input_name
+    if request.is_ultralytics:
+        # Such code lends ncnn its own array, and a layer that works in place would crash on that. This copies it.
+        copy = graph.concat([graph.channels(image, 0, 1), graph.channels(image, 1, planes)])
+        heads = head_sources(network, graph, ultralytics_layout.own_input(graph, copy, spec.preprocessing))
+        ultralytics_layout.decoded_output(spec, heads).name = ULTRALYTICS_OUTPUT
+    else:
+        for name, head in zip(network.layout.names, walk(network, graph, image), strict=True):
+            head.name = name
     (folder / "model.param").write_bytes(graph.text().encode())
     (folder / "model.bin").write_bytes(b"".join(graph.stored))

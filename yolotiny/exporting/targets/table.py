@@ -11,6 +11,7 @@ from yolotiny.runtimes.artifact import Axes
 from yolotiny.runtimes.choices import NumberFormat, Runtime
 
 _ALL_NUMBER_FORMATS = (NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8)
+_WRITTEN_AS_LAYERS = (Outputs.HEADS, Outputs.ULTRALYTICS)
 
 
 def _write_onnx(request: ExportRequest, folder: Path) -> None:
@@ -51,6 +52,7 @@ _TARGETS = (
         takes_batches=True,
         takes_graphs=True,
         has_free_shapes=True,
+        folder_suffix="_openvino_model",
     ),
     Target(
         "ncnn",
@@ -58,10 +60,12 @@ _TARGETS = (
         "model.param",
         (Runtime.NCNN,),
         ("ncnn",),
-        number_formats=_ALL_NUMBER_FORMATS,
+        _WRITTEN_AS_LAYERS,
+        _ALL_NUMBER_FORMATS,
         runners=(Runner.CPP,),
         int8_rules=Int8Rules(symmetric=True, full_range=True),
         has_free_shapes=True,
+        folder_suffix="_ncnn_model",
     ),
     Target(
         "litert",
@@ -69,7 +73,8 @@ _TARGETS = (
         "model.tflite",
         (Runtime.LITERT,),
         ("ai_edge_litert",),
-        number_formats=_ALL_NUMBER_FORMATS,
+        _WRITTEN_AS_LAYERS,
+        _ALL_NUMBER_FORMATS,
         axes=Axes.NHWC,
         int8_rules=Int8Rules(per_tensor=True, full_range=True),
         takes_batches=True,

@@ -7,21 +7,28 @@ from pathlib import Path
 import numpy as np
 
 from yolotiny.arrays import Shape
+from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.network.model import AnyModel, Model
 from yolotiny.runtimes.artifact import Axes
 from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.runtimes.openvino.core import computes_in
 from yolotiny.spec.layout import Layout
-from yolotiny.spec.spec import Spec
+from yolotiny.spec.spec import INPUT_NAME, Spec
+from yolotiny.spec.split_heads import SplitLayout
 from yolotiny.spec.tables import TableLayout
 from yolotiny.string_enum import StringEnum
 
 
 class Outputs(StringEnum):
-    """How much is in the graph: raw heads, every cell's box and scores, or the final boxes after NMS."""
+    """Where the graph ends."""
 
     HEADS = "heads"
+    # Each head's raw boxes and its scores, apart.
+    SPLIT = "split"
+    # Every row's box and scores: as two outputs, or as the one that code for Ultralytics' exports reads.
     DECODED = "decoded"
+    ULTRALYTICS = "ultralytics"
+    # After NMS.
     BOXES = "boxes"
 
 
@@ -44,6 +51,8 @@ class Int8Rules:
     full_range: bool = False
     # Whether each convolution's own result is quantized too, which ONNX Runtime needs to run it in integers.
     results: bool = False
+    # Whether each kernel is stored as floats before a quantizer. TensorRT 8.2 reads no stored int8.
+    float_kernels: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +89,25 @@ class ExportRequest:
     takes_pixels: bool = False
     # Whether its runners decode a large JPEG at a fraction of its size.
     reduced: bool = False
+    # What `--for` named, and the last part of `--out`.
+    device: str = ""
+    folder_name: str = ""
+
+    def ending_at(self, outputs: Outputs) -> "ExportRequest":
+        """Return it with other outputs, and the model as the code that reads those will use it."""
+        spec = self.model.spec
+        if outputs is not Outputs.ULTRALYTICS:
+            return replace(self, outputs=outputs)
+        model = replace(self.model, spec=ultralytics_layout.as_used(spec))
+        return replace(self, model=model, outputs=outputs, takes_pixels=False)
+
+    @property
+    def is_ultralytics(self) -> bool:
+        return self.outputs is Outputs.ULTRALYTICS
+
+    @property
+    def input_name(self) -> str:
+        return ultralytics_layout.INPUT if self.is_ultralytics else INPUT_NAME
 
     @property
     def lifted(self) -> Model:
@@ -101,7 +129,7 @@ class ExportRequest:
     def input_shape(self) -> Shape:
         """In the order NCHW."""
         width, height = self.model.spec.size
-        return self.batch, self.model.spec.preprocessing.planes, height, width
+        return self.batch, 3 if self.is_ultralytics else self.model.spec.preprocessing.planes, height, width
 
 
 @dataclass(frozen=True)
@@ -127,6 +155,17 @@ class Target:
     takes_graphs: bool = False
     # Whether its files can leave the input's height and width free.
     has_free_shapes: bool = False
+    # How a folder's name must end for Ultralytics to load it. Without one, it loads the file.
+    folder_suffix: str = ""
+
+    def copy_for_loaders(self, request: ExportRequest) -> str:
+        """Name the folder within an export that Ultralytics loads, if the export's own name will not do."""
+        is_needed = request.is_ultralytics and not request.folder_name.endswith(self.folder_suffix)
+        return f"model{self.folder_suffix}" if is_needed else ""
+
+    def box_unit(self, spec: Spec) -> tuple[int, int]:
+        """Return how many input pixels a box of size 1 covers in Ultralytics' layout. LiteRT's are shares."""
+        return spec.size if Runtime.LITERT in self.runtimes else (1, 1)
 
     def computes_in(self, number_format: NumberFormat) -> NumberFormat:
         """Return what its runtime is told to compute in. Only bf16 is not in the file, and needs a CPU with it."""
@@ -143,8 +182,14 @@ class Target:
         if kind is Outputs.BOXES:
             final = TableLayout.of_paddledetection if Runtime.PADDLE in self.runtimes else TableLayout.final
             return final(classes, max(spec.lowest_score, spec.built_in_score))
+        if kind is Outputs.ULTRALYTICS:
+            table = TableLayout.of_ultralytics(classes, self.box_unit(spec))
+            is_selected = isinstance(spec.layout, TableLayout) and spec.layout.selected
+            return replace(table, selected=is_selected, built_in_score=spec.built_in_score)
         if spec.heads is None:
             return spec.layout
+        if kind is Outputs.SPLIT:
+            return SplitLayout(spec.heads)
         return (
             TableLayout.decoded(classes)
             if kind is Outputs.DECODED

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from yolotiny.formats.onnx.editing import add_constant, arrays_of, drop_unused, set_nodes
+from yolotiny.formats.onnx.editing import add_constant, arrays_of, attributes_of, drop_unused, set_nodes
 
 # What these make of quantized tensors is still quantized.
 KEEP_LEVELS = {"MaxPool", "Concat", "Resize", "Slice", "Split", "Reshape", "Transpose", "Pad", "Identity"}
@@ -74,5 +74,23 @@ def quantize_biases(graph: onnx.GraphProto) -> None:
             parts = {"levels": np.rint(bias / steps).astype(np.int32), "steps": steps}
             sources = [add_constant(graph, f"{name}/{part}", values) for part, values in parts.items()]
             added.append(onnx.helper.make_node("DequantizeLinear", sources, [name], axis=0))
+    set_nodes(graph, [*added, *graph.node])
+    drop_unused(graph)
+
+
+def store_kernels_as_floats(graph: onnx.GraphProto) -> None:
+    """Replace each stored tensor of levels by its real values and a quantizer that gives those levels, in place."""
+    stored = arrays_of(graph)
+    added = []
+    for node in graph.node:
+        if node.op_type != "DequantizeLinear" or node.input[0] not in stored:
+            continue
+        levels, steps, zero_points = (stored[name] for name in node.input)
+        axis = attributes_of(node).get("axis", 1)
+        shape = [-1 if place == axis else 1 for place in range(levels.ndim)]
+        values = (levels.astype(np.float32) - zero_points.reshape(shape)) * steps.reshape(shape)
+        real = add_constant(graph, f"{node.output[0]}/real", values)
+        node.input[0] = f"{node.output[0]}/levels"
+        added.append(onnx.helper.make_node("QuantizeLinear", [real, *node.input[1:]], node.input[:1], axis=axis))
     set_nodes(graph, [*added, *graph.node])
     drop_unused(graph)

@@ -221,7 +221,10 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
     if warning := family.licence_warning(graph.path, chosen.stated.license):
         log.warning("%s", warning)
     ours = replace(TableLayout.decoded(classes), selected=layout.selected, built_in_score=threshold)
-    spec = replace(chosen.spec(ours, classes, inputs.planes, graph.path), source_layout=layout)
+    spec = chosen.spec(ours, classes, inputs.planes, graph.path)
+    columns = layout.box_columns.columns
+    is_one_table = columns.transposed and columns.width == 4 + classes
+    spec = replace(spec, source_layout=layout, came_as_ultralytics=is_one_table)
     kept = GraphModel(spec, model.SerializeToString(), _float_tensors(model), obstacle)
     return ImportedGraph(kept, checkpoint, source, found.evidence)
 

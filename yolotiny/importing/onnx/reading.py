@@ -116,7 +116,9 @@ class _Reader:
         declared = declared_input(self.source.inputs)
         stated = replace(stated, normalize=declared.normalize, channels=declared.channels)
         if selection is None:
-            return stated
+            shapes = [port.shape for port in self.graph.summary.outputs]
+            is_one_table = len(shapes) == 1 and shapes[0][1:-1] == (4 + found.heads[0].layer.classes,)
+            return replace(stated, came_as_ultralytics=(found.decodes and is_one_table) or None)
         rule = selection.rule
         without_nms = NO_NMS if self.ending.has_top_k else None
         return replace(

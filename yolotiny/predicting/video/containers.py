@@ -11,7 +11,7 @@ from yolotiny.images.jpeg import is_motion_jpeg
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mjpeg", ".mjpg"}
 )
-_HEAD_BYTES = 1024
+_MARK_BYTES = 1024
 # Enough for a few frames of any camera.
 _MOTION_JPEG_BYTES = 16 << 20
 
@@ -50,7 +50,7 @@ def container_of(path: Path) -> Container | None:
     """Return the container of a video file, or None for any other file."""
     try:
         with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
+            head = file.read(_MARK_BYTES)
     except OSError:
         return None
     if head.startswith((b"GIF8", b"\x89PNG")) or (head.startswith(JPEG_START) and not _is_named_or_seen_as_video(path)):

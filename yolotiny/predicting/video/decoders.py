@@ -110,7 +110,7 @@ class _PyAv(Decoder):
         self._file.close()
 
 
-class _OpenCv(Decoder):
+class OpenCvDecoder(Decoder):
     def __init__(self, path: Path) -> None:
         capture = Capture(str(path), cv2.CAP_FFMPEG)
         self._capture = capture.reader
@@ -119,7 +119,7 @@ class _OpenCv(Decoder):
             raise UnreadableError
         self.stated_rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.stated_frames = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        if self._capture.get(cv2.CAP_PROP_FOURCC) in (cv2.VideoWriter.fourcc(*name) for name in ("AV01", "av01")):
+        if self._capture.get(cv2.CAP_PROP_FOURCC) in (int.from_bytes(name, "little") for name in (b"AV01", b"av01")):
             self.lacks_codec = f"is in AV1, which OpenCV {cv2.__version__} cannot decode. Run: {install_line('av')}"
 
     def _failures_before_a_frame(self) -> int | None:
@@ -130,7 +130,7 @@ class _OpenCv(Decoder):
         before = 0.0
         failures = 0
         excused = 0
-        while (failed := self._failures_before_a_frame()) is not None:
+        for failed in iter(self._failures_before_a_frame, None):
             seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
             # The decoder runs a few frames ahead, so a pause and its failed read are not seen together.
             failures += failed
@@ -147,4 +147,4 @@ def open_decoder(path: Path, container: Container) -> Decoder:
     """Open a file, or raise UnreadableError."""
     # An absolute path cannot be taken for a URL.
     path = Path(os.path.abspath(path))
-    return _PyAv(path, container) if installed("av") else _OpenCv(path)
+    return _PyAv(path, container) if installed("av") else OpenCvDecoder(path)

@@ -1,6 +1,6 @@
 """What every source of video gives."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -11,10 +11,12 @@ _USUAL_FRAME_RATE = 25.0
 # Pixels nearer to square than this are left as they are, and a ratio beyond the widest is nonsense.
 _NEARLY_SQUARE = 1.02
 _WIDEST_PIXEL = 4
+# OpenCV's numbers for these properties. Before 4.5 it has no names for them, and ignores them.
+_ORIENTATION_META = 48
+_ORIENTATION_AUTO = 49
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     """One frame, with its number and its time in seconds from the start."""
 
     number: int
@@ -49,7 +51,7 @@ class Capture:
     def __init__(self, *arguments: object) -> None:
         self.reader = reader = cv2.VideoCapture(*arguments)
         # OpenCV 4.11 would read a phone's video sideways.
-        reader.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+        reader.set(_ORIENTATION_AUTO, 1)
 
     def pixels(self) -> np.ndarray | None:
         """Return the frame that the reader has grabbed."""
@@ -57,5 +59,5 @@ class Capture:
         wide, high = map(self.reader.get, (cv2.CAP_PROP_SAR_NUM, cv2.CAP_PROP_SAR_DEN))
         if pixels is None or min(wide, high) <= 0:
             return pixels
-        is_turned = self.reader.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
+        is_turned = self.reader.get(_ORIENTATION_META) % 180 == 90
         return with_square_pixels(pixels, high / wide if is_turned else wide / high)

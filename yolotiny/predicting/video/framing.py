@@ -35,7 +35,11 @@ def _read(file: BinaryIO, start: int, count: int = _HEAD_BYTES) -> bytes:
 def _parts_end(file: BinaryIO, start: int, stop: int, step: _Step) -> int:
     """Step over parts by the length that each declares. Return where they end, which in a whole file is `stop`."""
     position = start
-    while position < stop and (head := _read(file, position)) and (length := step(head)):
+    while position < stop:
+        head = _read(file, position)
+        length = step(head) if head else None
+        if not length:
+            break
         position += length
     return position
 
@@ -49,7 +53,11 @@ def _box_length(head: bytes) -> int | None:
 
 def _boxes(file: BinaryIO, start: int, stop: int, kind: bytes) -> Iterator[tuple[int, int]]:
     """Yield where the content of each MP4 box of a kind starts and stops."""
-    while start < stop and (length := _box_length(head := _read(file, start))):
+    while start < stop:
+        head = _read(file, start)
+        length = _box_length(head)
+        if not length:
+            return
         if head[4:8] == kind:
             yield start + 8, start + length
         start += length

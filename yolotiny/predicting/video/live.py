@@ -38,11 +38,13 @@ def live_address(source: object) -> int | str | None:
     """Return the camera's number or the stream's URL that `source` names. None for a file."""
     if isinstance(source, int):
         return source
-    if isinstance(source, str | os.PathLike) and (device := _CAMERA_DEVICE.fullmatch(os.path.realpath(source))):
+    device = isinstance(source, (str, os.PathLike)) and _CAMERA_DEVICE.fullmatch(os.path.realpath(source))
+    if device:
         return int(device[1])
     if not isinstance(source, str) or os.path.lexists(source):
         return None
-    if camera := _CAMERA.fullmatch(source):
+    camera = _CAMERA.fullmatch(source)
+    if camera:
         return int(camera[1])
     return source if _STREAM.fullmatch(source) else None
 
@@ -67,6 +69,9 @@ class LiveVideo:
     def _open(self) -> Capture:
         if isinstance(self.address, int):
             return Capture(self.address)
+        if not hasattr(cv2, "CAP_PROP_OPEN_TIMEOUT_MSEC"):
+            # An export's `run.py` may find an OpenCV before 4.5, which keeps to its own limit of 30 seconds.
+            return Capture(self.address, cv2.CAP_FFMPEG)
         stall = 1000 * STALL_SECONDS
         limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, stall, cv2.CAP_PROP_READ_TIMEOUT_MSEC, stall]
         return Capture(self.address, cv2.CAP_FFMPEG, limits)
@@ -91,7 +96,8 @@ class LiveVideo:
         deadline = None
         try:
             while not self._stop.is_set():
-                if capture.reader.grab() and (pixels := capture.pixels()) is not None:
+                pixels = capture.pixels() if capture.reader.grab() else None
+                if pixels is not None:
                     deadline = None
                     yield pixels
                     continue
@@ -159,7 +165,8 @@ class _Turns:
             while self._open:
                 # A source's last frame comes before the news of its end.
                 if self._failures and self._failures[0][0] not in self._frames:
-                    if (failure := self._failures.popleft())[0] in self._open:
+                    failure = self._failures.popleft()
+                    if failure[0] in self._open:
                         return failure
                 elif self._frames:
                     video = next(iter(self._frames))
@@ -183,9 +190,8 @@ def newest_frames(
     try:
         for reader in readers:
             reader.start()
-        while turn := turns.take():
-            video, frame = turn
-            if not isinstance(frame, Frame | YolotinyError):
+        for video, frame in iter(turns.take, None):
+            if not isinstance(frame, (Frame, YolotinyError)):
                 raise frame
             counts[video] += 1
             if isinstance(frame, YolotinyError) or counts[video] == most:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
@@ -132,6 +132,6 @@ class VideoRows:
                     clips[video] = _Clip(self.job, source, video, self.every, stack)
                 clip = clips[video]
                 clip.count_skipped_before(frame)
-                numbered = replace(frame, number=clip.start + frame.number)
+                numbered = frame._replace(number=clip.start + frame.number)
                 (found,) = self.job.query.one_by_one(self.engine, [frame_task(numbered)])
                 yield from clip.rows(found)

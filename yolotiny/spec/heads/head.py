@@ -204,12 +204,24 @@ class Head(BaseLayer, ABC):
         """Undo `runner_facts`: return the head's fields, perhaps among other entries."""
         return dict(runner_facts)
 
+    def _laid_out(self, parts: Sequence[str]) -> dict[str, tuple[int, int]]:
+        widths = self.part_widths()
+        edges = itertools.pairwise(itertools.accumulate((widths[part] for part in parts), initial=0))
+        return dict(zip(parts, edges, strict=True))
+
     @cached_property
     def channels(self) -> dict[str, tuple[int, int]]:
         """Where each part starts and stops within a row."""
-        widths = self.part_widths()
-        edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
-        return dict(zip(widths, edges, strict=True))
+        return self._laid_out(list(self.part_widths()))
+
+    @cached_property
+    def boxes_first(self) -> dict[str, tuple[int, int]]:
+        """The same for a row that starts with its box. A split head's map of boxes holds just that start."""
+        return self._laid_out([*self.box_parts, *(part for part in self.channels if part not in self.box_parts)])
+
+    @property
+    def box_width(self) -> int:
+        return self.boxes_first[self.box_parts[-1]][1]
 
     @cached_property
     def row_width(self) -> int:

@@ -1,29 +1,15 @@
 """Copy a head's decoding into an export's `run.py`, which must work without yolotiny."""
 
-import ast
 import inspect
 import re
-import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from yolotiny.spec.heads.arrays import NumpyArrays
 from yolotiny.spec.heads.head import Head
 
 
-def plain_source(function: Callable[..., object]) -> str:
-    """Return a function's source without its annotations, whose names a script would lack."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            node.returns = None
-        elif isinstance(node, ast.arg):
-            node.annotation = None
-    return ast.unparse(tree)
-
-
 def _class_body(owner: type, names: Iterable[str]) -> str:
-    methods = (plain_source(getattr(owner, name)) for name in names)
-    return textwrap.indent("\n\n".join(methods), "    ")
+    return "\n".join(inspect.getsource(getattr(owner, name)) for name in names).rstrip()
 
 
 def decoding_source(head: Head) -> tuple[str, str]:

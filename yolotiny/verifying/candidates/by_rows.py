@@ -94,7 +94,7 @@ def _fault(pair: SideBySide, canvases: Sequence[np.ndarray], steps: Preprocessin
 def exact_fault(pair: SideBySide) -> str | None:
     """Hold every output of an fp32 file to the reference, fed as the model is or with plain pixel values."""
     as_pixels = replace(pair.own, normalize=PIXELS)
-    if _fault(pair, pair.canvases[:1], pair.own) and not _fault(pair, pair.canvases[:1], as_pixels):
+    if _fault(pair, pair.canvases[:1], pair.fed) and not _fault(pair, pair.canvases[:1], as_pixels):
         pair.fed = as_pixels
     return _fault(pair, pair.canvases, pair.fed)
 
@@ -127,7 +127,7 @@ def _choose_feeding(pair: SideBySide, reader: DecodedRows) -> None:
         return float(np.nan_to_num(np.abs(found - expected).mean(), nan=np.inf))
 
     as_pixels = replace(pair.own, normalize=PIXELS)
-    if error(as_pixels) < error(pair.own) / 2:
+    if error(as_pixels) < error(pair.fed) / 2:
         pair.fed = as_pixels
 
 
@@ -148,7 +148,7 @@ def compare_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Co
     if number_format is NumberFormat.INT8 and len(levels) < _FEWEST_LEVELS < len(np.unique(expected[-1].scores)):
         detail = "its scores are lost, as when they share one quantization range with boxes in pixels. "
         return Conclusion(Identity.OTHER, f"{detail}Quantize it again, with its decoding left in float.", values)
-    if cause := _other_input(pair, reader):
+    if not pair.converts_input and (cause := _other_input(pair, reader)):
         return Conclusion(Identity.OTHER, f"its boxes differ from the reference's. {cause}", values)
     if not differences.is_related:
         return Conclusion(

@@ -10,7 +10,7 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, some
 from yolotiny.exporting.targets.description import differing_entries, file_spec
 from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
-from yolotiny.exporting.targets.target import ExportRequest
+from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.image_sets import ImageSet
@@ -90,6 +90,12 @@ class _CandidateChecks(CheckRunner):
 
     def converted_file(self) -> Measurement:
         runtime, path = _model_file(self.path)
+        if is_export(path.parent):
+            # Only its record says how such a file is fed and read.
+            export = open_export(path.parent)
+            if export.outputs in (Outputs.ULTRALYTICS, Outputs.SPLIT) and path.name == export.target.file:
+                self.export = export
+                return self.export_model()
         return self._stated(path, self._compare(runtime, path, Question(self.bundle.read_any_model())))
 
     def _request(self) -> ExportRequest:
@@ -97,7 +103,7 @@ class _CandidateChecks(CheckRunner):
         model = self.bundle.read_any_model()
         spec = model.spec.at_size(export.spec.size).with_preprocessing(canvases=export.spec.preprocessing.canvases)
         request = ExportRequest(replace(model, spec=spec), export.outputs, export.number_format, export.batch)
-        return replace(request, takes_pixels=export.takes_pixels, reduced=export.reduced)
+        return replace(request.ending_at(export.outputs), takes_pixels=export.takes_pixels, reduced=export.reduced)
 
     def export_settings(self) -> str:
         """What `run.py` reads from `export.json` decides the boxes as much as the model does."""
@@ -111,7 +117,7 @@ class _CandidateChecks(CheckRunner):
     def export_model(self) -> Measurement:
         export = self.export
         request = self._request()
-        path = self.path / export.target.file
+        path = export.path / export.target.file
         described = file_spec(export.target, request)
         question = Question(request.model, batch=request.batch, described=described, reduced=request.reduced)
         conclusion = self._compare(export.target.runtimes[0], path, question)

@@ -112,8 +112,8 @@ def compare_file(runtime: Runtime, path: Path, question: Question) -> Compared:
     accuracy = None
     if question.samples and layout:
         spec = replace(pair.spec, layout=layout, preprocessing=pair.fed)
-        if question.described and question.described.preprocessing.canvases:
-            # The layout that was found knows only the full size.
+        if question.described and (question.described.preprocessing.canvases or pair.split):
+            # The layout that was found knows only the full size, and reads split heads only once they are decoded.
             spec = question.described
         accuracy = Accuracy.measure(Engine([pair.session], spec, reduced=question.reduced), question.samples)
     return Compared(conclusion, pair.session.input, *_example(pair, layout), accuracy, is_cut)

@@ -26,6 +26,7 @@ from yolotiny.spec.layout import Named
 from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.spec.raw_heads import Heads
 from yolotiny.spec.spec import Spec
+from yolotiny.spec.split_heads import SplitLayout
 from yolotiny.verifying.candidates.feeding import input_size
 
 # So many images are enough to compare channels on.
@@ -56,7 +57,8 @@ class SideBySide:
         spec = question.model.spec.with_preprocessing(canvases=())
         self.session = open_session(Artifact(path, runtime, spec, batch=question.batch))
         self.number_format = self.session.stored_as.number_format
-        size = input_size(self.session.input, spec)
+        described = question.described or spec
+        size = input_size(self.session.input, replace(spec, preprocessing=described.preprocessing))
         if size != spec.size and not spec.size_step:
             raise CheckFailedError(
                 f"its input is {size[0]}x{size[1]}, and the model's is {spec.size[0]}x{spec.size[1]}."
@@ -65,7 +67,10 @@ class SideBySide:
         self.model = replace(question.model, spec=self.spec)
         self.own = self.spec.preprocessing
         # How the file is fed, which may turn out to be with plain pixel values.
-        self.fed = replace(question.described.preprocessing, canvases=()) if question.described else self.own
+        self.fed = replace(described.preprocessing, canvases=()) if question.described else self.own
+        # Whether the file is known to turn another input into the model's own.
+        self.converts_input = self.fed != self.own
+        self.split = described.layout if isinstance(described.layout, SplitLayout) else None
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
         self.has_images = bool(question.images)
 
@@ -112,7 +117,8 @@ class SideBySide:
         return list(self.our_outputs(canvas, steps).values())
 
     def theirs(self, canvas: np.ndarray, steps: Preprocessing | None = None) -> Named:
-        return self.session.run_one((steps or self.fed).to_input(canvas[None]))
+        outputs = self.session.run_one((steps or self.fed).to_input(canvas[None]))
+        return self.split.decoded(outputs) if self.split else outputs
 
     def __str__(self) -> str:
         steps = self.fed

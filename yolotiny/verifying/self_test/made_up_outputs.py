@@ -13,13 +13,16 @@ from yolotiny.spec.heads.arrays import NUMPY
 from yolotiny.spec.heads.cells import rows_of
 from yolotiny.spec.heads.head import CLASSES, Head, RowValues
 from yolotiny.spec.layout import Layout, Named, ScoredBoxes
-from yolotiny.spec.raw_heads import HeadLayout
+from yolotiny.spec.raw_heads import HeadLayout, Heads
 from yolotiny.spec.spec import Spec
-from yolotiny.spec.tables import TableLayout
+from yolotiny.spec.split_heads import SplitLayout
+from yolotiny.spec.tables import ULTRALYTICS_OUTPUT, TableLayout
 from yolotiny.verifying.self_test.expectations import ExpectedBox, PostprocessingCase, SparseArray
 
 # As a logit or as a score, this passes no threshold.
 _NOTHING = -200.0
+# No score that is decoded from that is higher.
+_FAINT = 1e-4
 # Its box, its score and its class.
 _UNUSED_ROW = (0, 0, -1)
 _EXACT = BoxTolerance(pixels=0.05, share_of_size=0, share_of_score=0.001)
@@ -59,6 +62,18 @@ def _as_rows(found: ScoredBoxes, classes: int) -> Named:
     return {"boxes": boxes[None], "scores": scores[None]}
 
 
+def _as_one_table(rows: Named, layout: TableLayout) -> Named:
+    boxes = rows["boxes"] @ np.linalg.inv(layout.box_columns.to_corners)
+    return {ULTRALYTICS_OUTPUT: np.concatenate([boxes, rows["scores"]], 2).transpose(0, 2, 1)}
+
+
+def _as_split_heads(planted: Heads, layout: SplitLayout, lowest_score: float) -> Named:
+    outputs = layout.named(planted)
+    for _, _, classes in layout.pairs:
+        outputs[classes][outputs[classes] <= max(lowest_score / 2, _FAINT)] = _NOTHING
+    return outputs
+
+
 def _as_final_boxes(found: ScoredBoxes) -> Named:
     """Return outputs like those of a graph that ends in NMS, with one unused row."""
     columns = zip(found, _UNUSED_ROW, strict=True)
@@ -83,12 +98,16 @@ def _outputs(spec: Spec, layout: Layout, real: Named, framing: Framing) -> Named
         planted = [_plant_objects(raw[0], head.layer, random)[None] for raw, head in pairs]
         if isinstance(layout, HeadLayout):
             return layout.named(planted)
+        if isinstance(layout, SplitLayout):
+            return _as_split_heads(planted, layout, spec.lowest_score)
         found = heads.read(heads.named(planted), spec.lowest_score / 2, multilabel=spec.multilabel)
     else:
         found = _made_up_boxes(spec, random)
-    if cast(TableLayout, layout).score_columns.class_ids:
+    table = cast(TableLayout, layout)
+    if table.score_columns.class_ids:
         return _as_final_boxes(suppress_overlaps(found, spec, framing.placement))
-    return _as_rows(found, len(spec.labels))
+    rows = _as_rows(found, len(spec.labels))
+    return _as_one_table(rows, table) if table.box_columns.columns.output == ULTRALYTICS_OUTPUT else rows
 
 
 def postprocessing_case(spec: Spec, layout: Layout, real: Named) -> PostprocessingCase:

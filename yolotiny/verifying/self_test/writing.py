@@ -132,7 +132,11 @@ class _Writer:
         """Final boxes are left out: one that crosses the threshold would shift all the others."""
         if isinstance(self.file_spec.layout, TableLayout) and self.file_spec.layout.selected:
             return {}
-        errors = {} if self.request.number_format is NumberFormat.FP32 else self._own_errors()
+        is_exact = self.request.number_format is NumberFormat.FP32
+        if not is_exact and self.request.outputs is not self.request.own_outputs:
+            # Decoding magnifies the rounding in rows that hold nothing, so only the boxes and the checksum can tell.
+            return {}
+        errors = {} if is_exact else self._own_errors()
         return {
             name: SampledArray.of(output, max(difference(output, output)[1], _OWN_ERROR_MARGIN * errors.get(name, 0)))
             for name, output in self.source.outputs.items()
