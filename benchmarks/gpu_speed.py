@@ -1,7 +1,7 @@
 """From JPEG file to boxes on a GPU, beside the usual script on ONNX Runtime: python benchmarks/gpu_speed.py
 
-It uses the published weights and COCO's images where they are there. Otherwise it takes seeded weights, whose
-heads are set to find nothing, and the images in the repository.
+It uses the model for BCCD and its test split, which `make gpu-kit` brings along. `--rehearse` takes a software driver
+and two images, and prints no speed.
 """
 
 import sys
@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import ROOT, WEIGHTS, coco_images, print_table
+import onnx
+from common import ROOT, print_table
 from peers import SCORE, UsualScript
 
 from yolotiny.extras import require
-from yolotiny.formats.cfg.presets import built_in
 from yolotiny.predicting.gpu_decoding import gpu_decoder
 from yolotiny.runtimes.cuda_session import CUDA, TENSORRT
 from yolotiny.runtimes.gpus import describe_gpu
@@ -26,9 +26,10 @@ from yolotiny.runtimes.vulkan import vulkan_adapters
 sys.path.insert(0, str(ROOT))
 
 import yolotiny
-from tests.helpers import IMAGES, darknet_bytes, random_arrays
+from tests.gpu.kit import bccd_folder, split_images
 
 TIMED_IMAGES = 480
+WARM_UP = 16
 ROUNDS = 3
 PLANS = [
     *(("onnxruntime", "cuda", precision) for precision in ("fp32", "tf32", "fp16")),
@@ -37,15 +38,25 @@ PLANS = [
 ]
 
 
-def weights_and_images(scratch):
-    if WEIGHTS.exists():
-        return WEIGHTS, coco_images()
-    network = built_in("yolov3-tiny")
-    arrays = random_arrays(network)
-    for block in network.head_blocks:
-        arrays[block.names["bias"]] -= 10
-    (scratch / "seeded.weights").write_bytes(darknet_bytes(arrays))
-    return scratch / "seeded.weights", list(map(str, IMAGES))
+def plain_webgpu(bundle):
+    """Yield ONNX Runtime's WebGPU plugin with its own defaults, on the device that ours takes."""
+    runtime = require("onnxruntime")
+    (device, *_) = (one for one in runtime.get_ep_devices() if one.ep_name == "WebGpuExecutionProvider")
+    exact = onnx.load(bundle / "model.onnx")
+    half = require("onnxruntime.transformers.float16").convert_float_to_float16(
+        onnx.load(bundle / "model.onnx"), keep_io_types=True
+    )
+    for precision, model in {"fp32": exact, "fp16": half}.items():
+        options = runtime.SessionOptions()
+        options.add_provider_for_devices([device], {"powerPreference": "high-performance"})
+        yield (
+            f"The usual script, WebGPU {precision}",
+            script_around(bundle, runtime.InferenceSession(model.SerializeToString(), options)),
+        )
+
+
+def script_around(bundle, session):
+    return partial(UsualScript(bundle).around(lambda blob: session.run(None, {"image": blob})), score=SCORE)
 
 
 def peers(bundle):
@@ -59,12 +70,11 @@ def peers(bundle):
         if session.get_providers()[0] != provider:
             print(f"skipped: {provider} did not start")
             continue
-        detect = UsualScript(bundle).around(lambda blob, session=session: session.run(None, {"image": blob}))
-        yield f"The usual script, {provider}", partial(detect, score=SCORE)
+        yield f"The usual script, {provider}", script_around(bundle, session)
 
 
-def ours(bundle):
-    has_vulkan_gpu = any(not adapter.is_software for adapter in vulkan_adapters())
+def ours(bundle, is_rehearsal):
+    has_vulkan_gpu = any(is_rehearsal or not adapter.is_software for adapter in vulkan_adapters())
     for backend, device, precision in PLANS:
         if device == "webgpu" and not has_vulkan_gpu:
             print("skipped: Vulkan has no GPU, and a software driver's speed means nothing")
@@ -92,18 +102,29 @@ def rate(run, paths):
     return len(paths) / (time.perf_counter() - start)
 
 
-def main(scratch):
-    weights, images = weights_and_images(scratch)
-    paths = np.resize(images, TIMED_IMAGES).tolist()
-    yolotiny.freeze(weights, scratch / "bundle", arch="yolov3-tiny", onnx_only=True)
-    own = dict(ours(scratch / "bundle"))
-    runners = dict(peers(scratch / "bundle")) | own
+def main(scratch, is_rehearsal):
+    bccd = bccd_folder()
+    if not bccd.is_dir():
+        return f"{bccd} is missing, so no speed was measured. Run make gpu-kit where the real data is."
+    paths = np.resize(list(map(str, split_images(bccd))), 2 if is_rehearsal else TIMED_IMAGES).tolist()
+    bundle = scratch / "bundle"
+    yolotiny.freeze(bccd / "yolo-v3-tiny", bundle, labels=bccd / "labels.txt", onnx_only=True)
+    own = dict(ours(bundle, is_rehearsal))
+    # Our own session has registered the plugin.
+    on_webgpu = dict(plain_webgpu(bundle)) if any("webgpu" in name for name in own) else {}
+    runners = on_webgpu | dict(peers(bundle)) | own
+    # Shaders are compiled for the first images.
+    counts = [sum(map(len, run(paths[:WARM_UP]))) for run in runners.values()]
+    if is_rehearsal:
+        return print_table(("Rehearsed", "Boxes"), zip(runners, counts, strict=True))
     rates = np.median([[rate(run, paths) for run in runners.values()] for _ in range(ROUNDS)], 0)
-    print(describe_gpu(0), *vulkan_adapters()[:1], describe(), weights.name, sep="; ")
-    rows = [(name, f"{one:.0f}", f"{one / rates[0]:.1f}") for name, one in zip(runners, rates, strict=True)]
-    print_table(("", "Images/s", "Against the first"), rows)
+    print(describe_gpu(0), *vulkan_adapters()[:1], describe(), sep="; ")
+    rows = zip(
+        runners, counts, (f"{one:.0f}" for one in rates), (f"{one / rates[0]:.1f}" for one in rates), strict=True
+    )
+    return print_table(("", f"Boxes in {WARM_UP} images", "Images/s", "Against the first"), rows)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        sys.exit(main(Path(folder), "--rehearse" in sys.argv))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.helpers import TOOLS
 
-HOST = "camera"
+HOST = "the-pi-in-the-shed"
 _BIN = TOOLS / "ssh/bin"
 # As root, sshd would need a user and a folder of the system's. So it runs as the only user of a namespace of its own.
 _AS_OWN_USER = 'mount --bind passwd /etc/passwd && exec unshare --user --map-user=1000 --map-group=1000 "$@"'

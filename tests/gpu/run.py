@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.gpu.kit import KIT, NEEDED_THERE
+from tests.gpu.kit import DATA_VARIABLE, KIT, NEEDED_THERE, bccd_folder
 from tests.staging import ROOT, stage_package
 
 TESTS = ("tests/gpu", "tests/runtimes/test_webgpu.py")
@@ -37,7 +37,7 @@ def install_missing_wheels(site):
 
 
 def environment_for(site):
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", DATA_VARIABLE: str(bccd_folder())}
     environment.setdefault("YOLOTINY_TEST_DATA", str(ROOT.parent / "shared/data"))
 
     def append(name, *folders):
@@ -75,9 +75,9 @@ def main(site, is_rehearsal):
 
     if python("-c", FIND_A_GPU) and not is_rehearsal:
         return "make test-gpu needs a GPU, and finds none. `make test` runs WebGPU on a software driver."
-    failed = python("-m", "pytest", "--verbose", "-rfEs", *TESTS)
+    failed = python("-m", "pytest", "--verbose", "-rfEsP", *TESTS)
     print("Each test marked SKIPPED was not run, for the reason beside it.", flush=True)
-    return failed if is_rehearsal else python("benchmarks/gpu_speed.py") or failed
+    return python("benchmarks/gpu_speed.py", *(["--rehearse"] if is_rehearsal else [])) or failed
 
 
 if __name__ == "__main__":
