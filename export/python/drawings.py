@@ -23,7 +23,8 @@ def with_boxes(pixels, line):
 class Drawings:
     """A folder with a file for each source. No file that is there is replaced."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, every):
+        self.every = every
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.writers = {}
@@ -44,7 +45,7 @@ class Drawings:
         if source not in self.writers:
             path = self.new_file(source, ".mp4")
             size = drawn.shape[1::-1]
-            writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), result.frame_rate, size)
+            writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), result.frame_rate / self.every, size)
             if not writer.isOpened():
                 raise YolotinyError(f"OpenCV cannot write {path}. Choose another folder for --draw.")
             self.writers[source] = writer, size

@@ -140,11 +140,11 @@ def images_per_second(detector, files):
     return max(rates[1:])
 
 
-def print_results(results, folder):
+def print_results(results, folder, every):
     """Print each line, and with a folder, draw. Return the exit status."""
     status = 0
     with contextlib.ExitStack() as stack:
-        drawings = folder and stack.enter_context(contextlib.closing(Drawings(folder)))
+        drawings = folder and stack.enter_context(contextlib.closing(Drawings(folder, every)))
         for result in stack.enter_context(contextlib.closing(results)):
             print(json.dumps(result.line), flush=True)
             if "error" in result.line:
@@ -192,7 +192,7 @@ def run(arguments):
         print(f"{images_per_second(detector, files):.4g} images per second")
         return 0
     results = detector.results(files, live, arguments.score, arguments.every, arguments.max_frames)
-    return print_results(results, arguments.draw)
+    return print_results(results, arguments.draw, arguments.every)
 
 
 def main():

@@ -35,8 +35,10 @@ from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.extras import require
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import load_model
+from yolotiny.network.numpy_ops import NumpyOperations
 from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.table import open_session
+from yolotiny.spec.preprocessing import Channels, Normalization, Preprocessing
 from yolotiny.verifying.export_checks import check_decoding
 
 ODD_LABELS = ["7 up", 'it\'s "猫": {x}', "no"]
@@ -77,6 +79,18 @@ def test_every_kind_of_head_and_input_gives_the_references_boxes_in_each_target(
         assert check_decoding(target.runtimes[0], tmp_path / target.file, target, request)[0] > 0
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_graph_turns_rgb_from_0_to_1_into_any_models_input(seed):
+    random = np.random.RandomState(seed)
+    normalize = Normalization.of(*random.uniform(1, 200, (2, 1 + 2 * (seed % 2))))
+    planes = 1 if seed % 3 == 2 else 3
+    steps = Preprocessing(8, 4, normalize=normalize, channels=list(Channels)[seed % 3 % 2], planes=planes)
+    bgr = random.randint(0, 256, (1, 4, 8, 3), np.uint8)
+    found = ultralytics_layout.own_input(NumpyOperations({}), bgr[..., ::-1].transpose(0, 3, 1, 2) / 255, steps)
+    # OpenCV rounds a grey to whole levels.
+    np.testing.assert_allclose(found, steps.to_input(bgr), atol=(0.51 if planes == 1 else 0.001) / min(normalize.std))
+
+
 def test_a_file_that_forgets_its_normalisation_is_refused(cli, bundle, tmp_path, monkeypatch):
     monkeypatch.setattr(ultralytics_layout, "own_input", lambda ops, rgb, steps: rgb)
     for number_format in ("fp32", "fp16"):
@@ -101,7 +115,7 @@ def test_the_loaders_get_their_metadata_and_folder_names(cli, odd, tmp_path):
     assert (loaded / "model.bin").read_bytes() == (tmp_path / "e/model.bin").read_bytes()
     # In place, its first layer would write into an array that ncnn does not own.
     assert (loaded / "model.param").read_text().splitlines()[4].startswith("Crop")
-    for candidate in (tmp_path / "e", tmp_path / "e/model.param"):
+    for candidate in (tmp_path / "e", loaded):
         assert yolotiny.verify(odd, candidate=candidate).passed
 
     model = load_model(odd, Choices()).model.folded()

@@ -6,17 +6,22 @@ from dataclasses import dataclass, replace
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.variants import ranked
 from yolotiny.errors import NoNetworkError, UnavailableError, YolotinyError, log, some
-from yolotiny.exporting.targets import ultralytics_layout
-from yolotiny.exporting.targets.devices import FRIGATE, Profile, profile_named
+from yolotiny.exporting.targets.devices import Profile, profile_named
 from yolotiny.exporting.targets.table import TARGETS, target_named
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Runner, Target
 from yolotiny.extras import installed, require_installed
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.network.operations import Composite
+from yolotiny.optimizing.export_outputs import (
+    can_end,
+    chosen_outputs,
+    could_keep_layout,
+    is_newly_letterboxed,
+    require_readable_as_ultralytics,
+)
 from yolotiny.optimizing.recipes import Recipe, Size, Space, canvases_for, useful_trims
 from yolotiny.runtimes.choices import FP32, DeviceKind, NumberFormat, Precision, Runtime, Trim, parse_precision
 from yolotiny.spec.partial_settings import SizeLike, parse_size
-from yolotiny.spec.spec import Spec
 
 _OPSETS = range(11, 22)
 _USUAL_OPSET = 13
@@ -67,7 +72,7 @@ class ExportPlan:
         if self.precision:
             return (self.precision.number_format,)
         known = (self.profile or _ANY_DEVICE).number_formats
-        return tuple(one for one in known if _can_check(self.target, one) and _can_end(self.request, one))
+        return tuple(one for one in known if _can_check(self.target, one) and can_end(self.request, one))
 
     @property
     def can_trim(self) -> bool:
@@ -120,16 +125,6 @@ def _can_check(target: Target, number_format: NumberFormat) -> bool:
     if number_format not in target.number_formats:
         return False
     return number_format is not NumberFormat.BF16 or target.computes_in(number_format) is number_format
-
-
-def _can_end(request: ExportRequest, number_format: NumberFormat) -> bool:
-    """Say whether a file in a number format can have a request's outputs.
-
-    In bf16 the runtime would round the decoding too, and only fp32 lets a graph's NMS be checked.
-    """
-    if request.outputs is request.own_outputs or number_format is NumberFormat.FP32:
-        return True
-    return number_format is not NumberFormat.BF16 and request.outputs is not Outputs.BOXES
 
 
 def _require_packages(target: Target) -> None:
@@ -196,7 +191,7 @@ def _chosen_by_optimize(bundle: Bundle, target: Target, request: ExportRequest) 
     if not kept:
         log.warning("`optimize` has chosen nothing for %s, so it goes out in fp32. --for searches.", bundle.name)
     precisions = (one.precision for one in kept if _can_check(target, one.precision.number_format))
-    return next((one for one in precisions if _can_end(request, one.number_format)), FP32)
+    return next((one for one in precisions if can_end(request, one.number_format)), FP32)
 
 
 def _require_held(target: Target, request: ExportRequest, number_format: NumberFormat, opset: int | None) -> None:
@@ -207,7 +202,7 @@ def _require_held(target: Target, request: ExportRequest, number_format: NumberF
     if not _can_check(target, number_format):
         others = " or ".join(one for one in target.number_formats if _can_check(target, one))
         raise YolotinyError(f"{target.name} is not exported in {number_format} on this machine. Use {others}.")
-    if not _can_end(request, number_format):
+    if not can_end(request, number_format):
         raise YolotinyError(
             f"--outputs {kind} cannot be exported in {number_format}. Use fp32, or --outputs {request.own_outputs}."
         )
@@ -236,45 +231,6 @@ def _plain_reasons(wishes: Wishes, profile: Profile | None, request: ExportReque
     return [reason for reason, holds in reasons.items() if holds]
 
 
-def _could_keep_layout(spec: Spec, target: Target, profile: Profile | None) -> bool:
-    """Say whether `--for` may write Ultralytics' layout unasked: the model came in it, and nothing would change."""
-    can_hold = profile is not None and profile.mixes_formats and Outputs.ULTRALYTICS in target.outputs
-    return can_hold and spec.came_as_ultralytics and ultralytics_layout.as_used(spec) == spec
-
-
-def _outputs(wishes: Wishes, profile: Profile | None, target: Target, request: ExportRequest) -> Outputs:
-    """Return the outputs that were named, or else those that the device's software reads."""
-    read = profile and profile.outputs
-    if wishes.outputs is not None:
-        kind = Outputs.parse("--outputs", wishes.outputs)
-        if profile and profile.name == FRIGATE and kind is not read:
-            raise YolotinyError(f"Frigate cannot read --outputs {kind}. Leave it out, or export --to onnx.")
-        return kind
-    if read:
-        # Without layers there are no heads to split.
-        return request.own_outputs if read is Outputs.SPLIT and isinstance(request.model, GraphModel) else read
-    is_plain = _plain_reasons(wishes, profile, replace(request, outputs=request.own_outputs))
-    if is_plain and _could_keep_layout(request.model.spec, target, profile):
-        # Its file is a plain one anyway, and the decoding only moves from the runner into the graph.
-        return Outputs.ULTRALYTICS
-    return request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]
-
-
-def _require_readable_as_ultralytics(spec: Spec, request: ExportRequest, name: object) -> None:
-    """Refuse what code for that layout would misread. The `spec` is the model's own."""
-    if spec.rule.background is not None:
-        raise YolotinyError(
-            f"Code for Ultralytics' layout would report {spec.labels[spec.rule.background]}, the background of {name}. "
-            "To let it, freeze again with --background none."
-        )
-    if request.device != FRIGATE:
-        return
-    if request.batch != 1:
-        raise YolotinyError("Frigate feeds one image at a time. Leave out --batch.")
-    if spec.heads and ultralytics_layout.row_count(spec) <= 4 + len(spec.labels):
-        raise YolotinyError("Frigate would take this model's few rows for its classes. Give a larger --size.")
-
-
 def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> tuple[Target, ExportRequest]:
     """Read the model, and return the target with a plain request in fp32."""
     wanted = [*(profile.runners if profile else ()), *Runner.parse_all("--runner", wishes.runner)]
@@ -288,9 +244,10 @@ def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> t
     model = _at_usable_size(target, profile, replace(model, spec=model.spec.at_size(size)))
     request = ExportRequest(model.folded() if isinstance(model, Model) else model, Outputs.HEADS, batch=wishes.batch)
     request = replace(request, runners=runners, device=profile.name if profile else "", folder_name=wishes.folder_name)
-    request = request.ending_at(_outputs(wishes, profile, target, request))
+    is_plain = bool(_plain_reasons(wishes, profile, replace(request, outputs=request.own_outputs)))
+    request = request.ending_at(chosen_outputs(wishes.outputs, profile, target, request, is_plain=is_plain))
     if request.is_ultralytics:
-        _require_readable_as_ultralytics(model.spec, request, bundle.name)
+        require_readable_as_ultralytics(model.spec, request, bundle.name)
     return target, request
 
 
@@ -302,11 +259,6 @@ def _with_possible_shortcuts(plan: ExportPlan, asked: Precision, plain_reasons: 
         cause = f"with {some(plain_reasons)}" if plain_reasons else f"for this model in {plan.target.name}"
         raise YolotinyError(f"{asked} cannot be exported {cause}. Use --number-format {possible}.")
     return replace(plan, precision=possible)
-
-
-def is_newly_letterboxed(bundle: Bundle, request: ExportRequest) -> bool:
-    """Say whether a file gets letterboxed images, where its model was trained on stretched ones."""
-    return request.model.spec.preprocessing.keeps_aspect and not bundle.spec.preprocessing.keeps_aspect
 
 
 def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
@@ -348,6 +300,6 @@ def plan_export(bundle: Bundle, wishes: Wishes) -> ExportPlan:
         searches_shortcuts=is_tuned and not has_shortcuts and not follows_optimize,
         searches_size=profile is not None and wishes.size is None,
         may_grow=is_newly_letterboxed(bundle, request) and wishes.size is None and bool(bundle.spec.size_step),
-        weighs_layout=is_left_open and _could_keep_layout(request.model.spec, target, profile),
+        weighs_layout=is_left_open and could_keep_layout(request.model.spec, target, profile),
     )
     return plan if asked is None else _with_possible_shortcuts(plan, asked, plain_reasons)

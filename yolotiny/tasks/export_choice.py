@@ -14,7 +14,8 @@ from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.remote import Remote
 from yolotiny.measuring.timing import sample_images
 from yolotiny.network.model import Model
-from yolotiny.optimizing.export_plan import ExportPlan, Wishes, is_newly_letterboxed, plan_export
+from yolotiny.optimizing.export_outputs import is_newly_letterboxed
+from yolotiny.optimizing.export_plan import ExportPlan, Wishes, plan_export
 from yolotiny.optimizing.export_search import ExportSearch, Speeds, fastest, keeps_pace, opener_of
 from yolotiny.optimizing.recipes import Recipe
 from yolotiny.optimizing.search import Trial

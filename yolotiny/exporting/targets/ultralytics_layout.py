@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from yolotiny.exporting.targets.layer_arrays import LAYERS, DecodingOperations, LayerArray, SlotRows, Sources
+from yolotiny.exporting.targets.layer_arrays import LAYERS, LayerArray, SlotRows, Sources
 from yolotiny.network.activations import Scaled
-from yolotiny.network.operations import T
+from yolotiny.network.operations import Operations, T
 from yolotiny.spec.box_rules import PLAIN_RULE
 from yolotiny.spec.heads.in_graphs import cell_places
 from yolotiny.spec.layer import grid_of
@@ -45,7 +45,7 @@ def as_fed(steps: Preprocessing) -> Preprocessing:
     return replace(steps, normalize=NORMALIZATIONS["unit"], channels=Channels.RGB, planes=3)
 
 
-def own_input(ops: DecodingOperations[T], rgb: T, steps: Preprocessing) -> T:
+def own_input(ops: Operations[T], rgb: T, steps: Preprocessing) -> T:
     """Turn what the file is fed into what its network takes."""
     mean, divisor = steps.mean_and_divisor
     scalings = [Scaled(255 / float(std), -float(shift / std)) for shift, std in zip(mean, divisor, strict=True)]

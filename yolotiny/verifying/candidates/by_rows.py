@@ -91,11 +91,16 @@ def _fault(pair: SideBySide, canvases: Sequence[np.ndarray], steps: Preprocessin
     return None
 
 
+def _other_feedings(pair: SideBySide) -> list[Preprocessing]:
+    """List how else a right file may have to be fed: with plain pixel values, or as its layout's readers do."""
+    return list(filter(None, [replace(pair.fed, normalize=PIXELS), pair.as_for_ultralytics]))
+
+
 def exact_fault(pair: SideBySide) -> str | None:
-    """Hold every output of an fp32 file to the reference, fed as the model is or with plain pixel values."""
-    as_pixels = replace(pair.own, normalize=PIXELS)
-    if _fault(pair, pair.canvases[:1], pair.fed) and not _fault(pair, pair.canvases[:1], as_pixels):
-        pair.fed = as_pixels
+    """Hold every output of an fp32 file to the reference, fed as the model is or in another usual way."""
+    first = pair.canvases[:1]
+    if _fault(pair, first, pair.fed):
+        pair.fed = next((steps for steps in _other_feedings(pair) if not _fault(pair, first, steps)), pair.fed)
     return _fault(pair, pair.canvases, pair.fed)
 
 
@@ -126,9 +131,9 @@ def _choose_feeding(pair: SideBySide, reader: DecodedRows) -> None:
         found = _flat(reader.read_boxes(pair.theirs(pair.first_canvas, steps)), pair)
         return float(np.nan_to_num(np.abs(found - expected).mean(), nan=np.inf))
 
-    as_pixels = replace(pair.own, normalize=PIXELS)
-    if error(as_pixels) < error(pair.fed) / 2:
-        pair.fed = as_pixels
+    other = min(_other_feedings(pair), key=error)
+    if error(other) < error(pair.fed) / 2:
+        pair.fed = other
 
 
 def compare_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Conclusion:
@@ -148,7 +153,7 @@ def compare_rows(pair: SideBySide, reader: DecodedRows, fault: str | None) -> Co
     if number_format is NumberFormat.INT8 and len(levels) < _FEWEST_LEVELS < len(np.unique(expected[-1].scores)):
         detail = "its scores are lost, as when they share one quantization range with boxes in pixels. "
         return Conclusion(Identity.OTHER, f"{detail}Quantize it again, with its decoding left in float.", values)
-    if not pair.converts_input and (cause := _other_input(pair, reader)):
+    if pair.fed != pair.as_for_ultralytics and (cause := _other_input(pair, reader)):
         return Conclusion(Identity.OTHER, f"its boxes differ from the reference's. {cause}", values)
     if not differences.is_related:
         return Conclusion(

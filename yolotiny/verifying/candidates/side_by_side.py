@@ -11,6 +11,7 @@ from yolotiny.arrays import evenly_spaced
 from yolotiny.bundle.reference import Case, case_of, seeded_case
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError
+from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.extras import installed
 from yolotiny.files.disk import packaged
 from yolotiny.images.drawn import drawn_scenes, seeded_images
@@ -27,6 +28,7 @@ from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.spec.raw_heads import Heads
 from yolotiny.spec.spec import Spec
 from yolotiny.spec.split_heads import SplitLayout
+from yolotiny.spec.tables import ULTRALYTICS_OUTPUT
 from yolotiny.verifying.candidates.feeding import input_size
 
 # So many images are enough to compare channels on.
@@ -68,8 +70,6 @@ class SideBySide:
         self.own = self.spec.preprocessing
         # How the file is fed, which may turn out to be with plain pixel values.
         self.fed = replace(described.preprocessing, canvases=()) if question.described else self.own
-        # Whether the file is known to turn another input into the model's own.
-        self.converts_input = self.fed != self.own
         self.split = described.layout if isinstance(described.layout, SplitLayout) else None
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
         self.has_images = bool(question.images)
@@ -78,6 +78,13 @@ class SideBySide:
     def heads(self) -> tuple[PlacedHead, ...]:
         """The model's heads. One without a network has none."""
         return self.spec.heads.heads if self.spec.heads else ()
+
+    @property
+    def as_for_ultralytics(self) -> Preprocessing | None:
+        """How code for Ultralytics' layout would feed a file that has it, where the model takes another input."""
+        steps = ultralytics_layout.as_fed(self.own)
+        has_layout = self.theirs(self.first_canvas).keys() == {ULTRALYTICS_OUTPUT}
+        return steps if has_layout and steps != self.own and steps.planes == self.fed.planes else None
 
     def _fitted(self, paths: Sequence[Path]) -> list[np.ndarray]:
         return [self.own.fit(load_image(path))[0] for path in paths]
@@ -117,6 +124,9 @@ class SideBySide:
         return list(self.our_outputs(canvas, steps).values())
 
     def theirs(self, canvas: np.ndarray, steps: Preprocessing | None = None) -> Named:
+        if self.fed.planes > self.own.planes:
+            # The file mixes colours to a grey without rounding it, as the reference does.
+            canvas = self.own.in_channel_order(canvas[None])[0].repeat(3, -1)
         outputs = self.session.run_one((steps or self.fed).to_input(canvas[None]))
         return self.split.decoded(outputs) if self.split else outputs
 
