@@ -210,6 +210,16 @@ def test_a_model_without_a_network_gets_the_layout_too(tmp_path):
     assert len(frigate_finds(tmp_path / "e", cv2.imread(str(image)))) == len(drawn_boxes(image))
 
 
+@needs_real_data
+@pytest.mark.slow
+def test_a_graph_that_selects_few_boxes_still_has_more_rows_than_columns(tmp_path):
+    yolotiny.freeze(REAL / "onnx/yolov9-wholebody.onnx", tmp_path / "b", onnx_only=True)
+    yolotiny.export_model(tmp_path / "b", "onnx", tmp_path / "e", outputs="ultralytics")
+    (table,) = run_onnx(tmp_path / "e/model.onnx", np.zeros_like(np.load(tmp_path / "e/sample.npy"))).values()
+    assert table.shape[2] > table.shape[1] == 4 + 25
+    assert yolotiny.verify(tmp_path / "b", candidate=tmp_path / "e").passed
+
+
 def test_a_model_keeps_the_layout_that_it_came_in_unless_that_is_slower(cli, bundle, tmp_path, monkeypatch):
     def kind(source, device, *flags):
         outcome = cli("export", source, "--for", device, *flags, "--out", tmp_path / "e")

@@ -22,6 +22,8 @@ from yolotiny.spec.tables import ULTRALYTICS_OUTPUT
 
 # Before each name of a graph that is the user's own, which may have taken any of ours.
 _THEIRS = "model/"
+# With six rows, Ultralytics would read the table as final boxes. Frigate needs more rows than columns.
+_FEWEST_ROWS = 7
 # For each new output: the tensor that holds it, and its declaration.
 _Ends = list[tuple[str, onnx.ValueInfoProto]]
 
@@ -93,7 +95,12 @@ def _one_table(graph: onnx.GraphProto, layers: _Layers, request: ExportRequest) 
         turned = (layers.transpose(name, (1, 0)) for name in _rows(layers, request))
         corners, scores = (LayerArray(layers, *pair).flat() for pair in zip(turned, (4, classes), strict=True))
         table = ultralytics_layout.joined_output(corners, scores)
-        rows = graph.output[0].type.tensor_type.shape.dim[1].dim_value or "rows"
+        own_rows = graph.output[0].type.tensor_type.shape.dim[1].dim_value
+        # Its readers know the axes by their lengths, so a graph that selects a few boxes gets empty rows after those.
+        spare = 0 if own_rows > _FEWEST_ROWS + classes else _FEWEST_ROWS + classes
+        if spare:
+            table = layers.node("Concat", table, layers.constant(np.zeros((1, 4 + classes, spare))), axis=2)
+        rows = own_rows + spare if own_rows else "rows"
     else:
         table = ultralytics_layout.decoded_output(model.spec, _head_sources(graph, layers, model.network))
         rows = ultralytics_layout.row_count(model.spec)

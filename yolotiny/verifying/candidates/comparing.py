@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from yolotiny.runtimes.artifact import Axes, Port
 from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.spec.layout import Layout, Named
 from yolotiny.spec.spec import Spec
-from yolotiny.spec.tables import TableLayout
+from yolotiny.spec.tables import ULTRALYTICS_OUTPUT, TableLayout
 from yolotiny.verifying.candidates.by_boxes import compare_boxes, nearest_table
 from yolotiny.verifying.candidates.by_heads import HeadComparison
 from yolotiny.verifying.candidates.by_rows import DecodedRows, compare_rows, exact_fault, reference_rows
@@ -42,9 +43,11 @@ def _unknown(outputs: Named, wanted: str, cure: str) -> Conclusion:
     return Conclusion(Identity.UNKNOWN, f"none of its outputs ({listed}) {wanted}. {advice}")
 
 
-def _known_table(outputs: Named, spec: Spec) -> TableLayout | None:
+def _known_table(outputs: Named, spec: Spec, described: Spec | None) -> TableLayout | None:
     """Know the final boxes of an export's file by their names. Where it finds nothing, their values say nothing."""
     classes = len(spec.labels)
+    if outputs.keys() == {ULTRALYTICS_OUTPUT} and described and spec.built_in_score:
+        return cast(TableLayout, described.layout)
     if {"bbox", "bbox_num"} <= outputs.keys():
         return TableLayout.of_paddledetection(classes, spec.lowest_score)
     return TableLayout.final(classes, spec.lowest_score) if {"class_ids", "counts"} <= outputs.keys() else None
@@ -54,7 +57,7 @@ def _conclude(pair: SideBySide) -> tuple[Conclusion, Layout | None]:
     """Find out what a file puts out, and hold that to the reference. Also return its layout."""
     outputs = pair.theirs(pair.first_canvas)
     spec = pair.spec
-    if table := _known_table(outputs, spec):
+    if table := _known_table(outputs, spec, pair.described):
         return compare_boxes(pair, table), table
     if spec.heads is None:
         table = nearest_table(pair)

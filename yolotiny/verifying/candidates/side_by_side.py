@@ -70,6 +70,7 @@ class SideBySide:
         self.own = self.spec.preprocessing
         # How the file is fed, which may turn out to be with plain pixel values.
         self.fed = replace(described.preprocessing, canvases=()) if question.described else self.own
+        self.described = question.described
         self.split = described.layout if isinstance(described.layout, SplitLayout) else None
         self._images = evenly_spaced(question.images, _MOST_IMAGES)
         self.has_images = bool(question.images)
