@@ -124,12 +124,17 @@ inline void read_video(const Path& path, const TakeFrame& take) {
   if (!capture.isOpened()) fail(path.string(), " cannot be opened. It is truncated or damaged. Copy it again.");
   capture.set(cv::CAP_PROP_ORIENTATION_AUTO, 1);
   const double rate = capture.get(cv::CAP_PROP_FPS);
+  double time = 0;
+  double gap = rate > 0 ? 1 / rate : 0;
   int64_t count = 0;
   for (int failed = 0; failed < kMostFailedReads; ++failed) {
     if (!capture.grab()) continue;
     failed = 0;
     const double stated = capture.get(cv::CAP_PROP_POS_MSEC) / 1000;
-    if (!take({count, stated || !(rate > 0) ? stated : count / rate, grabbed(capture)})) return;
+    // Older versions state no time for the last few frames.
+    if (stated && count) gap = stated - time;
+    time = stated || !count ? stated : time + gap;
+    if (!take({count, time, grabbed(capture)})) return;
     ++count;
   }
   if (!count || is_cut_video(path)) {

@@ -26,7 +26,8 @@ from tests.platforms.models import (
     succeeded,
 )
 
-SANITIZED = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+# Under the sanitizers, GCC 12 sees uninitialised values in its own <regex>.
+SANITIZED = "-fsanitize=address,undefined -fno-sanitize-recover=all -Wno-maybe-uninitialized"
 each_target = pytest.mark.parametrize("target", ["onnx", "ncnn"])
 
 
@@ -37,6 +38,8 @@ def detect(export_of, tmp_path_factory):
     # ONNX Runtime loses 32 bytes, once, as it looks at the processor.
     known_leaks.write_text("leak:cpuinfo_x86_linux_init\n")
     environment = {**os.environ, "LSAN_OPTIONS": f"suppressions={known_leaks}:print_suppressions=0"}
+    # So does the library through which OpenCV looks for photo cameras.
+    environment["OPENCV_VIDEOIO_PRIORITY_GPHOTO2"] = "0"
 
     @cache
     def program(target):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import yolotiny
+from tests.exporting import sources
 from tests.exporting.faults import assert_passes
 from tests.helpers import IMAGES, INT8, TOOLS
 from tests.platforms.models import lines_of, run, succeeded
@@ -69,3 +70,15 @@ def test_python_3_6_reads_labels_and_paths_in_any_locale(export_of, tmp_path):
     images = [shutil.copy(image, folder) for image in IMAGES[:4]]
     child = succeeded(run(TOOLS / "nano/bin/python", folder / "run.py", *images, env={"LC_ALL": "C"}))
     assert any("猫" in one["label"] for line in lines_of(child) for one in line["detections"])
+
+
+def test_python_3_6_reads_videos_and_streams_and_draws(export_of, tmp_path):
+    export = export_of("shapes")
+
+    def detect(*arguments):
+        return run(TOOLS / "nano/bin/python", export / "run.py", *arguments)
+
+    sources.names_a_cut_video_after_its_frames(detect, export, tmp_path)
+    sources.follows_a_stream_through_a_break_and_hides_its_password(detect, export, tmp_path)
+    succeeded(detect(IMAGES[0].parent, sources.VIDEO, "--draw", tmp_path / "drawn"))
+    assert len(list((tmp_path / "drawn").iterdir())) == len(IMAGES) + 1

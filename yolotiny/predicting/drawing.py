@@ -51,7 +51,7 @@ def _draw_caption(
 ) -> None:
     """Draw a caption, or with no room for it its label alone, or nothing."""
     weight = max(1, round(scale * 1.5))
-    whole = caption if _DRAWS_UNICODE or caption.isascii() else f"class {class_id}"
+    whole = caption if _DRAWS_UNICODE or all(ord(letter) < 128 for letter in caption) else f"class {class_id}"
     label = whole.rpartition(" ")[0] if whole == caption else ""
     for text in filter(None, (whole, label)):
         (width, height), below = cv2.getTextSize(text, _FONT, scale, weight)
