@@ -131,7 +131,7 @@ def test_the_loaders_get_their_metadata_and_folder_names(cli, odd, tmp_path):
     assert 0.9 < table["output0"][0, :2].max() < 1
 
 
-@pytest.mark.parametrize("target", ["onnx", "litert"])
+@pytest.mark.parametrize("target", ["onnx", pytest.param("litert", marks=pytest.mark.slow)])
 def test_int8_decodes_in_float_and_is_gated_as_it_will_be_used(bundle, tmp_path, target):
     options = {"outputs": "ultralytics", "size": 256, **INT8, "max_drop": 0.3}
     exported = yolotiny.export_model(bundle, target, tmp_path / "e", **options)
@@ -231,6 +231,9 @@ def test_a_model_keeps_the_layout_that_it_came_in_unless_that_is_slower(cli, bun
     yolotiny.freeze(came, tmp_path / "first", onnx_only=True, **settings)
     yolotiny.freeze(tmp_path / "first", tmp_path / "b", onnx_only=True)
     assert kind(tmp_path / "b", "jetson")[0] == "ultralytics"
+    yolotiny.freeze(tmp_path / "first", tmp_path / "own-nms", onnx_only=True, nms=0.3)
+    ending, said = kind(tmp_path / "own-nms", "jetson")
+    assert (ending, "another resize, NMS or class thresholds" in said) == ("heads", True)
     monkeypatch.setattr("yolotiny.optimizing.export_search.images_per_second", lambda *_: [94, 100])
     ending, said = kind(tmp_path / "b", "raspberry-pi")
     assert (ending, "94% of the speed" in said, "add --outputs ultralytics" in said) == ("heads", True, True)

@@ -234,10 +234,10 @@ def test_reduced_decoding_that_costs_accuracy_is_not_kept(own_bundle, large_phot
 def test_a_precision_that_fails_at_first_use_is_reported_and_the_rest_stays(own_bundle, monkeypatch):
     measure = Accuracy.measure
 
-    def refuse_all_but_fp32(engine, samples):
+    def refuse_all_but_fp32(engine, *samples_and_settings):
         if engine.plan.precision != Precision():
             raise yolotiny.YolotinyError("It cannot be compiled.")
-        return measure(engine, samples)
+        return measure(engine, *samples_and_settings)
 
     def open_lazily(search, recipe, threads=None):
         engine = open_engine(search.draft, EngineChoices("opencv", threads=threads))

@@ -1,7 +1,7 @@
 """Settle where an export's graph ends, and refuse an end that its reader would get wrong."""
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.errors import YolotinyError
+from yolotiny.errors import YolotinyError, log
 from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.exporting.targets.devices import FRIGATE, Profile
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
@@ -20,10 +20,23 @@ def can_end(request: ExportRequest, number_format: NumberFormat) -> bool:
     return number_format is not NumberFormat.BF16 and request.outputs is not Outputs.BOXES
 
 
+def _expects_layout(spec: Spec, target: Target, profile: Profile | None) -> bool:
+    can_hold = profile is not None and profile.mixes_formats and Outputs.ULTRALYTICS in target.outputs
+    return can_hold and spec.came_as_ultralytics
+
+
 def could_keep_layout(spec: Spec, target: Target, profile: Profile | None) -> bool:
     """Say whether `--for` may write Ultralytics' layout unasked: the model came in it, and nothing would change."""
-    can_hold = profile is not None and profile.mixes_formats and Outputs.ULTRALYTICS in target.outputs
-    return can_hold and spec.came_as_ultralytics and ultralytics_layout.as_used(spec) == spec
+    return _expects_layout(spec, target, profile) and ultralytics_layout.as_used(spec) == spec
+
+
+def warn_of_other_layout(reason: str) -> None:
+    """Tell the user why a model does not go out as it came. Their code would read garbage, and raise nothing."""
+    log.warning(
+        "This model came in Ultralytics' layout, but %s. So the file ends otherwise, and code for that layout cannot "
+        "read it. For such code, add --outputs ultralytics.",
+        reason,
+    )
 
 
 def chosen_outputs(
@@ -39,7 +52,10 @@ def chosen_outputs(
     if read:
         # Without layers there are no heads to split.
         return request.own_outputs if read is Outputs.SPLIT and isinstance(request.model, GraphModel) else read
-    if is_plain and could_keep_layout(request.model.spec, target, profile):
+    spec = request.model.spec
+    if _expects_layout(spec, target, profile) and not could_keep_layout(spec, target, profile):
+        warn_of_other_layout("its bundle has another resize, NMS or class thresholds than such code applies")
+    elif is_plain and could_keep_layout(spec, target, profile):
         # Its file is a plain one anyway, and the decoding only moves from the runner into the graph.
         return Outputs.ULTRALYTICS
     return request.own_outputs if request.own_outputs in target.outputs else target.outputs[0]

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle
-from yolotiny.errors import log
 from yolotiny.exporting.targets.description import file_spec
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.exporting.targets.trade_off import Candidate
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.timing import images_per_second
+from yolotiny.optimizing.export_outputs import warn_of_other_layout
 from yolotiny.optimizing.export_plan import ExportPlan
 from yolotiny.optimizing.recipes import WORTHWHILE, Recipe, own_aspect
 from yolotiny.optimizing.search import Opener, Search, Trial
@@ -23,8 +23,6 @@ from yolotiny.verifying.accuracy_gate import Gate
 
 Speeds = Mapping[Trial, float]
 _LAYOUT_ROUNDS = 5
-_CAME = "This model came in Ultralytics' layout."
-_LEFT = "So the file ends otherwise, and code for that layout cannot read it. For such code, add --outputs ultralytics."
 
 
 def _engine(artifact: Artifact, reduced: bool) -> Engine:
@@ -49,7 +47,7 @@ def keeps_pace(with_layout: Opener, without: Opener, paths: Sequence[Path]) -> b
     """Say whether a file in the layout that the model came in is about as fast as the tuned one. Tell the user."""
     kept, tuned = images_per_second([with_layout(), without()], paths, _LAYOUT_ROUNDS)
     if kept < WORTHWHILE * tuned:
-        log.warning("%s It runs at %.0f%% of the speed here. %s", _CAME, 100 * kept / tuned, _LEFT)
+        warn_of_other_layout(f"that runs at {kept / tuned:.0%} of the speed here")
     return kept >= WORTHWHILE * tuned
 
 
@@ -97,7 +95,7 @@ class ExportSearch(Search):
             Recipe(filled or recipe.size, Precision(number_format), recipe.quantized, keeps_layout=True)
         )
         if kept.objection and not (tuned.objection and kept.loss.passed):
-            log.warning("%s In that, %s. %s", _CAME, kept.objection, _LEFT)
+            warn_of_other_layout(f"in that, {kept.objection}")
             return tuned
         return kept if keeps_pace(self._written(kept.recipe), self._written(recipe), self.timed_paths) else tuned
 

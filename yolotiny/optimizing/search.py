@@ -228,7 +228,9 @@ class Search:
 
     def nearest(self) -> Trial:
         """Return the allowed trial that lost least, for when none is safe. It may still have passed."""
-        allowed = [trial for trial in self.trials if self.space.holds(trial.recipe)] or self.trials[-1:]
+        allowed = [trial for trial in self.trials if self.space.holds(trial.recipe)]
+        # With none, the search ended at fp32, and the failures there are what the user must hear of.
+        allowed = allowed or [trial for trial in self.trials if not trial.loss.passed] or self.trials[-1:]
         return min(allowed, key=lambda trial: (len(trial.loss.excesses), trial.drop))
 
     def speeds(self, contenders: Sequence[Trial]) -> dict[Trial, float]:

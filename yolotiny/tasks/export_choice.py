@@ -67,7 +67,8 @@ def without_images(bundle: Bundle, plan: ExportPlan, scratch: Path) -> Choice:
     if is_newly_letterboxed(bundle, request):
         log.warning(
             "This model was trained on stretched images, and code for Ultralytics' layout letterboxes them. That can "
-            "cost much on images that are not square. With --data or --images it is measured, and made up for."
+            "cost much on images that are not square. With --data or --images it is measured, and larger inputs "
+            "are tried."
         )
     return Choice(bundle, request)
 
