@@ -1,7 +1,10 @@
 // Prints a line of JSON for each image or frame, or tests this device against the reference's answers in check/.
+#include <condition_variable>
 #include <deque>
 #include <future>
 #include <iostream>
+#include <mutex>
+#include <thread>
 
 #include "video.hpp"
 #include "yolotiny.hpp"
@@ -79,14 +82,24 @@ std::vector<std::string> without_folders(const std::vector<std::string>& sources
   return files;
 }
 
-// Makes lines on threads, at most `width` at once, and prints them in order.
+// Makes lines on some threads, and prints them in order. With one, each line is made and printed at once.
 class Printer {
  public:
-  explicit Printer(size_t width) : width_(width) {}
+  explicit Printer(size_t threads) : most_pending_(threads > 1 ? kAhead * threads : 0) {
+    while (threads > 1 && workers_.size() < threads) workers_.emplace_back([this] { work(); });
+  }
+
+  ~Printer() {
+    // An empty job ends a thread.
+    for (size_t count = 0; count < workers_.size(); ++count) hand_over({});
+    for (std::thread& worker : workers_) worker.join();
+  }
 
   void add(std::function<Json()> make) {
-    pending_.push_back(std::async(width_ > 1 ? std::launch::async : std::launch::deferred, std::move(make)));
-    if (pending_.size() >= width_) print_next();
+    Job job(std::move(make));
+    pending_.push_back(job.get_future());
+    workers_.empty() ? job() : hand_over(std::move(job));
+    if (pending_.size() > most_pending_) print_next();
   }
 
   // Returns the exit status.
@@ -96,6 +109,28 @@ class Printer {
   }
 
  private:
+  using Job = std::packaged_task<Json()>;
+  // How many images each thread may be given before the first of them is printed.
+  static constexpr size_t kAhead = 4;
+
+  void hand_over(Job job) {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(job));
+    changed_.notify_one();
+  }
+
+  Job take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !jobs_.empty(); });
+    Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    return job;
+  }
+
+  void work() {
+    for (Job job = take(); job.valid(); job = take()) job();
+  }
+
   void print_next() {
     std::future<Json> next = std::move(pending_.front());
     pending_.pop_front();
@@ -104,8 +139,12 @@ class Printer {
     if (line.contains("error")) status_ = 2;
   }
 
-  size_t width_;
+  size_t most_pending_;
   std::deque<std::future<Json>> pending_;
+  std::deque<Job> jobs_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::thread> workers_;
   int status_ = 0;
 };
 
@@ -145,8 +184,7 @@ int print_detections(const std::string& folder, const Options& options) {
   const int streams = is_live ? 1 : is_many ? options.threads : static_cast<int>(sources.size());
   cv::setNumThreads(1);
   const yolotiny::Detector detector(folder, options.threads / streams);
-  // A spare thread fills the gap while the oldest line is waited for.
-  Printer printer(streams + (streams > 1));
+  Printer printer(streams);
   for (const std::string& source : sources) {
     (is_live || yolotiny::is_video(source) ? add_frames : add_image)(printer, detector, source, options);
   }
