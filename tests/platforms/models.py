@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import yolotiny
+from tests.gpu.kit import split_images
 from tests.helpers import (
     DATA,
     EVERYTHING,
@@ -111,8 +112,7 @@ def assert_same_boxes(lines, bundle, images=IMAGES, score=0.5, score_gap=0.03, p
 
 def assert_keeps_bccds_accuracy(detect, bundle, scratch):
     """`detect(*arguments)` runs a runner on the export of that bundle."""
-    names = (REAL / "bccd/ImageSets/Main/test.txt").read_text().split()
-    child = succeeded(detect("--score", 0.005, *(REAL / f"bccd/JPEGImages/{name}.jpg" for name in names)))
+    child = succeeded(detect("--score", 0.005, *split_images(REAL / "bccd")))
     (scratch / "lines.jsonl").write_text(child.stdout)
     found, expected = (yolotiny.evaluate(one, REAL / "bccd", split="test") for one in (scratch / "lines.jsonl", bundle))
     print(f"AP50 {found.ap50:.4f}, and the bundle's {expected.ap50:.4f}")

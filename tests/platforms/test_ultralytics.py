@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 import yolotiny
+from tests.gpu.kit import split_images
 from tests.helpers import IMAGES, REAL, ROOT, SHAPES, TOOLS, needs_real_data
 from tests.platforms.models import MARKUP, lines_of, run, succeeded
 
@@ -47,10 +48,7 @@ def test_it_scores_what_the_gate_reported(model_named, tmp_path, model, target, 
     options = {"outputs": "ultralytics", "precision": precision, "max_drop": 0.15, **data}
     exported = yolotiny.export_model(model_named(model), target, tmp_path / "e", **options)
     (gate,) = (check.values for check in exported.checks if check.name == "accuracy")
-    images = IMAGES
-    if data is BCCD:
-        names = (REAL / "bccd/ImageSets/Main/test.txt").read_text().split()
-        images = [REAL / f"bccd/JPEGImages/{name}.jpg" for name in names]
+    images = split_images(REAL / "bccd") if data is BCCD else IMAGES
     (tmp_path / "found.jsonl").write_text("\n".join(map(json.dumps, in_ultralytics(tmp_path / "e", images))))
     found = yolotiny.evaluate(tmp_path / "found.jsonl", **data).ap50
     reported = gate.get("ap50_on_all_images", gate["ap50"])

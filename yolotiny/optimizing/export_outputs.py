@@ -72,7 +72,7 @@ def require_readable_as_ultralytics(spec: Spec, request: ExportRequest, name: ob
         return
     if request.batch != 1:
         raise YolotinyError("Frigate feeds one image at a time. Leave out --batch.")
-    if spec.heads and ultralytics_layout.row_count(spec) <= 4 + len(spec.labels):
+    if spec.heads and spec.heads.row_count(spec.size) <= 4 + len(spec.labels):
         raise YolotinyError("Frigate would take this model's few rows for its classes. Give a larger --size.")
 
 

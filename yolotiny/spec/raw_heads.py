@@ -1,6 +1,7 @@
 """The layout of a model that ends at its raw heads."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from yolotiny.errors import YolotinyError
 from yolotiny.spec.heads.anchors import AnchorHead, Anchors, Masks, anchors_and_masks
 from yolotiny.spec.heads.cells import Cells, SameFormula
 from yolotiny.spec.heads.head import Head, PlacedHead
+from yolotiny.spec.layer import grid_of
 from yolotiny.spec.layout import Layout, Named, ScoredBoxes
 
 # Raw heads, coarsest first, each [N, C, H, W].
@@ -36,6 +38,10 @@ class HeadLayout(Layout):
     def first_head(self) -> Head:
         """The coarsest head. The others are of the same kind, with the same parts in a row and the same floor."""
         return self.heads[0].layer
+
+    def row_count(self, size: tuple[int, int]) -> int:
+        """Count the rows of all heads at an input size."""
+        return sum(head.layer.rows_per_cell * math.prod(grid_of(head.stride, size)) for head in self.heads)
 
     def named(self, heads: Sequence[np.ndarray]) -> Named:
         """Turn raw heads, each [N, C, H, W], into outputs."""

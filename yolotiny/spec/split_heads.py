@@ -12,12 +12,8 @@ from yolotiny.spec.layout import Layout, Named, ScoredBoxes, passing_classes
 from yolotiny.spec.raw_heads import HeadLayout, Heads
 
 
-def _as_rows(output: np.ndarray, head: PlacedHead) -> np.ndarray:
-    """View [1, C, H, W] as [rows per cell, H, W, values]."""
-    return output.reshape(head.layer.rows_per_cell, -1, *output.shape[2:]).transpose(0, 2, 3, 1)
-
-
 def _as_map(rows: np.ndarray) -> np.ndarray:
+    """Undo `rows_of`, and add the batch axis."""
     return rows.transpose(0, 3, 1, 2).reshape(1, -1, *rows.shape[1:3])
 
 
@@ -51,9 +47,9 @@ class SplitLayout(Layout):
         scores = []
         for head, box_name, class_name in self.pairs:
             layer = head.layer
-            chances = _as_rows(outputs[class_name], head)
+            chances = rows_of(outputs[class_name][0], layer)
             slot, line, column = places = (chances.max(-1) > score).nonzero()
-            raw = _as_rows(outputs[box_name], head)[places]
+            raw = rows_of(outputs[box_name][0], layer)[places]
             row = {part: raw[:, slice(*layer.boxes_first[part])] for part in layer.box_parts}
             boxes.append(
                 layer.boxes(NUMPY, row, np.stack([column, line], 1), head.stride, np.array(layer.priors)[slot])
@@ -70,6 +66,3 @@ class SplitLayout(Layout):
         """Return every row, as a graph that decodes would."""
         boxes, scores = self.likely(outputs, -math.inf)
         return {"boxes": boxes[None], "scores": scores[None]}
-
-    def __str__(self) -> str:
-        return "it has each head's boxes and classes apart"

@@ -21,7 +21,7 @@ from yolotiny.extras import require_installed
 from yolotiny.images.drawn import seeded_images
 from yolotiny.network.model import GraphModel
 from yolotiny.predicting.decoding import final_boxes
-from yolotiny.runtimes.artifact import Artifact, Axes
+from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.choices import NumberFormat, Runtime
 from yolotiny.runtimes.onnxruntime_session import operators_as_run
 from yolotiny.runtimes.session import split_batch
@@ -55,8 +55,11 @@ def in_runtime(runtime: Runtime, path: Path, function: Callable[..., T], *argume
         raise CheckFailedError(f"{path} is not this model: {error}") from error
 
 
-def _run_file(runtime: Runtime, path: Path, spec: Spec, tensor: np.ndarray) -> Named:
-    return open_session(Artifact(path, runtime, spec)).run(tensor)
+def _run_file(runtime: Runtime, path: Path, spec: Spec, batch: int, image: np.ndarray) -> tuple[np.ndarray, Named]:
+    """Return a file's input for one normalised image, and its outputs."""
+    session = open_session(Artifact(path, runtime, spec, batch=batch))
+    tensor = session.tensor(image)
+    return tensor, session.run(tensor)
 
 
 def _count_convolutions(_: Runtime, path: Path) -> tuple[int, int, int]:
@@ -81,10 +84,7 @@ def check_decoding(
         # The graph mixes colours to a grey without rounding it, as the reference does.
         canvas = canvas[..., :1].repeat(3, -1)
     case = case_of(model, model.spec.preprocessing.to_input(canvas))
-    tensor = steps.in_channel_order(canvas) if request.takes_pixels else steps.to_input(canvas).repeat(request.batch, 0)
-    if target.axes is Axes.NHWC:
-        tensor = np.ascontiguousarray(tensor.transpose(0, 2, 3, 1))
-    outputs = in_runtime(runtime, path, _run_file, model.spec, tensor)
+    tensor, outputs = in_runtime(runtime, path, _run_file, model.spec, request.batch, steps.to_input(canvas))
     spec = model.spec if request.outputs is Outputs.BOXES else revealing(case, model.spec)
     expected = final_boxes(case.named(spec), spec)
     last = split_batch(outputs)[-1] if request.batch > 1 else outputs

@@ -61,7 +61,7 @@ def file_spec(target: Target, request: ExportRequest) -> Spec:
 def _head_facts(name: str, head: PlacedHead, outputs: Outputs) -> dict[str, Any]:
     layer = head.layer
     facts = {"name": name, "stride": head.stride, **layer.runner_facts()}
-    return facts | {"channels": layer.boxes_first, "box_width": layer.box_width} if outputs is Outputs.SPLIT else facts
+    return facts | {"channels": layer.boxes_first} if outputs is Outputs.SPLIT else facts
 
 
 def _content(target: Target, request: ExportRequest, port: Port) -> dict[str, Any]:
@@ -121,8 +121,8 @@ def _write_for_other_software(folder: Path, target: Target, request: ExportReque
         ultralytics_layout.write_loadable_folder(folder, target.copy_for_loaders(request), metadata)
     if request.device == FRIGATE:
         # Without the numbers, Frigate would take a first label that starts with one for a number.
-        lines = (f"{number} {label}" for number, label in enumerate(spec.labels))
-        (folder / "labelmap.txt").write_bytes(as_bytes("".join(f"{line}\n" for line in lines)))
+        lines = (f"{number} {label}\n" for number, label in enumerate(spec.labels))
+        (folder / "labelmap.txt").write_bytes(as_bytes("".join(lines)))
         render("frigate.yml", folder / "frigate.yml", spec=spec)
 
 

@@ -1,9 +1,7 @@
 """A `.tflite` file, written without TensorFlow, in operators that LiteRT's quantiser can all make int8."""
 
-import io
 import math
 from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +9,13 @@ from typing import Any
 import numpy as np
 from typing_extensions import assert_never
 
-from yolotiny.arrays import Shape, evenly_spaced
+from yolotiny.arrays import Shape
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.targets import ultralytics_layout
-from yolotiny.exporting.targets.flatbuffer import SIGNATURE, FlatModel, Value, with_weights_inside
+from yolotiny.exporting.targets.flatbuffer import FlatModel, Value
 from yolotiny.exporting.targets.layer_arrays import DecodingOperations, head_sources
+from yolotiny.exporting.targets.litert_int8 import IN_FLOAT, quantized_litert
 from yolotiny.exporting.targets.target import ExportRequest
-from yolotiny.extras import require
-from yolotiny.images.loading import load_image
 from yolotiny.network.activations import (
     Activation,
     HardSigmoid,
@@ -40,7 +37,6 @@ from yolotiny.network.numpy_ops import NumpyOperations
 from yolotiny.network.operations import Composite, Sides, fixed_sides
 from yolotiny.network.walk import walk
 from yolotiny.runtimes.choices import NumberFormat
-from yolotiny.runtimes.machine import usable_cores
 from yolotiny.spec.layer import grid_of
 from yolotiny.spec.tables import ULTRALYTICS_OUTPUT
 
@@ -49,10 +45,6 @@ _VALID = 1
 _FUSED_RELU = 1
 _FUSED_RELU6 = 3
 _SYMMETRIC = 1
-# Starts the names of the tensors before and after the network, which are never quantized.
-_IN_FLOAT = "float/"
-_MOST_CALIBRATED = 32
-_SHARE_HELD = 0.75
 
 
 class _LiteGraph(DecodingOperations[Value]):
@@ -300,50 +292,12 @@ class _LiteGraph(DecodingOperations[Value]):
         return self._joined(parts, 3)
 
 
-def _usual_ranges(of_each: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """Return for each tensor a range that holds most images' values.
-
-    The quantizer's own running mean follows its first image, and the very widest range wastes levels.
-    """
-
-    def end(name: str, which: str, share: float) -> np.ndarray:
-        return np.quantile([ranges[name][which] for ranges in of_each], share, 0).astype(np.float32)
-
-    return {
-        name: {**first, "min": end(name, "min", 1 - _SHARE_HELD), "max": end(name, "max", _SHARE_HELD)} if first else {}
-        for name, first in of_each[0].items()
-    }
-
-
-def _quantized(model: bytes, request: ExportRequest) -> bytes:
-    """Make every tensor int8, the input and the heads included, apart from the blocks that are to stay in float."""
-    library = require("ai_edge_quantizer", "LiteRT in int8")
-    quantizer = library.quantizer.Quantizer(bytearray(model), require("ai_edge_quantizer.recipe").static_wi8_ai8())
-    # Operators are picked by the names of their outputs, and a head's convolution writes the head itself.
-    network = request.lifted.network
-    has_float_head = any(block.name in request.in_float for block in network.head_blocks)
-    float_ends = network.layout.names if has_float_head else []
-    steps = request.model.spec.preprocessing
-    if request.is_ultralytics:
-        float_ends = [request.input_name, _IN_FLOAT, ULTRALYTICS_OUTPUT]
-        steps = ultralytics_layout.as_fed(steps)
-    for name in (*request.in_float, *float_ends):
-        quantizer.update_quantization_recipe(rf"^{name}(?!\d)", "*", algorithm_key="no_quantize")
-    paths = evenly_spaced(request.calibration, _MOST_CALIBRATED)
-    images = (steps.to_input(steps.fit(load_image(path))[0][None]) for path in paths)
-    inputs = [{request.input_name: image.transpose(0, 2, 3, 1).repeat(request.batch, 0)} for image in images]
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        of_each = [quantizer.calibrate({SIGNATURE: [one]}, num_threads=usable_cores()) for one in inputs]
-        quantized = quantizer.quantize(_usual_ranges(of_each), enable_progress_report=False).quantized_model
-    return with_weights_inside(bytes(quantized))
-
-
 def _as_ultralytics(graph: _LiteGraph, image: Value, model: Model) -> Value:
-    graph.flat.scope = _IN_FLOAT
+    graph.flat.scope = IN_FLOAT
     own = ultralytics_layout.own_input(graph, image, model.spec.preprocessing)
     graph.flat.scope = ""
     heads = head_sources(model.network, graph, own)
-    graph.flat.scope = _IN_FLOAT
+    graph.flat.scope = IN_FLOAT
     return ultralytics_layout.decoded_output(model.spec, heads, unit=model.spec.size)
 
 
@@ -359,6 +313,6 @@ def write_litert(request: ExportRequest, folder: Path) -> None:
         outputs = dict(zip(network.layout.names, walk(network, graph, image), strict=True))
     model = graph.flat.finish({request.input_name: image}, outputs)
     path = folder / "model.tflite"
-    path.write_bytes(_quantized(model, request) if request.number_format is NumberFormat.INT8 else model)
+    path.write_bytes(quantized_litert(model, request) if request.number_format is NumberFormat.INT8 else model)
     if request.is_ultralytics:
         ultralytics_layout.append_metadata(path, ultralytics_layout.metadata(request.model.spec, batch))

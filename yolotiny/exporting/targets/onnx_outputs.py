@@ -11,6 +11,7 @@ from yolotiny.exporting.onnx_writer import OnnxLayers
 from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.exporting.targets.layer_arrays import DecodingOperations, LayerArray, Sources, split_head
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
+from yolotiny.formats.onnx.arrays import OnnxArrays
 from yolotiny.formats.onnx.editing import drop_unused, rename_values, set_nodes
 from yolotiny.formats.onnx.nodes import declare
 from yolotiny.network.model import GraphModel
@@ -36,8 +37,8 @@ class _Layers(OnnxLayers, DecodingOperations[str]):
         return self.node("Exp", x)
 
     def sqrt(self, x: str) -> str:
-        # ONNX Runtime's sigmoid can come out a hair below zero.
-        return self.node("Sqrt", self.node("Relu", x))
+        arrays = OnnxArrays(self)
+        return arrays.sqrt(arrays.array(x)).name
 
     def side_by_side(self, parts: list[str]) -> str:
         return self.node("Concat", *parts, axis=3)
@@ -66,7 +67,7 @@ def _rows(layers: _Layers, request: ExportRequest) -> tuple[str, str]:
 def _decoded(_: onnx.GraphProto, layers: _Layers, request: ExportRequest) -> _Ends:
     spec = request.model.spec
     boxes, scores = _rows(layers, request)
-    shape = [request.batch, ultralytics_layout.row_count(spec)]
+    shape = [request.batch, request.lifted.network.layout.row_count(spec.size)]
     return [(boxes, declare("boxes", [*shape, 4])), (scores, declare("scores", [*shape, len(spec.labels)]))]
 
 
@@ -103,7 +104,7 @@ def _one_table(graph: onnx.GraphProto, layers: _Layers, request: ExportRequest) 
         rows = own_rows + spare if own_rows else "rows"
     else:
         table = ultralytics_layout.decoded_output(model.spec, _head_sources(graph, layers, model.network))
-        rows = ultralytics_layout.row_count(model.spec)
+        rows = model.network.layout.row_count(model.spec.size)
     return [(table, declare(ULTRALYTICS_OUTPUT, [request.batch, 4 + classes, rows]))]
 
 
@@ -119,12 +120,11 @@ def _feed_as_ultralytics(built: onnx.ModelProto, request: ExportRequest) -> None
     graph = built.graph
     spec = request.model.spec
     before = _Layers({}, opset=built.opset_import[0].version, prefix="input_")
-    rename_values(
-        graph, {INPUT_NAME: ultralytics_layout.own_input(before, ultralytics_layout.INPUT, spec.preprocessing)}
-    )
+    own = ultralytics_layout.own_input(before, request.input_name, spec.preprocessing)
+    rename_values(graph, {INPUT_NAME: own})
     set_nodes(graph, [*before.nodes, *graph.node])
     graph.initializer.extend(before.constants)
-    graph.input[0].CopyFrom(declare(ultralytics_layout.INPUT, request.input_shape))
+    graph.input[0].CopyFrom(declare(request.input_name, request.input_shape))
 
 
 def _name_end_nodes(graph: onnx.GraphProto, names: Sequence[str]) -> None:

@@ -89,12 +89,6 @@ def decoded_output(spec: Spec, heads: Sequence[Sources], unit: tuple[float, floa
     return joined_output(all_rows(corners), all_rows(scores), unit)
 
 
-def row_count(spec: Spec) -> int:
-    """Count the rows of a model with heads."""
-    assert spec.heads is not None
-    return sum(head.layer.rows_per_cell * int(np.prod(grid_of(head.stride, spec.size))) for head in spec.heads.heads)
-
-
 def metadata(spec: Spec, batch: int) -> dict[str, Any]:
     """Return what its loaders read."""
     width, height = spec.size

@@ -12,8 +12,8 @@ from yolotiny.spec.layout import ScoredBoxes, passing_classes
 
 
 def rows_of(output: np.ndarray, head: Head) -> np.ndarray:
-    """View one image's raw output, [C, H, W], as [rows per cell, H, W, row width]."""
-    return output.reshape(head.rows_per_cell, head.row_width, *output.shape[1:]).transpose(0, 2, 3, 1)
+    """View one image's output of a head, [C, H, W], as [rows per cell, H, W, values of a row]."""
+    return output.reshape(head.rows_per_cell, -1, *output.shape[1:]).transpose(0, 2, 3, 1)
 
 
 def confidence_map(output: np.ndarray, head: Head) -> np.ndarray:

@@ -80,7 +80,7 @@ class SideBySide:
         """The model's heads. One without a network has none."""
         return self.spec.heads.heads if self.spec.heads else ()
 
-    @property
+    @cached_property
     def as_for_ultralytics(self) -> Preprocessing | None:
         """How code for Ultralytics' layout would feed a file that has it, where the model takes another input."""
         steps = ultralytics_layout.as_fed(self.own)
