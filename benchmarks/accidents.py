@@ -9,8 +9,10 @@ from yolotiny.network.activations import Leaky, Relu
 from yolotiny.network.layers import Conv
 from yolotiny.network.walk import walk
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels
-from yolotiny.training.augment import letterbox, pad_boxes
-from yolotiny.training.detection import scene_of, yolo_loss
+from yolotiny.training.augment import letterbox
+from yolotiny.training.detection import scene_of
+from yolotiny.training.losses.by_kind import label_loss
+from yolotiny.training.losses.truth import Truth
 from yolotiny.training.training_ops import TrainingOperations
 from yolotiny.verifying.audit.findings import with_scale_and_offset_exchanged
 
@@ -116,9 +118,9 @@ def tuned_with_frozen_norms(model, samples, steps=30):
     ops = TrainingOperations(tensors)
     for step in range(steps):
         scene = letterbox(scene_of(samples[step % len(samples)]), spec.preprocessing)
-        boxes, class_ids, _ = (paddle.to_tensor(np.array(part)[None]) for part in pad_boxes(scene, 100))
+        truth = Truth(scene.boxes, scene.class_ids, np.ones(len(scene.boxes)))
         heads = walk(model.network, ops, paddle.to_tensor(spec.preprocessing.to_input(scene.pixels[None])))
-        yolo_loss(ops, replace(model, spec=spec), heads, boxes, class_ids).backward()
+        label_loss(ops, replace(model, spec=spec), heads, [truth]).backward()
         optimizer.step()
         optimizer.clear_grad()
     return changed(model, {name: tensor.numpy() for name, tensor in tensors.items()})

@@ -94,7 +94,7 @@ def passes(bundle, path):
 def sweep(name, bundle, images, folder, random):
     """Yield the kind, the number format and whether it was caught, for each harmful file."""
     model = bundle.read_model().folded()
-    calibration = images.part(divide(len(images.samples))[0]).paths
+    calibration = images.part(divide(images.samples)[0]).paths
 
     def scores(one):
         return score(

@@ -86,13 +86,13 @@ class Race:
         # A program knows its own time, without its start.
         return getattr(runner, "seconds", seconds)
 
-    def _ap50(self, name):
+    def ap50(self, name):
         found = [as_detections(one) for one in self.runners[name](self.paths, EVAL_SCORE)]
         return score(self.samples, found, self.labels).ap50
 
     def run(self, rounds):
         """A shared machine's speed drifts, so all runners take short turns, round after round."""
-        accuracies = [self._ap50(name) for name in self.runners]
+        accuracies = [self.ap50(name) for name in self.runners]
         turns = [self.timed_paths[start::TURNS] for start in range(TURNS)] * rounds
         seconds = np.array([[self._seconds(name, paths) for name in self.runners] for paths in turns])
         seconds = seconds.reshape(rounds, TURNS, -1).sum(1)

@@ -1,5 +1,7 @@
 """From pixels to boxes. This is the part to port."""
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 
@@ -47,25 +49,27 @@ def rows_of(output, per_cell):
     return grid.reshape(*grid.shape[:2], per_cell, -1)
 
 
+@lru_cache(None)
+def heads():
+    """Return each head with its priors. A cell holds a row for each anchor, or just one."""
+    return [(Head(facts), np.array(facts.get("anchors", [[1, 1]]))) for facts in EXPORT["outputs"]]
+
+
 def decode(outputs, score=0):
     """Turn the heads into `boxes` [1, rows, 4] and `scores` [1, rows, classes], for the rows that can pass."""
-    boxes = []
-    scores = []
-    for facts in EXPORT["outputs"]:
-        head = Head(facts)
-        # A cell holds a row for each anchor, or just one.
-        priors = np.array(facts.get("anchors", [[1, 1]]))
-        if EXPORT["output_kind"] == "split":
-            raw = rows_of(outputs[f"{head.name}_boxes"], len(priors))
-            chances = rows_of(outputs[f"{head.name}_classes"], len(priors))
-            line, column, slot = np.nonzero(chances.max(-1) > score)
-            scores.append(chances[line, column, slot])
-        else:
-            raw = rows_of(outputs[head.name], len(priors))
-            line, column, slot = np.nonzero(head.may_pass(head.parts(raw), score))
-            scores.append(head.scores(Arrays(), head.parts(raw[line, column, slot])))
-        row = head.parts(raw[line, column, slot])
-        boxes.append(head.boxes(Arrays(), row, np.stack([column, line], 1), head.stride, priors[slot]))
+    is_split = EXPORT["output_kind"] == "split"
+    boxes = [np.zeros((0, 4), np.float32)]
+    scores = [np.zeros((0, len(EXPORT["labels"])), np.float32)]
+    for head, priors in heads():
+        raw = rows_of(outputs[f"{head.name}_boxes" if is_split else head.name], len(priors))
+        chances = rows_of(outputs[f"{head.name}_classes"], len(priors)) if is_split else None
+        likely = chances.max(-1) > score if is_split else head.may_pass(head.parts(raw), score)
+        line, column, slot = places = likely.nonzero()
+        # For a small model, these few calls take as long as a good part of the network.
+        if len(slot):
+            row = head.parts(raw[places])
+            scores.append(chances[places] if is_split else head.scores(Arrays(), row))
+            boxes.append(head.boxes(Arrays(), row, np.array([column, line]).T, head.stride, priors[slot]))
     return {"boxes": np.concatenate(boxes)[None], "scores": np.concatenate(scores)[None]}
 
 
@@ -90,7 +94,7 @@ def suppress(boxes, scores, classes):
     """Return the places of the boxes that NMS keeps, best first."""
     kept = []
     kept_boxes = {}
-    for one in np.argsort(-scores, kind="mergesort").tolist():
+    for one in (-scores).argsort(kind="mergesort").tolist():
         if len(kept) == EXPORT["thresholds"]["max_boxes"]:
             break
         box = boxes[one].tolist()
@@ -132,7 +136,7 @@ def final_boxes(outputs, thresholds, low, high):
         outputs = decode(outputs, float(thresholds.min()))
     boxes, scores = outputs["boxes"][0], outputs["scores"][0]
     passing = scores > thresholds
-    if not EXPORT["multilabel"]:
+    if not EXPORT["multilabel"] and len(thresholds) > 1:
         passing &= np.arange(scores.shape[1]) == scores.argmax(1)[:, None]
     rows, classes = np.nonzero(passing)
     boxes, scores = boxes[rows], scores[rows, classes]
@@ -147,16 +151,22 @@ def final_boxes(outputs, thresholds, low, high):
     return boxes[kept], scores[kept], classes[kept]
 
 
-def postprocess(outputs, width, height, score=None, source_size=None):
-    """Return the detections in an image of this size, best first. `score` replaces the stored thresholds."""
+@lru_cache(64)
+def thresholds_for(score):
+    """Return the confidence threshold of each class. `score` replaces the stored ones."""
     stored = EXPORT["thresholds"].get("class_scores", EXPORT["thresholds"]["score"])
     thresholds = np.full(len(EXPORT["labels"]), stored if score is None else score, np.float32)
     if RULE["background"] is not None:
         thresholds[RULE["background"]] = np.inf
-    corner, size = (np.array(pair * 2) for pair in place(width, height)[1:])
-    sides = np.array((source_size or (width, height)) * 2)
-    boxes, scores, classes = final_boxes(outputs, thresholds, corner, corner + size)
-    boxes = ((boxes - corner) * sides / size).clip(0, sides)
+    return thresholds
+
+
+def postprocess(outputs, width, height, score=None, source_size=None):
+    """Return the detections in an image of this size, best first. `score` replaces the stored thresholds."""
+    _, corner, size = place(width, height)
+    corner, size, sides = np.array([corner * 2, size * 2, (source_size or (width, height)) * 2])
+    boxes, scores, classes = final_boxes(outputs, thresholds_for(score), corner, corner + size)
+    boxes = np.minimum(np.maximum((boxes - corner) * sides / size, 0), sides)
     return [
         {"label": EXPORT["labels"][class_id], "class_id": class_id, "score": confidence, "box": box}
         for box, confidence, class_id in zip(boxes.tolist(), scores.tolist(), classes.tolist())

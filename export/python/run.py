@@ -35,7 +35,7 @@ from sources import connect, find_sources
 
 TIMED_SECONDS = 2
 # How many images each thread may be given before the first of them is printed.
-AHEAD = 4
+AHEAD = 8
 # What is printed for an image or a frame, with its pixels, and the frames per second of its video.
 Result = namedtuple("Result", "line pixels frame_rate")
 
@@ -54,7 +54,11 @@ def in_order(jobs, workers):
     with ThreadPoolExecutor(workers) as pool:
         for job in jobs:
             pending.append(pool.submit(job))
-            while pending and (pending[0].done() or len(pending) >= AHEAD * workers):
+            if len(pending) >= AHEAD * workers:
+                # Waking for each result would cost a small model a tenth of its speed.
+                pending[len(pending) // 2].exception()
+                pending[0].exception()
+            while pending and pending[0].done():
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

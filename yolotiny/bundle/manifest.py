@@ -81,6 +81,17 @@ class Spent:
 
 
 @dataclass(frozen=True)
+class FittedOn:
+    """The images that a slimmed model has learnt from. It is known to work only on their like."""
+
+    # The name of the data set, the folder or the video.
+    source: str
+    images: int
+    # Without labels, it has learnt the original's detections.
+    labelled: bool
+
+
+@dataclass(frozen=True)
 class Slimmed:
     """What a slimmed model was made from, and what that cost."""
 
@@ -99,6 +110,7 @@ class Slimmed:
     # These repeat the run, on the same images.
     seed: int | None = None
     steps: int | None = None
+    fitted_on: FittedOn | None = None
 
 
 @dataclass(frozen=True)

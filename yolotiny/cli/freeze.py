@@ -33,6 +33,9 @@ Agnostic = Annotated[
     bool | None, option("--agnostic/--no-agnostic", None, "Let boxes of different classes suppress each other.")
 ]
 Background = Annotated[str | None, option("--background", "NAME|none", "A class that is never reported.")]
+Classes = Annotated[
+    str | None, option("--classes", "NAMES", "Keep only these classes, such as person,car, and number them from 0.")
+]
 Mean = Annotated[
     str | None, option("--mean", "R,G,B", "With --std, in place of --normalize: 0.485,... or 123.7,...", flags.SETTINGS)
 ]
@@ -121,6 +124,7 @@ def command(
     split: Split = None,
     images: Images = None,
     labels: flags.Labels = None,
+    classes: Classes = None,
     size: flags.Size = None,
     anchors: flags.Anchors = None,
     masks: flags.Masks = None,

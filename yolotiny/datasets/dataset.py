@@ -24,6 +24,8 @@ class Sample:
     # Its upright width and height where reading it showed them, and its id in a COCO file.
     size: tuple[float, float] | None = None
     coco_id: str | None = None
+    # For a frame of a video, the stretch of time that it shares with its near copies.
+    stretch: int | None = None
 
     @classmethod
     def of(cls, path: Path, rows: Sequence[BoxRow]) -> "Sample":
@@ -32,6 +34,13 @@ class Sample:
 
     def only(self, keep: np.ndarray) -> "Sample":
         return replace(self, boxes=self.boxes[keep], class_ids=self.class_ids[keep], ignored=self.ignored[keep])
+
+
+def group_numbers(samples: Sequence[Sample]) -> np.ndarray:
+    """Number what is independent, from 0: each image, but the frames of a stretch together."""
+    keys = [(place, None) if one.stretch is None else (None, one.stretch) for place, one in enumerate(samples)]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return np.array([numbers[key] for key in keys], int)
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,19 @@ class Accuracy:
         outcomes = self.outcomes.on_images(places)
         return replace(self, outcomes=outcomes, unthresholded=self.unthresholded.on_images(places))
 
+    def against_itself(self, margin: float = 0) -> "Accuracy":
+        """Return the result with its own detections as labels. Those up to `margin` above its threshold are ignored."""
+        score = max(float(self.thresholds.floors.min()), USUAL_THRESHOLD)
+        found = self.outcomes.found
+        likely = found.above(score / 2)
+        samples = []
+        for image, sample in enumerate(self.outcomes.samples):
+            own = likely[likely.rows_of(image)]
+            samples.append(
+                replace(sample, boxes=own.boxes, class_ids=own.class_ids, ignored=own.scores <= score + margin)
+            )
+        return replace(self, outcomes=Outcomes.of(samples, self.labels, found))
+
     def with_thresholds(self, thresholds: Thresholds) -> "Accuracy":
         return replace(self, thresholds=thresholds)
 

@@ -1,5 +1,6 @@
 """The images on which a smaller or faster model is made, and the others on which it is validated."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,14 +10,18 @@ import numpy as np
 
 from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.progress import track
-from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.dataset import Sample, group_numbers
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.files.disk import PathLike
-from yolotiny.images.finding import find_images
+from yolotiny.files.scratch import Scratch
+from yolotiny.images.finding import IMAGE_SUFFIXES, find_images, is_image_file, list_files
 from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
+from yolotiny.measuring.footage import in_stretches, is_sequence, write_frames
 from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.video.containers import is_video_file
+from yolotiny.predicting.video.live import live_address
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100
@@ -24,11 +29,38 @@ _MOST_VALIDATED = 2000
 _MOST_MEASURED = 200
 
 
-def divide(count: int, seed: int = 0) -> tuple[list[int], list[int]]:
-    """Return indices to calibrate on, and other indices to validate on."""
-    order = np.random.default_rng(seed).permutation(count).tolist()
-    cut = min(count // 4, _MOST_CALIBRATED)
-    return order[:cut], sorted(order[cut : cut + _MOST_VALIDATED])
+def held_out(samples: Sequence[Sample], count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Return the places of about `count` samples, drawn at random, and of the rest. No stretch of a video is split."""
+    groups = group_numbers(samples)
+    drawn = np.random.default_rng(seed).permutation(groups.max() + 1)
+    order = np.argsort(np.argsort(drawn)[groups], kind="stable")
+    # A group is held out if most of it lies before the cut, and the first is in any case.
+    ends = np.bincount(groups)[drawn].cumsum()
+    cut = ends[np.abs(ends - count).argmin()] if count else 0
+    return order[:cut].tolist(), order[cut:].tolist()
+
+
+def divide(samples: Sequence[Sample], seed: int = 0) -> tuple[list[int], list[int]]:
+    """Return places to calibrate on, and other places to validate on."""
+    calibration, rest = held_out(samples, min(len(samples) // 4, _MOST_CALIBRATED), seed)
+    if calibration and samples[0].stretch is not None:
+        # The first few are used most, and must not all be of one moment.
+        np.random.default_rng(seed).shuffle(calibration)
+    return calibration, sorted(rest[:_MOST_VALIDATED])
+
+
+def _unlabelled(images: PathLike) -> tuple[Sequence[Sample], Scratch | None]:
+    """Return a folder's images and its videos' frames, or one video's, with the folder that holds the frames."""
+    if live_address(images) is not None:
+        raise YolotinyError("--images cannot be a camera or a stream. Record a few minutes of it, and give that file.")
+    files = [Path(images)] if os.path.isfile(images) else list_files(images)
+    videos = [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES and is_video_file(path)]
+    if not videos:
+        stills = [Sample.of(path, []) for path in find_images(images)]
+        return in_stretches(stills) if is_sequence([one.path for one in stills]) else stills, None
+    scratch = Scratch()
+    frames = [Sample.of(path, []) for path in write_frames(videos, scratch.path, str(images))]
+    return [*in_stretches(frames), *(Sample.of(path, []) for path in files if is_image_file(path))], scratch
 
 
 @dataclass(frozen=True)
@@ -40,6 +72,8 @@ class ImageSet:
     labelled: bool
     # For all that is drawn at random from them.
     seed: int = 0
+    # Keeps the frames that were taken from videos.
+    scratch: Scratch | None = None
 
     @classmethod
     def read(
@@ -57,14 +91,14 @@ class ImageSet:
                 f"{purpose} needs images to validate on. Give --data, or unlabelled ones with --images."
             )
         if data is None:
-            samples: Sequence[Sample] = [Sample.of(path, []) for path in find_images(images or "")]
+            samples, scratch = _unlabelled(images or "")
         else:
-            samples = read_dataset(data, images, split).matched(labels).samples
+            samples, scratch = read_dataset(data, images, split).matched(labels).samples, None
         if len(samples) < fewest:
             raise YolotinyError(
                 f"{data or images} has {len(samples)} images. Give at least {fewest}; a few hundred are better."
             )
-        return cls(str(data or images), samples, data is not None, at_least("--seed", seed, 0))
+        return cls(str(data or images), samples, data is not None, at_least("--seed", seed, 0), scratch)
 
     @property
     def paths(self) -> list[Path]:
@@ -94,4 +128,6 @@ class ImageSet:
 
     def measured_by(self, standard: str) -> str:
         """Say what a figure on these images was measured against."""
-        return f"{'labels' if self.labelled else f'agreement with {standard}'} on {len(self.samples)} images"
+        stretches = {sample.stretch for sample in self.samples} - {None}
+        counted = f"{len(self.samples)} images" + (f" from {len(stretches)} stretches of time" if stretches else "")
+        return f"{'labels' if self.labelled else f'agreement with {standard}'} on {counted}"

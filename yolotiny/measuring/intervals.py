@@ -23,6 +23,11 @@ def image_weights(images: int, draws: int = DRAWS) -> np.ndarray:
     return np.array([np.bincount(one, minlength=images).astype(np.uint8) for one in drawn])
 
 
+def weights_by_group(outcomes: Outcomes) -> np.ndarray:
+    """Do the same for some outcomes. The frames of a stretch of video are near copies, and are drawn as one."""
+    return image_weights(len(np.unique(outcomes.groups)))[:, outcomes.groups]
+
+
 @dataclass(frozen=True)
 class Resampled:
     """Each class's AP on each draw of the images, as [draws, classes, IoU levels]."""
@@ -31,7 +36,7 @@ class Resampled:
 
     @classmethod
     def of(cls, outcomes: Outcomes, *, only_ap50: bool = False) -> "Resampled":
-        weights = image_weights(len(outcomes.samples))
+        weights = weights_by_group(outcomes)
         return cls(average_precisions(outcomes, weights, 1 if only_ap50 else len(IOU_LEVELS)))
 
     @property
@@ -48,10 +53,10 @@ class Resampled:
 
 
 def images_with_boxes(outcomes: Outcomes, class_id: int | None = None) -> int:
-    """Count the images that show a class, or any class."""
+    """Count the images that show a class, or any class. A stretch of video counts as one."""
     truth = outcomes.truth
     chosen = ~truth.ignored if class_id is None else ~truth.ignored & (truth.class_ids == class_id)
-    return len(np.unique(truth.images[chosen]))
+    return len(np.unique(outcomes.groups[truth.images[chosen]]))
 
 
 def standard_error(draws: np.ndarray) -> float:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.dataset import Sample, group_numbers
 from yolotiny.measuring.matching import NO_BOX, Matches, match
 from yolotiny.measuring.tables import FoundBoxes, TrueBoxes
 
@@ -35,6 +35,11 @@ class Outcomes:
     def on_images(self, places: Sequence[int]) -> "Outcomes":
         """Return the outcomes on some of the images, whose places must be in order."""
         return Outcomes.of([self.samples[place] for place in places], self.labels, self.found.on_images(places))
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """For each image, a number that it shares only with its near copies."""
+        return group_numbers(self.samples)
 
     @cached_property
     def is_hit(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from yolotiny.network.blocks import Block
 from yolotiny.network.kinds import Layer
 from yolotiny.network.layers import IMAGE, Conv
 from yolotiny.spec.heads.anchors import Anchors
-from yolotiny.spec.heads.head import Head, PlacedHead, TrainableHead
+from yolotiny.spec.heads.head import Head, PlacedHead
 from yolotiny.spec.layer import WHOLE, LayerError, grid_of
 from yolotiny.spec.raw_heads import HeadLayout
 from yolotiny.spec.spec import MAX_SIDE
@@ -102,16 +102,6 @@ class Network:
     @property
     def classes(self) -> int:
         return self.first_head.classes
-
-    def trainable_heads(self) -> list[TrainableHead]:
-        """Return the heads, coarsest first, or refuse a kind that has no loss."""
-        heads = [head.layer for head in self.heads if isinstance(head.layer, TrainableHead)]
-        if not heads:
-            raise YolotinyError(
-                f"{self.name} has {self.first_head.title} heads, and `train` has no loss for that kind of head. "
-                "Train it in the framework that made it; `slim` and `optimize` can still make it faster."
-            )
-        return heads
 
     def ancestors(self, indices: Iterable[int]) -> set[int]:
         """Return the given layers and all that they read."""
@@ -226,7 +216,7 @@ class Network:
         for index, layer in enumerate(self.layers):
             inputs = [widths[source] for source in layer.sources]
             if isinstance(layer, Head):
-                layer = replace(layer, classes=classes)
+                layer, _ = layer.with_classes(classes, [self.widths[source] for source in layer.sources])
             elif isinstance(layer, Conv) and layer.is_depthwise(self.widths[layer.sources[0]]):
                 layer = replace(layer, filters=inputs[0], groups=inputs[0])
             elif isinstance(layer, Conv):

@@ -20,6 +20,7 @@ from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.choices import NumberFormat, Precision, Runtime
 from yolotiny.runtimes.table import open_session
 from yolotiny.verifying.accuracy_gate import Gate
+from yolotiny.verifying.stress_gate import StressGate
 
 Speeds = Mapping[Trial, float]
 _LAYOUT_ROUNDS = 5
@@ -67,7 +68,13 @@ class ExportSearch(Search):
     """Writes each recipe's model into a folder of its own under `scratch`."""
 
     def __init__(
-        self, bundle: Bundle, plan: ExportPlan, images: ImageSet, gates: Sequence[Gate], scratch: Path
+        self,
+        bundle: Bundle,
+        plan: ExportPlan,
+        images: ImageSet,
+        gates: Sequence[Gate],
+        scratch: Path,
+        stress: StressGate | None = None,
     ) -> None:
         self.bundle = bundle
         self.plan = plan
@@ -76,7 +83,10 @@ class ExportSearch(Search):
         self._folders: dict[Recipe, Path] = {}
         # Paddle Lite aborts on whatever it cannot take.
         isolated = Runtime.PADDLE_LITE in plan.target.runtimes
-        super().__init__(plan.request.model, images, gates, plan.space(images.sizes), self._written, isolated=isolated)
+        space = plan.space(images.sizes)
+        # Pruning has searched the sizes. A model that has learnt these images would pass on them at too small a one.
+        space = replace(space, shrinks=False) if bundle.manifest.slimmed and bundle.manifest.slimmed.steps else space
+        super().__init__(plan.request.model, images, gates, space, self._written, isolated=isolated, stress=stress)
 
     def request_for(self, recipe: Recipe) -> ExportRequest:
         return replace(self.plan.request_for(recipe, self._sizes), calibration=self.calibration)

@@ -1,7 +1,7 @@
 """The one search: try recipes, each as the file that would be used, and hold every one to the user's original."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from yolotiny.optimizing.recipes import Recipe, Size, Space, can_reduce, larger_
 from yolotiny.predicting.engine import Engine
 from yolotiny.runtimes.choices import NumberFormat, Precision
 from yolotiny.verifying.accuracy_gate import Gate, Loss
+from yolotiny.verifying.stress_gate import StressGate, measure_copies
 
 Opener = Callable[[], Engine]
 _MOST_TIMED = 32
@@ -74,12 +75,17 @@ class Trial:
 
 
 def _scored_and_timed(
-    opener: Opener, samples: Sequence[Sample], timed: Sequence[Path], sizes: Sequence[Size], as_used: bool
-) -> tuple[Accuracy, float, list[Size]]:
+    opener: Opener,
+    samples: Sequence[Sample],
+    copies: Mapping[str, Sequence[Sample]],
+    timed: Sequence[Path],
+    sizes: Sequence[Size],
+    as_used: bool,
+) -> tuple[Accuracy, dict[str, Accuracy], float, list[Size]]:
     engine = opener()
     accuracy = Accuracy.measure(engine, samples, for_scoring(engine.spec, as_used=as_used))
     (speed,) = images_per_second([engine], timed, _FIRST_ROUNDS)
-    return accuracy, speed, [engine.canvas_size(*size) for size in sizes]
+    return accuracy, measure_copies(engine, copies), speed, [engine.canvas_size(*size) for size in sizes]
 
 
 class Search:
@@ -94,10 +100,12 @@ class Search:
         opener_of: Callable[[Recipe], Opener],
         *,
         isolated: bool = False,
+        stress: StressGate | None = None,
     ) -> None:
         """Each of the `gates` is on all the `images`. The first is the model's own, and any other an earlier one's.
 
         `opener_of` makes a recipe's file. If it must be `isolated`, that runs in a child process.
+        A model that was just pruned comes with its original's `stress` gate.
         """
         self.model = model
         self.space = space
@@ -109,9 +117,10 @@ class Search:
         self._images = images
         self._opener_of = opener_of
         self._isolated = isolated
+        self._stress = stress
         count = len(images.samples)
         is_calibrated = NumberFormat.INT8 in space.number_formats
-        calibration, self._held_out = divide(count, images.seed) if is_calibrated else ([], list(range(count)))
+        calibration, self._held_out = divide(images.samples, images.seed) if is_calibrated else ([], list(range(count)))
         self.calibration = images.part(calibration).paths
         self.validation = images.part(self._held_out)
         self._gate = gates[0].on_images(self._held_out) if calibration else gates[0]
@@ -137,8 +146,9 @@ class Search:
         if earlier := [trial for trial in self.trials if trial.recipe == recipe]:
             return earlier[0]
         samples = (self._other_gates or [self._gate])[0].reference.outcomes.samples
-        arguments = self._opener_of(recipe), samples, self.timed_paths, self._images.sizes, self.space.scores_as_used
-        accuracy, speed, canvases = (
+        images = samples, self._stress.copies if self._stress else {}, self.timed_paths, self._images.sizes
+        arguments = self._opener_of(recipe), *images, self.space.scores_as_used
+        accuracy, on_copies, speed, canvases = (
             in_child(_scored_and_timed, *arguments) if self._isolated else _scored_and_timed(*arguments)
         )
         held_out = accuracy.on_images(self._held_out) if self.calibration else accuracy
@@ -146,6 +156,7 @@ class Search:
         if loss.passed:
             on_all = (gate.loss(accuracy) for gate in self._other_gates)
             loss = next((other for other in on_all if not other.passed), loss)
+        loss = self._stress.added_to(loss, on_copies) if self._stress else loss
         trial = Trial(recipe, self._mean_flops(canvases), loss, held_out.ap50_interval(), speed, accuracy.scores.ap50)
         self.trials.append(trial)
         log.info(

@@ -1,6 +1,6 @@
 """The `Spec`: how to feed a model file and how to read it, with the origin of each setting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,8 @@ DEFAULT_MAX_BOXES = 300
 NO_NMS = 1.0
 _SAME_OBJECT_WITHOUT_NMS = 0.7
 NO_BACKGROUND = "none"
+# In place of the number that a class had before, if it had none.
+NEW = -1
 # A wrong guess at one of these makes a model wrong, and no check of the copy can see it.
 NEED_CONFIRMING = ("size", "anchors", "masks", "formula", "normalize", "channels", "resize", "padding")
 
@@ -167,6 +169,21 @@ class Spec:
         chosen = parse_class_scores(given, self.labels)
         before = self.class_scores or [self.score] * len(self.labels)
         return replace(self, class_scores=tuple(chosen.get(place, score) for place, score in enumerate(before)))
+
+    def with_classes(self, classes: Sequence[int], labels: Sequence[str]) -> "Spec":
+        """Return these settings for other labels. `classes` has the number that each had before, or `NEW`."""
+        floors = dict(enumerate(self.class_scores))
+        scores = tuple(floors.get(class_id, self.score) for class_id in classes)
+        has_own = set(scores) != {self.score}
+        background = self.rule.background
+        place = classes.index(background) if background is not None and background in classes else None
+        return replace(
+            self,
+            labels=tuple(labels),
+            class_scores=scores if has_own else (),
+            rule=replace(self.rule, background=place),
+            origins={name: origin for name, origin in self.origins.items() if has_own or name != "class_score"},
+        )
 
     def stated(self) -> PartialSettings:
         """Return every setting, as a source of settings for another freeze."""

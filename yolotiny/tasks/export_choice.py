@@ -25,6 +25,7 @@ from yolotiny.runtimes.choices import NumberFormat, Precision
 from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.checks import Check, Status, require_passed, run_check
 from yolotiny.verifying.export_writing import write_export
+from yolotiny.verifying.stress_gate import StressGate
 
 
 @dataclass(frozen=True)
@@ -153,17 +154,19 @@ def _choose(search: ExportSearch, earlier: Sequence[Candidate], remote: Remote |
     return Choice(search.bundle, search.request_for(chosen.recipe), _accuracy(search, chosen), trade_off, on_device)
 
 
-def _pruned(bundle: Bundle, images: ImageSet, limits: Limits, minutes: float, out: Path) -> Bundle | None:
+def _pruned(bundle: Bundle, images: ImageSet, limits: Limits, minutes: float, out: Path) -> StressGate | None:
+    """Write a pruned bundle, and return the gate that its exports must pass too. None if nothing can be pruned."""
     # Pruning needs modules that other exports do without.
-    from yolotiny.optimizing.pruning.pruner import image_sets
+    from yolotiny.optimizing.pruning.pruner import prune
     from yolotiny.tasks.slim import write_slimmed
 
     try:
-        write_slimmed(bundle, image_sets(images), limits, minutes, out)
+        pruned = prune(bundle.read_model("Pruning"), images, None, limits, minutes, bundle.name)
+        write_slimmed(bundle, pruned, out)
     except CheckFailedError as error:
         log.warning("%s The search goes on without pruning.", str(error).replace(", so nothing was written", ""))
         return None
-    return open_bundle(out)
+    return pruned.stress
 
 
 def searched(
@@ -182,11 +185,12 @@ def searched(
     gate_on = partial(Gate.on, images=scored, name=bundle.name, as_used=plan.request.is_ultralytics)
     gate = gate_on(exact_engine(bundle), limits=limits)
     search = ExportSearch(bundle, plan, scored, [gate], scratch / "whole")
-    slimmed = None if minutes is None else _pruned(bundle, images, limits, minutes, scratch / "slimmed")
-    if slimmed is None:
+    stress = None if minutes is None else _pruned(bundle, images, limits, minutes, scratch / "slimmed")
+    if stress is None:
         return _choose(search, [], remote, scratch)
+    slimmed = open_bundle(scratch / "slimmed")
     original = search.attempt(Recipe(search.model.spec.size))
     rest = Limits.after(slimmed.manifest.slimmed, limits.ap50, limits.given_ap_drop)
     gates = [gate_on(exact_engine(slimmed), limits=rest), *([gate] if images.labelled else [])]
-    on_slimmed = ExportSearch(slimmed, plan_export(slimmed, wishes), scored, gates, scratch / "pruned")
+    on_slimmed = ExportSearch(slimmed, plan_export(slimmed, wishes), scored, gates, scratch / "pruned", stress)
     return _choose(on_slimmed, [search.candidate(original, original.images_per_second)], remote, scratch)

@@ -42,8 +42,9 @@ from yolotiny.importing.choices import Choices
 from yolotiny.importing.loading import Imported, load_model
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.results import Result, Table
-from yolotiny.spec.class_names import ClassScoresLike
+from yolotiny.spec.class_names import ClassesLike, ClassScoresLike
 from yolotiny.spec.partial_settings import AnchorsLike, MasksLike, NumbersLike, SizeLike
+from yolotiny.tasks.keeping_classes import keep_classes
 from yolotiny.tasks.settling import NO_IMAGES, UserImages, settle
 from yolotiny.verifying.audit.auditing import audit_check, audit_graph, audit_weights
 from yolotiny.verifying.bundle_checks import check_new_bundle
@@ -99,13 +100,19 @@ def _optimized_alike(manifest: Manifest, *places: PathLike) -> Bundle | None:
             continue
         if bundle is None or not bundle.manifest.variants:
             continue
-        old, new = ((one.network and one.network.layers, one.spec.preprocessing) for one in (bundle.manifest, manifest))
+        # Without a network, only the labels show which classes were kept.
+        old, new = (
+            (one.network.layers if one.network else one.spec.labels, one.spec.preprocessing)
+            for one in (bundle.manifest, manifest)
+        )
         is_alike = old == new
         is_whole = INT8_MODEL not in bundle.manifest.files or not bundle.fault(INT8_MODEL)
         if is_alike and is_whole and bundle.manifest.tensors == manifest.tensors:
             log.info("Keeping the number formats that `optimize` chose for %s.", place)
             return bundle
-        cause = "it was measured with other weights, anchors or input" if is_whole else f"{INT8_MODEL} is damaged"
+        cause = (
+            "it was measured with other weights, classes, anchors or input" if is_whole else f"{INT8_MODEL} is damaged"
+        )
         log.warning("What `optimize` kept in %s is left out, as %s. Run `yolotiny optimize` again.", place, cause)
     return None
 
@@ -201,6 +208,7 @@ def freeze_checkpoint(
     images: UserImages = NO_IMAGES,
     accept_suspect: bool = False,
     overwrite: bool = False,
+    classes: ClassesLike | None = None,
 ) -> Frozen:
     """Load a checkpoint, check it, and write its bundle."""
     imported = load_model(weights, replace(choices, has_data=bool(images.dataset)), images.paths)
@@ -218,6 +226,10 @@ def freeze_checkpoint(
         manifest, model, checks = _checked_graph(imported, images, accept_suspect)
         formats = [ONNX]
     require_passed(checks, f"{out} was left as it was.", "If that does not help, please report this graph.")
+    if classes is not None:
+        model, manifest, check = keep_classes(model, manifest, classes, images.dataset)
+        checks.append(check)
+        require_passed([check], f"{out} was left as it was.", "Choose among the classes with `predict --classes`.")
     source = SourceCheckpoint(Path(checkpoint.path).resolve().name, checkpoint.format.value, checkpoint.images_seen)
     manifest = replace(manifest, source=source)
     source_folder = located if located.is_dir() else located.parent
@@ -259,6 +271,7 @@ def freeze(
     background: str | int | None = None,
     data: PathLike | None = None,
     split: str | None = None,
+    classes: ClassesLike | None = None,
 ) -> Frozen:
     """Make a verified bundle at `out` from a checkpoint, or raise YolotinyError and leave `out` as it was.
 
@@ -267,4 +280,4 @@ def freeze(
     choices = call_with(Choices, locals())
     formats = choose_formats(onnx, onnx_only, end_to_end, paddle_format)
     given = UserImages.read(data, images, split)
-    return freeze_checkpoint(weights, out, choices, formats, given, accept_suspect, overwrite)
+    return freeze_checkpoint(weights, out, choices, formats, given, accept_suspect, overwrite, classes)

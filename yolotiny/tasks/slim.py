@@ -5,14 +5,14 @@ from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.manifest import Manifest, Slimmed
+from yolotiny.bundle.manifest import FittedOn, Manifest, Slimmed
 from yolotiny.bundle.writing import BUNDLE_FOLDER
 from yolotiny.errors import YolotinyError
 from yolotiny.exporting.model_formats import formats_of
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import locked
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.pruning.pruner import ImageSets, image_sets, prune
+from yolotiny.optimizing.pruning.pruner import Pruned, prune
 from yolotiny.results import Result, Table
 from yolotiny.tasks.freeze import write_bundle
 from yolotiny.verifying.accuracy_gate import Limits
@@ -51,26 +51,24 @@ class SlimResult(Result):
         return Table(("figure", "before", "after"), rows)
 
 
-def write_slimmed(
-    bundle: Bundle, sets: ImageSets, limits: Limits, minutes: float, out: PathLike, *, overwrite: bool = False
-) -> SlimResult:
-    """Prune a bundle into a new one, which remembers what that has cost."""
-    model = bundle.read_model("Pruning")
-    # The tensors get our own names, and neutral ones change too, so a graph's names no longer hold.
-    model = model.with_network(replace(model.network, aliases={}))
-    pruned = prune(model, sets, limits, minutes, bundle.name)
+def write_slimmed(bundle: Bundle, pruned: Pruned, out: PathLike, *, overwrite: bool = False) -> SlimResult:
+    """Write what was pruned from a bundle as a new one, which remembers what that has cost."""
+    network = bundle.manifest.network
+    assert network is not None
+    fitting = pruned.sets.fitting
     origin = Slimmed(
         bundle.sha256,
-        flops_before=model.network.flops(*model.spec.size),
+        flops_before=network.flops(*bundle.spec.size),
         flops_after=pruned.model.network.flops(*pruned.model.spec.size),
         ap50_before=pruned.loss.before.ap50,
         ap50_after=pruned.loss.after.ap50,
-        judged_by=sets.report.measured_by("the original"),
-        max_drop=limits.ap50,
+        judged_by=pruned.sets.report.measured_by("the original"),
+        max_drop=pruned.loss.limits.ap50,
         spent=pruned.spent,
         made_from=bundle.made_from,
-        seed=sets.all.seed,
+        seed=fitting.seed,
         steps=pruned.steps,
+        fitted_on=FittedOn(Path(fitting.source).resolve().name, len(fitting.samples), fitting.labelled),
     )
     # Refitting would make damaged weights look consistent, so the original's audit stays with them.
     manifest = replace(Manifest.of(pruned.model, bundle.manifest.source), audit=bundle.manifest.audit, slimmed=origin)
@@ -115,8 +113,11 @@ def slim(
     limits = Limits.after(opened.manifest.slimmed, max_drop, max_ap_drop)
     limits.require_room(opened.name)
     BUNDLE_FOLDER.require_place(out, opened.path, data, images, Path.cwd(), overwrite=overwrite)
-    labels = opened.read_model("`slim`").spec.labels
+    model = opened.read_model("`slim`")
+    labels = model.spec.labels
     given = ImageSet.read(labels, data, images, split, "Pruning", seed=seed)
     report = None if val_split is None else ImageSet.read(labels, data, images, val_split, "Pruning")
     with locked(out):
-        return write_slimmed(opened, image_sets(given, report), limits, minutes, out, overwrite=overwrite)
+        return write_slimmed(
+            opened, prune(model, given, report, limits, minutes, opened.name), out, overwrite=overwrite
+        )

@@ -19,17 +19,28 @@ class BoxedImage:
     pixels: np.ndarray
     boxes: np.ndarray
     class_ids: np.ndarray
+    # For each box, the highest score that it is to be taught.
+    certainties: np.ndarray
+
+    def only(self, keep: np.ndarray | slice) -> "BoxedImage":
+        return BoxedImage(self.pixels, self.boxes[keep], self.class_ids[keep], self.certainties[keep])
 
     @property
     def size(self) -> Size:
         return self.pixels.shape[1], self.pixels.shape[0]
 
 
+def joined(pixels: np.ndarray, parts: Sequence[BoxedImage]) -> BoxedImage:
+    """Return an image that has the boxes of all the parts."""
+    columns = zip(*((part.boxes, part.class_ids, part.certainties) for part in parts), strict=True)
+    return BoxedImage(pixels, *map(np.concatenate, columns))
+
+
 def letterbox(scene: BoxedImage, steps: Preprocessing) -> BoxedImage:
     """Resize exactly as prediction does, by letterbox or by stretch."""
     canvas, placement = steps.fit(scene.pixels)
     boxes = placement.to_canvas(scene.boxes.clip(0, scene.size * 2), *scene.size)
-    return BoxedImage(canvas, boxes, scene.class_ids)
+    return replace(scene, pixels=canvas, boxes=boxes)
 
 
 def _jittered_size(scene: BoxedImage, steps: Preprocessing, rng: Generator, scale: float, aspect: float) -> Size:
@@ -52,7 +63,7 @@ def _paste(
     right = min(x + width, window[2])
     bottom = min(y + height, window[3])
     if left >= right or top >= bottom:
-        return BoxedImage(canvas, scene.boxes[:0], scene.class_ids[:0])
+        return replace(scene, pixels=canvas).only(slice(0))
     canvas[top:bottom, left:right] = cv2.resize(scene.pixels, size)[top - y : bottom - y, left - x : right - x]
     whole = scene.boxes * np.tile(np.divide(size, scene.size), 2) + corner * 2
     boxes = whole.clip((left, top) * 2, (right, bottom) * 2)
@@ -60,7 +71,7 @@ def _paste(
     uncut = whole[:, 2:] - whole[:, :2]
     # An object that was small to begin with is no sliver.
     keep = (sides >= np.minimum(SLIVER_PIXELS, uncut - 1e-6)).all(1) & (sides > 0).all(1)
-    return BoxedImage(canvas, boxes[keep], scene.class_ids[keep])
+    return replace(scene, pixels=canvas, boxes=boxes).only(keep)
 
 
 def _blank(steps: Preprocessing) -> np.ndarray:
@@ -93,9 +104,7 @@ def mosaic(
             window[axis] + round(rng.uniform() * (window[axis + 2] - window[axis] - size[axis])) for axis in (0, 1)
         )
         parts.append(_paste(canvas, scene, size, (left, top), window))
-    return BoxedImage(
-        canvas, np.concatenate([part.boxes for part in parts]), np.concatenate([part.class_ids for part in parts])
-    )
+    return joined(canvas, parts)
 
 
 def flip(scene: BoxedImage, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> BoxedImage:

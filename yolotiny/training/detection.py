@@ -20,6 +20,8 @@ from yolotiny.predicting.pipeline import RawResult
 from yolotiny.spec.layout import Named
 from yolotiny.training import augment
 from yolotiny.training.loading import Example
+from yolotiny.training.losses.by_kind import label_loss
+from yolotiny.training.losses.truth import Truth
 from yolotiny.training.options import Options
 from yolotiny.training.start import start_detector
 from yolotiny.training.task import TrainingTask
@@ -48,24 +50,12 @@ def _read(options: Options) -> tuple[Dataset, Dataset | None]:
 
 def scene_of(sample: Sample) -> augment.BoxedImage:
     """Load a sample's image with the boxes that count."""
-    return augment.BoxedImage(load_image(sample.path), sample.boxes[~sample.ignored], sample.class_ids[~sample.ignored])
-
-
-def yolo_loss(ops: PaddleOperations, model: Blueprint, outputs: list[Any], corners: Any, class_ids: Any) -> Any:
-    """Return the loss of raw heads against padded true boxes in input pixels, summed over the batch."""
-    low = corners[..., :2]
-    high = corners[..., 2:]
-    boxes = ops.paddle.concat([(low + high) / 2, high - low], 2) / max(model.spec.size)
-    heads = model.network.trainable_heads()
-    strides = [head.stride for head in model.network.heads]
-    return sum(
-        head.loss(ops, output, stride, heads, (boxes, class_ids)).sum()
-        for head, stride, output in zip(heads, strides, outputs, strict=True)
-    )
+    counted = sample.only(~sample.ignored)
+    return augment.BoxedImage(load_image(sample.path), counted.boxes, counted.class_ids, np.ones(len(counted.boxes)))
 
 
 class DetectionTask(TrainingTask):
-    """Trains all of a detector by Paddle's YOLO loss."""
+    """Trains all of a detector by the loss of its kind of head."""
 
     metrics = ("ap", "ap50")
 
@@ -115,7 +105,11 @@ class DetectionTask(TrainingTask):
             log.warning(
                 "Some images have more than %d boxes, and the smallest are lost. Raise --max-boxes.", corners.shape[1]
             )
-        return yolo_loss(ops, Blueprint(self.spec, self.network), walk(self.network, ops, images), corners, class_ids)
+        truths = []
+        for boxes, classes in zip(corners.numpy(), class_ids.numpy(), strict=True):
+            real = boxes[:, 2] > boxes[:, 0]
+            truths.append(Truth(boxes[real], classes[real], np.ones(real.sum())))
+        return label_loss(ops, Blueprint(self.spec, self.network), walk(self.network, ops, images), truths)
 
     def validate(self, ops: PaddleOperations) -> dict[str, float]:
         spec = for_scoring(self.spec)

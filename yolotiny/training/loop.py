@@ -12,6 +12,7 @@ from yolotiny.training.loading import Sharding
 from yolotiny.training.run_folder import OPTIMIZER, Progress, RunFolder
 from yolotiny.training.schedule import Schedule
 from yolotiny.training.session import Session
+from yolotiny.training.stepping import Stepper, Tensors, filter_scales, parts_of
 from yolotiny.training.task import TrainingTask
 from yolotiny.training.training_ops import TrainingOperations
 
@@ -40,57 +41,44 @@ class Learner:
         learning = task.blocks[_frozen_count(task) :]
         self.statistics = [block.names[part] for block in learning if block.norm for part in (Part.MEAN, Part.VARIANCE)]
         fixed = {*self.statistics, *(name for block in frozen for name in block.shapes)}
-        self.tensors = {}
-        for name in task.arrays:
-            attribute = paddle.ParamAttr(name, paddle.nn.initializer.Constant(), trainable=name not in fixed)
-            self.tensors[name] = paddle.create_parameter(arrays[name].shape, "float32", attr=attribute)
-            self.tensors[name].set_value(np.array(arrays[name]))
-        self.trained = [tensor for name, tensor in self.tensors.items() if name not in fixed]
-        self.optimizer = paddle.optimizer.AdamW(
-            parameters=self.trained,
-            weight_decay=float(task.options.weight_decay),
-            # Batch norms and biases are the vectors.
-            apply_decay_param_fun=lambda name: arrays[name].ndim > 1,
-        )
+        # These sizes are those at the start, so that a resumed run has the same.
+        heads = task.network.head_blocks
+        scales = filter_scales((block for block in learning if not block.norm and block not in heads), task.arrays)
+        self._stepper = Stepper({name: arrays[name] for name in task.arrays}, fixed, scales, task.options.weight_decay)
         if state := {key.removeprefix(OPTIMIZER): array for key, array in arrays.items() if key.startswith(OPTIMIZER)}:
-            self.optimizer.set_state_dict({key: paddle.to_tensor(array) for key, array in state.items()})
-        self.ops = TrainingOperations(self.tensors, {block.name for block in learning})
+            self._stepper.optimizer.set_state_dict({key: paddle.to_tensor(array) for key, array in state.items()})
+        # A batch norm needs the whole batch at once, and a GPU is faster that way.
+        self._takes_parts = not self.statistics and paddle.get_device() == "cpu"
+        self._learning = set() if self._takes_parts else {block.name for block in learning}
 
     def step(self, batch: list[Any] | None, images: int, rate: float) -> float:
         """Take one step, and return the summed loss of all ranks. `images` counts their batches together."""
-        loss = self.session.paddle.zeros([1])
-        if batch is not None:
-            loss = self.task.loss(self.ops, batch)
-            (loss / images).backward()
-        else:
-            # A rank with no images still needs gradients of its own to receive the others' into.
-            sum((tensor * 0).sum() for tensor in self.trained).backward()  # type: ignore[union-attr]
-        if self.session.ranks > 1:
-            gradients = [tensor.grad for tensor in self.trained]
-            loss, *gradients = self.session.sum_across_ranks([loss.detach().reshape([1]), *gradients])
-            for tensor, gradient in zip(self.trained, gradients, strict=True):
-                tensor.grad.copy_(gradient, True)
-        self.optimizer.set_lr(rate)
-        self.optimizer.step()
-        self.optimizer.clear_grad()
-        return loss.item()
+        parts = [] if batch is None else [batch]
+        if batch is not None and self._takes_parts:
+            count, _, height, width = batch[0].shape
+            parts = [[column[part] for column in batch] for part in parts_of(count, (width, height))]
+
+        def loss_of(tensors: Tensors, part: list[Any]) -> Any:
+            return self.task.loss(TrainingOperations(tensors, self._learning), part) / images
+
+        return images * self._stepper.step(loss_of, parts, rate, self.session.sum_across_ranks)
 
     def share_statistics(self) -> None:
         """Average the running statistics over the ranks, each of which saw only its own shard."""
         if self.session.ranks > 1:
-            tensors = [self.tensors[name] for name in self.statistics]
+            tensors = [self._stepper.stored[name] for name in self.statistics]
             for tensor, total in zip(tensors, self.session.sum_across_ranks(tensors), strict=True):
                 tensor.set_value(total / self.session.ranks)
 
     def validate(self) -> dict[str, float]:
         with self.session.paddle.no_grad():
-            return self.task.validate(TrainingOperations(self.tensors))
+            return self.task.validate(TrainingOperations(self._stepper.tensors()))
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        return self._stepper.weights()
 
     def state(self) -> dict[str, np.ndarray]:
-        return {key: tensor.numpy() for key, tensor in self.optimizer.state_dict().items()}
+        return {key: tensor.numpy() for key, tensor in self._stepper.optimizer.state_dict().items()}
 
 
 def run_epochs(learner: Learner, run: RunFolder, progress: Progress, sharding: Sharding, workers: int) -> None:

@@ -11,7 +11,8 @@ from yolotiny.runtimes.choices import WEBGPU, parse_device
 from yolotiny.runtimes.paddle_inference import require_gpu
 
 
-def _tune_cpu() -> None:
+def tune_cpu() -> None:
+    """Prepare this process for training. Call it before Paddle is imported."""
     # On AMD processors the MKL inside Paddle falls back to SSE kernels unless it is told which to use.
     if machine.is_amd() and "avx2" in machine.cpu_flags():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in machine.cpu_flags() else "5")
@@ -23,7 +24,7 @@ class Session:
     """Paddle, on the device that this process trains on."""
 
     def __init__(self, device: str) -> None:
-        _tune_cpu()
+        tune_cpu()
         self.paddle = paddle = require("paddle", "Training")
         self.rank = paddle.distributed.get_rank()
         self.ranks = paddle.distributed.get_world_size()

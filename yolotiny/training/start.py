@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from yolotiny.datasets.class_matching import name_key
+from yolotiny.datasets.class_matching import name_key, places_by_name
 from yolotiny.errors import log, some
 from yolotiny.formats.cfg.presets import TINY_PRESETS
 from yolotiny.formats.checkpoint import Checkpoint, Format
@@ -13,9 +13,11 @@ from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.choices import Choices
 from yolotiny.importing.choosing import choose_settings
 from yolotiny.importing.scanning import scan
-from yolotiny.network.blocks import Part
+from yolotiny.network.blocks import Part, Weights
+from yolotiny.network.class_choice import with_classes
 from yolotiny.network.model import Model
-from yolotiny.spec.spec import Origin, Spec
+from yolotiny.network.network import Network
+from yolotiny.spec.spec import NEW, Origin, Spec
 from yolotiny.training.options import Options
 from yolotiny.training.task import fresh_arrays
 
@@ -62,38 +64,54 @@ def _kept_labels(spec: Spec, names: tuple[str, ...] | None, count: int) -> tuple
     return names if alike > 0.9 * count else None
 
 
-def start_detector(options: Options, names: tuple[str, ...] | None, count: int) -> tuple[Model, bool]:
-    """Return the model with every starting tensor, and whether all of them came from the given weights."""
-    start = load_start(options, options.size)
-    spec = start.spec
-    loaded = dict(start.weights)
-    start.network.trainable_heads()
-    heads = [name for block in start.network.head_blocks for name in block.shapes]
-    labels = _kept_labels(spec, names, count) if heads[0] in loaded else None
-    class_scores = spec.class_scores if labels else ()
-    if labels is None:
-        labels = names or tuple(map(str, range(count)))
-        if heads[0] in loaded:
-            log.warning(
-                "The classes change, from %s to %s, so the heads are reset%s.",
-                *(some(spec.labels), some(labels), ", and their thresholds too" if spec.class_scores else ""),
-            )
-        loaded = {name: array for name, array in loaded.items() if name not in heads}
-    network = start.network.resized({}, len(labels))
-    rng = np.random.default_rng(options.seed)
+def _fresh_start(network: Network, seed: int) -> dict[str, np.ndarray]:
+    """Draw every tensor, with heads that see next to nothing yet."""
+    rng = np.random.default_rng(seed)
     arrays = fresh_arrays(network.live_blocks, rng)
     for block in network.head_blocks:
         arrays[block.kernel] = rng.normal(0, _HEAD_SPREAD, block.shapes[block.kernel]).astype(np.float32)
-    for placed, head in zip(network.heads, network.trainable_heads(), strict=True):
-        for block, bias in network.by_head_block(placed, head.starting_bias()):
+    for head in network.heads:
+        for block, bias in network.by_head_block(head, head.layer.starting_bias()):
             if shift := block.names.get(Part.OFFSET) or block.names.get(Part.BIAS):
                 arrays[shift] = bias
+    return arrays
+
+
+def _with_other_classes(start: Model, labels: tuple[str, ...], fresh: Weights) -> Model:
+    """Keep the boxes and the classes that stay. The others get their filters from `fresh`."""
+    old = start.spec.labels
+    classes = [NEW] * len(labels) if start.spec.origins["labels"] is Origin.ASSUMED else places_by_name(labels, old)
+    staying = [label for label, class_id in zip(labels, classes, strict=True) if class_id != NEW]
+    kept = (
+        f"The boxes keep their weights, and so do {some(staying)}" if staying else "Only the boxes keep their weights"
+    )
+    log.warning("The classes change, from %s to %s. %s.", some(old), some(labels), kept)
+    model, new_filters = with_classes(start, classes, labels)
+    for name, is_new in new_filters.items():
+        model.weights[name][is_new] = fresh[name][is_new]
+    return model
+
+
+def start_detector(options: Options, names: tuple[str, ...] | None, count: int) -> tuple[Model, bool]:
+    """Return the model with every starting tensor, and whether all its layers came from the given weights."""
+    start = load_start(options, options.size)
+    has_heads = all(block.kernel in start.weights for block in start.network.head_blocks)
+    same_labels = _kept_labels(start.spec, names, count) if has_heads else None
+    labels = same_labels or names or tuple(map(str, range(count)))
+    network = start.network.resized({}, len(labels))
+    arrays = _fresh_start(network, options.seed)
+    if not has_heads:
+        heads = [name for block in network.head_blocks for name in block.shapes]
+        others = {name: array for name, array in start.weights.items() if name not in heads}
+        start = Model(start.spec.with_classes([NEW] * len(labels), labels), network, others).with_network(network)
+    elif not same_labels:
+        start = _with_other_classes(start, labels, arrays)
+    spec = start.spec
+    loaded = dict(start.weights)
     if loaded and (new := [block.name for block in network.live_blocks if block.kernel not in loaded]):
         log.info("These layers start fresh: %s.", some(new, 12))
     origins = origins_after_training(spec, from_scratch=not loaded)
     if names:
         origins["labels"] = Origin.GIVEN
-    if not class_scores:
-        origins.pop("class_score", None)
-    spec = replace(spec, layout=network.layout, labels=labels, origins=origins, read_from={}, class_scores=class_scores)
-    return Model(spec, network, arrays | loaded), len(loaded) == len(arrays)
+    spec = replace(spec, labels=labels, origins=origins, read_from={})
+    return Model(spec, start.network, arrays | loaded), len(loaded) == len(arrays)

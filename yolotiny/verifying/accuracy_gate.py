@@ -114,6 +114,9 @@ class Loss:
     classes_by_f1: dict[str, tuple[float, float]]
     # The classes that have too few boxes for any loss to show.
     unwatched: Sequence[str]
+    # From the stress gate: AP50 before and after on each kind of copy, and the kinds that lost too much.
+    on_copies: dict[str, tuple[float, float]] = field(default_factory=dict)
+    lost_copies: Sequence[str] = ()
 
     @property
     def ap50(self) -> float:
@@ -136,6 +139,11 @@ class Loss:
             *([f"AP fell by {drop:.3f}"] if drop > self.limits.ap + _ROUNDING else []),
             *(f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()),
             *(f"{label}'s F1 fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes_by_f1.items()),
+            *(
+                f"AP50 on {kind} copies fell from {was:.3f} to {now:.3f}"
+                for kind, (was, now) in self.on_copies.items()
+                if kind in self.lost_copies
+            ),
         ]
 
     @property
@@ -175,6 +183,9 @@ class Loss:
         lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
         unwatched = f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else ""
         sentences.append((f"These classes lost too much: {lost}" if lost else "No class lost too much") + unwatched)
+        if self.on_copies:
+            pairs = (f"{kind} {now:.3f} against {was:.3f}" for kind, (was, now) in self.on_copies.items())
+            sentences.append(f"AP50 on copies, with the original's: {', '.join(pairs)}")
         if self.points:
             old, new = self.points
             weighed = f", with {self.expected_f1.drop:.4f} expected on other images" if self.expected_f1.error else ""
@@ -201,6 +212,7 @@ class Loss:
         }
         if self.points:
             values |= {"baseline_f1": self.points[0].f1, "f1": self.points[1].f1}
+        values |= {f"ap50_{kind}": now for kind, (_, now) in self.on_copies.items()}
         detail = f"Against {reference}, by {measured_by}: {'. '.join(self._sentences())}"
         return Measurement(detail, values, holds=self.passed)
 
@@ -209,9 +221,20 @@ class Gate:
     """Holds models to a reference's results. It refuses data that the reference does not fit."""
 
     def __init__(
-        self, reference: Accuracy, limits: Limits, name: object, source: str, *, labelled: bool = True
+        self,
+        reference: Accuracy,
+        limits: Limits,
+        name: object,
+        source: str,
+        *,
+        labelled: bool = True,
+        has_margin: bool = False,
     ) -> None:
-        """Unless it is `labelled`, the reference's own detections stand in for labels."""
+        """Unless it is `labelled`, the reference's own detections stand in for labels.
+
+        If it `has_margin`, those lie well above the threshold, so that missing one there is a loss.
+        """
+        self._has_margin = has_margin
         self.reference = reference
         self.labelled = labelled
         self._names = name, source
@@ -226,12 +249,14 @@ class Gate:
     @classmethod
     def on(cls, original: Engine, images: ImageSet, limits: Limits, name: object, *, as_used: bool = False) -> "Gate":
         """Hold models to an original on some images. `as_used` is that of `for_scoring`."""
-        reference = Accuracy.measure(original, images.truth(original), for_scoring(original.spec, as_used=as_used))
+        reference = Accuracy.measure(original, images.samples, for_scoring(original.spec, as_used=as_used))
+        reference = reference if images.labelled else reference.against_itself()
         return cls(reference, limits, name, images.source, labelled=images.labelled)
 
     def on_images(self, places: Sequence[int]) -> "Gate":
         """Return this gate on some of its images, whose places must be in order."""
-        return Gate(self.reference.on_images(places), self.limits, *self._names, labelled=self.labelled)
+        reference = self.reference.on_images(places)
+        return Gate(reference, self.limits, *self._names, labelled=self.labelled, has_margin=self._has_margin)
 
     def measure(self, engine: Engine) -> Accuracy:
         """Run any artifact on the reference's images."""
@@ -261,10 +286,10 @@ class Gate:
             drops = Drops(measured, measured, Estimate(points[0].f1 - points[1].f1))
         classes = self._lost_classes(before.class_ap50, after.class_ap50, drops)
         ap50 = before, after, self.limits, drops.by_labels, drops.ap50
+        classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result), drops)
         if not self.labelled:
             # Against a model's own detections, each box that crosses the threshold either way would count as a loss.
-            return Loss(*ap50, Estimate(0), None, classes, {}, self.unwatched)
-        classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result), drops)
+            return Loss(*ap50, Estimate(0), None, classes, classes_by_f1 if self._has_margin else {}, self.unwatched)
         return Loss(*ap50, drops.f1, points, classes, classes_by_f1, self.unwatched)
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, as_truth
-from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, image_weights, images_with_boxes
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, images_with_boxes, weights_by_group
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 
@@ -83,13 +83,21 @@ def _mean_by_say(of_classes: np.ndarray, box_counts: np.ndarray) -> np.ndarray:
         return np.nansum(of_classes * say, -1) / say.sum(-1)
 
 
+def drop_in_ap50(original: Accuracy, made: Accuracy) -> Estimate:
+    """Measure what one model loses against another on the same images, by their labels alone."""
+    box_counts = original.outcomes.box_counts
+    drop = _mean_by_say(original.scores.class_ap50 - made.scores.class_ap50, box_counts)
+    draws = _mean_by_say(original.resampled.class_ap50 - made.resampled.class_ap50, box_counts)
+    return Estimate.resampled(float(drop), draws, original.outcomes)
+
+
 def _resampled_f1(outcomes: Outcomes) -> np.ndarray:
     count = len(outcomes.samples)
     truth = outcomes.truth
     hits = np.bincount(outcomes.found.images, outcomes.is_hit, count)
     found = hits + np.bincount(outcomes.found.images, outcomes.is_false, count)
     true = np.bincount(truth.images[~truth.ignored], minlength=count)
-    weights = image_weights(count)
+    weights = weights_by_group(outcomes)
     return 2 * (weights @ hits) / np.maximum(weights @ (found + true), 1)
 
 
@@ -116,11 +124,7 @@ class Evidence:
     @cached_property
     def _own(self) -> Outcomes:
         """The original's outcomes with its own detections as labels."""
-        outcomes = self._original.outcomes
-        score = max(float(self._original.thresholds.floors.min()), USUAL_THRESHOLD)
-        paths = [sample.path for sample in outcomes.samples]
-        on_images = (outcomes.found[outcomes.found.rows_of(image)] for image in range(len(paths)))
-        return Outcomes.of(as_truth(paths, on_images, score), outcomes.labels, outcomes.found)
+        return self._original.against_itself().outcomes
 
     def _predicted(self, agreement: Scores) -> Estimate | None:
         """Predict the drop from agreement: the model's AP, with the original's detections as labels."""
@@ -133,10 +137,7 @@ class Evidence:
     def drops(self, made: Accuracy) -> Drops:
         """Weigh the results of a model that was made from the original."""
         original = self._original
-        box_counts = original.outcomes.box_counts
-        drop = _mean_by_say(original.scores.class_ap50 - made.scores.class_ap50, box_counts)
-        draws = _mean_by_say(original.resampled.class_ap50 - made.resampled.class_ap50, box_counts)
-        ap50 = Estimate.resampled(float(drop), draws, original.outcomes)
+        ap50 = drop_in_ap50(original, made)
         f1 = Estimate.resampled(
             original.at_threshold().f1 - made.at_threshold().f1,
             _resampled_f1(original.thresholded) - _resampled_f1(made.thresholded),

@@ -149,6 +149,7 @@ def describe_export(
     content |= {"bundle_sha256": bundle.sha256, "weights_sha256": bundle.weights_sha256, "made_from": bundle.made_from}
     if (slimmed := bundle.manifest.slimmed) and slimmed.steps is not None:
         content["pruning"] = {"seed": slimmed.seed, "steps": slimmed.steps}
+        content["pruning"] |= {"fitted_on": asdict(slimmed.fitted_on)} if slimmed.fitted_on else {}
     (folder / LABELS).write_bytes(as_bytes(labels_text(request.model.spec.labels)))
     np.save(folder / SAMPLE, sample)
     (folder / EXPECTED).write_bytes(npz_bytes(expected))

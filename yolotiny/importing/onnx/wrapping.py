@@ -1,6 +1,6 @@
 """Give a user's own graph our input and our decoded outputs, so that every runtime and runner reads it alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -115,3 +115,18 @@ def wrapped(source: SourceModel, layout: TableLayout, rows: int | None) -> onnx.
     graph.initializer.extend([*before.constants, *after.constants])
     drop_unused(graph)
     return model
+
+
+def with_score_columns(graph: bytes, class_ids: Sequence[int]) -> bytes:
+    """Return a wrapped graph that puts out the scores of these classes only. What it computes stays the same."""
+    model = onnx.load_from_string(graph)
+    scores = model.graph.output[1]
+    # A bundle's classes may be narrowed again, so the names must differ each time.
+    prefix = f"{_PREFIX}classes_{len(model.graph.node)}_"
+    rename_values(model.graph, {scores.name: f"{prefix}all"})
+    nodes = OnnxNodes(prefix, model.opset_import[0].version)
+    scores.name = nodes.node("Gather", f"{prefix}all", nodes.integers(*class_ids), name=_OUTPUTS[1], axis=2)
+    scores.type.tensor_type.shape.dim[2].dim_value = len(class_ids)
+    model.graph.node.extend(nodes.nodes)
+    model.graph.initializer.extend(nodes.constants)
+    return model.SerializeToString()

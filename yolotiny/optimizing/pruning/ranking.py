@@ -11,7 +11,8 @@ from yolotiny.network.model import Model
 from yolotiny.network.paddle_ops import PaddleTensor
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import Spaces
-from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations, batch_size
+from yolotiny.training.stepping import parts_of
+from yolotiny.training.training_ops import TrainingOperations
 
 _MOST_CELLS_IN_A_BATCH = 4096
 
@@ -33,7 +34,7 @@ class Need:
     metric: np.ndarray
 
 
-class _Watching(SmallBatchOperations):
+class _Watching(TrainingOperations):
     """Records the moments of each convolution's input, and how sensitive the heads are to its output."""
 
     def __init__(self, model: Model) -> None:
@@ -65,9 +66,8 @@ class _Watching(SmallBatchOperations):
 def _watch(model: Model, pixels: np.ndarray) -> _Watching:
     """Run the images, and send back noise shaped by the loss's curvature: its squares estimate the sensitivity."""
     ops = _Watching(model)
-    batch = batch_size(model)
-    for start in range(0, len(pixels), batch):
-        inputs = model.spec.preprocessing.to_input(pixels[start : start + batch])
+    for part in parts_of(len(pixels), model.spec.size):
+        inputs = model.spec.preprocessing.to_input(pixels[part])
         outputs = walk(model.network, ops, ops.paddle.to_tensor(inputs, stop_gradient=False))
         terms = []
         for head, output in zip(model.network.heads, outputs, strict=True):

@@ -1,4 +1,4 @@
-"""Fit a narrowed network to the original's outputs, layer by layer, and measure its batch norms' statistics."""
+"""Fit a narrowed network to the original's outputs, layer by layer."""
 
 from dataclasses import replace
 
@@ -125,42 +125,3 @@ class Refitter:
         fitting = _Fitting(pruned, targets)
         fitting.run(self._pixels)
         return replace(pruned, weights=fitting.weights)
-
-
-class _Measuring(_Running):
-    """Sums the moments of what each batch norm is given."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self.moments: dict[int, np.ndarray] = {}
-
-    def conv(self, x: PaddleTensor, block: Block) -> PaddleTensor:
-        if block.norm:
-            tensors = {part: self.paddle.to_tensor(values) for part, values in block.parts(self.weights).items()}
-            seen = self.convolve(x, tensors[Part.KERNEL], tensors.get(Part.BIAS), block).numpy().astype(np.float64)
-            moments = np.array([np.ones(seen.shape[1]), seen.mean((0, 2, 3)), np.square(seen).mean((0, 2, 3))])
-            self.moments[block.index] = self.moments.get(block.index, 0) + len(seen) * moments
-        return self.plain(x, block)
-
-
-def with_true_statistics(model: Model, pixels: np.ndarray) -> Model:
-    """Return the same function, with batch norms that remember the mean and variance that they really see."""
-    measuring = _Measuring(model)
-    for start in range(0, len(pixels), _BATCH):
-        measuring.run(pixels[start : start + _BATCH])
-    weights = dict(model.weights)
-    for block in model.network.live_blocks:
-        if block.norm:
-            count, total, squares = measuring.moments[block.index]
-            mean = total / count
-            variance = (squares / count - mean**2).clip(0)
-            old = block.parts(model.weights)
-            gain = block.gain(model.weights)
-            new = {
-                Part.MEAN: mean,
-                Part.VARIANCE: variance,
-                Part.SCALE: gain * np.sqrt(variance + block.conv.epsilon),
-                Part.OFFSET: old[Part.OFFSET] + gain * (mean - old[Part.MEAN]),
-            }
-            weights |= {block.names[part]: values.astype(np.float32) for part, values in new.items()}
-    return replace(model, weights=weights)

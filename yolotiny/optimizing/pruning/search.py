@@ -1,152 +1,156 @@
-"""Search for the fastest model that stays within the allowed drop."""
+"""Search sizes and widths together, for the fastest model that stays within the allowed drop."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from yolotiny.errors import log, some
-from yolotiny.images.loading import load_image
-from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.model import Model
-from yolotiny.optimizing.pruning.channels import Kept, find_spaces
-from yolotiny.optimizing.pruning.distilling import distil, steps_in
-from yolotiny.optimizing.pruning.ranking import rank_channels
-from yolotiny.optimizing.pruning.refitting import Refitter
-from yolotiny.optimizing.pruning.unshuffling import without_shuffles
+from yolotiny.optimizing.pruning.calibrating import with_raised_scores
+from yolotiny.optimizing.pruning.cutting import Cutter
+from yolotiny.optimizing.pruning.distilling import Course, distil
+from yolotiny.optimizing.pruning.lessons import Lessons
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
-from yolotiny.optimizing.pruning.widths import ladder
-from yolotiny.optimizing.recipes import smaller_sizes
-from yolotiny.predicting.opening import unsaved_session
-from yolotiny.runtimes.machine import usable_cores
+from yolotiny.optimizing.recipes import Size
 
-_MOST_FITTED = 96
-# Refitting holds one layer's output for all its images at once.
-_MOST_LAYER_BYTES = 300_000_000
-# Each candidate runs on all of them.
-_MOST_FITTED_FLOPS = 250_000_000_000
-# About the AP50 that distillation wins back after refitting.
-_DISTILLATION_GAIN = 0.025
-# Short distillations choose the widths, each with this share of the time. The chosen widths get all that is left.
-_PROBES = 2
-_PROBE_SHARE = 0.15
-# The share of a probe's drop that is left after the long distillation, and the factor by which each rung raises it.
-_LEFT_AFTER_LONG_RUN = 0.6
-_GROWTH_BY_RUNG = 1.5
-# A smaller input also weakens the original as a teacher, so distillation cannot win that loss back.
+# The search starts at the smallest input that takes no more than this share of the allowed drop.
 _SHARE_FOR_RESIZING = 0.25
+# The original teaches less at a size where it loses AP50, and nothing once it loses this much.
+_USELESS_TUTOR = 0.1
+# Each round's share of the time; and the strain that it and the later rounds can be expected to bring down to 1.
+_ROUNDS = ((0.06, 2.4), (0.06, 2.2), (0.08, 2.0), (0.1, 1.7), (0.14, 1.5), (0.22, 1.3), (0.34, 1.15))
+# What a cut leaves of the work, when nothing strains and when there is just room for one.
+_DEEPEST_CUT = 0.35
+_SLIGHTEST_CUT = 0.8
+# Against what the later rounds can mend: below this strain there is room for a cut, and above that it went too far.
+_ROOMY = 0.85
+_TOO_FAR = 1.25
+# Of a round, each of two ways to cut gets this share before one is chosen.
+_PROBE_SHARE = 0.15
+# Below so many multiplications, reading the image takes several times as long as the network.
+_LEAST_WORK = 20e6
+# A model of that size needs no more training once it strains this little.
+_EASY = 0.85
 
 
-def fitted_pixels(model: Model, images: ImageSet) -> np.ndarray:
-    """Load as many images at the model's input size as refitting has memory and time for."""
-    network = model.network
-    largest = max(4 * width * network.cells(index, *model.spec.size) for index, width in network.widths.items())
-    count = min(_MOST_LAYER_BYTES // largest, _MOST_FITTED_FLOPS // network.flops(*model.spec.size))
-    count = int(np.clip(count, 1, _MOST_FITTED))
-    paths = images.paths
-    chosen = np.random.default_rng(images.seed).permutation(len(paths))[:count]
-    return np.stack([model.spec.preprocessing.fit(load_image(paths[place]))[0] for place in chosen])
+@dataclass(frozen=True)
+class Move:
+    """What a round does: it trains a trial's model, after cutting it to so much `work` if that is given."""
+
+    start: PrunedModel
+    work: float | None = None
 
 
-def _rungs_to_move(trial: PrunedModel, max_drop: float) -> int:
-    """Predict from a probe how many rungs narrower, or wider, the long distillation can just keep the limit."""
-    drop = max(trial.drop, trial.loss.spent.f1)
-    room = max(max_drop, 1e-6) / max(_LEFT_AFTER_LONG_RUN * drop, 1e-6)
-    move = min(math.floor(math.log(room, _GROWTH_BY_RUNG)), 2)
-    return min(move, -1) if trial.loss.excesses_by_class_or_ap else move
+def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
+    """Choose from the trials so far, widest first, whether to cut further, to train on, or to undo half of a cut."""
+    last = path[-1]
+    strain = last.strain / mendable
+    is_smallest = last.work * _SLIGHTEST_CUT <= _LEAST_WORK
+    if is_smallest and last.strain <= _EASY:
+        return None
+    if len(path) == 1 or (strain <= _ROOMY and not is_smallest):
+        share = np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT])
+        return Move(last, max(last.work * float(share), min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
+    if strain <= _TOO_FAR:
+        return Move(last)
+    wider = path[-2]
+    is_near = last.work > _SLIGHTEST_CUT * wider.work
+    return Move(wider) if is_near and len(path) > 2 else Move(wider, math.sqrt(wider.work * last.work))
 
 
-def spend_distillation(
-    distilled: Callable[[int, float], PrunedModel], good: int, rung: int, last: int, max_drop: float
-) -> None:
-    """Probe the ladder from `rung`, and give the remaining time to one rung. `good` passes without distillation."""
-    left = 1.0
-    widest = good + 1
-    for probe in range(1, _PROBES + 1):
-        move = _rungs_to_move(distilled(rung, _PROBE_SHARE), max_drop)
-        left -= _PROBE_SHARE
-        if move >= 0:
-            widest = rung
-        # The long run goes no narrower than a probe has, and no wider than one that looked good.
-        chosen = min(max(rung + move, widest), rung if probe == _PROBES else last)
-        if chosen == rung:
-            break
-        rung = chosen
-    distilled(rung, left)
+class PruningSearch:
+    """Shrinks the input and the widths as far as that needs no training, and then goes on in rounds that have some."""
 
-
-class WidthSearch:
-    """Tries sizes, then widths, then distillation, and remembers every trial."""
-
-    def __init__(self, validator: Validator, images: ImageSet) -> None:
+    def __init__(self, model: Model, sizes: Sequence[Size], lessons: Lessons, validator: Validator, fitted: Validator):
+        """`model` is the original without batch norms. `fitted` is on some of the images that `lessons` are made of."""
+        self._model = model
+        self._sizes = sizes
+        self._lessons = lessons
         self._validator = validator
-        self._images = images
+        self._fitted = fitted
+        self._resized: dict[Size, PrunedModel] = {}
         self.trials: list[PrunedModel] = []
         # Of all distillations together.
         self.steps = 0
 
-    def _try(self, model: Model, how: str) -> PrunedModel:
-        trial = self._validator(model)
+    def _note(self, trial: PrunedModel, how: str) -> PrunedModel:
         self.trials.append(trial)
         log.info(
             "%dx%d, %.1f times fewer FLOPs, %s: expected change in AP50 %+.4f ± %.4f%s",
-            *(*model.spec.size, self._validator.original.flops / trial.flops, how, -trial.drop),
+            *(*trial.model.spec.size, self._validator.original.flops / trial.flops, how, -trial.drop),
             trial.loss.expected.reach,
             f", and {some(excesses)}" if (excesses := trial.loss.other_excesses) else "",
         )
         return trial
 
-    def _smallest_input(self) -> Model:
-        """Shrink the input while that uses little of the allowed drop, and to no less than half of each side."""
-        best = original = self._validator.original.model
-        for size in smaller_sizes(original.spec.size, original.network.size_step):
-            trial = self._try(original.at_size(size), "resized")
-            if not trial.passed or trial.drop > _SHARE_FOR_RESIZING * self._validator.max_drop:
+    def _at_size(self, size: Size) -> PrunedModel:
+        if size not in self._resized:
+            self._resized[size] = self._note(self._validator(self._model.at_size(size)), "resized")
+        return self._resized[size]
+
+    def _smallest_input(self) -> PrunedModel:
+        """Shrink while that costs little. On few images one size may fail by chance, so only two in a row end it."""
+        best = self._at_size(self._sizes[0])
+        failures = 0
+        for trial in map(self._at_size, self._sizes[1:]):
+            is_free = trial.passed and trial.drop <= _SHARE_FOR_RESIZING * self._validator.max_drop
+            best, failures = (trial, 0) if is_free else (best, failures + 1)
+            if failures == 2:
                 break
-            best = trial.model
         return best
 
-    def _refit_by_bisection(
-        self, refitter: Refitter, plans: Sequence[Kept], allowed: float, tried: dict[int, PrunedModel]
-    ) -> None:
-        """Find the last plan that loses at most `allowed` by refitting alone. `tried` gains each trial, by rung."""
+    def _narrowest_by_refitting(self, whole: PrunedModel, cutter: Cutter) -> PrunedModel:
+        best = whole
         good = 0
-        bad = len(plans)
+        bad = cutter.rungs
         while bad - good > 1:
             rung = (good + bad) // 2
-            if rung not in tried:
-                tried[rung] = self._try(refitter.narrowed(plans[rung]), "refitted")
-            is_good = tried[rung].passed or (allowed > self._validator.max_drop and tried[rung].drop <= allowed)
-            good, bad = (rung, bad) if is_good else (good, rung)
+            trial = self._note(self._validator(cutter.at_rung(rung)), "refitted")
+            best, good, bad = (trial, rung, bad) if trial.passed else (best, good, rung)
+        return best
+
+    def _trained(self, student: Model, seconds: float) -> Model:
+        trust = 1 - self._at_size(student.spec.size).loss.ap50 / _USELESS_TUTOR
+        course = Course(self._lessons, self._model, float(np.clip(trust, 0, 1)))
+        steps = range(self.steps, self.steps + course.steps_in(seconds, student))
+        self.steps = steps.stop
+        return distil(student, course, steps)
+
+    def _cut(self, cutter: Cutter, size: Size, work: float, seconds: float) -> Model:
+        """Cut by widths alone, and by size as well. Train both briefly, and go on with the one that loses less."""
+        place = self._sizes.index(size)
+        cuts = [cutter.nearest(work, one) for one in self._sizes[place : place + 2]]
+        if len(cuts) == 1:
+            return self._trained(cuts[0], seconds)
+        probes = [self._validator(self._trained(cut, _PROBE_SHARE * seconds)) for cut in cuts]
+        # Widths have a least value, so a cut by them alone may fall short.
+        deep_enough = [one for one in probes if one.work * _SLIGHTEST_CUT <= work] or probes[-1:]
+        best = min(deep_enough, key=lambda probe: probe.loss.ap50 + probe.loss.ap)
+        return self._trained(best.model, (1 - 2 * _PROBE_SHARE) * seconds)
+
+    def _descend(self, start: PrunedModel, whole: Cutter, seconds: float) -> None:
+        path = [start]
+        for share, mendable in _ROUNDS:
+            move = next_move(path, mendable)
+            if move is None:
+                return
+            before = self.steps
+            model = move.start.model
+            if move.work is None:
+                model = self._trained(model, share * seconds)
+            else:
+                cutter = whole if move.start is start else Cutter(model, self._lessons)
+                model = self._cut(cutter, model.spec.size, move.work, share * seconds)
+            model = with_raised_scores(model, self._fitted.measure(model))
+            trial = self._note(self._validator(model, on_copies=True), f"distilled for {self.steps - before} steps")
+            path = [start, *(one for one in path[1:] if one.work > trial.work), trial]
 
     def run(self, seconds: float) -> None:
         """Search, with as many steps of distillation as take about that long."""
-        model = without_shuffles(self._smallest_input())
-        spaces = find_spaces(model.network)
-        pixels = fitted_pixels(model, self._images)
-        plans = ladder(spaces, rank_channels(model, spaces, pixels), model.spec.size)
-        refitter = Refitter(model, spaces, pixels)
-        allowed = self._validator.max_drop + (_DISTILLATION_GAIN if seconds else 0)
-        tried: dict[int, PrunedModel] = {}
-        self._refit_by_bisection(refitter, plans, allowed, tried)
-        if not seconds or len(plans) == 1:
-            return
-        # Training takes one core, and the original runs beside it on the others.
-        original = unsaved_session(model, max(1, usable_cores() - 1))
-
-        refitted = dict(tried)
-
-        def distilled(rung: int, share: float) -> PrunedModel:
-            start = tried[rung].model if rung in tried else refitter.narrowed(plans[rung])
-            steps = steps_in(share * seconds, start, model, self._images)
-            self.steps += steps
-            tried[rung] = self._try(distil(start, original, self._images, steps), f"distilled for {steps} steps")
-            return tried[rung]
-
-        good = max((rung for rung, trial in tried.items() if trial.passed), default=0)
-        hopeful = max([good + 1, *(rung for rung, trial in tried.items() if trial.drop <= allowed)])
-        last = len(plans) - 1
-        spend_distillation(distilled, good, min(hopeful, last), last, self._validator.max_drop)
-        if not any(trial.passed for rung, trial in tried.items() if rung > good):
-            # Distillation fell short, but lighter pruning may need none.
-            self._refit_by_bisection(refitter, plans, self._validator.max_drop, refitted)
+        resized = self._smallest_input()
+        cutter = Cutter(resized.model, self._lessons)
+        refitted = self._narrowest_by_refitting(resized, cutter)
+        if seconds:
+            self._descend(refitted, cutter, seconds)

@@ -1,18 +1,27 @@
 """Hold a pruned model to the accuracy gate, on images that it was not fitted to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from yolotiny.measuring.image_sets import ImageSet
+from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.network.model import Model
+from yolotiny.optimizing.pruning.widths import work_of
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import unsaved_session
-from yolotiny.verifying.accuracy_gate import Gate, Limits, Loss
+from yolotiny.verifying.accuracy_gate import Gate, Loss
 from yolotiny.verifying.evidence import MOST_EXCUSED
+from yolotiny.verifying.stress_gate import StressGate, measure_copies
 
 _FINEST_DROP = 0.001
+# What a lost class, or a lost kind of copy, counts as.
+_STRAIN_OF_AN_EXCESS = 1.3
 
 
-@dataclass(frozen=True)
+def engine_of(model: Model) -> Engine:
+    return Engine([unsaved_session(model)])
+
+
+@dataclass(frozen=True, eq=False)
 class PrunedModel:
     """A candidate, and how it did."""
 
@@ -24,9 +33,25 @@ class PrunedModel:
         return self.loss.spent.ap50
 
     @property
+    def _slack(self) -> float:
+        return min(self.loss.limits.ap50, MOST_EXCUSED)
+
+    @property
     def passed(self) -> bool:
         """Whether it passed the gate, with an interval that ends little above the limit."""
-        return self.loss.is_safe(min(self.loss.limits.ap50, MOST_EXCUSED))
+        return self.loss.is_safe(self._slack)
+
+    @property
+    def strain(self) -> float:
+        """The largest share of a limit that it takes. It has passed if this is at most 1."""
+        loss = self.loss
+        limit = max(loss.limits.ap50, _FINEST_DROP)
+        return max(
+            max(self.drop, loss.spent.f1) / limit,
+            (self.drop + loss.expected.reach) / (limit + self._slack),
+            loss.spent.ap / max(loss.limits.ap, _FINEST_DROP),
+            _STRAIN_OF_AN_EXCESS * bool(loss.classes or loss.classes_by_f1 or loss.lost_copies),
+        )
 
     @property
     def objections(self) -> list[str]:
@@ -40,18 +65,33 @@ class PrunedModel:
     def flops(self) -> int:
         return self.model.network.flops(*self.model.spec.size)
 
+    @property
+    def work(self) -> float:
+        return work_of(self.model.network, self.model.spec.size)
+
 
 class Validator:
     """The gate for models that have no files yet."""
 
-    def __init__(self, original: Model, images: ImageSet, limits: Limits, name: object) -> None:
-        self.max_drop = limits.ap50
-        self.images = images
-        self.gate = Gate.on(Engine([unsaved_session(original)]), images, limits, name)
-        self.original = PrunedModel(original, self.gate.loss(self.gate.reference))
+    def __init__(self, original: Model, gate: Gate) -> None:
+        self.max_drop = gate.limits.ap50
+        self.gate = gate
+        self.original = PrunedModel(original, gate.loss(gate.reference))
 
-    def __call__(self, model: Model) -> PrunedModel:
-        return PrunedModel(model, self.gate.loss(self.gate.measure(Engine([unsaved_session(model)]))))
+    @cached_property
+    def stress(self) -> StressGate:
+        return StressGate(engine_of(self.original.model), self.gate.reference.outcomes.samples, self.max_drop)
+
+    def measure(self, model: Model) -> Accuracy:
+        return self.gate.measure(engine_of(model))
+
+    def __call__(self, model: Model, *, on_copies: bool = False) -> PrunedModel:
+        """Hold a model to the original. `on_copies` adds the stress gate, which takes longer."""
+        engine = engine_of(model)
+        loss = self.gate.loss(self.gate.measure(engine))
+        if on_copies:
+            loss = self.stress.added_to(loss, measure_copies(engine, self.stress.copies))
+        return PrunedModel(model, loss)
 
     def images_to_tell(self, trial: PrunedModel) -> int | None:
         """Return about how many images would show that the limit is kept, or None if these already do."""
@@ -60,5 +100,5 @@ class Validator:
             return None
         # Next to the limit no number of images would do, so this asks for an interval of half of it.
         room = max(self.max_drop - max(measured.drop, 0), self.max_drop / 2, _FINEST_DROP)
-        count = len(self.images.samples)
+        count = len(self.gate.reference.outcomes.samples)
         return int(float(f"{max(count * (measured.reach / room) ** 2, 2 * count):.2g}"))

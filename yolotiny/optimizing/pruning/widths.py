@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from yolotiny.network.activations import Mish, Swish
+from yolotiny.network.blocks import Block
+from yolotiny.network.network import Network
 from yolotiny.optimizing.pruning.channels import Kept, Spaces
 from yolotiny.optimizing.pruning.ranking import ChannelRanking
 
@@ -24,8 +26,20 @@ def _next_narrower(width: int) -> int:
     return (width - 1) // step * step
 
 
+def _value_cost(block: Block) -> int:
+    return _COST_WITH_EXPONENTIAL if isinstance(block.conv.activation, Swish | Mish) else _COST_OF_A_VALUE
+
+
+def work_of(network: Network, size: tuple[int, int]) -> float:
+    """Estimate a network's running time, in multiplications."""
+    return sum(
+        network.cells(block.index, *size) * block.conv.filters * (block.window_values + _value_cost(block))
+        for block in network.live_blocks
+    )
+
+
 class _Work:
-    """Estimates a network's running time from the widths of its spaces, in multiplications."""
+    """The same for any widths of its spaces, without making each network."""
 
     def __init__(self, spaces: Spaces, size: tuple[int, int]) -> None:
         network = spaces.network
@@ -41,8 +55,7 @@ class _Work:
         self._taps = np.array([block.conv.size**2 for block in blocks])
         self._groups = np.array([block.conv.groups for block in blocks])
         self._depthwise = np.array([block.depthwise for block in blocks])
-        is_smooth = [isinstance(block.conv.activation, Swish | Mish) for block in blocks]
-        self._value_costs = np.where(is_smooth, _COST_WITH_EXPONENTIAL, _COST_OF_A_VALUE)
+        self._value_costs = np.array(list(map(_value_cost, blocks)))
 
     def __call__(self, widths: Mapping[int, int]) -> float:
         listed = np.array([widths[space] for space in range(len(widths))])

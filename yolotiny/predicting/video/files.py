@@ -37,12 +37,13 @@ class VideoFile:
             cause = "It is truncated. Copy it again." if is_broken_off(self._path) else "It is damaged, or not a video."
             raise YolotinyError(f"{self.label} cannot be opened. {cause}") from None
         self.frame_rate = plausible_rate(self._decoder.stated_rate)
+        self.stated_frames = max(self._decoder.stated_frames, 0)
 
     def _ends_early(self, count: int, last: float, longest_gap: float) -> bool:
         """Say whether the file is broken off, or its last frames gave nothing, after `count` up to the time `last`."""
         if not count or is_broken_off(self._path):
             return True
-        stated_frames = self._decoder.stated_frames
+        stated_frames = self.stated_frames
         if self._container is not Container.MP4 or count >= stated_frames:
             return False
         # A trimmed MP4 has fewer frames than it counts too, but they last for as long as it says.

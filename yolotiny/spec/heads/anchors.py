@@ -1,20 +1,16 @@
 """Heads that grow each box from an anchor: YOLOv3, v4, v5, v7 and PP-YOLO."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
 from yolotiny.spec.heads.arrays import NUMPY, Array, ArrayOps
-from yolotiny.spec.heads.head import Head, Observed, Oddity, Priors, Row, RowValues, TrainableHead
+from yolotiny.spec.heads.head import Observed, Oddity, Priors, Row, RowValues
 from yolotiny.spec.heads.objectness import SIZE_WEIGHT, ObjectnessHead
 from yolotiny.spec.layer import LayerError
-
-if TYPE_CHECKING:
-    from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 
 Anchors = Priors
 # For each head, coarsest first, the places of its anchors in the network's list.
@@ -24,16 +20,10 @@ _USUAL_ANCHORS_PER_HEAD = 3
 # In a trained head, the raw centres and sizes average near 0, and the raw objectness well below it.
 _WILD_COORDINATE = 2.5
 _HIGH_OBJECTNESS = -0.5
-# Nearly every cell is background; starting there keeps the first steps from being spent on learning that.
-_STARTING_OBJECTNESS = -4.0
-_IGNORE_IOU = 0.7
-_NOTHING_HERE = -30.0
-# Paddle's loss takes whole anchors. It uses only anchor / stride, so both are scaled up by this.
-_ANCHOR_UNITS = 1000
 
 
 @dataclass(frozen=True)
-class AnchorHead(ObjectnessHead, TrainableHead):
+class AnchorHead(ObjectnessHead):
     """A row for each anchor: centre, size, objectness and classes."""
 
     anchors: Anchors
@@ -76,6 +66,11 @@ class AnchorHead(ObjectnessHead, TrainableHead):
         """Return objectness times class, or for YOLOv7's single class the objectness."""
         chance = ops.sigmoid(row["objectness"])
         return chance if self.objectness_only and self.classes == 1 else chance * ops.sigmoid(row["classes"])
+
+    def with_classes(self, classes: int, widths: Sequence[int]) -> tuple[Self, list[int]]:
+        head, needed = super().with_classes(classes, widths)
+        # One class that is left of several has a trained logit, which must go on counting.
+        return (replace(head, objectness_only=False) if classes == 1 < self.classes else head), needed
 
     def runner_facts(self) -> dict[str, Any]:
         return {**super().runner_facts(), "anchors": self.priors}
@@ -149,53 +144,6 @@ class AnchorHead(ObjectnessHead, TrainableHead):
             f"{wild} of its box coordinates average far from the cell's middle, "
             f"and {eager} of its anchors see an object in most cells",
             strong=bool(eager) or wild >= coordinates.size / 2,
-        )
-
-    def starting_bias(self) -> np.ndarray:
-        bias = np.zeros((self.rows_per_cell, self.row_width), np.float32)
-        RowValues(NUMPY, self, bias)["objectness"][...] = _STARTING_OBJECTNESS
-        return bias.ravel()
-
-    def _with_exponent_sizes(self, ops: "PaddleOperations", output: "PaddleTensor") -> "PaddleTensor":
-        """Return a raw output as Paddle's loss expects it, with each side as anchor * exp(t)."""
-        if not self.squared_sizes:
-            return output
-        first, last = self.channels["size"]
-        parts = []
-        for start in range(0, self.width, self.row_width):
-            sizes = ops.channels(output, start + first, start + last)
-            # log((2 * sigmoid(t))^2) = 2 * log(2) - 2 * softplus(-t)
-            exponents = 2 * math.log(2) - 2 * ops.functional.softplus(-sizes)
-            before = ops.channels(output, start, start + first)
-            parts += [before, exponents, ops.channels(output, start + last, start + self.row_width)]
-        return ops.concat(parts)
-
-    def loss(
-        self,
-        ops: "PaddleOperations",
-        output: "PaddleTensor",
-        stride: int,
-        all_heads: Sequence[Head],
-        truth: "tuple[PaddleTensor, PaddleTensor]",
-    ) -> "PaddleTensor":
-        output = self._with_exponent_sizes(ops, output)
-        rows, columns = output.shape[2:]
-        if rows != columns:
-            # yolo_loss takes the grid to be square. The added cells are sure they hold nothing, and so cost nothing.
-            pads = [0, max(rows - columns, 0), 0, max(columns - rows, 0)]
-            output = ops.functional.pad(output, pads, value=_NOTHING_HERE)
-        # An anchor that no head has would claim boxes that are then never learnt.
-        used = sorted({anchor for head in all_heads for anchor in head.priors})
-        return ops.paddle.vision.ops.yolo_loss(
-            output,
-            *truth,
-            anchors=[round(side * _ANCHOR_UNITS) for anchor in used for side in anchor],
-            anchor_mask=[used.index(anchor) for anchor in self.priors],
-            class_num=self.classes,
-            ignore_thresh=_IGNORE_IOU,
-            downsample_ratio=stride * _ANCHOR_UNITS,
-            use_label_smooth=False,
-            scale_x_y=self.scale_x_y,
         )
 
     def error_weights(self, row: Row) -> tuple[dict[str, Array], dict[str, Array]]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from typing_extensions import Self
@@ -19,11 +19,10 @@ from typing_extensions import Self
 from yolotiny.spec.heads.arrays import NUMPY, Array, ArrayOps
 from yolotiny.spec.layer import WHOLE, BaseLayer, Count, LayerError
 
-if TYPE_CHECKING:
-    from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
-
 # The part that every row has.
 CLASSES = "classes"
+# Nearly every cell is background; starting there keeps the first steps from being spent on learning that.
+_STARTING_LOGIT = -4.0
 # A prior is the width and the height, in input pixels, from which a row's box grows.
 Priors = tuple[tuple[float, float], ...]
 
@@ -166,6 +165,12 @@ class Head(BaseLayer, ABC):
         chances = NUMPY.sigmoid(target)
         return entropy * chances * (1 - chances) + squares
 
+    def starting_bias(self) -> np.ndarray:
+        """Return the bias of each raw channel before training."""
+        bias = np.zeros((self.rows_per_cell, self.row_width), np.float32)
+        RowValues(NUMPY, self, bias)[self.bound_part][...] = _STARTING_LOGIT * self.bound_power
+        return bias.ravel()
+
     def suits_sources(self, widths: Sequence[int]) -> bool:
         """Say whether convolutions of these widths, in this order, could make its raw output: none splits a part."""
         edges = {stop for _, stop in self.channels.values()} | {self.width}
@@ -265,26 +270,6 @@ class Head(BaseLayer, ABC):
         if WHOLE in strides:
             raise LayerError("a head cannot follow global pooling")
         return super().output_stride(strides)
-
-
-@dataclass(frozen=True)
-class TrainableHead(Head):
-    """A head that has a loss against labels, which `train` needs."""
-
-    @abstractmethod
-    def starting_bias(self) -> np.ndarray:
-        """Return the bias of each raw channel before training."""
-
-    @abstractmethod
-    def loss(
-        self,
-        ops: "PaddleOperations",
-        output: "PaddleTensor",
-        stride: int,
-        all_heads: Sequence[Head],
-        truth: "tuple[PaddleTensor, PaddleTensor]",
-    ) -> "PaddleTensor":
-        """Return each image's loss. `truth` is padded centres and sizes, over the longer side, and class ids."""
 
 
 @dataclass(frozen=True)

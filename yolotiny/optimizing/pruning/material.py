@@ -1,0 +1,177 @@
+"""What pruning works with: the user's images in three sets that share none, and the original's results on them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from yolotiny.arrays import evenly_spaced
+from yolotiny.datasets.dataset import Sample
+from yolotiny.errors import CheckFailedError, YolotinyError, log
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.footage import in_stretches
+from yolotiny.measuring.image_sets import ImageSet, held_out
+from yolotiny.measuring.intervals import images_with_boxes
+from yolotiny.optimizing.pruning.lessons import Freedoms, Lessons
+from yolotiny.predicting.engine import Engine
+from yolotiny.training.augment import shift_hsv
+from yolotiny.verifying.accuracy_gate import Gate, Limits
+from yolotiny.verifying.stress_gate import Change, Copies, measure_copies
+
+_REPORT_SHARE = 0.25
+_MOST_FOR_REPORT = 500
+_FEWEST_BESIDE_REPORT = 4
+# Of the rest.
+_SEARCH_SHARE = 0.2
+_FEW_FOR_SEARCH = 30
+_MOST_FOR_SEARCH = 150
+# The original runs on so many of the labelled images that are fitted on. The others need no labels from it.
+_MOST_MEASURED = 1400
+# Without labels, a student must find the boxes that lie this far above the threshold, if this share of all do.
+_SURE_MARGIN = 0.25
+_FEWEST_SURE = 0.25
+# Of a video's frames, those without an object are cut to this share of the others, or to so many.
+_EMPTY_SHARE = 1 / 3
+_FEW_EMPTY = 16
+_FEWEST_STRETCHES = 2
+# A change keeps the classes if the original loses no more than this on such copies: on average, and in any class.
+_HARMLESS = 0.1
+_HARMLESS_TO_A_CLASS = 0.5
+_TRIED_WITH_CHANGES = 16
+
+
+class ImageSets(NamedTuple):
+    """Three sets that share no image, and no stretch of a video."""
+
+    fitting: ImageSet
+    # The search chooses by these, which flatter its choice.
+    search: ImageSet
+    # These see only the chosen model, and give the reported drop.
+    report: ImageSet
+
+
+def _divided(images: ImageSet, share: float, most: int) -> tuple[ImageSet, ImageSet]:
+    held, rest = held_out(images.samples, min(math.ceil(share * len(images.samples)), most), images.seed)
+    return images.part(rest), images.part(held)
+
+
+def image_sets(given: ImageSet, report: ImageSet | None = None) -> ImageSets:
+    """Divide the images. Those of a `report` of the user's choice are kept out of the other two sets."""
+    if report is None:
+        rest, report = _divided(given, _REPORT_SHARE, _MOST_FOR_REPORT)
+    else:
+        taken = {path.resolve() for path in report.paths}
+        rest = given.part([place for place, path in enumerate(given.paths) if path.resolve() not in taken])
+        if len(rest.samples) < _FEWEST_BESIDE_REPORT:
+            raise YolotinyError(
+                f"Only {len(rest.samples)} images of {given.source} are not in --val-split, too few to fit on. "
+                "Name another --split."
+            )
+    # A handful of images would tell the search nothing.
+    share = min(max(_SEARCH_SHARE, _FEW_FOR_SEARCH / len(rest.samples)), 1 / 3)
+    return ImageSets(*_divided(rest, share, _MOST_FOR_SEARCH), report)
+
+
+def _with_few_empty(frames: Sequence[Sample]) -> list[int]:
+    """Return the places of the frames that show an object, and of some others."""
+    empty = [place for place, frame in enumerate(frames) if frame.ignored.all()]
+    most = max(round(_EMPTY_SHARE * (len(frames) - len(empty))), _FEW_EMPTY)
+    return sorted(set(range(len(frames))) - set(empty) | set(evenly_spaced(empty, most)))
+
+
+def _flipped(axis: int) -> Change:
+    def change(pixels: np.ndarray, sample: Sample, _: Generator) -> tuple[np.ndarray, Sample]:
+        boxes = sample.boxes.copy()
+        boxes[:, [axis, axis + 2]] = pixels.shape[1 - axis] - sample.boxes[:, [axis + 2, axis]]
+        return cv2.flip(pixels, 1 - axis), replace(sample, boxes=boxes)
+
+    return change
+
+
+def _recoloured(pixels: np.ndarray, sample: Sample, rng: Generator) -> tuple[np.ndarray, Sample]:
+    return shift_hsv(pixels, rng.uniform(0.15, 0.85), 1, 1), sample
+
+
+def freedoms_of(original: Engine, reference: Accuracy) -> Freedoms:
+    """Ask the original which changes keep the classes, on some of a reference's images and on two of each class."""
+    truth = reference.outcomes.truth[~reference.outcomes.truth.ignored]
+    of_classes = (np.unique(truth.images[truth.class_ids == class_id]) for class_id in np.unique(truth.class_ids))
+    places = set(evenly_spaced(np.unique(truth.images).tolist(), _TRIED_WITH_CHANGES))
+    clean = reference.on_images(sorted(places.union(*(evenly_spaced(images.tolist(), 2) for images in of_classes))))
+    changes = {"mirrored": _flipped(0), "upside_down": _flipped(1), "recoloured": _recoloured}
+    copies = Copies(clean.outcomes.samples, changes)
+    results = measure_copies(original, copies.by_kind).items()
+    drops = {name: clean.scores.class_ap50 - result.scores.class_ap50 for name, result in results}
+    return Freedoms(
+        **{name: np.nanmean(one) <= _HARMLESS and np.nanmax(one) <= _HARMLESS_TO_A_CLASS for name, one in drops.items()}
+    )
+
+
+class Material:
+    """The original runs once, at its full size. Without labels, its detections are then taught and tested."""
+
+    def __init__(self, original: Engine, given: ImageSet, report: ImageSet | None, name: object) -> None:
+        self._original = original
+        self._name = name
+        self._margin = 0.0
+        if given.labelled:
+            self.sets = sets = image_sets(given, report)
+            measured = [*sets.fitting.samples[:_MOST_MEASURED], *sets.search.samples, *sets.report.samples]
+            self._reference = Accuracy.measure(original, measured)
+        else:
+            self._reference = self._as_labels(Accuracy.measure(original, given.at_most().samples))
+            self.sets = image_sets(replace(given, samples=self._reference.outcomes.samples))
+            self._require_objects()
+
+    def _as_labels(self, found: Accuracy) -> Accuracy:
+        every, sure = (found.against_itself(margin) for margin in (0, _SURE_MARGIN))
+        if sure.outcomes.box_counts.sum() >= _FEWEST_SURE * every.outcomes.box_counts.sum():
+            self._margin = _SURE_MARGIN
+        result = sure if self._margin else every
+        if result.outcomes.samples[0].stretch is None:
+            return result
+        result = result.on_images(_with_few_empty(every.outcomes.samples))
+        return replace(result, outcomes=replace(result.outcomes, samples=in_stretches(result.outcomes.samples)))
+
+    def _on(self, images: ImageSet) -> Accuracy:
+        paths = set(images.paths)
+        measured = self._reference.outcomes.samples
+        return self._reference.on_images([place for place, sample in enumerate(measured) if sample.path in paths])
+
+    def _require_objects(self) -> None:
+        outcomes = self._reference.outcomes
+        is_video = outcomes.samples[0].stretch is not None
+        if min(images_with_boxes(self._on(one).outcomes) for one in self.sets) < (_FEWEST_STRETCHES if is_video else 1):
+            raise CheckFailedError(
+                f"{self._name} is sure of only {outcomes.box_counts.sum()} boxes in {self.sets.fitting.source}, in "
+                f"{images_with_boxes(outcomes)} {'stretches of time' if is_video else 'images'}. That is too few to "
+                "learn from and to test on, so nothing was written. Give more footage in which it finds its objects: "
+                "a few dozen that come and go."
+            )
+
+    def gate(self, limits: Limits, images: ImageSet | None = None) -> Gate:
+        """Return the gate on one of the sets, or on all that the original has run on."""
+        reference = self._reference if images is None else self._on(images)
+        fitting = self.sets.fitting
+        has_margin = bool(self._margin)
+        return Gate(reference, limits, self._name, fitting.source, labelled=fitting.labelled, has_margin=has_margin)
+
+    def lessons(self) -> Lessons:
+        fitting = self.sets.fitting
+        reference = self._on(fitting)
+        freedoms = freedoms_of(self._original, reference)
+        log.debug("%s", freedoms)
+        if fitting.labelled:
+            samples = [sample.only(~sample.ignored) for sample in fitting.samples]
+            return Lessons(samples, [np.ones(len(sample.boxes)) for sample in samples], freedoms, fitting.seed)
+        found = reference.thresholded.found
+        own = [found[found.rows_of(image)] for image in range(len(fitting.samples))]
+        samples = [
+            replace(sample, boxes=one.boxes, class_ids=one.class_ids, ignored=np.zeros(len(one), bool))
+            for sample, one in zip(reference.outcomes.samples, own, strict=True)
+        ]
+        return Lessons(samples, [one.scores for one in own], freedoms, fitting.seed)

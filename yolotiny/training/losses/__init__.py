@@ -1,0 +1,1 @@
+"""A loss against true boxes for each kind of head. `train` and pruning share them."""

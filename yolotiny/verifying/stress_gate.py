@@ -1,0 +1,91 @@
+"""Hold a model to its original on copies of the images as another day might show them, so that it is not brittle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from yolotiny.arrays import evenly_spaced
+from yolotiny.datasets.dataset import Sample
+from yolotiny.files.disk import write_file
+from yolotiny.files.scratch import Scratch
+from yolotiny.images.loading import encode_image, load_image
+from yolotiny.images.spoiling import SPOILERS, Spoiler
+from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.predicting.engine import Engine
+from yolotiny.verifying.accuracy_gate import Loss
+from yolotiny.verifying.evidence import MOST_EXCUSED, drop_in_ap50
+
+# Makes a copy of an image, and says where its boxes then are.
+Change = Callable[[np.ndarray, Sample, np.random.Generator], tuple[np.ndarray, Sample]]
+
+_USUAL_DROP = 0.05
+_MOST_COPIED = 24
+_SEAMS = 16
+
+
+def _spoiled(spoil: Spoiler, pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
+    return spoil(pixels, 1, rng), sample
+
+
+def moved(pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
+    """Swap the image's left and right parts, at a seam that cuts few objects. What it does cut counts neither way."""
+    width = pixels.shape[1]
+    seams = (rng.uniform(0.2, 0.8, _SEAMS) * width).astype(int)
+    left, _, right, _ = sample.boxes.T
+    seam = seams[((left < seams[:, None]) & (seams[:, None] < right)).sum(1).argmin()]
+    # An object that the image's edge has cut now ends in the middle, as no real one does.
+    is_cut = ((left < seam) & (seam < right)) | (left < 1) | (right > width - 1)
+    shifts = np.repeat([-seam, width - seam], len(left))[:, None] * [1, 0, 1, 0]
+    boxes = (np.tile(sample.boxes, (2, 1)) + shifts).clip(0, [width, np.inf] * 2)
+    both = replace(
+        sample, boxes=boxes, class_ids=np.tile(sample.class_ids, 2), ignored=np.tile(sample.ignored | is_cut, 2)
+    )
+    return np.roll(pixels, -seam, 1), both.only(boxes[:, 2] > boxes[:, 0])
+
+
+STRESSES: Mapping[str, Change] = {name: partial(_spoiled, spoil) for name, spoil in SPOILERS.items()} | {"moved": moved}
+
+
+class Copies:
+    """Changed copies of some images, as JPEG files that last for as long as this does."""
+
+    def __init__(self, samples: Sequence[Sample], changes: Mapping[str, Change]) -> None:
+        self._scratch = Scratch()
+        self.by_kind: dict[str, list[Sample]] = {name: [] for name in changes}
+        for number, sample in enumerate(samples):
+            clean = load_image(sample.path)
+            for name, change in changes.items():
+                pixels, copy = change(clean, sample, np.random.default_rng(number))
+                path = self._scratch.path / f"{name}-{number}.jpg"
+                write_file(path, encode_image(pixels, ".jpg"))
+                self.by_kind[name].append(replace(copy, path=path))
+
+
+def measure_copies(engine: Engine, copies: Mapping[str, Sequence[Sample]]) -> dict[str, Accuracy]:
+    """Run a model on each kind of copy."""
+    return {name: Accuracy.measure(engine, samples) for name, samples in copies.items()}
+
+
+class StressGate:
+    """The original's results on copies of some images, whose true boxes are those of the clean ones."""
+
+    def __init__(self, original: Engine, samples: Sequence[Sample], max_drop: float) -> None:
+        self._limit = max(_USUAL_DROP, max_drop)
+        with_objects = [sample for sample in samples if not sample.ignored.all()]
+        self._files = Copies(evenly_spaced(with_objects, _MOST_COPIED), STRESSES)
+        # Another model is to be measured on these.
+        self.copies = {
+            name: copies for name, copies in self._files.by_kind.items() if not all(one.ignored.all() for one in copies)
+        }
+        self._references = measure_copies(original, self.copies)
+
+    def added_to(self, loss: Loss, results: Mapping[str, Accuracy]) -> Loss:
+        """Add a model's results on the copies to its loss. The noise of so few images excuses a little."""
+        drops = {name: drop_in_ap50(before, results[name]) for name, before in self._references.items()}
+        return replace(
+            loss,
+            on_copies={name: (self._references[name].scores.ap50, results[name].scores.ap50) for name in drops},
+            lost_copies=[name for name, one in drops.items() if one.drop - min(one.error, MOST_EXCUSED) > self._limit],
+        )
