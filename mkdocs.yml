@@ -13,7 +13,7 @@ nav:
   - index.md
   - Import a model: [checkpoint.md, paddledetection.md, onnx.md]
   - Check it: [evaluate.md, gate.md]
-  - Run and deploy it: [faster.md, device.md, camera.md, deployment.md]
+  - Run and deploy it: [faster.md, specialise.md, device.md, camera.md, deployment.md]
   - training.md
   - python.md
   - Reference: [predicting.md, formats.md, data.md, errors.md, reference.md, architecture.md]

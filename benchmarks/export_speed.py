@@ -2,7 +2,7 @@
 
     python benchmarks/export_speed.py --help
 
-Every second COCO image tunes the exports, and the others are timed and scored. BCCD has its own splits, and is pruned.
+Every second COCO image tunes the exports, and the others are timed and scored.
 """
 
 import json
@@ -13,7 +13,7 @@ import time
 import numpy as np
 from common import COCO, REAL, ROOT, WEIGHTS
 from peers import NMS, SCORE
-from predict_speed import BCCD, Race, baseline, each_model, frozen, halves, race_parser
+from predict_speed import Race, baseline, each_model, frozen, halves, race_parser
 
 import yolotiny
 
@@ -22,11 +22,9 @@ EXPORTS = {
     "--to onnx --number-format int8": {"to": "onnx", "precision": "int8", "runner": "cpp"},
     "--for raspberry-pi": {"for_device": "raspberry-pi", "runner": "cpp"},
 }
-PRUNED = {"--for pc --minutes 6": {"for_device": "pc", "minutes": 6, "split": "trainval"}}
 MODELS = {
     "yolov3-tiny": (WEIGHTS, {"arch": "yolov3-tiny"}),
     "yolov8n": (REAL / "onnx/yolov8n.onnx", {}),
-    "bccd": (BCCD / "yolo-v3-tiny", {"labels": BCCD / "labels.txt"}),
 }
 # A few images are under way when the first line is printed, which among so many does not count.
 COPIES = 4
@@ -76,10 +74,10 @@ def runners_of(export, with_cpp):
 def race_of(model, folder, options, stack):
     weights, settings = MODELS[model]
     bundle = frozen(weights, folder, onnx_only=True, score=SCORE, nms=NMS, **settings)
-    tuning, *test = (BCCD, BCCD, "test") if model == "bccd" else halves(COCO, folder)
+    tuning, *test = halves(COCO, folder)
     race = Race(baseline(bundle, weights if weights.suffix == ".onnx" else None), bundle, *test, copies=COPIES)
     race.add_ultralytics(options.ultralytics, weights, tuning, stack)
-    for flags, choices in (PRUNED if model == "bccd" else EXPORTS).items():
+    for flags, choices in EXPORTS.items():
         name = choices.get("for_device") or choices["to"]
         if name in (options.export or [name]):
             export = exported(bundle, folder / name, tuning, choices)

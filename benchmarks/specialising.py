@@ -6,11 +6,15 @@ A video's first 60% are given to the search. On the rest, the original's boxes a
 """
 
 import json
+import runpy
 import sys
+import time
 
 import cv2
+import numpy as np
 from common import REAL, YOLOTINY, measured, print_table
 from export_speed import Program
+from peers import SCORE
 from predict_speed import BCCD, Race, baseline, each_model, frozen, race_parser
 
 import yolotiny
@@ -81,6 +85,28 @@ def search(bundle, folder, flags):
     return folder / "export"
 
 
+def print_shares(export, paths):
+    """Time each stage of `run.py` on one core."""
+    run = runpy.run_path(export / "run.py")
+    model = run["Detector"](threads=1).model
+    cv2.setNumThreads(1)
+    stamps = []
+    for path in paths:
+        start = time.perf_counter()
+        pixels, size = run["read_reduced"](path)
+        decoded = time.perf_counter()
+        tensor = run["prepare"](pixels)
+        prepared = time.perf_counter()
+        outputs = model(tensor)
+        ran = time.perf_counter()
+        json.dumps([run["as_printed"](one) for one in run["postprocess"](outputs, *pixels.shape[1::-1], SCORE, size)])
+        stamps.append((start, decoded, prepared, ran, time.perf_counter()))
+    cv2.setNumThreads(-1)
+    decoding, resizing, network, rest = seconds = np.median(np.diff(stamps), 0)
+    shares = [f"{one / seconds.sum():.0%}" for one in (decoding, network, resizing + rest)]
+    print_table(("Milliseconds", "JPEG decoding", "Network", "The rest"), [(f"{1000 * seconds.sum():.2f}", *shares)])
+
+
 def main():
     parser = race_parser(__doc__, CASES)
     parser.add_argument("--minutes", type=float, default=30)
@@ -105,6 +131,7 @@ def main():
         race = Race(runners, bundle, *((folder / "unseen.json",) if video else (BCCD, "test")))
         race.timed_paths = race.paths * max(TIMED_IMAGES // len(race.paths), 1)
         race.run(options.rounds)
+        print_shares(export, race.timed_paths)
         if video:
             dark = Race(runners, bundle, folder / "dark.json")
             print_table(("At 35% brightness", "AP50"), [(name, f"{dark.ap50(name):.3f}") for name in runners])

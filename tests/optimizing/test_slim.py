@@ -1,7 +1,6 @@
 """The parts of pruning: channels, refitting, distillation and validation."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -28,18 +27,19 @@ from yolotiny.network.layers import Slice
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import find_spaces
+from yolotiny.optimizing.pruning.cutting import fitted_pixels
 from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
-from yolotiny.optimizing.pruning.distilling import distil
-from yolotiny.optimizing.pruning.pruner import image_sets
+from yolotiny.optimizing.pruning.distilling import Course, distil
+from yolotiny.optimizing.pruning.lessons import Lessons
+from yolotiny.optimizing.pruning.material import image_sets
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
-from yolotiny.optimizing.pruning.refitting import Refitter, with_true_statistics
-from yolotiny.optimizing.pruning.search import fitted_pixels, spend_distillation
-from yolotiny.optimizing.pruning.small_batches import SmallBatchOperations
+from yolotiny.optimizing.pruning.refitting import Refitter
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
-from yolotiny.optimizing.pruning.validation import Validator
+from yolotiny.optimizing.pruning.validation import Validator, engine_of
 from yolotiny.optimizing.pruning.widths import ladder
 from yolotiny.predicting.opening import unsaved_session
-from yolotiny.verifying.accuracy_gate import Limits
+from yolotiny.training.training_ops import TrainingOperations
+from yolotiny.verifying.accuracy_gate import Gate, Limits
 
 COCO = SHAPES / "instances.json"
 # A shortcut, a depthwise layer, squeeze-excite and a concat, all on channels that may go.
@@ -74,6 +74,11 @@ def heads(model, pixels):
     return np.concatenate(
         [one.ravel() for one in unsaved_session(model).run(model.spec.preprocessing.to_input(pixels)).values()]
     )
+
+
+def course_of(tutor, seed=0, *, trust=1.0):
+    samples = ImageSet.read(tutor.spec.labels, COCO, SHAPES / "images", None, "").samples
+    return Course(Lessons(samples, [np.ones(len(sample.boxes)) for sample in samples], seed=seed), tutor, trust)
 
 
 def spaces_in(spaces, layer):
@@ -134,14 +139,15 @@ def test_channels_that_nothing_reads_go_from_splits_and_shuffles_without_a_chang
 
 @pytest.mark.parametrize("name", ["yolov8", "yolo26", "yolox"])
 def test_distillation_mends_the_boxes_and_the_scores_of_each_kind_of_head(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._RELATIVE_RATE", 0.05)
+    monkeypatch.setattr("yolotiny.optimizing.pruning.distilling._WARM_UP_STEPS", 5)
     family, options = FAMILIES[name]
     model = family_model(family, tmp_path, **options)
-    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    # The tutor alone is to decide.
+    course = course_of(model, trust=1e4)
     hurt = {block.kernel: 0.6 * model.weights[block.kernel] for block in model.network.head_blocks}
     hurt = replace(model, weights={**model.weights, **hurt})
-    mended = distil(hurt, unsaved_session(model), images, 40)
-    inputs = model.spec.preprocessing.to_input(fitted_pixels(model, images))
+    mended = distil(hurt, course, range(60))
+    inputs = model.spec.preprocessing.to_input(fitted_pixels(model, course.lessons))
     wanted, before, after = (unsaved_session(one).run(inputs).popitem()[1] for one in (model, hurt, mended))
     for part, (start, stop) in model.network.first_head.channels.items():
         errors = [np.abs(one - wanted)[:, start:stop].mean() for one in (before, after)]
@@ -187,17 +193,6 @@ def test_every_plan_is_a_network_that_runs(cfg, tmp_path):
     assert all(len(kept) % 8 == 0 or len(kept) == spaces.widths[space] for space, kept in plans[-1].items())
 
 
-def test_true_statistics_keep_the_function(tmp_path):
-    model = model_of(JOINED, tmp_path)
-    pixels = noise(model)
-    restated = with_true_statistics(model, pixels)
-    np.testing.assert_allclose(heads(restated, pixels), heads(model, pixels), atol=1e-3)
-    first = model.network.blocks[0].parts(restated.weights)
-    inputs = paddle.to_tensor(model.spec.preprocessing.to_input(pixels))
-    seen = paddle.nn.functional.conv2d(inputs, paddle.to_tensor(first[Part.KERNEL]), None, 2, 1).numpy()
-    np.testing.assert_allclose(first[Part.VARIANCE], seen.var((0, 2, 3)), rtol=1e-3)
-
-
 def test_the_curvature_is_the_losses_second_derivative():
     head = network_of(JOINED).first_head
     target = np.random.default_rng(0).normal(size=(1, 7, 1, 1))
@@ -210,70 +205,38 @@ def test_the_curvature_is_the_losses_second_derivative():
     np.testing.assert_allclose(head.curvature(target).ravel(), second, rtol=1e-3)
 
 
-@pytest.mark.parametrize("groups", [1, 16])
 @pytest.mark.parametrize("window", ["size=3\npad=1", "size=5\npad=1\nstride=2", "size=3\nstride=2\npad_before=0"])
-def test_the_fast_convolutions_have_paddles_gradients(window, groups):
-    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups={groups}\n{window}"))
+def test_the_fast_depthwise_convolution_has_paddles_gradients(window):
+    network = network_of(JOINED.replace("groups=16\nsize=3\npad=1", f"groups=16\n{window}"))
     arrays = random_arrays(network)
     learned = [block.kernel for block in network.live_blocks] + [network.head_blocks[0].names[Part.BIAS]]
     image = np.random.default_rng(0).random((2, 3, 32, 32), np.float32)
     gradients = []
-    for kind in (PaddleOperations, SmallBatchOperations):
+    for kind in (PaddleOperations, TrainingOperations):
         tensors = {name: paddle.to_tensor(one, stop_gradient=name not in learned) for name, one in arrays.items()}
         walk(network, kind(tensors), paddle.to_tensor(image))[0].square().mean().backward()
         gradients.append(np.concatenate([tensors[name].grad.numpy().ravel() for name in learned]))
     np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
 
 
-def test_distillation_brings_a_model_nearer_to_the_original(bundle):
-    model = open_bundle(bundle).read_model().at_size((96, 96))
-    images = ImageSet.read(model.spec.labels, None, SHAPES / "images", None, "")
-    last = model.network.head_blocks[-1].kernel
-    hurt = replace(model, weights={**model.weights, last: 0.7 * model.weights[last]})
-    distilled = distil(hurt, unsaved_session(model), images, 50)
-    pixels = fitted_pixels(model, images)
-    before, after = (np.std(heads(one, pixels) - heads(model, pixels)) for one in (hurt, distilled))
-    assert after < 0.75 * before
+def test_a_student_learns_at_a_small_size_what_plain_shrinking_loses(bundle):
+    model = open_bundle(bundle).read_model().folded()
+    small = model.at_size((96, 96))
+    validator = validator_of(model, Limits(0.01))
+    before, after = (validator(one).loss.ap50 for one in (small, distil(small, course_of(model, trust=0), range(150))))
+    assert after < 0.5 * before
 
 
 def test_the_same_seed_distils_the_same_weights_and_another_does_not(bundle):
-    model = open_bundle(bundle).read_model().at_size((96, 96))
-    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    model = open_bundle(bundle).read_model().folded().at_size((96, 96))
     last = model.network.head_blocks[-1].kernel
-    first, again, other = (
-        distil(model, unsaved_session(model), replace(images, seed=seed), 4).weights[last] for seed in (0, 0, 1)
-    )
+    first, again, other = (distil(model, course_of(model, seed), range(4)).weights[last] for seed in (0, 0, 1))
     assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
 
 
-@pytest.mark.parametrize(
-    ("drops", "rungs"),
-    [
-        ({6: 0.015}, [6, 6]),
-        ({6: 0.009, 7: 0.015}, [6, 7, 7]),
-        ({6: 0.009, 7: 0.09}, [6, 7, 6]),
-        ({6: -0.01, 7: 0.0}, [6, 7, 7]),
-        ({6: 0.03, 4: 0.002}, [6, 4, 4]),
-        ({6: 0.03, 4: 0.05, 3: 0.05}, [6, 4, 3]),
-        ({6: 0.9, 3: 0.9}, [6, 3, 3]),
-    ],
-)
-def test_all_of_the_time_is_spent_and_most_of_it_on_one_rung(drops, rungs):
-    shares = []
-
-    def distilled(rung, share):
-        shares.append((rung, share))
-        loss = SimpleNamespace(spent=SimpleNamespace(f1=0), excesses_by_class_or_ap=[])
-        return SimpleNamespace(drop=drops[rung], loss=loss)
-
-    spend_distillation(distilled, good=2, rung=6, last=7, max_drop=0.01)
-    assert [rung for rung, _ in shares] == rungs
-    assert sum(share for _, share in shares) == pytest.approx(1)
-    assert shares[-1][1] > 0.5
-
-
-def validator_of(model, max_drop):
-    return Validator(model, ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, ""), Limits(max_drop), "it")
+def validator_of(model, limits, images=None):
+    images = images or ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
+    return Validator(model, Gate.on(engine_of(model), images, limits, "it"))
 
 
 def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
@@ -281,7 +244,7 @@ def test_a_lost_class_fails_whatever_the_mean_allows(bundle):
     weights = {name: values.copy() for name, values in model.weights.items()}
     for block in model.network.head_blocks:
         weights[block.names[Part.BIAS]][5::8] = -1000
-    trial = validator_of(model, 0.4)(replace(model, weights=weights))
+    trial = validator_of(model, Limits(0.4))(replace(model, weights=weights))
     assert (trial.drop < 0.4, list(trial.loss.classes), trial.passed) == (True, ["circle"], False)
 
 
@@ -289,7 +252,7 @@ def test_a_model_that_is_unlike_the_original_fails_though_a_few_labels_show_no_l
     model = open_bundle(bundle).read_model()
     smaller_boxes = model.network.with_anchors(tuple((0.85 * w, 0.85 * h) for w, h in model.network.layout.anchors))
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "").part(range(6))
-    validator = Validator(model, images, Limits(0.01, given_ap_drop=1), "it")
+    validator = validator_of(model, Limits(0.01, given_ap_drop=1), images)
     trial = validator(model.with_network(smaller_boxes))
     assert (trial.loss.ap50 <= 0.01, trial.passed, validator.original.passed) == (True, False, True)
     assert validator.images_to_tell(validator.original) > 100
@@ -300,12 +263,12 @@ def test_a_class_with_one_box_does_not_block_a_model_that_agrees_on_the_rest(bun
     images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
     without = [sample for sample in images.samples if 0 not in sample.class_ids]
     with_one = next(sample for sample in images.samples if (sample.class_ids == 0).sum() == 1)
-    validator = Validator(model, replace(images, samples=[*without, with_one]), Limits(0.01, given_ap_drop=1), "it")
+    validator = validator_of(model, Limits(0.01, given_ap_drop=1), replace(images, samples=[*without, with_one]))
     trial = validator(class_shifted(model.folded(), 0, -30))
     assert (trial.loss.ap50 > 0.3, trial.passed, trial.objections) == (True, True, [])
 
 
 def test_fitting_searching_and_reporting_share_no_image(bundle):
-    _, *sets = image_sets(ImageSet.read(open_bundle(bundle).spec.labels, None, SHAPES / "images", None, ""))
+    sets = image_sets(ImageSet.read(open_bundle(bundle).spec.labels, None, SHAPES / "images", None, ""))
     assert sorted(path for one in sets for path in one.paths) == sorted((SHAPES / "images").iterdir())
-    assert [len(one.paths) for one in sets] == [9, 9, 6]
+    assert [len(one.paths) for one in sets] == [12, 6, 6]

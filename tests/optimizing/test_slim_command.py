@@ -17,10 +17,9 @@ from tests.helpers import (
 )
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.pruning.pruner import image_sets
-from yolotiny.optimizing.pruning.search import WidthSearch
+from yolotiny.optimizing.pruning.material import image_sets
+from yolotiny.optimizing.pruning.search import PruningSearch
 from yolotiny.optimizing.pruning.validation import Validator
-from yolotiny.verifying.accuracy_gate import Limits
 
 COCO = SHAPES / "instances.json"
 
@@ -30,11 +29,11 @@ def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli
         original = search._validator.original
         search.trials.append(replace(original, model=original.model.at_size((32, 32))))
 
-    monkeypatch.setattr(WidthSearch, "run", flattered)
+    monkeypatch.setattr(PruningSearch, "run", flattered)
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
     assert (outcome.status, "No channels can be pruned" in outcome.err) == (1, True)
     # Now the look at all the images is flattered too.
-    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner._smallest", lambda trials, _: (trials[0], None))
+    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner._finalists", lambda trials, *_: [(trials[0], None)])
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
     assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 
@@ -85,20 +84,14 @@ def test_nothing_is_written_when_nothing_can_be_pruned(cli, letterboxed, tmp_pat
     assert "kept AP50, but AP fell by" in outcome.err
 
 
-def test_a_smaller_cut_is_found_when_distillation_falls_short(tmp_path, monkeypatch):
-    """Distillation that ruins each model leaves the search with what refitting alone can do: here, the first cut."""
-    yolotiny.freeze(MOBILENET / "export", tmp_path, onnx_only=True)
-    model = open_bundle(tmp_path).read_model()
-    monkeypatch.setattr(
-        "yolotiny.optimizing.pruning.search.distil", lambda start, *_: box_zeroed(start.folded(), range(4))
-    )
-    images = ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
-    validator = Validator(model, images, Limits(0.04, given_ap_drop=0.01), "it")
-    search = WidthSearch(validator, images)
-    search.run(1)
-    *earlier, last = search.trials
-    assert ([trial.passed for trial in earlier], last.passed) == ([False] * len(earlier), True)
-    assert last.flops < 0.9 * validator.original.flops
+def test_what_refitting_found_is_kept_when_distillation_ruins_every_model(tmp_path, monkeypatch):
+    yolotiny.freeze("demo", tmp_path / "b", onnx_only=True)
+    options = {"data": COCO, "max_drop": 0.2}
+    plain = yolotiny.slim(tmp_path / "b", tmp_path / "plain", minutes=0, **options)
+    monkeypatch.setattr("yolotiny.optimizing.pruning.search._ROUNDS", [(1, 1)])
+    monkeypatch.setattr("yolotiny.optimizing.pruning.search.distil", lambda start, *_: box_zeroed(start, range(4)))
+    ruined = yolotiny.slim(tmp_path / "b", tmp_path / "ruined", minutes=1, **options)
+    assert (ruined.steps > 0, ruined.flops_after, ruined.ap50_after) == (True, plain.flops_after, plain.ap50_after)
 
 
 def test_bad_requests_are_refused_before_any_work(cli, bundle, tmp_path):

@@ -13,6 +13,7 @@ from benchmarks.damages import class_shifted
 from tests.helpers import IMAGES, SHAPES, flip_bit, reseal, snapshot
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.variants import Variant, ranked, with_choice
+from yolotiny.datasets.dataset import Sample
 from yolotiny.exporting.onnx_writer import float_graph
 from yolotiny.measuring import timing
 from yolotiny.measuring.accuracy import Accuracy
@@ -42,7 +43,7 @@ def optimized(letterboxed, tmp_path_factory):
 
 
 def test_calibration_and_validation_are_disjoint():
-    calibrated, validation = divide(206)
+    calibrated, validation = divide([Sample.of(DATA, [])] * 206)
     assert calibrated
     assert sorted(calibrated + validation) == list(range(206))
 

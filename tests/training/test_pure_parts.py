@@ -24,7 +24,7 @@ def scene(rng, class_id):
     x, y = rng.integers(width - w), rng.integers(height - h)
     pixels = np.zeros((height, width, 3), np.uint8)
     pixels[y : y + h, x : x + w] = COLOURS[class_id]
-    return augment.BoxedImage(pixels, np.array([[x, y, x + w, y + h]], float), np.array([class_id]))
+    return augment.BoxedImage(pixels, np.array([[x, y, x + w, y + h]], float), np.array([class_id]), np.ones(1))
 
 
 def assert_boxes_cover_their_objects(result):
@@ -72,7 +72,7 @@ def test_hue_wraps_around_the_whole_circle(hue, turn):
 
 
 def test_padding_keeps_the_largest_and_counts_the_lost():
-    three = augment.BoxedImage(None, np.array([[0, 0, side, side] for side in (2.0, 9, 5)]), np.arange(3))
+    three = augment.BoxedImage(None, np.array([[0, 0, side, side] for side in (2.0, 9, 5)]), np.arange(3), np.ones(3))
     assert [
         augment.pad_boxes(three, 2)[1].tolist(),
         augment.pad_boxes(three, 2)[2],

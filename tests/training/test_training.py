@@ -141,7 +141,7 @@ def test_two_ranks_see_every_image_once_and_end_equal(tmp_path, arrays):
     )
 
 
-def test_new_classes_reset_the_heads_and_frozen_layers_stay(cli, arrays, tmp_path):
+def test_a_new_class_widens_the_heads_and_frozen_layers_stay(cli, arrays, tmp_path):
     outcome = cli(
         "train",
         *QUICK,
@@ -156,7 +156,7 @@ def test_new_classes_reset_the_heads_and_frozen_layers_stay(cli, arrays, tmp_pat
         "--out",
         tmp_path / "run",
     )
-    assert "heads are reset" in outcome.err
+    assert "The boxes keep their weights, and so do circle, square, triangle" in outcome.err
     trained = read_checkpoint(tmp_path / "run")
     assert trained["conv2d_11.b_0"].shape == (27,)
     unchanged = [

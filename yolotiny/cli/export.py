@@ -43,7 +43,8 @@ IncludeImages = Annotated[
     bool, option("--include-images", None, "Put three of your images into the self-test, without their metadata.")
 ]
 Minutes = Annotated[
-    float | None, option("--minutes", "N", "Also prune, and distil for about that long; 0 only prunes.", _SEARCH)
+    float | None,
+    option("--minutes", "N", "Also shrink, prune and distil, for about that long; 0 only prunes.", _SEARCH),
 ]
 On = Annotated[str | None, option("--on", "HOST", "Test and time the finalists on this device, through ssh.", _SEARCH)]
 OnPython = Annotated[str, option("--on-python", "PATH", "The Python to use on that device.", _SEARCH)]
@@ -60,7 +61,7 @@ def command(
     opset: Opset = None,
     outputs: Outputs = None,
     precision: Precision = None,
-    images: flags.Images = None,
+    images: flags.Footage = None,
     data: flags.Data = None,
     split: flags.Split = None,
     max_drop: flags.MaxDrop = None,

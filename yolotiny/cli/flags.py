@@ -80,6 +80,9 @@ _DATA = "Labelled images: the data set's folder, or the file that describes it (
 Data = Annotated[str | None, option("--data", "PATH", _DATA)]
 RequiredData = Annotated[str, option("--data", "PATH", _DATA)]
 Images = Annotated[str | None, option("--images", "DIR", "The images: those of --data, or unlabelled ones without it.")]
+Footage = Annotated[
+    str | None, option("--images", "PATH", "The images of --data; or without it, unlabelled images or videos.")
+]
 DataImages = Annotated[str | None, option("--images", "DIR", "Where the images of --data are, if not beside it.")]
 MaxDrop = Annotated[
     float | None,

@@ -7,7 +7,7 @@ from yolotiny.cli.output import figure, print_json, table
 def command(
     bundle: flags.Bundle,
     data: flags.Data = None,
-    images: flags.Images = None,
+    images: flags.Footage = None,
     split: flags.Split = None,
     max_drop: flags.MaxDrop = None,
     max_ap_drop: flags.MaxApDrop = None,

@@ -11,7 +11,7 @@ ValSplit = Annotated[
     option("--val-split", "NAME", "The split that gives the reported drop; by default a quarter is held out."),
 ]
 Minutes = Annotated[
-    float, option("--minutes", "N", "Distil for the steps that take two cores about that long; 0 skips it.")
+    float, option("--minutes", "N", "Search and distil for about that long on two cores; 0 only prunes.")
 ]
 
 
@@ -19,7 +19,7 @@ def command(
     bundle: flags.Bundle,
     out: Out,
     data: flags.Data = None,
-    images: flags.Images = None,
+    images: flags.Footage = None,
     split: flags.Split = None,
     val_split: ValSplit = None,
     max_drop: flags.MaxDrop = None,
@@ -29,7 +29,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Prune channels and distil, into a smaller and faster bundle."""
+    """Shrink, prune and distil on your images or video, into a smaller and faster bundle."""
     from yolotiny.arguments import call_with
     from yolotiny.tasks.slim import slim
 
@@ -45,4 +45,5 @@ def command(
     print(f"AP50: {result.ap50_before:.4f} before, {result.ap50_after:.4f} after, by {result.measured_by}.")
     change = result.ap50_after - result.ap50_before
     print(f"The change is {change:+.3f} ± {result.uncertainty:.3f} (95% interval).")
+    print("It is fitted to these images. Another scene needs another run.")
     print("Next, `yolotiny export --for DEVICE` or `yolotiny optimize` makes it faster with the rest of the budget.")

@@ -138,6 +138,10 @@ def export_model(
             files = list(files_in(draft))
     if include_images:
         log.info("%s holds a few images from %s, without their metadata.", Path(out, CHECK_FOLDER), data or images)
+    if (slimmed := choice.bundle.manifest.slimmed) and (fitted_on := slimmed.fitted_on):
+        log.info(
+            "It is fitted on %d images of %s. Another scene needs another run.", fitted_on.images, fitted_on.source
+        )
     checks += [choice.on_device] if choice.on_device else []
     if choice.trade_off is None:
         return Exported(plan.target.name, files, checks)

@@ -48,8 +48,9 @@ class Stepper:
     """Holds each tensor divided by its scale, which makes the optimizer's steps proportional to that."""
 
     def __init__(
-        self, arrays: Weights, fixed: Collection[str], scales: Weights, weight_decay: float, beta2: float = 0.999
+        self, arrays: Weights, fixed: Collection[str], scales: Weights, weight_decay: float, *, is_brisk: bool = False
     ) -> None:
+        """A run that `is_brisk` is short and has a high rate. Its gradients are clipped, so no batch derails it."""
         self._paddle = paddle = require("paddle")
         self._scales = {name: paddle.to_tensor(scale) for name, scale in scales.items()}
         self.stored = {}
@@ -59,7 +60,8 @@ class Stepper:
             self.stored[name].set_value(array / scales.get(name, np.float32(1)))
         self._trained = [name for name in arrays if name not in fixed]
         self.optimizer = paddle.optimizer.AdamW(
-            beta2=beta2,
+            beta2=0.99 if is_brisk else 0.999,
+            grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0) if is_brisk else None,
             parameters=[self.stored[name] for name in self._trained],
             weight_decay=float(weight_decay),
             # Batch norms and biases are the vectors.

@@ -126,6 +126,7 @@ def with_score_columns(graph: bytes, class_ids: Sequence[int]) -> bytes:
     rename_values(model.graph, {scores.name: f"{prefix}all"})
     nodes = OnnxNodes(prefix, model.opset_import[0].version)
     scores.name = nodes.node("Gather", f"{prefix}all", nodes.integers(*class_ids), name=_OUTPUTS[1], axis=2)
+    nodes.nodes[-1].name = prefix
     scores.type.tensor_type.shape.dim[2].dim_value = len(class_ids)
     model.graph.node.extend(nodes.nodes)
     model.graph.initializer.extend(nodes.constants)

@@ -14,6 +14,7 @@ from yolotiny.optimizing.recipes import Size
 from yolotiny.spec.spec import Spec
 
 _MOST_FITTED = 96
+_LESSONS_OF_AN_IMAGE = 3
 # Refitting holds one layer's output for all its images at once.
 _MOST_LAYER_BYTES = 300_000_000
 # Each candidate runs on all of them.
@@ -38,7 +39,7 @@ def fitted_pixels(model: Model, lessons: Lessons) -> np.ndarray:
     network = model.network
     largest = max(4 * width * network.cells(index, *model.spec.size) for index, width in network.widths.items())
     count = min(_MOST_LAYER_BYTES // largest, _MOST_FITTED_FLOPS // network.flops(*model.spec.size))
-    numbers = range(int(np.clip(count, 1, _MOST_FITTED)))
+    numbers = range(int(np.clip(count, 1, min(_MOST_FITTED, _LESSONS_OF_AN_IMAGE * len(lessons.samples)))))
     return np.stack([lessons.make(model.spec.preprocessing, number).pixels for number in numbers])
 
 

@@ -22,9 +22,11 @@ from yolotiny.training.training_ops import TrainingOperations
 
 _BATCH = 8
 # A step moves a layer's output by about the root of its inputs' count, and without batch norms the layers add up.
-# This is the rate times that sum. YOLOv3-tiny and YOLOv8n, wide or narrow, learn well at 1 and can die at 1.7.
-_PACE = 0.6
+# This is the rate times that sum. YOLOv3-tiny and YOLOv8n, wide or narrow, learn well at this and can die at 1.7.
+_PACE = 0.5
 _HIGHEST_RATE = 3e-3
+# Adam's first steps all pull one way, which would wreck the model. So a short run never reaches the full rate.
+_WARM_UP_STEPS = 100
 # The seconds of a step on two cores, as measured with AVX2 on YOLOv3-tiny and YOLOv8n at several widths and sizes.
 _SECONDS_A_LAYER = 8e-4
 _SECONDS_A_WINDOW_VALUE = 2.8e-8
@@ -75,10 +77,12 @@ def distil(student: Model, course: Course, steps: range, pace: float = _PACE) ->
         return loss
 
     reach = sum(math.sqrt(block.window_values) for block in network.live_blocks)
-    schedule = Schedule(len(steps), min(pace / reach, _HIGHEST_RATE))
+    warm_up = min(_WARM_UP_STEPS, len(steps) / 2)
+    peak = min(pace / reach, _HIGHEST_RATE) * warm_up / _WARM_UP_STEPS
+    schedule = Schedule(len(steps), peak, warm_up / len(steps))
     parts = parts_of(_BATCH, student.spec.size)
     with paddle.utils.unique_name.guard():
-        stepper = Stepper(student.weights, (), filter_scales(network.live_blocks, student.weights), 0, beta2=0.99)
+        stepper = Stepper(student.weights, (), filter_scales(network.live_blocks, student.weights), 0, is_brisk=True)
         for step in track(steps, "Distilling", len(steps)):
             batch = range(step * _BATCH, (step + 1) * _BATCH)
             if not math.isfinite(stepper.step(loss_of, [batch[part] for part in parts], schedule(step - steps.start))):

@@ -50,7 +50,7 @@ class ImageSets(NamedTuple):
     fitting: ImageSet
     # The search chooses by these, which flatter its choice.
     search: ImageSet
-    # These see only the chosen model, and give the reported drop.
+    # These see only the search's choice, or its next best, and give the reported drop.
     report: ImageSet
 
 
@@ -137,8 +137,8 @@ class Material:
         result = result.on_images(_with_few_empty(every.outcomes.samples))
         return replace(result, outcomes=replace(result.outcomes, samples=in_stretches(result.outcomes.samples)))
 
-    def _on(self, images: ImageSet) -> Accuracy:
-        paths = set(images.paths)
+    def _on(self, *sets: ImageSet) -> Accuracy:
+        paths = {path for images in sets for path in images.paths}
         measured = self._reference.outcomes.samples
         return self._reference.on_images([place for place, sample in enumerate(measured) if sample.path in paths])
 
@@ -153,9 +153,9 @@ class Material:
                 "a few dozen that come and go."
             )
 
-    def gate(self, limits: Limits, images: ImageSet | None = None) -> Gate:
-        """Return the gate on one of the sets, or on all that the original has run on."""
-        reference = self._reference if images is None else self._on(images)
+    def gate(self, limits: Limits, *sets: ImageSet) -> Gate:
+        """Return the gate on some of the images, as far as the original has run on them."""
+        reference = self._on(*sets)
         fitting = self.sets.fitting
         has_margin = bool(self._margin)
         return Gate(reference, limits, self._name, fitting.source, labelled=fitting.labelled, has_margin=has_margin)

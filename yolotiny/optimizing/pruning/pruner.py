@@ -1,5 +1,6 @@
 """Prune a model within a budget: search, choose, and let unseen images have their say."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -26,7 +27,7 @@ _SHARE_OF_THE_BUDGET = 0.85
 # On so many of the fitted images, scores are set to suit the threshold.
 _MOST_FOR_SCORES = 200
 # Each further choice that the held-out images see could pass there by chance.
-_MOST_REPORTED = 2
+_MOST_REPORTED = 4
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,11 @@ def prune(
     if unwatched := reporter.gate.unwatched:
         log.warning("The validation set has too few boxes of %s, so nothing protects that class.", some(unwatched))
     some_fitted = replace(sets.fitting, samples=sets.fitting.samples[:_MOST_FOR_SCORES])
-    chooser, fitted, on_all = (
-        Validator(model, material.gate(own_share, images)) for images in (sets.search, some_fitted, None)
+    fitted, unfitted, on_all = (
+        Validator(model, material.gate(own_share, *chosen)) for chosen in ([some_fitted], sets[1:], sets)
     )
+    narrowing = math.sqrt(len(sets.search.samples) / (len(sets.search.samples) + len(sets.report.samples)))
+    chooser = Validator(model, material.gate(own_share, sets.search), narrowing)
     sizes = list(input_sizes(model.spec, given.sizes))
     search = PruningSearch(without_shuffles(model.folded()), sizes, material.lessons(), chooser, fitted)
     search.run(_SHARE_FOR_STEPS * 60 * minutes)
@@ -108,8 +111,9 @@ def prune(
     finalists = _finalists(search.trials, chooser, on_all, reporter.original.flops)
     for _, (chosen, spent) in zip(range(_MOST_REPORTED), finalists, strict=False):
         best = reporter(chosen.model, on_copies=True)
-        if objections := best.objections:
-            log.info("The held-out images object to the choice: %s.", some(objections))
+        together = unfitted(chosen.model)
+        if objections := best.objections or together.objections or together.doubts:
+            log.info("With the held-out images, a candidate fails: %s.", some(objections))
             continue
         before, after = best_times([model, best.model])
         if after >= before:

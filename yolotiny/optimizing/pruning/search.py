@@ -21,6 +21,8 @@ _SHARE_FOR_RESIZING = 0.25
 _USELESS_TUTOR = 0.1
 # Each round's share of the time; and the strain that it and the later rounds can be expected to bring down to 1.
 _ROUNDS = ((0.06, 2.4), (0.06, 2.2), (0.08, 2.0), (0.1, 1.7), (0.14, 1.5), (0.22, 1.3), (0.34, 1.15))
+# A round with fewer steps would be over before it had warmed up, so it gives its time to the next.
+_FEWEST_STEPS = 300
 # What a cut leaves of the work, when nothing strains and when there is just room for one.
 _DEEPEST_CUT = 0.35
 _SLIGHTEST_CUT = 0.8
@@ -111,9 +113,12 @@ class PruningSearch:
             best, good, bad = (trial, rung, bad) if trial.passed else (best, good, rung)
         return best
 
-    def _trained(self, student: Model, seconds: float) -> Model:
+    def _course(self, student: Model) -> Course:
         trust = 1 - self._at_size(student.spec.size).loss.ap50 / _USELESS_TUTOR
-        course = Course(self._lessons, self._model, float(np.clip(trust, 0, 1)))
+        return Course(self._lessons, self._model, float(np.clip(trust, 0, 1)))
+
+    def _trained(self, student: Model, seconds: float) -> Model:
+        course = self._course(student)
         steps = range(self.steps, self.steps + course.steps_in(seconds, student))
         self.steps = steps.stop
         return distil(student, course, steps)
@@ -132,17 +137,23 @@ class PruningSearch:
 
     def _descend(self, start: PrunedModel, whole: Cutter, seconds: float) -> None:
         path = [start]
-        for share, mendable in _ROUNDS:
+        saved = 0.0
+        for number, (share, mendable) in enumerate(_ROUNDS, 1):
+            saved += share * seconds
+            last = path[-1].model
+            if number < len(_ROUNDS) and self._course(last).steps_in(saved, last) < _FEWEST_STEPS:
+                continue
+            time, saved = saved, 0
             move = next_move(path, mendable)
             if move is None:
                 return
             before = self.steps
             model = move.start.model
             if move.work is None:
-                model = self._trained(model, share * seconds)
+                model = self._trained(model, time)
             else:
                 cutter = whole if move.start is start else Cutter(model, self._lessons)
-                model = self._cut(cutter, model.spec.size, move.work, share * seconds)
+                model = self._cut(cutter, model.spec.size, move.work, time)
             model = with_raised_scores(model, self._fitted.measure(model))
             trial = self._note(self._validator(model, on_copies=True), f"distilled for {self.steps - before} steps")
             path = [start, *(one for one in path[1:] if one.work > trial.work), trial]

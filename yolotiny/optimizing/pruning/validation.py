@@ -13,6 +13,7 @@ from yolotiny.verifying.evidence import MOST_EXCUSED
 from yolotiny.verifying.stress_gate import StressGate, measure_copies
 
 _FINEST_DROP = 0.001
+_ROUNDING = 1e-9
 # What a lost class, or a lost kind of copy, counts as.
 _STRAIN_OF_AN_EXCESS = 1.3
 
@@ -27,19 +28,24 @@ class PrunedModel:
 
     model: Model
     loss: Loss
+    # What is left of its interval's width once the held-out images are added to these, at the end.
+    narrowing: float = 1.0
 
     @property
     def drop(self) -> float:
         return self.loss.spent.ap50
 
     @property
-    def _slack(self) -> float:
-        return min(self.loss.limits.ap50, MOST_EXCUSED)
+    def _doubt(self) -> float:
+        """Where its interval ends, as a share of how far it may: a little above the limit."""
+        limit = self.loss.limits.ap50
+        end = self.drop + self.narrowing * self.loss.expected.reach
+        return end / max(limit + min(limit, MOST_EXCUSED), _ROUNDING)
 
     @property
     def passed(self) -> bool:
         """Whether it passed the gate, with an interval that ends little above the limit."""
-        return self.loss.is_safe(self._slack)
+        return self.loss.passed and self._doubt <= 1
 
     @property
     def strain(self) -> float:
@@ -48,7 +54,7 @@ class PrunedModel:
         limit = max(loss.limits.ap50, _FINEST_DROP)
         return max(
             max(self.drop, loss.spent.f1) / limit,
-            (self.drop + loss.expected.reach) / (limit + self._slack),
+            self._doubt,
             loss.spent.ap / max(loss.limits.ap, _FINEST_DROP),
             _STRAIN_OF_AN_EXCESS * bool(loss.classes or loss.classes_by_f1 or loss.lost_copies),
         )
@@ -62,6 +68,11 @@ class PrunedModel:
         return loss.excesses_by_class_or_ap if is_doubtful else loss.excesses
 
     @property
+    def doubts(self) -> list[str]:
+        """Describe an interval that ends too far above the limit."""
+        return [f"AP50 may fall by {self.drop + self.loss.expected.reach:.3f}"] if self._doubt > 1 else []
+
+    @property
     def flops(self) -> int:
         return self.model.network.flops(*self.model.spec.size)
 
@@ -73,7 +84,8 @@ class PrunedModel:
 class Validator:
     """The gate for models that have no files yet."""
 
-    def __init__(self, original: Model, gate: Gate) -> None:
+    def __init__(self, original: Model, gate: Gate, narrowing: float = 1.0) -> None:
+        self._narrowing = narrowing
         self.max_drop = gate.limits.ap50
         self.gate = gate
         self.original = PrunedModel(original, gate.loss(gate.reference))
@@ -91,7 +103,7 @@ class Validator:
         loss = self.gate.loss(self.gate.measure(engine))
         if on_copies:
             loss = self.stress.added_to(loss, measure_copies(engine, self.stress.copies))
-        return PrunedModel(model, loss)
+        return PrunedModel(model, loss, self._narrowing)
 
     def images_to_tell(self, trial: PrunedModel) -> int | None:
         """Return about how many images would show that the limit is kept, or None if these already do."""

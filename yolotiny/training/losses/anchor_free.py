@@ -21,6 +21,13 @@ _SIDES_WEIGHT = 0.5
 _YOLOX_OVERLAP_WEIGHT = 5.0
 _ROWS_FOR_AN_OBJECT = 10
 _LEAST_AREA = 1e-7
+_LARGEST_EXPONENT = 15.0
+
+
+class _Arrays(PaddleArrays):
+    def exp(self, x: PaddleTensor) -> PaddleTensor:
+        """One wild size must not make the loss infinite."""
+        return super().exp(x.clip(max=_LARGEST_EXPONENT))
 
 
 class _Batch:
@@ -37,7 +44,7 @@ class _Batch:
     ) -> None:
         self._ops = ops
         self._head = head
-        self.arrays = PaddleArrays(ops)
+        self.arrays = _Arrays(ops)
         table = ops.paddle.concat([self.arrays.rows(output, 1, head.row_width) for output in outputs], 1)
         self.every_row = RowValues(self.arrays, head, table)
         grids = [cell_places(*output.shape[2:]) for output in outputs]

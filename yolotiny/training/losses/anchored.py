@@ -51,6 +51,14 @@ def _padded(truths: Sequence[Truth], side: int) -> tuple[np.ndarray, np.ndarray,
     return boxes, class_ids, certainties
 
 
+def _with_unscaled_centres(boxes: np.ndarray, scale_x_y: float, cells: int) -> np.ndarray:
+    """Move each centre to where the plain sigmoid must point, since Paddle's loss teaches that at any `scale_x_y`."""
+    centres = boxes[..., :2] * cells
+    middles = np.floor(centres) + 0.5
+    shifts = (centres - middles) * (1 / scale_x_y - 1) / cells
+    return np.concatenate([boxes[..., :2] + shifts, boxes[..., 2:]], -1)
+
+
 def anchor_loss(
     ops: PaddleOperations,
     heads: Sequence[AnchorHead],
@@ -60,22 +68,22 @@ def anchor_loss(
 ) -> PaddleTensor:
     """Return the loss in which each object belongs to its own cell, and to the one anchor that is most like it."""
     side = max(outputs[0].shape[2:]) * strides[0]
-    boxes, class_ids, certainties = map(ops.paddle.to_tensor, _padded(truths, side))
+    boxes, class_ids, certainties = _padded(truths, side)
+    tensor = ops.paddle.to_tensor
     # An anchor that no head has would claim boxes that are then never learnt.
     used = sorted({anchor for head in heads for anchor in head.priors})
     return sum(
         ops.paddle.vision.ops.yolo_loss(
             _as_square(ops, _with_exponent_sizes(ops, head, output)),
-            boxes,
-            class_ids,
+            tensor(_with_unscaled_centres(boxes, head.scale_x_y, side // stride)),
+            tensor(class_ids),
             anchors=[round(length * _ANCHOR_UNITS) for anchor in used for length in anchor],
             anchor_mask=[used.index(anchor) for anchor in head.priors],
             class_num=head.classes,
             ignore_thresh=_IGNORE_IOU,
             downsample_ratio=stride * _ANCHOR_UNITS,
-            gt_score=certainties,
+            gt_score=tensor(certainties),
             use_label_smooth=False,
-            scale_x_y=head.scale_x_y,
         ).sum()
         for head, output, stride in zip(heads, outputs, strides, strict=True)
     )

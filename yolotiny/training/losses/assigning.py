@@ -10,6 +10,8 @@ from yolotiny.training.losses.truth import Truth
 # Task-aligned assignment (Feng et al., TOOD, 2021) ranks rows by score and IoU, to these powers.
 _SCORE_POWER = 0.5
 _IOU_POWER = 6
+# Box losses count by the score, so an object that no row overlaps yet would never be learnt.
+_LEAST_PEAK = 0.1
 # SimOTA (Ge et al., YOLOX, 2021) looks this many cells around an object's centre, and sums so many of the best IoUs.
 _REACH = 1.5
 _SUMMED = 10
@@ -69,7 +71,7 @@ def task_aligned(predicted: Predicted, truth: Truth, count: int) -> Assigned:
     best_merits, best_overlaps = np.zeros((2, len(truth.boxes)))
     np.maximum.at(best_merits, objects, merits[objects, rows])
     np.maximum.at(best_overlaps, objects, overlaps[objects, rows])
-    peaks = np.minimum(best_overlaps, truth.certainties)
+    peaks = np.minimum(np.maximum(best_overlaps, _LEAST_PEAK), truth.certainties)
     return Assigned(near[rows], objects, merits[objects, rows] / best_merits[objects] * peaks[objects])
 
 
