@@ -30,10 +30,7 @@ def test_nothing_is_written_when_the_images_that_the_search_never_saw_object(cli
         search.trials.append(replace(original, model=original.model.at_size((32, 32))))
 
     monkeypatch.setattr(PruningSearch, "run", flattered)
-    outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
-    assert (outcome.status, "No channels can be pruned" in outcome.err) == (1, True)
-    # Now the look at all the images is flattered too.
-    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner._finalists", lambda trials, *_: [(trials[0], None)])
+    monkeypatch.setattr("yolotiny.optimizing.pruning.pruner._finalists", lambda trials, *_: trials)
     outcome = cli("slim", bundle, "--out", tmp_path / "new", "--data", COCO, "--minutes", 0)
     assert (outcome.status, "search had not seen: AP50 fell" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
 

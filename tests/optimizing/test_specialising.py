@@ -58,7 +58,7 @@ def test_sizes_hold_the_images_with_little_padding(bundle):
 @pytest.mark.parametrize(
     ("strains", "works", "start", "work"),
     [
-        ([0.9], [1000], 0, 800),
+        ([0.5, 0.85], [2000, 1000], 1, 800),
         ([0.1], [1000], 0, 350),
         ([0.5, 0.1], [1000, 400], 1, 140),
         ([0.5, 1.1], [1000, 400], 1, None),

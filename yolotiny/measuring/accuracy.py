@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -30,11 +29,14 @@ def for_scoring(spec: Spec, *, as_used: bool = False) -> Spec:
     return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=spec.multilabel or not as_used)
 
 
-def as_truth(paths: Sequence[Path], found: Iterable[Detections | FoundBoxes], score: float) -> list[Sample]:
-    """Let a model's detections above `score` stand in for labels. Its near misses count neither way."""
+def as_truth(
+    samples: Sequence[Sample], found: Iterable[Detections | FoundBoxes], score: float, margin: float = 0
+) -> list[Sample]:
+    """Let a model's detections above `score` and a `margin` stand in for labels. Its near misses count neither way."""
     likely = (one[one.scores > score / 2] for one in found)
     return [
-        Sample(path, one.boxes, one.class_ids, one.scores <= score) for path, one in zip(paths, likely, strict=True)
+        replace(sample, boxes=one.boxes, class_ids=one.class_ids, ignored=one.scores <= score + margin)
+        for sample, one in zip(samples, likely, strict=True)
     ]
 
 
@@ -140,13 +142,8 @@ class Accuracy:
         """Return the result with its own detections as labels. Those up to `margin` above its threshold are ignored."""
         score = max(float(self.thresholds.floors.min()), USUAL_THRESHOLD)
         found = self.outcomes.found
-        likely = found.above(score / 2)
-        samples = []
-        for image, sample in enumerate(self.outcomes.samples):
-            own = likely[likely.rows_of(image)]
-            samples.append(
-                replace(sample, boxes=own.boxes, class_ids=own.class_ids, ignored=own.scores <= score + margin)
-            )
+        on_images = (found[found.rows_of(image)] for image in range(len(self.outcomes.samples)))
+        samples = as_truth(self.outcomes.samples, on_images, score, margin)
         return replace(self, outcomes=Outcomes.of(samples, self.labels, found))
 
     def with_thresholds(self, thresholds: Thresholds) -> "Accuracy":

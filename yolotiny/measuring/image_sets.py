@@ -34,7 +34,7 @@ def held_out(samples: Sequence[Sample], count: int, seed: int) -> tuple[list[int
     groups = group_numbers(samples)
     drawn = np.random.default_rng(seed).permutation(groups.max() + 1)
     order = np.argsort(np.argsort(drawn)[groups], kind="stable")
-    # A group is held out if most of it lies before the cut, and the first is in any case.
+    # The cut falls between the two groups that are nearest to it.
     ends = np.bincount(groups)[drawn].cumsum()
     cut = ends[np.abs(ends - count).argmin()] if count else 0
     return order[:cut].tolist(), order[cut:].tolist()
@@ -124,7 +124,7 @@ class ImageSet:
         if self.labelled:
             return self.samples
         found = track(engine.stream(self.paths, for_scoring(engine.spec)), "Running the original", len(self.paths))
-        return as_truth(self.paths, found, agreement_score(engine.spec))
+        return as_truth(self.samples, found, agreement_score(engine.spec))
 
     def measured_by(self, standard: str) -> str:
         """Say what a figure on these images was measured against."""

@@ -15,6 +15,7 @@ from yolotiny.measuring.scoring import score
 from yolotiny.network.model import Blueprint
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.network.walk import walk
+from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.drawing import draw_boxes
 from yolotiny.predicting.pipeline import RawResult
 from yolotiny.spec.layout import Named
@@ -24,6 +25,7 @@ from yolotiny.training.losses.by_kind import label_loss
 from yolotiny.training.losses.truth import Truth
 from yolotiny.training.options import Options
 from yolotiny.training.start import start_detector
+from yolotiny.training.stepping import side_by_side
 from yolotiny.training.task import TrainingTask
 
 # The last part of a run sees whole images only, as prediction will.
@@ -119,7 +121,12 @@ class DetectionTask(TrainingTask):
                 [head.numpy() for head in walk(self.network, ops, ops.paddle.to_tensor(image))]
             )
 
-        found = [RawResult.of(sample.path, spec.preprocessing, run).detections(spec) for sample in self.validation]
+        def detect(sample: Sample) -> Detections:
+            # Each thread has a switch of its own.
+            with ops.paddle.no_grad():
+                return RawResult.of(sample.path, spec.preprocessing, run).detections(spec)
+
+        found = list(side_by_side(detect, self.validation))
         scores = score(self.validation, found, spec.labels)
         return {"ap": scores.ap, "ap50": scores.ap50}
 

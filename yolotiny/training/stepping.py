@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from yolotiny.network.paddle_ops import PaddleTensor
 from yolotiny.runtimes.machine import usable_cores
 
 Portion = TypeVar("Portion")
+Result = TypeVar("Result")
 Tensors = Mapping[str, PaddleTensor]
 
 # About the size of a weight before a batch norm, for which the learning rates are meant.
@@ -36,6 +37,12 @@ def filter_scales(blocks: Iterable[Block], weights: Weights) -> dict[str, np.nda
         sizes = np.maximum(sizes, _SMALLEST_SHARE * np.median(sizes) or _USUAL_WEIGHT)
         scales[block.kernel] = np.exp2(np.rint(np.log2(sizes / _USUAL_WEIGHT))).astype(np.float32)
     return scales
+
+
+def side_by_side(work: Callable[[Portion], Result], parts: Sequence[Portion]) -> Iterator[Result]:
+    """Like `map`, on a few threads if Paddle computes on the CPU. Only the main thread knows which GPU was chosen."""
+    is_shared = len(parts) > 1 and require("paddle").get_device() == "cpu"
+    return ordered_map(work, parts, min(usable_cores(), _MOST_THREADS)) if is_shared else map(work, parts)
 
 
 def parts_of(count: int, size: tuple[int, int]) -> list[slice]:
@@ -97,11 +104,10 @@ class Stepper:
         tensors = self.tensors()
         trained = [tensors[name] for name in self._trained]
 
-        def of_part(part: Any) -> list[PaddleTensor]:
+        def of_part(part: Portion) -> list[PaddleTensor]:
             return self._of_part(tensors, lambda own: loss_of(own, part))
 
-        threads = min(usable_cores(), _MOST_THREADS)
-        results = ordered_map(of_part, parts, threads) if len(parts) > 1 else map(of_part, parts)
+        results = side_by_side(of_part, parts)
         # A rank with no images still takes part in the sum.
         totals = next(results, None) or [paddle.zeros([1]), *map(paddle.zeros_like, trained)]
         for result in results:

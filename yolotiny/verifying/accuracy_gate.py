@@ -165,9 +165,9 @@ class Loss:
         """The one rule."""
         return not self.excesses
 
-    def is_safe(self, slack: float = 0) -> bool:
-        """Say whether it passed, and its 95% interval ends within `slack` of the limit. A search asks this much."""
-        return self.passed and self.spent.ap50 + self.expected.reach <= self.limits.ap50 + slack + _ROUNDING
+    def is_safe(self) -> bool:
+        """Say whether it passed, and its 95% interval ends within the limit too. A search asks this much."""
+        return self.passed and self.spent.ap50 + self.expected.reach <= self.limits.ap50 + _ROUNDING
 
     def _sentences(self) -> list[str]:
         before, after, limits = self.before, self.after, self.limits

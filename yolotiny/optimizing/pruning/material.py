@@ -11,8 +11,8 @@ from numpy.random import Generator
 
 from yolotiny.arrays import evenly_spaced
 from yolotiny.datasets.dataset import Sample
-from yolotiny.errors import CheckFailedError, YolotinyError, log
-from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.errors import CheckFailedError, YolotinyError
+from yolotiny.measuring.accuracy import Accuracy, as_truth
 from yolotiny.measuring.footage import in_stretches
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
@@ -50,7 +50,7 @@ class ImageSets(NamedTuple):
     fitting: ImageSet
     # The search chooses by these, which flatter its choice.
     search: ImageSet
-    # These see only the search's choice, or its next best, and give the reported drop.
+    # These see only the search's few finalists, and give the reported drop.
     report: ImageSet
 
 
@@ -164,14 +164,10 @@ class Material:
         fitting = self.sets.fitting
         reference = self._on(fitting)
         freedoms = freedoms_of(self._original, reference)
-        log.debug("%s", freedoms)
         if fitting.labelled:
             samples = [sample.only(~sample.ignored) for sample in fitting.samples]
             return Lessons(samples, [np.ones(len(sample.boxes)) for sample in samples], freedoms, fitting.seed)
         found = reference.thresholded.found
         own = [found[found.rows_of(image)] for image in range(len(fitting.samples))]
-        samples = [
-            replace(sample, boxes=one.boxes, class_ids=one.class_ids, ignored=np.zeros(len(one), bool))
-            for sample, one in zip(reference.outcomes.samples, own, strict=True)
-        ]
+        samples = as_truth(reference.outcomes.samples, own, 0)
         return Lessons(samples, [one.scores for one in own], freedoms, fitting.seed)

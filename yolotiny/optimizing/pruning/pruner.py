@@ -26,8 +26,10 @@ _SHARE_FOR_STEPS = 0.85
 _SHARE_OF_THE_BUDGET = 0.85
 # On so many of the fitted images, scores are set to suit the threshold.
 _MOST_FOR_SCORES = 200
-# Each further choice that the held-out images see could pass there by chance.
-_MOST_REPORTED = 4
+# On the search's few images, a distilled model with this strain may have been unlucky. More images decide.
+_NEAR_MISS = 1.35
+# Each further model that the held-out images see could pass there by chance.
+_MOST_LOOKS = 3
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,16 @@ def _advice(trials: list[PrunedModel], max_drop: float) -> str:
     return f"A candidate kept AP50, but {some(nearest.other_excesses)}. {cure}, or more --minutes."
 
 
-def _finalists(
-    trials: list[PrunedModel], chooser: Validator, on_all: Validator, most_flops: int
-) -> Iterator[tuple[PrunedModel, Spent]]:
-    """Yield each trial that passes on copies too, and as `verify --baseline` will test it, with what it spends."""
+def _finalists(trials: list[PrunedModel], chooser: Validator, most_flops: int) -> Iterator[PrunedModel]:
+    """Yield the trials that are worth a look at further images, fastest first: near misses, and some that passed."""
     # Of the same shape the last has trained longest, which says more than a small lead in the search.
-    passed = (trial for trial in reversed(trials) if trial.passed and trial.flops < most_flops)
-    for trial in sorted(passed, key=lambda trial: trial.work):
-        if chooser(trial.model, on_copies=True).passed and (loss := on_all(trial.model).loss).passed:
-            # The images that it was fitted on flatter it.
-            both = zip(vars(trial.loss.spent).values(), vars(loss.spent).values(), strict=True)
-            yield trial, Spent(*(max(*pair, 0) for pair in both))
+    smaller = sorted((trial for trial in reversed(trials) if trial.flops < most_flops), key=lambda trial: trial.work)
+    looks = {True: 0, False: 0}
+    for trial in smaller:
+        is_near = trial.passed or (trial.loss.on_copies and trial.strain <= _NEAR_MISS)
+        if is_near and looks[trial.passed] < _MOST_LOOKS and not chooser(trial.model, on_copies=True).loss.lost_copies:
+            looks[trial.passed] += 1
+            yield trial
 
 
 def _warn_of_few_images(reporter: Validator, best: PrunedModel, images: ImageSet) -> None:
@@ -108,13 +109,18 @@ def prune(
     search = PruningSearch(without_shuffles(model.folded()), sizes, material.lessons(), chooser, fitted)
     search.run(_SHARE_FOR_STEPS * 60 * minutes)
     objections: list[str] = []
-    finalists = _finalists(search.trials, chooser, on_all, reporter.original.flops)
-    for _, (chosen, spent) in zip(range(_MOST_REPORTED), finalists, strict=False):
+    for chosen in _finalists(search.trials, chooser, reporter.original.flops):
         best = reporter(chosen.model, on_copies=True)
         together = unfitted(chosen.model)
-        if objections := best.objections or together.objections or together.doubts:
-            log.info("With the held-out images, a candidate fails: %s.", some(objections))
+        # `verify --baseline` will look at all the images.
+        overall = on_all(chosen.model).loss
+        if objections := best.objections or together.loss.excesses or together.doubts or overall.excesses:
+            times = reporter.original.flops / chosen.flops
+            log.info("On further images, the model with %.1f times fewer FLOPs fails: %s.", times, some(objections))
             continue
+        # The images that it was fitted on flatter it.
+        both = zip(vars(together.loss.spent).values(), vars(overall.spent).values(), strict=True)
+        spent = Spent(*(max(*pair, 0) for pair in both))
         before, after = best_times([model, best.model])
         if after >= before:
             raise CheckFailedError(

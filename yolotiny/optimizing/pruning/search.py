@@ -20,7 +20,7 @@ _SHARE_FOR_RESIZING = 0.25
 # The original teaches less at a size where it loses AP50, and nothing once it loses this much.
 _USELESS_TUTOR = 0.1
 # Each round's share of the time; and the strain that it and the later rounds can be expected to bring down to 1.
-_ROUNDS = ((0.06, 2.4), (0.06, 2.2), (0.08, 2.0), (0.1, 1.7), (0.14, 1.5), (0.22, 1.3), (0.34, 1.15))
+_ROUNDS = ((0.08, 2.0), (0.08, 1.8), (0.1, 1.6), (0.12, 1.4), (0.16, 1.2), (0.2, 1.1), (0.26, 0.95))
 # A round with fewer steps would be over before it had warmed up, so it gives its time to the next.
 _FEWEST_STEPS = 300
 # What a cut leaves of the work, when nothing strains and when there is just room for one.
@@ -54,6 +54,8 @@ def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
         return None
     if len(path) == 1 or (strain <= _ROOMY and not is_smallest):
         share = np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT])
+        # The first cut is of a model that has had no training yet, which wins back much.
+        share = _DEEPEST_CUT if len(path) == 1 else share
         return Move(last, max(last.work * float(share), min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
     if strain <= _TOO_FAR:
         return Move(last)
@@ -132,7 +134,8 @@ class PruningSearch:
         probes = [self._validator(self._trained(cut, _PROBE_SHARE * seconds)) for cut in cuts]
         # Widths have a least value, so a cut by them alone may fall short.
         deep_enough = [one for one in probes if one.work * _SLIGHTEST_CUT <= work] or probes[-1:]
-        best = min(deep_enough, key=lambda probe: probe.loss.ap50 + probe.loss.ap)
+        # What a smaller input loses counts twice, since further training mends less of that than of lost channels.
+        best = min(deep_enough, key=lambda probe: probe.drop + self._at_size(probe.model.spec.size).drop)
         return self._trained(best.model, (1 - 2 * _PROBE_SHARE) * seconds)
 
     def _descend(self, start: PrunedModel, whole: Cutter, seconds: float) -> None:
