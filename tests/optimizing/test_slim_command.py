@@ -81,6 +81,7 @@ def test_nothing_is_written_when_nothing_can_be_pruned(cli, letterboxed, tmp_pat
     assert "kept AP50, but AP fell by" in outcome.err
 
 
+@pytest.mark.slow
 def test_what_refitting_found_is_kept_when_distillation_ruins_every_model(tmp_path, monkeypatch):
     yolotiny.freeze("demo", tmp_path / "b", onnx_only=True)
     options = {"data": COCO, "max_drop": 0.2}

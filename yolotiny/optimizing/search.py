@@ -19,10 +19,11 @@ from yolotiny.optimizing.recipes import Recipe, Size, Space, can_reduce, larger_
 from yolotiny.predicting.engine import Engine
 from yolotiny.runtimes.choices import NumberFormat, Precision
 from yolotiny.verifying.accuracy_gate import Gate, Loss
-from yolotiny.verifying.stress_gate import StressGate, measure_copies
+from yolotiny.verifying.stress_gate import STRESSES, Copies, StressGate, measure_copies
 
 Opener = Callable[[], Engine]
 _MOST_TIMED = 32
+_SPOILED_EVERY = 12
 _FIRST_ROUNDS = 3
 # Those that reach this share of the best speed in the first rounds are timed in more.
 _CLOSE = 0.75
@@ -122,6 +123,10 @@ class Search:
         is_calibrated = NumberFormat.INT8 in space.number_formats
         calibration, self._held_out = divide(images.samples, images.seed) if is_calibrated else ([], list(range(count)))
         self.calibration = images.part(calibration).paths
+        if stress:
+            # Ranges that were measured on clean images alone would cut off what a glaring day brings.
+            self._spoiled = Copies(images.part(calibration[::_SPOILED_EVERY]).samples, STRESSES)
+            self.calibration += [one.path for copies in self._spoiled.by_kind.values() for one in copies]
         self.validation = images.part(self._held_out)
         self._gate = gates[0].on_images(self._held_out) if calibration else gates[0]
         # `verify --baseline` will look at all the images.
