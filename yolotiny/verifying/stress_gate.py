@@ -21,6 +21,8 @@ from yolotiny.verifying.evidence import MOST_EXCUSED, drop_in_ap50
 Change = Callable[[np.ndarray, Sample, np.random.Generator], tuple[np.ndarray, Sample]]
 
 _USUAL_DROP = 0.05
+# Where the original keeps less than this share of its AP50, it has failed itself, and there is nothing to protect.
+_STILL_USEFUL = 0.5
 _MOST_COPIED = 24
 _SEAMS = 16
 
@@ -80,12 +82,14 @@ class StressGate:
             name: copies for name, copies in self._files.by_kind.items() if not all(one.ignored.all() for one in copies)
         }
         self._references = measure_copies(original, self.copies)
+        figures = {name: result.scores.ap50 for name, result in self._references.items()}
+        self._held = [name for name, ap50 in figures.items() if ap50 >= _STILL_USEFUL * max(figures.values())]
 
     def added_to(self, loss: Loss, results: Mapping[str, Accuracy]) -> Loss:
         """Add a model's results on the copies to its loss. The noise of so few images excuses a little."""
-        drops = {name: drop_in_ap50(before, results[name]) for name, before in self._references.items()}
+        drops = {name: drop_in_ap50(self._references[name], results[name]) for name in self._held}
         return replace(
             loss,
-            on_copies={name: (self._references[name].scores.ap50, results[name].scores.ap50) for name in drops},
+            on_copies={name: (one.scores.ap50, results[name].scores.ap50) for name, one in self._references.items()},
             lost_copies=[name for name, one in drops.items() if one.drop - min(one.error, MOST_EXCUSED) > self._limit],
         )

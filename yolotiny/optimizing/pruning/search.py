@@ -26,9 +26,10 @@ _FEWEST_STEPS = 300
 # What a cut leaves of the work, when nothing strains and when there is just room for one.
 _DEEPEST_CUT = 0.35
 _SLIGHTEST_CUT = 0.8
-# Against what the later rounds can mend: below this strain there is room for a cut, and above that it went too far.
+# Against what the later rounds can mend, there is room for a cut below this strain.
 _ROOMY = 0.85
-_TOO_FAR = 1.25
+# Above this one, a cut went too far. While much time is left it takes more, as a wider model needs training too.
+_TOO_FAR = 1.4
 # Of a round, each of two ways to cut gets this share before one is chosen.
 _PROBE_SHARE = 0.15
 # Below so many multiplications, reading the image takes several times as long as the network.
@@ -57,7 +58,7 @@ def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
         # The first cut is of a model that has had no training yet, which wins back much.
         share = _DEEPEST_CUT if len(path) == 1 else share
         return Move(last, max(last.work * float(share), min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
-    if strain <= _TOO_FAR:
+    if strain <= _TOO_FAR * math.sqrt(mendable):
         return Move(last)
     wider = path[-2]
     is_near = last.work > _SLIGHTEST_CUT * wider.work
