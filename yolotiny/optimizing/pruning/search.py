@@ -54,10 +54,10 @@ def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
     if is_smallest and last.strain <= _EASY:
         return None
     if len(path) == 1 or (strain <= _ROOMY and not is_smallest):
-        share = np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT])
+        share = float(np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT]))
         # The first cut is of a model that has had no training yet, which wins back much.
         share = _DEEPEST_CUT if len(path) == 1 else share
-        return Move(last, max(last.work * float(share), min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
+        return Move(last, max(last.work * share, min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
     if strain <= _TOO_FAR * math.sqrt(mendable):
         return Move(last)
     wider = path[-2]
