@@ -42,7 +42,7 @@ def test_a_fault_is_named_by_its_stage(exported, tmp_path, fault):
         ("cv2.cvtColor(canvas, cv2.COLOR_BGR2RGB)", "canvas", "preprocessing"),
         ("(full[1] - size[1]) // 2", "0", "preprocessing"),
         ("(boxes - corner) * sides / size", "boxes * sides / size", "post-processing"),
-        ("np.stack([column, line], 1)", "np.stack([line, column], 1)", "post-processing"),
+        ("np.array([column, line]).T", "np.array([line, column]).T", "post-processing"),
     ],
     ids=["bgr", "not centred", "padding forgotten", "x for y"],
 )

@@ -69,7 +69,8 @@ def test_the_other_commands_take_it_or_refuse_it_by_name(cli, frozen, tmp_path):
     assert "a distance head" in cli("inspect", bundle).out
     assert cli("features", bundle, IMAGES[0], "--out", tmp_path / "f.png").status == 0
     assert "anchors" not in yolotiny.diagnose(bundle, images=SHAPES / "images", sheet=tmp_path / "s.png").untested
-    cli("train", "--weights", bundle, "--data", COCO, "--out", tmp_path / "run").refused("distance heads", "`train`")
+    briefly = ("--epochs", 1, "--size", 64, "--workers", 0)
+    assert cli("train", "--weights", bundle, "--data", COCO, *briefly, "--out", tmp_path / "run").status == 0
     cli("convert", bundle, "--out", tmp_path / "a.weights").refused("distance heads", "Darknet")
     cli("freeze", "--weights", bundle, "--anchors", "1,2", "--out", tmp_path / "b").refused("have no anchors")
     assert cli("convert", bundle, "--out", tmp_path / "a.safetensors").status == 0

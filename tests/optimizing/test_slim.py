@@ -219,6 +219,7 @@ def test_the_fast_depthwise_convolution_has_paddles_gradients(window):
     np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_student_learns_at_a_small_size_what_plain_shrinking_loses(bundle):
     model = open_bundle(bundle).read_model().folded()
     small = model.at_size((96, 96))

@@ -43,7 +43,7 @@ def test_an_accurate_model_that_is_no_faster_is_refused_for_its_speed(cli, lette
 
 @pytest.mark.parametrize(
     ("weights", "needed"),
-    [("demo", None), (MOBILENET / "export", 70), pytest.param(PICODET / "export", None, marks=pytest.mark.slow)],
+    [("demo", 70), *(pytest.param(one / "export", None, marks=pytest.mark.slow) for one in (MOBILENET, PICODET))],
     ids=["demo", "mobilenet", "picodet"],
 )
 def test_the_result_is_an_ordinary_bundle(cli, tmp_path, weights, needed, monkeypatch):

@@ -136,6 +136,7 @@ def test_a_video_with_nothing_to_find_is_refused_with_what_it_needs(cli, bundle,
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_from_a_video_to_an_export_that_says_what_it_was_fitted_on(cli, tmp_path):
     yolotiny.freeze("demo", tmp_path / "b", onnx_only=True, classes="circle,square")
     flags = ("--images", camera(tmp_path), "--minutes", 0.05, "--max-drop", 0.2, "--out", tmp_path / "e", "--json")

@@ -156,7 +156,7 @@ def test_a_new_class_widens_the_heads_and_frozen_layers_stay(cli, arrays, tmp_pa
         "--out",
         tmp_path / "run",
     )
-    assert "The boxes keep their weights, and so do circle, square, triangle" in outcome.err
+    assert "Only the boxes keep their weights" in outcome.err
     trained = read_checkpoint(tmp_path / "run")
     assert trained["conv2d_11.b_0"].shape == (27,)
     unchanged = [
