@@ -9,6 +9,7 @@ import json
 import runpy
 import sys
 import time
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -110,9 +111,11 @@ def print_shares(export, paths):
 def main():
     parser = race_parser(__doc__, CASES)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--video", type=Path, help="another video, for the cases that have one")
     options = parser.parse_args()
     for case, folder, _ in each_model(options, CASES):
         weights, settings, video, max_drop = CASES[case]
+        video = video and (options.video or video)
         bundle = frozen(weights, folder, onnx_only=True, **settings)
         if video and not (folder / "dark.json").exists():
             split_video(video, folder)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -137,6 +138,11 @@ class Accuracy:
         """Return the result on some of the images, whose places must be in order."""
         outcomes = self.outcomes.on_images(places)
         return replace(self, outcomes=outcomes, unthresholded=self.unthresholded.on_images(places))
+
+    def on_paths(self, paths: Iterable[Path]) -> "Accuracy":
+        """Return the result on those of its images that have these paths."""
+        wanted = set(paths)
+        return self.on_images([place for place, sample in enumerate(self.outcomes.samples) if sample.path in wanted])
 
     def against_itself(self, margin: float = 0) -> "Accuracy":
         """Return the result with its own detections as labels. Those up to `margin` above its threshold are ignored."""

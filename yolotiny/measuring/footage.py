@@ -10,7 +10,7 @@ import numpy as np
 
 from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.progress import track
-from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.dataset import Sample, group_numbers
 from yolotiny.errors import YolotinyError, log
 from yolotiny.files.disk import write_file
 from yolotiny.images.loading import encode_image, load_with_size
@@ -27,6 +27,9 @@ _CHANGE = 16
 # With more, neighbouring stretches would be near copies too. With fewer, no interval could be drawn from them.
 _STRETCHES = 32
 _SHORTEST_STRETCH = 2
+# About two minutes, within which the light and the view hardly change. With more sittings each would be too short.
+_FRAMES_OF_A_SITTING = 3000
+_MOST_SITTINGS = 3
 _COMPARED = 24
 # Files are a sequence if they differ from the next one by at most this share of what they do from any other.
 _NEAR_COPY = 0.5
@@ -53,9 +56,8 @@ def _changing(videos: Sequence[VideoFile]) -> Iterator[np.ndarray]:
             yield frame.pixels
 
 
-def write_frames(paths: Sequence[Path], folder: Path, source: str) -> list[Path]:
+def write_frames(videos: Sequence[VideoFile], folder: Path, source: str) -> list[Path]:
     """Save the videos' frames that differ as JPEGs, in the order of time and spread over all of it."""
-    videos = list(map(VideoFile, paths))
     if (count := sum(video.stated_frames for video in videos)) > _MOST_READ:
         raise YolotinyError(
             f"{source} has {count:,} frames; the limit is {_MOST_READ:,}. Give a few clips from different hours."
@@ -94,3 +96,15 @@ def in_stretches(frames: Sequence[Sample]) -> list[Sample]:
     """Number the stretch of time that each frame is in."""
     count = min(_STRETCHES, max(len(frames) // _SHORTEST_STRETCH, 1))
     return [replace(frame, stretch=place * count // len(frames)) for place, frame in enumerate(frames)]
+
+
+def sittings_in(lengths: Sequence[int]) -> int:
+    """Return how many parts of videos with so many frames may differ, as day and night do. Each is then learnt from."""
+    return min(sum(max(length // _FRAMES_OF_A_SITTING, 1) for length in lengths), _MOST_SITTINGS)
+
+
+def progress_in_time(frames: Sequence[Sample]) -> np.ndarray:
+    """Return where each frame's stretch lies, from 0 to below 1. Time stands nearly still while there is no object."""
+    stretches = group_numbers(frames)
+    lengths = np.where(np.bincount(stretches, [not frame.ignored.all() for frame in frames]), 1, 1e-3)
+    return ((lengths.cumsum() - lengths / 2) / lengths.sum())[stretches]

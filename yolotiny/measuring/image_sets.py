@@ -18,9 +18,10 @@ from yolotiny.files.scratch import Scratch
 from yolotiny.images.finding import IMAGE_SUFFIXES, find_images, is_image_file, list_files
 from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
-from yolotiny.measuring.footage import in_stretches, is_sequence, write_frames
+from yolotiny.measuring.footage import in_stretches, is_sequence, sittings_in, write_frames
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.video.containers import is_video_file
+from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.live import live_address
 
 FEWEST_IMAGES = 8
@@ -49,20 +50,6 @@ def divide(samples: Sequence[Sample], seed: int = 0) -> tuple[list[int], list[in
     return calibration, sorted(rest[:_MOST_VALIDATED])
 
 
-def _unlabelled(images: PathLike) -> tuple[Sequence[Sample], Scratch | None]:
-    """Return a folder's images and its videos' frames, or one video's, with the folder that holds the frames."""
-    if live_address(images) is not None:
-        raise YolotinyError("--images cannot be a camera or a stream. Record a few minutes of it, and give that file.")
-    files = [Path(images)] if os.path.isfile(images) else list_files(images)
-    videos = [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES and is_video_file(path)]
-    if not videos:
-        stills = [Sample.of(path, []) for path in find_images(images)]
-        return in_stretches(stills) if is_sequence([one.path for one in stills]) else stills, None
-    scratch = Scratch()
-    frames = [Sample.of(path, []) for path in write_frames(videos, scratch.path, str(images))]
-    return [*in_stretches(frames), *(Sample.of(path, []) for path in files if is_image_file(path))], scratch
-
-
 @dataclass(frozen=True)
 class ImageSet:
     """What `--data` or `--images` gave. Without labels, the samples hold no boxes."""
@@ -74,6 +61,8 @@ class ImageSet:
     seed: int = 0
     # Keeps the frames that were taken from videos.
     scratch: Scratch | None = None
+    # Of footage, into how many parts it falls that may look different.
+    sittings: int = 1
 
     @classmethod
     def read(
@@ -91,14 +80,14 @@ class ImageSet:
                 f"{purpose} needs images to validate on. Give --data, or unlabelled ones with --images."
             )
         if data is None:
-            samples, scratch = _unlabelled(images or "")
+            found = _unlabelled(images or "")
         else:
-            samples, scratch = read_dataset(data, images, split).matched(labels).samples, None
-        if len(samples) < fewest:
+            found = cls(str(data), read_dataset(data, images, split).matched(labels).samples, labelled=True)
+        if len(found.samples) < fewest:
             raise YolotinyError(
-                f"{data or images} has {len(samples)} images. Give at least {fewest}; a few hundred are better."
+                f"{found.source} has {len(found.samples)} images. Give at least {fewest}; a few hundred are better."
             )
-        return cls(str(data or images), samples, data is not None, at_least("--seed", seed, 0), scratch)
+        return replace(found, seed=at_least("--seed", seed, 0))
 
     @property
     def paths(self) -> list[Path]:
@@ -131,3 +120,21 @@ class ImageSet:
         stretches = {sample.stretch for sample in self.samples} - {None}
         counted = f"{len(self.samples)} images" + (f" from {len(stretches)} stretches of time" if stretches else "")
         return f"{'labels' if self.labelled else f'agreement with {standard}'} on {counted}"
+
+
+def _unlabelled(images: PathLike) -> ImageSet:
+    """Return a folder's images and its videos' frames, or one video's."""
+    if live_address(images) is not None:
+        raise YolotinyError("--images cannot be a camera or a stream. Record a few minutes of it, and give that file.")
+    source = str(images)
+    files = [Path(images)] if os.path.isfile(images) else list_files(images)
+    videos = [VideoFile(path) for path in files if path.suffix.lower() not in IMAGE_SUFFIXES and is_video_file(path)]
+    if not videos:
+        stills = [Sample.of(path, []) for path in find_images(images)]
+        samples = in_stretches(stills) if is_sequence([one.path for one in stills]) else stills
+        return ImageSet(source, samples, labelled=False, sittings=sittings_in([len(stills)]))
+    scratch = Scratch()
+    frames = [Sample.of(path, []) for path in write_frames(videos, scratch.path, source)]
+    samples = [*in_stretches(frames), *(Sample.of(path, []) for path in files if is_image_file(path))]
+    sittings = sittings_in([video.stated_frames for video in videos])
+    return ImageSet(source, samples, labelled=False, scratch=scratch, sittings=sittings)

@@ -107,13 +107,18 @@ def mosaic(
     return joined(canvas, parts)
 
 
+def flipped(pixels: np.ndarray, boxes: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Reverse an image and its boxes across (axis 0) or down (axis 1)."""
+    turned = boxes.copy()
+    turned[:, [axis, axis + 2]] = pixels.shape[1 - axis] - boxes[:, [axis + 2, axis]]
+    return cv2.flip(pixels, 1 - axis), turned
+
+
 def flip(scene: BoxedImage, rng: Generator, chance: float = 0.5, *, vertical: bool = False) -> BoxedImage:
     if rng.uniform() >= chance:
         return scene
-    axis = int(vertical)
-    boxes = scene.boxes.copy()
-    boxes[:, [axis, axis + 2]] = scene.size[axis] - scene.boxes[:, [axis + 2, axis]]
-    return replace(scene, pixels=cv2.flip(scene.pixels, 1 - axis), boxes=boxes)
+    pixels, boxes = flipped(scene.pixels, scene.boxes, int(vertical))
+    return replace(scene, pixels=pixels, boxes=boxes)
 
 
 def shift_hsv(pixels: np.ndarray, turn: float, saturation: float, value: float) -> np.ndarray:

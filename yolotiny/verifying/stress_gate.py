@@ -11,7 +11,7 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.files.disk import write_file
 from yolotiny.files.scratch import Scratch
 from yolotiny.images.loading import encode_image, load_image
-from yolotiny.images.spoiling import SPOILERS, Spoiler
+from yolotiny.images.spoiling import SPOILERS, Spoiler, repainted
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.accuracy_gate import Loss
@@ -47,6 +47,11 @@ def moved(pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple
     return np.roll(pixels, -seam, 1), both.only(boxes[:, 2] > boxes[:, 0])
 
 
+def with_other_paint(pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
+    """Repaint one of the objects, of which there must be some."""
+    return repainted(pixels, rng.choice(sample.boxes[~sample.ignored]), rng), sample
+
+
 STRESSES: Mapping[str, Change] = {name: partial(_spoiled, spoil) for name, spoil in SPOILERS.items()} | {"moved": moved}
 
 
@@ -76,7 +81,9 @@ class StressGate:
     def __init__(self, original: Engine, samples: Sequence[Sample], max_drop: float) -> None:
         self._limit = max(_USUAL_DROP, max_drop)
         with_objects = [sample for sample in samples if not sample.ignored.all()]
-        self._files = Copies(evenly_spaced(with_objects, _MOST_COPIED), STRESSES)
+        # A video shows the same few objects again and again, whose colours a model could learn by heart.
+        of_footage = {} if samples[0].stretch is None else {"repainted": with_other_paint}
+        self._files = Copies(evenly_spaced(with_objects, _MOST_COPIED), {**STRESSES, **of_footage})
         # Another model is to be measured on these.
         self.copies = {
             name: copies for name, copies in self._files.by_kind.items() if not all(one.ignored.all() for one in copies)

@@ -22,6 +22,7 @@ _GAIN = 1.2
 # The share of the lessons that is placed as prediction does it, and those that get each further change.
 _AS_PREDICTED = 0.25
 _WITH_MOVED_OBJECTS = 0.25
+_REPAINTED = 0.5
 _DARKER = 0.25
 _BRIGHTER = 0.15
 _SPOILED = 0.1
@@ -42,6 +43,7 @@ class Freedoms:
     mirrored: bool = False
     upside_down: bool = False
     recoloured: bool = False
+    repainted: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Lessons:
     def _varied(self, scene: BoxedImage, rng: Generator) -> BoxedImage:
         """Flip and recolour, as far as that keeps the classes."""
         free = self.freedoms
+        if free.recoloured and free.repainted and len(scene.boxes) and rng.uniform() < _REPAINTED:
+            scene = replace(scene, pixels=spoiling.repainted(scene.pixels, rng.choice(scene.boxes), rng))
         hue = 0.5 if free.recoloured and rng.uniform() < 0.5 else _HUE
         scene = replace(scene, pixels=augment.hsv_jitter(scene.pixels, rng, hue, _GAIN))
         scene = augment.flip(scene, rng, free.mirrored / 2)

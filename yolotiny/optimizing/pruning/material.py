@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from numpy.random import Generator
 
@@ -13,14 +13,14 @@ from yolotiny.arrays import evenly_spaced
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, YolotinyError
 from yolotiny.measuring.accuracy import Accuracy, as_truth
-from yolotiny.measuring.footage import in_stretches
+from yolotiny.measuring.footage import in_stretches, progress_in_time
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.optimizing.pruning.lessons import Freedoms, Lessons
 from yolotiny.predicting.engine import Engine
-from yolotiny.training.augment import shift_hsv
+from yolotiny.training.augment import flipped, shift_hsv
 from yolotiny.verifying.accuracy_gate import Gate, Limits
-from yolotiny.verifying.stress_gate import Change, Copies, measure_copies
+from yolotiny.verifying.stress_gate import Change, Copies, measure_copies, with_other_paint
 
 _REPORT_SHARE = 0.25
 _MOST_FOR_REPORT = 500
@@ -59,8 +59,29 @@ def _divided(images: ImageSet, share: float, most: int) -> tuple[ImageSet, Image
     return images.part(rest), images.part(held)
 
 
+def _search_share(count: float) -> float:
+    # A handful of images would tell the search nothing.
+    return min(max(_SEARCH_SHARE, _FEW_FOR_SEARCH / count), 1 / 3)
+
+
+def _in_order_of_time(frames: ImageSet) -> ImageSets:
+    """Choose on each sitting's beginning, fit on its middle, and report on its end.
+
+    A stretch between two fitted ones shows the same visitor or the same view, and so says nothing about the next.
+    """
+    rest = 1 - _REPORT_SHARE
+    phases = progress_in_time(frames.samples) * frames.sittings % 1
+    roles = np.digitize(phases, [rest * _search_share(rest * len(phases)), rest])
+    search, fitting, report = (frames.part(np.flatnonzero(roles == role).tolist()) for role in range(3))
+    # The first few are used most, and must not all be of one moment.
+    order = np.random.default_rng(frames.seed).permutation(len(fitting.samples))
+    return ImageSets(fitting.part(order.tolist()), search, report)
+
+
 def image_sets(given: ImageSet, report: ImageSet | None = None) -> ImageSets:
     """Divide the images. Those of a `report` of the user's choice are kept out of the other two sets."""
+    if given.samples[0].stretch is not None:
+        return _in_order_of_time(given)
     if report is None:
         rest, report = _divided(given, _REPORT_SHARE, _MOST_FOR_REPORT)
     else:
@@ -71,9 +92,7 @@ def image_sets(given: ImageSet, report: ImageSet | None = None) -> ImageSets:
                 f"Only {len(rest.samples)} images of {given.source} are not in --val-split, too few to fit on. "
                 "Name another --split."
             )
-    # A handful of images would tell the search nothing.
-    share = min(max(_SEARCH_SHARE, _FEW_FOR_SEARCH / len(rest.samples)), 1 / 3)
-    return ImageSets(*_divided(rest, share, _MOST_FOR_SEARCH), report)
+    return ImageSets(*_divided(rest, _search_share(len(rest.samples)), _MOST_FOR_SEARCH), report)
 
 
 def _with_few_empty(frames: Sequence[Sample]) -> list[int]:
@@ -83,13 +102,9 @@ def _with_few_empty(frames: Sequence[Sample]) -> list[int]:
     return sorted(set(range(len(frames))) - set(empty) | set(evenly_spaced(empty, most)))
 
 
-def _flipped(axis: int) -> Change:
-    def change(pixels: np.ndarray, sample: Sample, _: Generator) -> tuple[np.ndarray, Sample]:
-        boxes = sample.boxes.copy()
-        boxes[:, [axis, axis + 2]] = pixels.shape[1 - axis] - sample.boxes[:, [axis + 2, axis]]
-        return cv2.flip(pixels, 1 - axis), replace(sample, boxes=boxes)
-
-    return change
+def _flipped(axis: int, pixels: np.ndarray, sample: Sample, _: Generator) -> tuple[np.ndarray, Sample]:
+    pixels, boxes = flipped(pixels, sample.boxes, axis)
+    return pixels, replace(sample, boxes=boxes)
 
 
 def _recoloured(pixels: np.ndarray, sample: Sample, rng: Generator) -> tuple[np.ndarray, Sample]:
@@ -102,7 +117,10 @@ def freedoms_of(original: Engine, reference: Accuracy) -> Freedoms:
     of_classes = (np.unique(truth.images[truth.class_ids == class_id]) for class_id in np.unique(truth.class_ids))
     places = set(evenly_spaced(np.unique(truth.images).tolist(), _TRIED_WITH_CHANGES))
     clean = reference.on_images(sorted(places.union(*(evenly_spaced(images.tolist(), 2) for images in of_classes))))
-    changes = {"mirrored": _flipped(0), "upside_down": _flipped(1), "recoloured": _recoloured}
+    changes: dict[str, Change] = {"mirrored": partial(_flipped, 0), "recoloured": _recoloured}
+    # A camera stays the right way up, so the student need spend nothing on that. But its next visitor looks different.
+    is_footage = clean.outcomes.samples[0].stretch is not None
+    changes |= {"repainted": with_other_paint} if is_footage else {"upside_down": partial(_flipped, 1)}
     copies = Copies(clean.outcomes.samples, changes)
     results = measure_copies(original, copies.by_kind).items()
     drops = {name: clean.scores.class_ap50 - result.scores.class_ap50 for name, result in results}
@@ -138,14 +156,13 @@ class Material:
         return replace(result, outcomes=replace(result.outcomes, samples=in_stretches(result.outcomes.samples)))
 
     def _on(self, *sets: ImageSet) -> Accuracy:
-        paths = {path for images in sets for path in images.paths}
-        measured = self._reference.outcomes.samples
-        return self._reference.on_images([place for place, sample in enumerate(measured) if sample.path in paths])
+        return self._reference.on_paths(path for images in sets for path in images.paths)
 
     def _require_objects(self) -> None:
         outcomes = self._reference.outcomes
         is_video = outcomes.samples[0].stretch is not None
-        if min(images_with_boxes(self._on(one).outcomes) for one in self.sets) < (_FEWEST_STRETCHES if is_video else 1):
+        fewest = min(images_with_boxes(self._on(one).outcomes) if one.samples else 0 for one in self.sets)
+        if fewest < (_FEWEST_STRETCHES if is_video else 1):
             raise CheckFailedError(
                 f"{self._name} is sure of only {outcomes.box_counts.sum()} boxes in {self.sets.fitting.source}, in "
                 f"{images_with_boxes(outcomes)} {'stretches of time' if is_video else 'images'}. That is too few to "
@@ -168,6 +185,6 @@ class Material:
             samples = [sample.only(~sample.ignored) for sample in fitting.samples]
             return Lessons(samples, [np.ones(len(sample.boxes)) for sample in samples], freedoms, fitting.seed)
         found = reference.thresholded.found
-        own = [found[found.rows_of(image)] for image in range(len(fitting.samples))]
+        own = [found[found.rows_of(image)] for image in range(len(reference.outcomes.samples))]
         samples = as_truth(reference.outcomes.samples, own, 0)
         return Lessons(samples, [one.scores for one in own], freedoms, fitting.seed)

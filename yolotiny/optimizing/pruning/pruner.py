@@ -1,6 +1,7 @@
 """Prune a model within a budget: search, choose, and let unseen images have their say."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -62,11 +63,16 @@ def _finalists(trials: list[PrunedModel], chooser: Validator, most_flops: int) -
     """Yield the trials that are worth a look at further images, fastest first: near misses, and some that passed."""
     # Of the same shape the last has trained longest, which says more than a small lead in the search.
     smaller = sorted((trial for trial in reversed(trials) if trial.flops < most_flops), key=lambda trial: trial.work)
-    looks = {True: 0, False: 0}
+    # Models that have had no training get looks of their own, since they cannot have learnt anything by heart.
+    looks: Counter[tuple[bool, bool]] = Counter()
     for trial in smaller:
-        is_near = trial.passed or (trial.loss.on_copies and trial.strain <= _NEAR_MISS)
-        if is_near and looks[trial.passed] < _MOST_LOOKS and not chooser(trial.model, on_copies=True).loss.lost_copies:
-            looks[trial.passed] += 1
+        # The search tries only these on the copies.
+        is_distilled = bool(trial.loss.on_copies)
+        kind = is_distilled, trial.passed
+        if looks[kind] == _MOST_LOOKS or not (trial.passed or (is_distilled and trial.strain <= _NEAR_MISS)):
+            continue
+        if not (trial if is_distilled else chooser(trial.model, on_copies=True)).loss.lost_copies:
+            looks[kind] += 1
             yield trial
 
 
@@ -110,10 +116,11 @@ def prune(
     search.run(_SHARE_FOR_STEPS * 60 * minutes)
     objections: list[str] = []
     for chosen in _finalists(search.trials, chooser, reporter.original.flops):
-        best = reporter(chosen.model, on_copies=True)
-        together = unfitted(chosen.model)
         # `verify --baseline` will look at all the images.
-        overall = on_all(chosen.model).loss
+        result = on_all.measure(chosen.model)
+        overall = on_all(chosen.model, result).loss
+        best = reporter(chosen.model, result, on_copies=True)
+        together = unfitted(chosen.model, result)
         if objections := best.objections or together.loss.excesses or together.doubts or overall.excesses:
             times = reporter.original.flops / chosen.flops
             log.info("On further images, the model with %.1f times fewer FLOPs fails: %s.", times, some(objections))

@@ -34,10 +34,6 @@ _TOO_FAR = 1.4
 _PROBE_SHARE = 0.15
 # Below so many multiplications, reading the image takes several times as long as the network.
 _LEAST_WORK = 20e6
-# Footage shows the same few people or cars again and again, also in what is held out. A model that is smaller, or has
-# trained longer, learns those by heart, and then fails on the next visitor although no gate could see it.
-_LEAST_WORK_ON_FOOTAGE = 60e6
-_STEPS_FOR_A_BOX_OF_FOOTAGE = 3
 # A model of that size needs no more training once it strains this little.
 _EASY = 0.85
 
@@ -50,18 +46,18 @@ class Move:
     work: float | None = None
 
 
-def next_move(path: Sequence[PrunedModel], mendable: float, least_work: float = _LEAST_WORK) -> Move | None:
+def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
     """Choose from the trials so far, widest first, whether to cut further, to train on, or to undo half of a cut."""
     last = path[-1]
     strain = last.strain / mendable
-    is_smallest = last.work * _SLIGHTEST_CUT <= least_work
+    is_smallest = last.work * _SLIGHTEST_CUT <= _LEAST_WORK
     if is_smallest and last.strain <= _EASY:
         return None
     if len(path) == 1 or (strain <= _ROOMY and not is_smallest):
         share = float(np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT]))
         # The first cut is of a model that has had no training yet, which wins back much.
         share = _DEEPEST_CUT if len(path) == 1 else share
-        return Move(last, max(last.work * share, min(least_work, _SLIGHTEST_CUT * last.work)))
+        return Move(last, max(last.work * share, min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
     if strain <= _TOO_FAR * math.sqrt(mendable):
         return Move(last)
     wider = path[-2]
@@ -144,12 +140,6 @@ class PruningSearch:
         return self._trained(best.model, (1 - 2 * _PROBE_SHARE) * seconds)
 
     def _descend(self, start: PrunedModel, whole: Cutter, seconds: float) -> None:
-        samples = self._lessons.samples
-        least_work = _LEAST_WORK
-        if samples[0].stretch is not None:
-            least_work = _LEAST_WORK_ON_FOOTAGE
-            most_steps = _STEPS_FOR_A_BOX_OF_FOOTAGE * sum(len(sample.boxes) for sample in samples)
-            seconds *= min(most_steps / self._course(start.model).steps_in(seconds, start.model), 1)
         path = [start]
         saved = 0.0
         for number, (share, mendable) in enumerate(_ROUNDS, 1):
@@ -158,7 +148,7 @@ class PruningSearch:
             if number < len(_ROUNDS) and self._course(last).steps_in(saved, last) < _FEWEST_STEPS:
                 continue
             time, saved = saved, 0
-            move = next_move(path, mendable, least_work)
+            move = next_move(path, mendable)
             if move is None:
                 return
             before = self.steps

@@ -97,12 +97,12 @@ class Validator:
     def measure(self, model: Model) -> Accuracy:
         return self.gate.measure(engine_of(model))
 
-    def __call__(self, model: Model, *, on_copies: bool = False) -> PrunedModel:
-        """Hold a model to the original. `on_copies` adds the stress gate, which takes longer."""
-        engine = engine_of(model)
-        loss = self.gate.loss(self.gate.measure(engine))
+    def __call__(self, model: Model, result: Accuracy | None = None, *, on_copies: bool = False) -> PrunedModel:
+        """Hold a model to the original. A `result` on these images and others saves a run. `on_copies` takes longer."""
+        paths = (sample.path for sample in self.gate.reference.outcomes.samples)
+        loss = self.gate.loss(result.on_paths(paths) if result else self.measure(model))
         if on_copies:
-            loss = self.stress.added_to(loss, measure_copies(engine, self.stress.copies))
+            loss = self.stress.added_to(loss, measure_copies(engine_of(model), self.stress.copies))
         return PrunedModel(model, loss, self._narrowing)
 
     def images_to_tell(self, trial: PrunedModel) -> int | None:
