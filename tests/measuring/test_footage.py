@@ -14,6 +14,7 @@ from tests.helpers import DATA, IMAGES, LABELS, SHAPES
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.footage import sittings_in
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.optimizing.pruning.validation import engine_of
@@ -65,6 +66,14 @@ def test_a_folder_may_hold_videos_and_images(tmp_path):
         write_video(tmp_path / name, crossing(10))
     cv2.imwrite(str(tmp_path / "still.png"), crossing(2)[0])
     assert [sample.stretch is None for sample in read(tmp_path).samples] == [False] * 20 + [True]
+
+
+def test_each_video_is_a_sitting_and_so_is_each_part_of_a_long_one(tmp_path):
+    lengths = ([900], [5999], [900, 900], [6000], [900, 400_000])
+    assert [sittings_in(one) for one in lengths] == [1, 1, 2, 2, 3]
+    for name in ("day.avi", "night.avi"):
+        write_video(tmp_path / name, [np.full((48, 64, 3), level, np.uint8) for level in range(0, 240, 20)])
+    assert ImageSet.read(LABELS, None, tmp_path, None, "").sittings == 2
 
 
 def test_a_folder_of_frames_is_taken_for_a_video_and_one_of_photos_is_not(tmp_path):

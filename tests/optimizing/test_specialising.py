@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -14,13 +15,16 @@ import yolotiny
 from tests.helpers import IMAGES, LABELS, SHAPES
 from tests.measuring.test_footage import write_video
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.footage import in_stretches
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.blocks import Part
 from yolotiny.optimizing.pruning.calibrating import with_raised_scores
 from yolotiny.optimizing.pruning.cutting import input_sizes
 from yolotiny.optimizing.pruning.lessons import with_moved_objects
-from yolotiny.optimizing.pruning.material import Material, freedoms_of
+from yolotiny.optimizing.pruning.material import Material, freedoms_of, image_sets
+from yolotiny.optimizing.pruning.pruner import _finalists
 from yolotiny.optimizing.pruning.search import next_move
 from yolotiny.optimizing.pruning.validation import Validator, engine_of
 from yolotiny.spec.preprocessing import Resize
@@ -65,7 +69,7 @@ def test_sizes_hold_the_images_with_little_padding(bundle):
         ([0.5, 2], [1000, 250], 0, 500),
         ([0.5, 0.8, 2], [1000, 400, 360], 1, None),
         ([0.5, 0.1], [1000, 40], 1, 20),
-        ([0.5, 0.95], [1000, 21], 1, None),
+        ([0.5, 1.05], [1000, 21], 1, None),
     ],
 )
 def test_a_round_cuts_further_or_trains_on_or_steps_back(strains, works, start, work):
@@ -75,7 +79,7 @@ def test_a_round_cuts_further_or_trains_on_or_steps_back(strains, works, start, 
 
 
 def test_the_search_ends_early_when_nothing_more_can_be_won():
-    assert next_move([SimpleNamespace(strain=0.5, work=work) for work in (1e9, 2e7)], 1) is None
+    assert next_move([SimpleNamespace(strain=0.95, work=work) for work in (1e9, 2e7)], 1) is None
 
 
 @given(st.integers(0, 999))
@@ -101,6 +105,31 @@ def test_a_change_that_turns_one_class_into_another_is_not_learnt(bundle):
     assert (free.mirrored, free.upside_down, free.recoloured) == (True, False, True)
 
 
+@pytest.mark.parametrize(
+    ("sittings", "empty", "roles"),
+    [
+        (1, 0, "sssssfffffffffffffffffffrrrrrrrr"),
+        (2, 0, "ssffffffffffrrrrssffffffffffrrrr"),
+        (1, 12, "sssssssssssssssffffffffffffrrrrr"),
+    ],
+)
+def test_of_footage_the_beginning_and_the_end_are_held_out(sittings, empty, roles):
+    """Of the stretches with an object, 15% steer the search, 60% are fitted on and 25% give the report."""
+    frames = [Sample.of(Path(str(number)), [(0, 0, 9, 9, 0, 0)] * (number >= 10 * empty)) for number in range(320)]
+    sets = image_sets(ImageSet("it", in_stretches(frames), labelled=False, sittings=sittings))
+    found = sorted({(one.stretch, role) for role, images in zip("fsr", sets, strict=True) for one in images.samples})
+    assert "".join(role for _, role in found) == roles
+
+
+def test_models_without_training_still_get_a_look_after_all_that_were_distilled():
+    def trial(work, on_copies):
+        loss = SimpleNamespace(on_copies=on_copies, lost_copies=[])
+        return SimpleNamespace(model=None, work=work, flops=work, passed=True, loss=loss)
+
+    trials = [trial(9, {}), *(trial(work, {"darker": (1, 1)}) for work in (5, 4, 3, 2, 1))]
+    assert [one.work for one in _finalists(trials, lambda *_, **__: trials[0], 10)] == [1, 2, 3, 9]
+
+
 def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bundle, tmp_path):
     given = ImageSet.read(LABELS, None, camera(tmp_path, empty=4), None, "")
     material = Material(engine_of(open_bundle(bundle).read_model()), given, None, "it")
@@ -109,6 +138,7 @@ def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bun
     empty = [sample.ignored.all() for one in material.sets for sample in one.samples]
     assert (len(given.samples) > 120, np.mean(empty)) == (True, pytest.approx(0.25, abs=0.03))
     lessons = material.lessons()
+    assert (lessons.freedoms.upside_down, lessons.freedoms.repainted) == (False, True)
     assert {one.path for one in lessons.samples} == set(material.sets.fitting.paths)
     sample, certainties = max(zip(lessons.samples, lessons.certainties, strict=True), key=lambda pair: len(pair[1]))
     found = yolotiny.Predictor(bundle, "onnxruntime")(sample.path)

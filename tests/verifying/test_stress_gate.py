@@ -9,7 +9,7 @@ from tests.helpers import DATA, LABELS, SHAPES
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.datasets.dataset import Sample
 from yolotiny.images.loading import load_image
-from yolotiny.images.spoiling import SPOILERS
+from yolotiny.images.spoiling import SPOILERS, repainted
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.optimizing.pruning.validation import Validator, engine_of
 from yolotiny.spec.preprocessing import Preprocessing
@@ -39,6 +39,26 @@ def test_a_moved_objects_box_moves_with_it(left, width, seed):
     assert np.array_equal(copy, drawn)
     assert not np.array_equal(copy, pixels)
     assert sample.ignored.all() == (len(sample.boxes) == 2 or left == 0 or left + width == 100)
+
+
+@given(st.integers(0, 999))
+def test_repainting_changes_an_objects_colour_wherever_it_is_in_those_rows_and_no_other(seed):
+    pixels = np.full((60, 100, 3), 220, np.uint8)
+    pixels[10:50, 10:30] = pixels[10:50, 70:90] = 20
+    copy = repainted(pixels, np.array([10.0, 10, 30, 50]), np.random.default_rng(seed))
+    assert (copy[pixels == 220] == 220).all()
+    assert np.array_equal(copy[:, 10:30], copy[:, 70:90])
+    rows = np.flatnonzero((copy != pixels).any((1, 2)))
+    assert len(rows) == 0 or len(rows) == rows[-1] - rows[0] + 1 >= 12
+
+
+def test_repainting_makes_dark_objects_light_and_often_as_the_background_is():
+    pixels = np.full((60, 100, 3), 220, np.uint8)
+    pixels[10:50, 10:30] = 20
+    box = np.array([10.0, 10, 30, 50])
+    levels = np.array([repainted(pixels, box, np.random.default_rng(seed))[10:50, 20].max() for seed in range(200)])
+    assert (levels == 220).mean() == pytest.approx(0.5 * (1 - 800 / 6000), abs=0.1)
+    assert (levels > 127).mean() > 0.6
 
 
 def test_a_model_that_fails_only_in_the_dark_is_refused(bundle, monkeypatch):

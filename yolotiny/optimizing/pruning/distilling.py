@@ -66,13 +66,13 @@ def distil(student: Model, course: Course, steps: range, pace: float = _PACE) ->
     tutor = unsaved_session(course.tutor.at_size(student.spec.size), threads=1) if course.trust else None
 
     def loss_of(tensors: Tensors, numbers: Sequence[int]) -> PaddleTensor:
-        scenes = [course.lessons.make(preprocessing, number) for number in numbers]
-        inputs = preprocessing.to_input(np.stack([scene.pixels for scene in scenes]))
+        scenes, spoiled = zip(*(course.lessons.make(preprocessing, number) for number in numbers), strict=True)
         ops = TrainingOperations(tensors)
-        outputs = walk(network, ops, paddle.to_tensor(inputs))
+        outputs = walk(network, ops, paddle.to_tensor(preprocessing.to_input(np.stack(spoiled))))
         loss = label_loss(ops, student, outputs, [Truth(one.boxes, one.class_ids, one.certainties) for one in scenes])
         if tutor:
-            for head, ours, its in zip(network.heads, outputs, tutor.run(inputs).values(), strict=True):
+            targets = tutor.run(preprocessing.to_input(np.stack([scene.pixels for scene in scenes])))
+            for head, ours, its in zip(network.heads, outputs, targets.values(), strict=True):
                 loss = loss + course.trust * distillation_loss(ops, ours, its, head.layer)
         return loss
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -26,6 +27,8 @@ _REPAINTED = 0.5
 _DARKER = 0.25
 _BRIGHTER = 0.15
 _SPOILED = 0.1
+# Light in which the original itself fails is taught this much as often. More would cost accuracy in the usual light.
+_BEYOND_THE_ORIGINAL = 0.25
 # A little past what the gate tests.
 _STRONGEST = 1.2
 # The rest are decoded in full, whose resizing skips pixels and so looks sharper. An export may do either.
@@ -44,6 +47,15 @@ class Freedoms:
     upside_down: bool = False
     recoloured: bool = False
     repainted: bool = False
+    darker: bool = False
+    brighter: bool = False
+
+
+class Lesson(NamedTuple):
+    """The student sees the spoiled `pixels`, and is to find what the tutor does in the `clean` image."""
+
+    clean: BoxedImage
+    pixels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -80,20 +92,22 @@ class Lessons:
             return augment.letterbox(scene, steps)
         return augment.jitter(scene, steps, rng, _ZOOM, _SKEW)
 
-    def make(self, steps: Preprocessing, number: int) -> BoxedImage:
+    def make(self, steps: Preprocessing, number: int) -> Lesson:
         """Return a lesson at the input's size. Its number and the seed decide all of it."""
         rng = np.random.default_rng([self.seed, number])
         scene = self._varied(self._placed(steps, rng), rng)
         if rng.uniform() < _WITH_MOVED_OBJECTS:
             scene = with_moved_objects(scene, self._varied(self._placed(steps, rng), rng), rng)
         pixels = scene.pixels
-        if (draw := rng.uniform()) < _DARKER + _BRIGHTER:
-            light = spoiling.darker if draw < _DARKER else spoiling.brighter
+        darker = _DARKER * (1 if self.freedoms.darker else _BEYOND_THE_ORIGINAL)
+        brighter = _BRIGHTER * (1 if self.freedoms.brighter else _BEYOND_THE_ORIGINAL)
+        if (draw := rng.uniform()) < darker + brighter:
+            light = spoiling.darker if draw < darker else spoiling.brighter
             pixels = light(pixels, rng.uniform(0, _STRONGEST), rng)
         for spoil in (spoiling.blurred, spoiling.noisy, spoiling.compressed):
             if rng.uniform() < _SPOILED:
                 pixels = spoil(pixels, rng.uniform(0, _STRONGEST), rng)
-        return replace(scene, pixels=pixels)
+        return Lesson(scene, pixels)
 
 
 def _covered_share(boxes: np.ndarray, window: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from yolotiny.optimizing.pruning.lessons import Freedoms, Lessons
 from yolotiny.predicting.engine import Engine
 from yolotiny.training.augment import flipped, shift_hsv
 from yolotiny.verifying.accuracy_gate import Gate, Limits
-from yolotiny.verifying.stress_gate import Change, Copies, measure_copies, with_other_paint
+from yolotiny.verifying.stress_gate import STRESSES, Change, Copies, measure_copies, with_other_paint
 
 _REPORT_SHARE = 0.25
 _MOST_FOR_REPORT = 500
@@ -118,6 +118,7 @@ def freedoms_of(original: Engine, reference: Accuracy) -> Freedoms:
     places = set(evenly_spaced(np.unique(truth.images).tolist(), _TRIED_WITH_CHANGES))
     clean = reference.on_images(sorted(places.union(*(evenly_spaced(images.tolist(), 2) for images in of_classes))))
     changes: dict[str, Change] = {"mirrored": partial(_flipped, 0), "recoloured": _recoloured}
+    changes |= {name: STRESSES[name] for name in ("darker", "brighter")}
     # A camera stays the right way up, so the student need spend nothing on that. But its next visitor looks different.
     is_footage = clean.outcomes.samples[0].stretch is not None
     changes |= {"repainted": with_other_paint} if is_footage else {"upside_down": partial(_flipped, 1)}

@@ -16,7 +16,7 @@ from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
 from yolotiny.optimizing.recipes import Size
 
 # The search starts at the smallest input that takes no more than this share of the allowed drop.
-_SHARE_FOR_RESIZING = 0.25
+_SHARE_FOR_RESIZING = 0.5
 # The original teaches less at a size where it loses AP50, and nothing once it loses this much.
 _USELESS_TUTOR = 0.1
 # Each round's share of the time; and the strain that it and the later rounds can be expected to bring down to 1.
@@ -34,8 +34,6 @@ _TOO_FAR = 1.4
 _PROBE_SHARE = 0.15
 # Below so many multiplications, reading the image takes several times as long as the network.
 _LEAST_WORK = 20e6
-# A model of that size needs no more training once it strains this little.
-_EASY = 0.85
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
     last = path[-1]
     strain = last.strain / mendable
     is_smallest = last.work * _SLIGHTEST_CUT <= _LEAST_WORK
-    if is_smallest and last.strain <= _EASY:
+    if is_smallest and last.strain <= 1:
         return None
     if len(path) == 1 or (strain <= _ROOMY and not is_smallest):
         share = float(np.interp(strain, [_ROOMY / 3, _ROOMY], [_DEEPEST_CUT, _SLIGHTEST_CUT]))
@@ -96,12 +94,15 @@ class PruningSearch:
         return self._resized[size]
 
     def _smallest_input(self) -> PrunedModel:
-        """Shrink while that costs little. On few images one size may fail by chance, so only two in a row end it."""
+        """Try ever smaller inputs, and return the last that costs little. The others that pass are candidates too.
+
+        On few images one size may fail by chance, so only two in a row end it.
+        """
         best = self._at_size(self._sizes[0])
         failures = 0
         for trial in map(self._at_size, self._sizes[1:]):
-            is_free = trial.passed and trial.drop <= _SHARE_FOR_RESIZING * self._validator.max_drop
-            best, failures = (trial, 0) if is_free else (best, failures + 1)
+            best = trial if trial.passed and trial.drop <= _SHARE_FOR_RESIZING * self._validator.max_drop else best
+            failures = 0 if trial.passed else failures + 1
             if failures == 2:
                 break
         return best
@@ -128,8 +129,8 @@ class PruningSearch:
 
     def _cut(self, cutter: Cutter, size: Size, work: float, seconds: float) -> Model:
         """Cut by widths alone, and by size as well. Train both briefly, and go on with the one that loses less."""
-        place = self._sizes.index(size)
-        cuts = [cutter.nearest(work, one) for one in self._sizes[place : place + 2]]
+        smaller = [one for one in self._sizes if math.prod(one) <= _SLIGHTEST_CUT * math.prod(size)]
+        cuts = [cutter.nearest(work, one) for one in (size, *smaller[:1])]
         if len(cuts) == 1:
             return self._trained(cuts[0], seconds)
         probes = [self._validator(self._trained(cut, _PROBE_SHARE * seconds)) for cut in cuts]
