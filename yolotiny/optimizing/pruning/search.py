@@ -29,7 +29,7 @@ _SLIGHTEST_CUT = 0.8
 # Against what the later rounds can mend, there is room for a cut below this strain.
 _ROOMY = 0.85
 # Above this one, a cut went too far. While much time is left it takes more, as a wider model needs training too.
-_TOO_FAR = 1.4
+_TOO_FAR = 1.15
 # Of a round, each of two ways to cut gets this share before one is chosen.
 _PROBE_SHARE = 0.15
 # Below so many multiplications, reading the image takes several times as long as the network.
@@ -56,11 +56,13 @@ def next_move(path: Sequence[PrunedModel], mendable: float) -> Move | None:
         # The first cut is of a model that has had no training yet, which wins back much.
         share = _DEEPEST_CUT if len(path) == 1 else share
         return Move(last, max(last.work * share, min(_LEAST_WORK, _SLIGHTEST_CUT * last.work)))
-    if strain <= _TOO_FAR * math.sqrt(mendable):
+    if strain <= _TOO_FAR * mendable:
         return Move(last)
-    wider = path[-2]
-    is_near = last.work > _SLIGHTEST_CUT * wider.work
-    return Move(wider) if is_near and len(path) > 2 else Move(wider, math.sqrt(wider.work * last.work))
+    # Earlier cuts were made in the hope of more training than is left now.
+    place = max((place for place, one in enumerate(path[:-1]) if one.strain <= max(mendable, 1)), default=0)
+    wider, narrower = path[place : place + 2]
+    is_near = narrower.work > _SLIGHTEST_CUT * wider.work
+    return Move(wider) if is_near and place else Move(wider, math.sqrt(wider.work * narrower.work))
 
 
 class PruningSearch:
@@ -108,14 +110,22 @@ class PruningSearch:
         return best
 
     def _narrowest_by_refitting(self, whole: PrunedModel, cutter: Cutter) -> PrunedModel:
-        best = whole
+        trials = {0: whole}
+
+        def passes(rung: int) -> bool:
+            if rung not in trials:
+                trials[rung] = self._note(self._validator(cutter.at_rung(rung)), "refitted")
+            return trials[rung].passed
+
         good = 0
         bad = cutter.rungs
         while bad - good > 1:
             rung = (good + bad) // 2
-            trial = self._note(self._validator(cutter.at_rung(rung)), "refitted")
-            best, good, bad = (trial, rung, bad) if trial.passed else (best, good, rung)
-        return best
+            good, bad = (rung, bad) if passes(rung) else (good, rung)
+        # The narrowest is next to the limits, so further images may refuse it. Wider ones then stand in.
+        for rung in (good * 2 // 3, good // 3):
+            passes(rung)
+        return trials[good]
 
     def _course(self, student: Model) -> Course:
         trust = 1 - self._at_size(student.spec.size).loss.ap50 / _USELESS_TUTOR
