@@ -139,7 +139,8 @@ def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bun
     empty = [sample.ignored.all() for one in material.sets for sample in one.samples]
     assert (len(given.samples) > 120, np.mean(empty)) == (True, pytest.approx(0.25, abs=0.03))
     lessons = material.lessons()
-    assert (lessons.freedoms.upside_down, lessons.freedoms.repainted) == (False, True)
+    # A flat shape that is repainted as its background is gone.
+    assert (lessons.freedoms.mirrored, lessons.freedoms.repainted) == (True, False)
     assert {one.path for one in lessons.samples} == set(material.sets.fitting.paths)
     sample, certainties = max(zip(lessons.samples, lessons.certainties, strict=True), key=lambda pair: len(pair[1]))
     found = yolotiny.Predictor(bundle, "onnxruntime")(sample.path)
