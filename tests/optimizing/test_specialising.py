@@ -125,10 +125,10 @@ def test_of_footage_the_beginning_and_the_end_are_held_out(sittings, empty, role
 def test_models_without_training_still_get_a_look_after_all_that_were_distilled():
     def trial(work, on_copies):
         loss = SimpleNamespace(on_copies=on_copies, lost_copies=[])
-        return SimpleNamespace(model=None, work=work, flops=work, passed=True, loss=loss)
+        return SimpleNamespace(model=None, work=work, flops=work, passed=True, strain=1, loss=loss)
 
-    trials = [trial(9, {}), *(trial(work, {"darker": (1, 1)}) for work in (5, 4, 3, 2, 1))]
-    assert [one.work for one in _finalists(trials, lambda *_, **__: trials[0], 10)] == [1, 2, 3, 9]
+    trials = [trial(work, {"darker": (1, 1)} if work <= 5 else {}) for work in range(9, 0, -1)]
+    assert [one.work for one in _finalists(trials, lambda *_, **__: trials[0], 10)] == [1, 2, 3, 6, 7, 8, 9]
 
 
 def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bundle, tmp_path):

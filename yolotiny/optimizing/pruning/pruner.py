@@ -1,7 +1,6 @@
 """Prune a model within a budget: search, choose, and let unseen images have their say."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -29,7 +28,7 @@ _SHARE_OF_THE_BUDGET = 0.85
 _MOST_FOR_SCORES = 200
 # On the search's few images, a distilled model with this strain may have been unlucky. More images decide.
 _NEAR_MISS = 1.35
-# Each further model that the held-out images see could pass there by chance.
+# Each further distilled model that the held-out images see could pass there by chance.
 _MOST_LOOKS = 3
 
 
@@ -63,16 +62,14 @@ def _finalists(trials: list[PrunedModel], chooser: Validator, most_flops: int) -
     """Yield the trials that are worth a look at further images, fastest first: near misses, and some that passed."""
     # Of the same shape the last has trained longest, which says more than a small lead in the search.
     smaller = sorted((trial for trial in reversed(trials) if trial.flops < most_flops), key=lambda trial: trial.work)
-    # Models that have had no training get looks of their own, since they cannot have learnt anything by heart.
-    looks: Counter[tuple[bool, bool]] = Counter()
+    looks = {True: 0, False: 0}
     for trial in smaller:
-        # The search tries only these on the copies.
-        is_distilled = bool(trial.loss.on_copies)
-        kind = is_distilled, trial.passed
-        if looks[kind] == _MOST_LOOKS or not (trial.passed or (is_distilled and trial.strain <= _NEAR_MISS)):
-            continue
-        if not (trial if is_distilled else chooser(trial.model, on_copies=True)).loss.lost_copies:
-            looks[kind] += 1
+        # The search tries only distilled models on the copies. The others lead step by step back to the original.
+        if not trial.loss.on_copies:
+            if trial.passed and not chooser(trial.model, on_copies=True).loss.lost_copies:
+                yield trial
+        elif trial.strain <= _NEAR_MISS and not trial.loss.lost_copies and looks[trial.passed] < _MOST_LOOKS:
+            looks[trial.passed] += 1
             yield trial
 
 
