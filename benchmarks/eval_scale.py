@@ -1,4 +1,4 @@
-"""The time and the memory of `eval` on stored detections, for 10,000 images and for 100,000.
+"""The time and memory of `eval` on stored detections, for 10,000 images and for 100,000, and for one dense image.
 
 Each image has 7 true boxes of 80 classes, as in COCO, and the 100 detections that AP counts at most.
 """
@@ -6,10 +6,13 @@ Each image has 7 true boxes of 80 classes, as in COCO, and the 100 detections th
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 from common import YOLOTINY, measured, print_table
+
+import yolotiny
 
 TRUE_BOXES = 7
 CLASSES = 80
@@ -54,7 +57,34 @@ def write_set(folder, count, detections):
     )
 
 
+def dense_seconds(folder, count, side):
+    """Score one image with this many true boxes in a square, and a detection on each."""
+    random = np.random.default_rng(0)
+    boxes = random.uniform([0, 0, 10, 10], [side, side, 60, 60], (count, 4))
+    place = {"image_id": 1, "category_id": 1}
+    truth = [{**place, "bbox": box} for box in boxes.tolist()]
+    found = [{**place, "bbox": (box + random.normal(0, 2, 4)).tolist(), "score": random.random()} for box in boxes]
+    content = {"images": [{"id": 1, "file_name": "1.jpg"}], "categories": [{"id": 1, "name": "a"}]}
+    (folder / "truth.json").write_text(json.dumps({**content, "annotations": truth}))
+    (folder / "found.json").write_text(json.dumps(found))
+    start = time.perf_counter()
+    yolotiny.evaluate(folder / "found.json", folder / "truth.json", max_boxes=count)
+    return time.perf_counter() - start
+
+
+def dense_table():
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in (300, 3000):
+            for name, side in (("grows with them", 60 * (10 * count) ** 0.5), ("stays", 60 * count**0.5)):
+                cases = ((count, 60 * count**0.5), (10 * count, side))
+                few, many = (min(dense_seconds(Path(scratch), *case) for _ in range(3)) for case in cases)
+                rows.append([f"{count:,}", name, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}"])
+    print_table(["Boxes", "The image", "Time", "With ten times the boxes", "Ratio"], rows)
+
+
 def main():
+    dense_table()
     detections = int(sys.argv[1]) if sys.argv[1:] else 100
     figures = {}
     for count in (10_000, 100_000):

@@ -12,7 +12,8 @@ import numpy as np
 
 import yolotiny
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.comparison import Changes, measure_both
+from yolotiny.measuring.changes import Changes
+from yolotiny.measuring.comparison import measure_both
 from yolotiny.measuring.detectors import open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.predicting.opening import EngineChoices

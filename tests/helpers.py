@@ -185,8 +185,7 @@ def save_darknet(folder, cfg, name="net", seed=0):
     return folder / f"{name}.weights"
 
 
-def pycocotools_ap(truth_file, results, image_ids=None):
-    """AP and AP50 of COCO results, by pycocotools."""
+def pycocotools_evaluator(truth_file, results, image_ids=None):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -194,7 +193,37 @@ def pycocotools_ap(truth_file, results, image_ids=None):
     evaluator = COCOeval(truth, truth.loadRes(results), "bbox")
     evaluator.params.imgIds = image_ids or evaluator.params.imgIds
     evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
-    return evaluator.stats[:2].tolist()
+    return evaluator
+
+
+def pycocotools_ap(truth_file, results, image_ids=None):
+    """AP and AP50 of COCO results, by pycocotools."""
+    return pycocotools_evaluator(truth_file, results, image_ids).stats[:2].tolist()
+
+
+def write_coco(folder, truth, found, images, names=("a", "b", "c")):
+    """`truth` has rows of image, class, box and crowd, and `found` of image, class, box and score."""
+    content = {
+        "images": [{"id": image, "file_name": f"im{image}.jpg", "width": 99, "height": 99} for image in images],
+        "categories": [{"id": 10 + place, "name": name} for place, name in enumerate(names)],
+        "annotations": [
+            {
+                "id": row,
+                "image_id": image,
+                "category_id": 10 + one,
+                "bbox": box,
+                "iscrowd": crowd,
+                "area": box[2] * box[3],
+            }
+            for row, (image, one, box, crowd) in enumerate(truth, 1)
+        ],
+    }
+    results = [
+        {"image_id": image, "category_id": 10 + one, "bbox": box, "score": score} for image, one, box, score in found
+    ]
+    (folder / "truth.json").write_text(json.dumps(content))
+    (folder / "found.json").write_text(json.dumps(results))
+    return folder / "found.json", folder / "truth.json"
 
 
 def coco_results(bundle, paths):

@@ -101,3 +101,12 @@ def nms(
             kept.append(place)
             rivals.append(box)
     return np.array(kept, np.intp)
+
+
+def places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """For each entry, count the earlier ones of its group."""
+    order = np.argsort(groups, kind="stable")
+    in_order = groups[order]
+    places = np.empty(len(groups), np.intp)
+    places[order] = np.arange(len(groups)) - np.searchsorted(in_order, in_order)
+    return places

@@ -1,13 +1,16 @@
 """`compare`, and the labels that `eval` finds suspect."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import yolotiny
 from benchmarks.spoiled_labels import faults_found, measured
-from tests.helpers import IMAGES, REAL, SHAPES, coco_results, edited_shapes, needs_real_data, pycocotools_ap
+from tests.helpers import IMAGES, REAL, SHAPES, coco_results, edited_shapes, needs_real_data, pycocotools_ap, write_coco
+from yolotiny.datasets.reading import read_dataset
+from yolotiny.verifying.stress_gate import STRESSES, Copies
 
 COCO = SHAPES / "instances.json"
 
@@ -39,6 +42,58 @@ def test_the_images_and_the_class_that_changed_are_named(bundle, quick_freeze, t
     assert {one["image"] for one in result.images} == set(map(str, hurt))
     assert all(one["new"]["misses"] > one["old"]["misses"] and one["change"] < 0 for one in result.images)
     assert [label for label, one in result.per_class.items() if one["interval"][1] < 0] == ["circle"]
+
+
+def test_a_threshold_that_loses_recall_is_worse_though_ap_is_the_same(bundle, quick_freeze):
+    result = yolotiny.compare(bundle, quick_freeze(score=0.97), COCO)
+    assert (result.verdict, result.ap["change"], result.at_threshold["recall"]["new"] < 0.9) == ("worse", 0, True)
+    assert "recall fell from 1.000" in result.reasons[0]
+    assert all(one["change"] < 0 for one in result.images)
+
+
+def test_tighter_boxes_do_not_make_up_for_a_loss_at_the_threshold(quick_freeze):
+    loose = quick_freeze(anchors=0.88 * np.array([10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319]))
+    timid = quick_freeze(name="timid", score=0.99)
+    result = yolotiny.compare(loose, timid, COCO)
+    assert (result.ap["interval"][0] > 0, result.verdict, result.images[0]["change"] < 0) == (True, "worse", True)
+    other_way = yolotiny.compare(timid, loose, COCO)
+    assert (other_way.verdict, "better" in other_way.summary, "worse" in other_way.summary) == ("unclear", True, True)
+
+
+def test_compare_and_the_gate_see_the_loss_of_the_few_small_objects(tmp_path):
+    """One object in 50 is small, so that AP50 falls by only 0.02 without them."""
+    large = [(image, 0, [200 * place, 0, 150, 150]) for image in range(30) for place in range(49)]
+    small = [(image, 0, [0, 300, 20, 20]) for image in range(30)]
+    truth = [(*box, 0) for box in large + small]
+    old, data = write_coco(tmp_path, truth, [(*box, 0.9) for box in large + small], range(30))
+    old = old.rename(tmp_path / "old.json")
+    new, _ = write_coco(tmp_path, truth, [(*box, 0.9) for box in large], range(30))
+    result = yolotiny.compare(old, new, data)
+    assert (result.ap_small["change"], result.ap_medium, result.ap_large["change"]) == (-1, None, 0)
+    (failed,) = (
+        one for one in yolotiny.verify(new, data=data, baseline=old, max_drop=0.05).checks if one.status == "fail"
+    )
+    assert "AP50 on small objects fell from 1.000 to 0.000" in failed.detail
+    assert yolotiny.verify(old, data=data, baseline=new, max_drop=0.05).passed
+
+
+def test_stress_scores_the_copies_that_the_gate_uses(cli, bundle, tmp_path):
+    """The expected values are pycocotools', on the gate's own files."""
+    stress = cli("eval", bundle, "--data", COCO, "--stress", "--report", tmp_path / "r.html", "--json").json["stress"]
+    assert [one["name"] for one in stress] == ["darker", "brighter", "blurred", "noisy", "compressed"]
+    copies = Copies(read_dataset(COCO).samples, STRESSES)
+    for one in stress:
+        folder = tmp_path / one["name"]
+        folder.mkdir()
+        paths = [
+            shutil.copy(copy.path, folder / own.name)
+            for copy, own in zip(copies.by_kind[one["name"]], IMAGES, strict=True)
+        ]
+        assert one["ap50"] == pytest.approx(pycocotools_ap(COCO, coco_results(bundle, paths))[1], abs=1e-3)
+        assert f"<th>{one['name']}<td>{one['ap50']:.3f}" in (tmp_path / "r.html").read_text()
+    assert min(one["ap50"] for one in stress) < 1
+    (tmp_path / "found.json").write_text(json.dumps(coco_results(bundle, IMAGES)))
+    cli("eval", tmp_path / "found.json", "--data", COCO, "--stress").refused("--stress needs a model")
 
 
 def test_data_that_fits_neither_is_refused(cli, bundle, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given, settings, strategies
 
 import yolotiny
 from benchmarks.interval_coverage import coverage, drawn
-from tests.helpers import pycocotools_ap
+from tests.helpers import SHAPES, pycocotools_ap, pycocotools_evaluator, write_coco
 from yolotiny.datasets.dataset import Sample
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
 from yolotiny.measuring.operating_points import confusion_matrix
@@ -19,31 +19,6 @@ from yolotiny.measuring.scoring import average_precisions
 from yolotiny.measuring.tables import FoundBoxes
 
 HERE, THERE, NOWHERE = [0, 0, 10, 10], [20, 20, 10, 10], [50, 50, 10, 10]
-
-
-def write_coco(folder, truth, found, images, names=("a", "b", "c")):
-    """`truth` has rows of image, class, box and crowd, and `found` of image, class, box and score."""
-    content = {
-        "images": [{"id": image, "file_name": f"im{image}.jpg", "width": 99, "height": 99} for image in images],
-        "categories": [{"id": 10 + place, "name": name} for place, name in enumerate(names)],
-        "annotations": [
-            {
-                "id": row,
-                "image_id": image,
-                "category_id": 10 + one,
-                "bbox": box,
-                "iscrowd": crowd,
-                "area": box[2] * box[3],
-            }
-            for row, (image, one, box, crowd) in enumerate(truth, 1)
-        ],
-    }
-    results = [
-        {"image_id": image, "category_id": 10 + one, "bbox": box, "score": score} for image, one, box, score in found
-    ]
-    (folder / "truth.json").write_text(json.dumps(content))
-    (folder / "found.json").write_text(json.dumps(results))
-    return folder / "found.json", folder / "truth.json"
 
 
 @settings(max_examples=40)
@@ -67,6 +42,57 @@ def test_ap_equals_pycocotools_among_crowds_and_ties(tmp_path_factory, seed):
     )
     result = yolotiny.evaluate(found, data)
     assert [result.ap, result.ap50] == pytest.approx(pycocotools_ap(data, str(found)), abs=1e-12)
+
+
+def random_case(seed):
+    """Boxes of all three sizes with jittered copies, among crowds. Every fourth case has one dense image."""
+    random = np.random.default_rng(seed)
+    is_dense = seed % 4 == 0
+    images = [1] if is_dense else [1, 2, 3]
+    count = random.integers(150, 260) if is_dense else random.integers(3, 30)
+    sides = np.exp(random.uniform(2, 5.2, (count, 1)) + random.normal(0, 0.2, (count, 2)))
+    sides[random.random(count) < 0.1] = random.choice([32, 96])
+    boxes = np.hstack([random.uniform(0, 900 if is_dense else 120, (count, 2)), sides]).round(2)
+    owners = np.column_stack([random.choice(images, count), random.choice(3, count, p=[0.7, 0.2, 0.1])]).tolist()
+    crowds = [0, *(random.random(count - 1) < 0.06).astype(int).tolist()]
+    truth = [(*owner, box, crowd) for owner, box, crowd in zip(owners, boxes.tolist(), crowds, strict=True)]
+    found = []
+    for row in random.integers(count, size=int(1.3 * count)):
+        box = boxes[row] + random.normal(0, 0.08, 4) * np.tile(sides[row], 2) * random.choice([0, 1, 1, 2])
+        found.append((*owners[row], np.abs(box).round(2).tolist(), round(random.random(), 2)))
+    return truth, found, images
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_every_figure_equals_pycocotools_on_dense_images_and_crowds(tmp_path, first):
+    for seed in range(first, first + 50):
+        found, data = write_coco(tmp_path, *random_case(seed))
+        content = json.loads(data.read_text())
+        for entry in content["annotations"][:: 1 + seed % 3]:
+            # COCO's area is the outline's, which is smaller than the box.
+            entry["area"] *= 0.6 if seed % 2 else 1
+        data.write_text(json.dumps(content))
+        result = yolotiny.evaluate(found, data)
+        expected = pycocotools_evaluator(data, str(found))
+        ours = [result.ap, result.ap50, result.ap_small, result.ap_medium, result.ap_large]
+        ours += [figures[name] for name in ("ap", "ap50") for figures in result.per_class.values()]
+        by_class = expected.eval["precision"][..., 0, -1]
+        theirs = [*expected.stats[[0, 1, 3, 4, 5]], *by_class.mean((0, 1)), *by_class[0].mean(0)]
+        assert [-1 if one is None else one for one in ours] == pytest.approx(theirs, abs=1e-3), seed
+
+
+def test_a_perfect_file_of_150_boxes_in_three_classes_scores_1(tmp_path):
+    boxes = [(1, place % 3, [12 * place, 0, 10, 10]) for place in range(150)]
+    files = write_coco(tmp_path, [(*box, 0) for box in boxes], [(*box, 0.9) for box in boxes], [1])
+    assert yolotiny.evaluate(*files).ap == 1
+    assert yolotiny.evaluate(*files, max_boxes=25).ap == pytest.approx(51 / 101)
+
+
+def test_a_model_may_give_the_limit_for_each_class(bundle):
+    """Without NMS the demo has more than two boxes for each shape, so a limit for the image would show."""
+    table = yolotiny.evaluate(bundle, SHAPES / "instances.json", max_boxes=2, nms=1).outcomes.to_pandas()
+    found = table[table.kind == "detection"]
+    assert (found.groupby(["image", "label"]).size().max(), found.groupby("image").size().max()) == (2, 6)
 
 
 @pytest.fixture

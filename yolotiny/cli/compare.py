@@ -8,14 +8,9 @@ from yolotiny.cli.flags import option
 from yolotiny.cli.output import print_json, table
 
 if TYPE_CHECKING:
-    from yolotiny.tasks.compare import ChangedFigure, Counts
+    from yolotiny.tasks.compare import ChangedFigure, ChangedImage
 
 _IMAGES_SHOWN = 5
-_VERDICTS = {
-    "better": "{new} is better than {old}",
-    "worse": "{new} is worse than {old}",
-    "unclear": "the difference between {old} and {new} may be chance",
-}
 
 
 def _row(name: str, figure: "ChangedFigure") -> list[str]:
@@ -29,8 +24,12 @@ def _row(name: str, figure: "ChangedFigure") -> list[str]:
     ]
 
 
-def _mistakes(counts: "Counts") -> str:
-    return f"{counts['misses']} missed, {counts['false']} false"
+def _changed(image: "ChangedImage") -> list[str]:
+    sides = [
+        f"{counts['misses']} missed, {counts['false']} false" + ("" if fit is None else f", IoU {fit:.2f}")
+        for counts, fit in zip((image["old"], image["new"]), image["fit"], strict=True)
+    ]
+    return [image["image"], "better" if image["change"] > 0 else "worse", *sides]
 
 
 def command(
@@ -56,13 +55,10 @@ def command(
         print_json(asdict(result))
         return
     rows = [_row(f"AP50 of {label}", figure) for label, figure in result.per_class.items()]
-    rows += [_row("AP50", result.ap50), _row("AP", result.ap)]
+    rows += [_row(name, figure) for name, figure in result.overall().items()]
     print(table(("figure", "old", "new", "change", "95% interval"), rows, right=(1, 2, 3, 4)))
     if result.images:
-        changed = [
-            (one["image"], "better" if one["change"] > 0 else "worse", _mistakes(one["old"]), _mistakes(one["new"]))
-            for one in result.images[:_IMAGES_SHOWN]
-        ]
-        print("\n" + table(("changed most", "", "old", "new"), changed))
-    words = _VERDICTS[result.verdict].format(old=old, new=new)
-    print(printable(f"\nVerdict: {result.verdict}. On {result.image_count} images, {words}."))
+        print("\n" + table(("changed most", "", "old", "new"), map(_changed, result.images[:_IMAGES_SHOWN])))
+    print(printable(f"\nVerdict: {result.verdict}. On {result.image_count} images, {result.summary}."))
+    for reason in result.reasons:
+        print(reason)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import figure, print_json, table
-from yolotiny.errors import some
+from yolotiny.errors import CheckFailedError, some
 
 if TYPE_CHECKING:
     from yolotiny.tasks.evaluate import ClassFigures, Confusion, Evaluation, Point
 
-_CUTOFF = "AP ignores boxes below this score. To try a confidence threshold, use --threshold."
+_CUTOFF = "AP ignores boxes below this score; for a model, 0.005. To try a confidence threshold, use --threshold."
 
 
 def _row(label: str, figures: "ClassFigures") -> list[object]:
@@ -61,20 +61,54 @@ def _threshold_line(result: "Evaluation", is_asked: bool) -> str:
     return _point("At the bundle's confidence threshold of" if is_bundles else "At a confidence threshold of", point)
 
 
+def _show(result: "Evaluation", is_asked: bool) -> None:
+    from yolotiny.files.text import printable
+
+    header = ("class", "boxes", "AP", "AP50", "threshold", "precision", "recall", "F1", "best threshold", "F1 there")
+    print(table(header, (_row(*entry) for entry in result.per_class.items()), right=range(1, len(header))))
+    if confused := _confusions(result.confusion):
+        print(printable(f"Most often confused: {some(confused, 3)}"))
+    if suspects := [f"{Path(one['image']).name} ({one['kind']})" for one in result.suspect_labels]:
+        print(printable(f"Suspect labels, which --report shows: {some(suspects, 3)}"))
+    if result.unscored_classes:
+        print(printable(f"Not scored, as the detector lacks these labelled classes: {some(result.unscored_classes)}"))
+    print(_threshold_line(result, is_asked))
+    print(_point("The best F1 is at a threshold of", result.best_threshold))
+    ran_as = f"{result.backend}, {result.number_format}"
+    print(f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({ran_as})")
+    low, high = result.ap50_interval
+    print(f"The 95% interval of AP50 is {low:.3f} to {high:.3f}.")
+    by_size = {"small": result.ap_small, "medium": result.ap_medium, "large": result.ap_large}
+    print("AP by the objects' size: " + ", ".join(f"{size} {ap:.3f}" for size, ap in by_size.items() if ap is not None))
+    if result.stress:
+        print("AP50 on copies: " + ", ".join(f"{one['name']} {one['ap50']:.3f}" for one in result.stress))
+    if result.class_scores:
+        words = [word for entry in result.class_scores for word in ("--class-score", entry)]
+        print(printable(f"To store these thresholds in a bundle, freeze with: {shlex.join(words)}"))
+
+
 def command(
     bundle: flags.Detector,
     data: flags.RequiredData,
     images: flags.DataImages = None,
     split: flags.Split = None,
-    score: Annotated[float, option("--ap-cutoff --score", "X", _CUTOFF)] = 0.005,
+    score: Annotated[float | None, option("--ap-cutoff --score", "X", _CUTOFF)] = None,
     nms: flags.Nms = None,
-    max_boxes: Annotated[int, option("--max-boxes", "N", "The most boxes to count for an image.")] = 100,
+    max_boxes: Annotated[int, option("--max-boxes", "N", "The most boxes to count for an image and class.")] = 100,
     threshold: Annotated[
         float | None, option("--threshold", "X", "Give each class's figures at this confidence threshold.")
     ] = None,
     for_recall: Annotated[
         float | None, option("--for-recall", "X", "Find each class's confidence threshold for this recall.")
     ] = None,
+    stress: Annotated[
+        bool, option("--stress", None, "Also score darker, brighter, blurred, noisy and compressed copies.")
+    ] = False,
+    min_ap50: flags.MinAp50 = None,
+    min_ap: flags.MinAp = None,
+    min_class_recall: flags.MinClassRecall = None,
+    min_recall: flags.MinRecall = None,
+    min_precision: flags.MinPrecision = None,
     report: Annotated[str | None, option("--report", "HTML", "Write a report, as one web page.")] = None,
     outcomes: Annotated[
         str | None, option("--outcomes", "CSV", "Write a row for each true box and each detection.")
@@ -90,27 +124,12 @@ def command(
     It also helps to choose confidence thresholds, and finds labels that may be wrong.
     """
     from yolotiny.arguments import call_with
-    from yolotiny.files.text import printable
     from yolotiny.tasks.evaluate import evaluate
 
     result = call_with(evaluate, locals())
     if as_json:
         print_json(asdict(result))
-        return
-    header = ("class", "boxes", "AP", "AP50", "threshold", "precision", "recall", "F1", "best threshold", "F1 there")
-    print(table(header, (_row(*entry) for entry in result.per_class.items()), right=range(1, len(header))))
-    if confused := _confusions(result.confusion):
-        print(printable(f"Most often confused: {some(confused, 3)}"))
-    if suspects := [f"{Path(one['image']).name} ({one['kind']})" for one in result.suspect_labels]:
-        print(printable(f"Suspect labels, which --report shows: {some(suspects, 3)}"))
-    if result.unscored_classes:
-        print(printable(f"Not scored, as the detector lacks these labelled classes: {some(result.unscored_classes)}"))
-    print(_threshold_line(result, is_asked=threshold is not None))
-    print(_point("The best F1 is at a threshold of", result.best_threshold))
-    ran_as = f"{result.backend}, {result.number_format}"
-    print(f"AP {result.ap:.3f}, AP50 {result.ap50:.3f} on {result.images} images ({ran_as})")
-    low, high = result.ap50_interval
-    print(f"The 95% interval of AP50 is {low:.3f} to {high:.3f}.")
-    if result.class_scores:
-        words = [word for entry in result.class_scores for word in ("--class-score", entry)]
-        print(printable(f"To store these thresholds in a bundle, freeze with: {shlex.join(words)}"))
+    else:
+        _show(result, is_asked=threshold is not None)
+    if result.failed_checks:
+        raise CheckFailedError("\n".join(["These checks failed:", *result.failed_checks]))

@@ -93,3 +93,13 @@ MaxApDrop = Annotated[
     float | None, option("--max-ap-drop", "X", "The allowed drop in AP; by default 0.05, or twice --max-drop if more.")
 ]
 Split = Annotated[str | None, option("--split", "NAME", "A split of --data, such as test.")]
+
+_TARGETS = "Targets, which fail the command if they are missed"
+_AT_THRESHOLD = "at the confidence threshold."
+MinAp50 = Annotated[float | None, option("--min-ap50", "X", "The lowest AP50 on --data, from 0 to 1.", _TARGETS)]
+MinAp = Annotated[float | None, option("--min-ap", "X", "The lowest AP, which also needs tight boxes.", _TARGETS)]
+MinClassRecall = Annotated[float | None, option("--min-class-recall", "X", "The lowest recall of any class.", _TARGETS)]
+MinRecall = Annotated[float | None, option("--min-recall", "X", f"The lowest recall {_AT_THRESHOLD}", _TARGETS)]
+MinPrecision = Annotated[
+    float | None, option("--min-precision", "X", f"The lowest precision {_AT_THRESHOLD}", _TARGETS)
+]

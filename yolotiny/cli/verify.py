@@ -22,22 +22,11 @@ def command(
     data: flags.Data = None,
     images: flags.Images = None,
     split: flags.Split = None,
-    min_ap50: Annotated[
-        float | None, option("--min-ap50", "X", "The lowest allowed AP50 on --data, from 0 to 1.", _GATES)
-    ] = None,
-    min_ap: Annotated[
-        float | None, option("--min-ap", "X", "The lowest allowed AP, which also needs tight boxes.", _GATES)
-    ] = None,
-    min_class_recall: Annotated[
-        float | None, option("--min-class-recall", "X", "The lowest allowed recall of any class.", _GATES)
-    ] = None,
-    min_recall: Annotated[
-        float | None, option("--min-recall", "X", "The lowest allowed recall at the confidence threshold.", _GATES)
-    ] = None,
-    min_precision: Annotated[
-        float | None,
-        option("--min-precision", "X", "The lowest allowed precision at the confidence threshold.", _GATES),
-    ] = None,
+    min_ap50: flags.MinAp50 = None,
+    min_ap: flags.MinAp = None,
+    min_class_recall: flags.MinClassRecall = None,
+    min_recall: flags.MinRecall = None,
+    min_precision: flags.MinPrecision = None,
     candidate: Annotated[
         str | None,
         option("--candidate", "PATH", "An export folder or a converted file that must be this model.", _GATES),

@@ -23,6 +23,8 @@ class Mark:
     label: str | int
     # A region that counts neither for nor against a detector.
     ignored: bool = False
+    # The share of the box that the object fills, where the file states the area of its outline.
+    filled: float = 1
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,10 @@ def spell_id(value: Any) -> str:
 
 def _mark(annotation: Any, label: int) -> Mark:
     x, y, width, height = map(number, annotation["bbox"])
-    return Mark((x, y, x + width, y + height), label, bool(int(annotation.get("iscrowd") or 0)))
+    is_crowd = bool(int(annotation.get("iscrowd") or 0))
+    area = annotation.get("area")
+    is_stated = isinstance(area, int | float) and area > 0 and width * height > 0
+    return Mark((x, y, x + width, y + height), label, is_crowd, area / (width * height) if is_stated else 1)
 
 
 def _read(content: Any, path: Path) -> Annotations:

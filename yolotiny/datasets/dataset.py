@@ -26,6 +26,8 @@ class Sample:
     coco_id: str | None = None
     # For a frame of a video, the stretch of time that it shares with its near copies.
     stretch: int | None = None
+    # The share of each box that its object fills. COCO tells small objects from large ones by their outlines.
+    filled: np.ndarray | None = None
 
     @classmethod
     def of(cls, path: Path, rows: Sequence[BoxRow]) -> "Sample":
@@ -33,7 +35,18 @@ class Sample:
         return cls(path, table[:, :4], table[:, 4].astype(int), table[:, 5] > 0)
 
     def only(self, keep: np.ndarray) -> "Sample":
-        return replace(self, boxes=self.boxes[keep], class_ids=self.class_ids[keep], ignored=self.ignored[keep])
+        filled = None if self.filled is None else self.filled[keep]
+        return self.with_labels(self.boxes[keep], self.class_ids[keep], self.ignored[keep], filled)
+
+    def with_labels(
+        self, boxes: np.ndarray, class_ids: np.ndarray, ignored: np.ndarray, filled: np.ndarray | None = None
+    ) -> "Sample":
+        return replace(self, boxes=boxes, class_ids=class_ids, ignored=ignored, filled=filled)
+
+
+def is_footage(samples: Sequence[Sample]) -> bool:
+    """Say whether the images are frames of videos, which come before any stills."""
+    return samples[0].stretch is not None
 
 
 def group_numbers(samples: Sequence[Sample]) -> np.ndarray:

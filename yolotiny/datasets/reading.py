@@ -186,7 +186,8 @@ def read_dataset(
         ]
         ignored = np.array([mark.ignored for mark in entry.marks], bool)
         size = header.upright_size if header else None if found else entry.size
-        sample = Sample(image, boxes, np.array(class_ids, int), ignored, size, entry.coco_id)
+        filled = np.array([mark.filled for mark in entry.marks], float)
+        sample = Sample(image, boxes, np.array(class_ids, int), ignored, size, entry.coco_id, filled=filled)
         has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
         skipped += int((~has_area).sum())
         samples.append(sample.only(has_area))

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice, takewhile
 from pathlib import Path
 
 from yolotiny.errors import YolotinyError
@@ -55,6 +56,12 @@ def path_to_store(path: PathLike, root: PathLike | None = None) -> str:
     hidden = kept if _is_private(kept) else os.path.dirname(kept)
     below = _within(absolute, hidden)
     return os.path.join(_stand_in(hidden), below) if below else path_to_store(absolute)
+
+
+def last_parts(path: Path, count: int) -> str:
+    """Spell the end of a path for people, without any folder whose name may be a person's."""
+    folders = takewhile(lambda folder: not _is_private(str(folder)), Path(os.path.abspath(path)).parents)
+    return "/".join([*[folder.name for folder in islice(folders, count - 1)][::-1], path.name])
 
 
 def anchored_path(path: PathLike, root: PathLike | None = None) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 
 from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample
+from yolotiny.images.loading import ImageLike
 from yolotiny.measuring.intervals import Interval, Resampled, ap_interval, images_with_boxes
 from yolotiny.measuring.operating_points import OperatingPoint, Ranking
-from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.outcomes import SIZES, Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, Scores
 from yolotiny.measuring.suspects import telling_score
 from yolotiny.measuring.tables import FoundBoxes
@@ -27,7 +28,8 @@ def for_scoring(spec: Spec, *, as_used: bool = False) -> Spec:
 
     A box may have several classes, as when frameworks validate. `as_used`, it has them only if the model says so.
     """
-    return replace(spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES), multilabel=spec.multilabel or not as_used)
+    scored = spec.with_thresholds(EVAL_SCORE, None, EVAL_MAX_BOXES)
+    return replace(scored, multilabel=spec.multilabel or not as_used, limits_each_class=True)
 
 
 def as_truth(
@@ -36,7 +38,7 @@ def as_truth(
     """Let a model's detections above `score` and a `margin` stand in for labels. Its near misses count neither way."""
     likely = (one[one.scores > score / 2] for one in found)
     return [
-        replace(sample, boxes=one.boxes, class_ids=one.class_ids, ignored=one.scores <= score + margin)
+        sample.with_labels(one.boxes, one.class_ids, one.scores <= score + margin)
         for sample, one in zip(samples, likely, strict=True)
     ]
 
@@ -85,17 +87,24 @@ class Accuracy:
     lowest_score: float = EVAL_SCORE
 
     @classmethod
-    def measure(cls, engine: Engine, samples: Sequence[Sample], scored_with: Spec | None = None) -> "Accuracy":
-        """Run a model. The samples' classes must already be matched to its own."""
+    def measure(
+        cls,
+        engine: Engine,
+        samples: Sequence[Sample],
+        scored_with: Spec | None = None,
+        images: Iterable[ImageLike] | None = None,
+    ) -> "Accuracy":
+        """Run a model on the samples' files, or on `images` in their place. The classes must be the model's own."""
         own = engine.spec
         scored = scored_with or for_scoring(own)
         lowest = min(scored.score, own.lowest_score)
         widest = scored.with_thresholds(lowest, None, max(scored.max_boxes, own.max_boxes))
-        runs = [widest] if own.multilabel or not scored.multilabel else [widest, replace(widest, multilabel=False)]
-        paths = [sample.path for sample in samples]
-        results = list(track(engine.stream_under(paths, runs), "Evaluating", len(paths)))
+        one_class = replace(widest, multilabel=False, limits_each_class=False)
+        runs = [widest] if own.multilabel or not scored.multilabel else [widest, one_class]
+        images = [sample.path for sample in samples] if images is None else images
+        results = list(track(engine.stream_under(images, runs), "Evaluating", len(samples)))
         tables = [FoundBoxes.of(found) for found in zip(*results, strict=True)]
-        outcomes = Outcomes.of(samples, own.labels, tables[0].above(scored.score).best(scored.max_boxes))
+        outcomes = Outcomes.of(samples, own.labels, tables[0].above(scored.score).best_of_each_class(scored.max_boxes))
         return cls(outcomes, tables[-1].best(own.max_boxes), Thresholds.of(own), lowest)
 
     @property
@@ -105,6 +114,16 @@ class Accuracy:
     @cached_property
     def scores(self) -> Scores:
         return Scores.of(self.outcomes)
+
+    @cached_property
+    def by_size(self) -> dict[str, Outcomes]:
+        """The outcomes for each size of object that has a true box."""
+        of_all = {size: self.outcomes.of_size(size) for size in SIZES}
+        return {size: outcomes for size, outcomes in of_all.items() if outcomes.box_counts.any()}
+
+    @cached_property
+    def scores_by_size(self) -> dict[str, Scores]:
+        return {size: Scores.of(outcomes) for size, outcomes in self.by_size.items()}
 
     @cached_property
     def resampled(self) -> Resampled:

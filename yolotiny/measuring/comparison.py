@@ -1,56 +1,17 @@
-"""Two detectors on the same images: what changed, and whether that is more than chance."""
+"""Measure two detectors on equal terms: the same images, classes and cutoff."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
+from dataclasses import replace
 
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import log
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
+from yolotiny.measuring.changes import LEAST_CHANGE
 from yolotiny.measuring.detectors import Detector, Measured, Scoring, StoredDetector
-from yolotiny.measuring.intervals import Interval, Resampled, change_interval, images_with_boxes
-from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_SCORE
-from yolotiny.string_enum import StringEnum
 
-MOST_CHANGED_IMAGES = 20
-LIST_ALL = "Store the detections as JSON lines, which tell an image that shows nothing from one that was not run."
-# Runtimes differ by this much through rounding alone, however sure that difference is.
-_LEAST_CHANGE = 1e-4
 _HIGHEST_CUTOFF = 0.5
-
-
-class Direction(StringEnum):
-    """How the new detector stands to the old."""
-
-    BETTER = "better"
-    WORSE = "worse"
-    UNCLEAR = "unclear"
-
-
-@dataclass(frozen=True)
-class Change:
-    """A figure of both detectors, their difference, and its 95% interval."""
-
-    old: float
-    new: float
-    change: float
-    interval: Interval
-
-    @classmethod
-    def of(cls, old: float, new: float, drawn_changes: np.ndarray, images: int) -> "Change":
-        change = float(new - old)
-        return cls(float(old), float(new), change, change_interval(change, drawn_changes, images))
-
-    @property
-    def direction(self) -> Direction:
-        low, high = self.interval
-        if low <= 0 <= high or abs(self.change) < _LEAST_CHANGE:
-            return Direction.UNCLEAR
-        return Direction.BETTER if low > 0 else Direction.WORSE
 
 
 def _on_classes(measured: Measured, common: Dataset, shared: Sequence[int]) -> Measured:
@@ -94,7 +55,7 @@ def _shared_cutoff(old: Measured, new: Measured) -> float:
     def in_use(one: Measured) -> float:
         return _HIGHEST_CUTOFF if isinstance(one.detector, StoredDetector) else min(one.accuracy.thresholds.of_class)
 
-    return max(min(one.cut_at - _LEAST_CHANGE, in_use(other)) for one, other in ((old, new), (new, old)))
+    return max(min(one.cut_at - LEAST_CHANGE, in_use(other)) for one, other in ((old, new), (new, old)))
 
 
 def listed_by_both(old: Measured, new: Measured) -> list[int] | None:
@@ -108,11 +69,14 @@ def listed_by_both(old: Measured, new: Measured) -> list[int] | None:
 
 def measure_both(old: Detector, new: Detector, dataset: Dataset) -> tuple[Measured, Measured]:
     """Measure two detectors on equal terms."""
-    scoring = Scoring(max(old.built_in_score, new.built_in_score, EVAL_SCORE))
-    cutoff = _shared_cutoff(old.measure(dataset, scoring), new.measure(dataset, scoring))
-    scoring = Scoring(max(scoring.score, cutoff))
-    if scoring.score > EVAL_SCORE:
-        log.warning("One detector has no boxes at or below %.3g, so both are scored above that.", scoring.score)
+    cutoff = max(old.built_in_score, new.built_in_score, EVAL_SCORE)
+    # Stored detections count whole, unless the other detector is a model, which is not run that far down.
+    are_alike = isinstance(old, StoredDetector) == isinstance(new, StoredDetector) and cutoff == EVAL_SCORE
+    scoring = Scoring(None if are_alike else cutoff)
+    cutoff = max(cutoff, _shared_cutoff(old.measure(dataset, scoring), new.measure(dataset, scoring)))
+    if cutoff > EVAL_SCORE:
+        scoring = Scoring(cutoff)
+        log.warning("One detector has no boxes at or below %.3g, so both are scored above that.", cutoff)
     pair = list(_on_same_classes(dataset, old.measure(dataset, scoring), new.measure(dataset, scoring)))
     for own, other in ((0, 1), (1, 0)):
         # Stored detections have no confidence threshold of their own.
@@ -120,77 +84,3 @@ def measure_both(old: Detector, new: Detector, dataset: Dataset) -> tuple[Measur
             accuracy = pair[own].accuracy.with_thresholds(pair[other].accuracy.thresholds)
             pair[own] = replace(pair[own], accuracy=accuracy)
     return pair[0], pair[1]
-
-
-def _mistakes_at_all_levels(outcomes: Outcomes) -> np.ndarray:
-    """Count each image's missed and false boxes, averaged over the IoU levels, so that a looser box counts in part."""
-    images = len(outcomes.samples)
-    truth = outcomes.truth
-    levels = range(len(IOU_LEVELS))
-    hits, excused = (
-        sum(bits >> level & 1 for level in levels) / len(levels)
-        for bits in (outcomes.matches.hits, outcomes.matches.excused)
-    )
-    # A hit is one false box less, and one miss less.
-    false_less_found = np.bincount(outcomes.found.images, 1 - excused - 2 * hits, images)
-    return np.bincount(truth.images[~truth.ignored], minlength=images) + false_less_found
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What changed from one result to another, on the same images and classes. Both see the same draws of images."""
-
-    old: Accuracy
-    new: Accuracy
-    # Where stored detections do not mention some images: the others.
-    listed: Sequence[int] | None = None
-
-    @cached_property
-    def _draws(self) -> tuple[Resampled, Resampled]:
-        return Resampled.of(self.old.outcomes), Resampled.of(self.new.outcomes)
-
-    @cached_property
-    def ap50(self) -> Change:
-        old, new = self._draws
-        images = images_with_boxes(self.old.outcomes)
-        return Change.of(self.old.scores.ap50, self.new.scores.ap50, new.ap50 - old.ap50, images)
-
-    @cached_property
-    def ap(self) -> Change:
-        old, new = self._draws
-        return Change.of(self.old.scores.ap, self.new.scores.ap, new.ap - old.ap, images_with_boxes(self.old.outcomes))
-
-    @cached_property
-    def classes(self) -> dict[int, Change]:
-        """The change in AP50 of each class that has a true box."""
-        old, new = self._draws
-        return {
-            class_id: Change.of(
-                self.old.scores.class_ap50[class_id],
-                self.new.scores.class_ap50[class_id],
-                new.class_ap50[:, class_id] - old.class_ap50[:, class_id],
-                images_with_boxes(self.old.outcomes, class_id),
-            )
-            for class_id in np.flatnonzero(self.old.outcomes.box_counts).tolist()
-        }
-
-    @cached_property
-    def verdict(self) -> Direction:
-        """AP decides, since it also sees how well boxes fit. Where its change may be chance, AP50 does."""
-        verdict = self.ap50.direction if self.ap.direction is Direction.UNCLEAR else self.ap.direction
-        if self.listed is None or verdict is Direction.UNCLEAR:
-            return verdict
-        old, new = (replace(one, outcomes=one.outcomes.on_images(self.listed)) for one in (self.old, self.new))
-        if (on_listed := Changes(old, new).verdict) is verdict:
-            return verdict
-        log.warning(
-            "On the %d images that both detectors mention, the verdict is %s. %s", len(self.listed), on_listed, LIST_ALL
-        )
-        return Direction.UNCLEAR
-
-    @cached_property
-    def most_changed(self) -> dict[int, float]:
-        """The images that changed most at the threshold, by their places, with how many mistakes fewer each has now."""
-        gains = (_mistakes_at_all_levels(self.old.thresholded) - _mistakes_at_all_levels(self.new.thresholded)).round(1)
-        order = np.argsort(-np.abs(gains), kind="stable")[:MOST_CHANGED_IMAGES]
-        return {place: float(gains[place]) for place in order.tolist() if gains[place]}

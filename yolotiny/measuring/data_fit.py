@@ -10,8 +10,9 @@ from yolotiny.datasets.yolo import LARGEST_SHARE
 from yolotiny.errors import some
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.intervals import images_with_boxes
-from yolotiny.measuring.matching import IOU_LEVELS, overlaps
+from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.overlaps import overlaps
 from yolotiny.measuring.scoring import Scores
 
 NEAR_NOTHING = 0.05

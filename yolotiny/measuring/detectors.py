@@ -1,5 +1,6 @@
 """A detector is anything that gives boxes for an image: a bundle, an export folder, or stored detections."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from yolotiny.measuring.stored.images import on_images
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable
 from yolotiny.predicting.predictor import Predictor, loaded_by
+from yolotiny.spec.spec import Spec
 
 # Stored detections that all score above this were cut at a threshold that costs AP.
 _NOTABLE_CUT = 0.1
@@ -29,14 +31,15 @@ _NOTABLE_CUT = 0.1
 
 @dataclass(frozen=True)
 class Scoring:
-    """Which detections AP counts. Without `nms`, a model keeps its own."""
+    """Which detections AP counts. Without `nms`, a model keeps its own. `max_boxes` is for each image and class."""
 
-    score: float = EVAL_SCORE
+    # Without it, a model is run down to EVAL_SCORE, and all stored detections count.
+    score: float | None = None
     nms: float | None = None
     max_boxes: int = EVAL_MAX_BOXES
 
     def __post_init__(self) -> None:
-        fraction("score", self.score)
+        fraction("score", self.score or 0)
         at_least("max_boxes", self.max_boxes, 1)
 
 
@@ -49,10 +52,13 @@ class Measured:
     accuracy: Accuracy
     backend: str
     precision: str
+    scoring: Scoring
     # The images that stored detections do not mention: nothing was found there, or they were never run.
     unlisted: Sequence[int] = ()
     # The lowest score of stored detections that were cut at a threshold.
     cut_at: float = 0
+    # The settings at which a model was run.
+    scored_with: Spec | None = None
 
 
 class Detector(ABC):
@@ -104,13 +110,14 @@ class ModelDetector(Detector):
     def _measure(self, dataset: Dataset, scoring: Scoring) -> Measured:
         spec = for_scoring(self.model.spec).with_thresholds(scoring.score, scoring.nms, scoring.max_boxes)
         matched = dataset.matched(spec.labels)
-        if self.built_in_score > scoring.score:
+        if self.built_in_score > spec.score:
             log.warning(
                 "%s drops boxes at or below %g in its graph, so its AP is lower than it would be without that.",
                 *(self.path, self.built_in_score),
             )
         accuracy = Accuracy.measure(self.engine, matched.samples, spec)
-        return Measured(self, matched, accuracy, self.engine.plan.backend.value, str(self.engine.plan.precision))
+        plan = self.engine.plan
+        return Measured(self, matched, accuracy, plan.backend.value, str(plan.precision), scoring, scored_with=spec)
 
 
 class PredictorDetector(ModelDetector):
@@ -143,22 +150,23 @@ class StoredDetector(Detector):
         if unlisted:
             log.warning("%s does not mention %d images, which count as showing nothing.", self.path, len(unlisted))
         lowest = float(found.scores.min()) if len(found) else 0
-        cut_at = lowest if lowest > _NOTABLE_CUT and scoring.score < _NOTABLE_CUT else 0
+        cut_at = lowest if lowest > _NOTABLE_CUT and (scoring.score or 0) < _NOTABLE_CUT else 0
         if cut_at:
             log.warning(
                 "%s has no score below %.2f. AP also counts weaker boxes: store them down to %g for all of it.",
                 *(self.path, lowest, EVAL_SCORE),
             )
-        lowest_score = min(scoring.score, USUAL_THRESHOLD)
+        cutoff = -math.inf if scoring.score is None else scoring.score
         count = len(found)
-        found = found.renumbered(places).above(lowest_score)
-        scored = found.above(scoring.score).best(scoring.max_boxes)
+        found = found.renumbered(places).above(min(cutoff, USUAL_THRESHOLD))
+        scored = found.above(cutoff).best_of_each_class(scoring.max_boxes)
         if len(scored) < count:
             log.info("AP leaves out %d of them, by --ap-cutoff and --max-boxes.", count - len(scored))
         matched = dataset.renumbered(range(dataset.class_count), labels)
         outcomes = Outcomes.of(matched.samples, labels, scored)
+        lowest_score = min(scoring.score or 0, USUAL_THRESHOLD)
         accuracy = Accuracy(outcomes, found, Thresholds.same(USUAL_THRESHOLD, len(labels)), lowest_score)
-        return Measured(self, matched, accuracy, "stored", self.form.value, unlisted, cut_at)
+        return Measured(self, matched, accuracy, "stored", self.form.value, scoring, unlisted, cut_at)
 
 
 def _form_of_detections(path: PathLike) -> Form | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.progress import track
-from yolotiny.datasets.dataset import Sample, group_numbers
+from yolotiny.datasets.dataset import Sample, group_numbers, is_footage
 from yolotiny.datasets.reading import read_dataset
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.files.disk import PathLike
@@ -44,7 +44,7 @@ def held_out(samples: Sequence[Sample], count: int, seed: int) -> tuple[list[int
 def divide(samples: Sequence[Sample], seed: int = 0) -> tuple[list[int], list[int]]:
     """Return places to calibrate on, and other places to validate on."""
     calibration, rest = held_out(samples, min(len(samples) // 4, _MOST_CALIBRATED), seed)
-    if calibration and samples[0].stretch is not None:
+    if calibration and is_footage(samples):
         # The first few are used most, and must not all be of one moment.
         np.random.default_rng(seed).shuffle(calibration)
     return calibration, sorted(rest[:_MOST_VALIDATED])

@@ -52,6 +52,17 @@ class Resampled:
         return mean_of_classes(self.values.mean(2))
 
 
+def resampled_point(outcomes: Outcomes) -> dict[str, np.ndarray]:
+    """Return precision, recall and F1 on each draw of the images, by the names that an OperatingPoint has."""
+    weights = weights_by_group(outcomes)
+    hits, misses, false = (weights @ counts for counts in outcomes.counts_by_image())
+    return {
+        "precision": hits / np.maximum(hits + false, 1),
+        "recall": hits / np.maximum(hits + misses, 1),
+        "f1": 2 * hits / np.maximum(2 * hits + misses + false, 1),
+    }
+
+
 def images_with_boxes(outcomes: Outcomes, class_id: int | None = None) -> int:
     """Count the images that show a class, or any class. A stretch of video counts as one."""
     truth = outcomes.truth

@@ -37,14 +37,21 @@ class _RankedClass:
         all_weights = weights.take(self.images, 1)
         so_far = all_weights.cumsum(1, dtype=np.int32).take(self._matched, 1)
         matched_weights = all_weights.take(self._matched, 1)
-        result = np.full((len(weights), levels, len(RECALLS)), np.nan)
+        draws = np.arange(len(weights))[:, None]
+        divisors = np.maximum(true_counts, 1).astype(int)[:, None]
+        hits_needed = np.floor(RECALLS * divisors).astype(int)
+        hits_needed += hits_needed / divisors < RECALLS
+        # Lifting each draw's counts above the last one's lets a single search serve them all.
+        lifts = draws * (int(divisors.max()) + 1)
+        result = np.empty((len(weights), levels, len(RECALLS)))
         for level in range(levels):
             hits, excused = ((matched_weights * (bits >> level & 1)).cumsum(1) for bits in (self._hits, self._excused))
             precision = hits / np.maximum(so_far - excused.astype(int), 1)
             # A recall that is never reached has the precision 0, which the added column gives.
             best_from_here = np.maximum.accumulate(np.pad(precision, [(0, 0), (0, 1)])[:, ::-1], 1)[:, ::-1]
-            for draw in np.flatnonzero(true_counts):
-                result[draw, level] = best_from_here[draw, (hits[draw] / true_counts[draw]).searchsorted(RECALLS)]
+            places = (hits.astype(int) + lifts).ravel().searchsorted(hits_needed + lifts) - draws * hits.shape[1]
+            result[:, level] = best_from_here[draws, places]
+        result[true_counts == 0] = np.nan
         return result
 
 

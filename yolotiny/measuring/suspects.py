@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.boxes import iou
-from yolotiny.measuring.matching import IOU_LEVELS, NO_BOX, Overlaps, overlaps
+from yolotiny.measuring.matching import IOU_LEVELS, NO_BOX
 from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.overlaps import Overlaps, overlaps
 from yolotiny.string_enum import StringEnum
 
 MOST_SUSPECTS = 100

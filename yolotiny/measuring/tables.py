@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from typing_extensions import Self
 
+from yolotiny.boxes import places_in_groups
 from yolotiny.datasets.dataset import Sample
 from yolotiny.predicting.detections import Detections
 
@@ -26,6 +27,15 @@ class BoxTable:
             # A table may take hundreds of megabytes.
             return self
         return replace(self, **{name: column[rows] for name, column in vars(self).items()})
+
+    @property
+    def areas(self) -> np.ndarray:
+        return np.prod(self.boxes[:, 2:] - self.boxes[:, :2], 1, float)
+
+    @property
+    def image_and_class(self) -> np.ndarray:
+        """For each box, a number that it shares with the others of its image and class."""
+        return (self.images.astype(np.int64) << 32) + self.class_ids
 
     def rows_of(self, image: int) -> slice:
         """Return the rows of one image."""
@@ -52,6 +62,7 @@ class TrueBoxes(BoxTable):
     """A data set's labels. An `ignored` region counts neither for nor against a detector."""
 
     ignored: np.ndarray
+    filled: np.ndarray
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "TrueBoxes":
@@ -60,7 +71,13 @@ class TrueBoxes(BoxTable):
             np.concatenate([sample.class_ids for sample in samples]).astype(np.int32),
             np.concatenate([sample.boxes for sample in samples]),
             np.concatenate([sample.ignored for sample in samples]),
+            np.concatenate([np.ones(len(one.boxes)) if one.filled is None else one.filled for one in samples]),
         )
+
+    @property
+    def areas(self) -> np.ndarray:
+        """The objects' own areas."""
+        return super().areas * self.filled
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,3 +105,9 @@ class FoundBoxes(BoxTable):
         is_within = np.ones(len(self), bool)
         is_within[most:] = self.images[most:] != self.images[: max(len(self) - most, 0)]
         return self[is_within]
+
+    def best_of_each_class(self, most: int) -> "FoundBoxes":
+        """Keep the best detections of each image and class, as pycocotools does."""
+        if len(self.best(most)) == len(self):
+            return self
+        return self[places_in_groups(self.image_and_class) < most]

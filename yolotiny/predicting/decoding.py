@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from yolotiny.boxes import iou, nms
+from yolotiny.boxes import iou, nms, places_in_groups
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.spec.box_rules import MATRIX_CANDIDATES, matrix_decay
@@ -22,6 +22,17 @@ def _decayed(found: ScoredBoxes, sigma: float, agnostic: bool) -> ScoredBoxes:
     return boxes, scores, class_ids
 
 
+def _best_of_each_class(found: ScoredBoxes, spec: Spec) -> np.ndarray:
+    """Return the places of the boxes that NMS keeps, best first. A class's turn ends when it has reached the limit."""
+    boxes, scores, class_ids = found
+    by_class = np.argsort(class_ids, kind="stable")
+    is_kept = np.zeros(len(scores), bool)
+    for rows in np.split(by_class, np.flatnonzero(np.diff(class_ids[by_class])) + 1):
+        is_kept[rows[nms(boxes[rows], scores[rows], spec.nms, limit=spec.max_boxes)]] = True
+    best_first = np.argsort(-scores, kind="stable")
+    return best_first[is_kept[best_first]]
+
+
 def suppress_overlaps(
     found: ScoredBoxes, spec: Spec, placement: Placement, rules: ClassRules = ANY_CLASS
 ) -> ScoredBoxes:
@@ -35,16 +46,21 @@ def suppress_overlaps(
     boxes, scores, class_ids = found
     if spec.clip_before_nms:
         boxes = placement.clipped(boxes)
-    if rule.matrix_sigma is None:
-        kept = nms(boxes, scores, spec.nms, class_ids=None if agnostic else class_ids, limit=spec.max_boxes)
+    limit = None if spec.limits_each_class else spec.max_boxes
+    if rule.matrix_sigma is None and spec.limits_each_class and not agnostic:
+        kept = _best_of_each_class((boxes, scores, class_ids), spec)
+    elif rule.matrix_sigma is None:
+        kept = nms(boxes, scores, spec.nms, class_ids=None if agnostic else class_ids, limit=limit)
     elif isinstance(spec.layout, TableLayout) and spec.layout.selected:
         # The graph has lowered these scores already.
-        kept = nms(boxes, scores, NO_NMS, limit=spec.max_boxes)
+        kept = nms(boxes, scores, NO_NMS, limit=limit)
     else:
         boxes, scores, class_ids = _decayed((boxes, scores, class_ids), rule.matrix_sigma, agnostic)
         best_first = np.argsort(-scores, kind="stable")
         is_passing = scores > (spec.floors if floors is None else floors)[class_ids]
-        kept = best_first[is_passing[best_first]][: spec.max_boxes]
+        kept = best_first[is_passing[best_first]][:limit]
+    if spec.limits_each_class:
+        kept = kept[places_in_groups(class_ids[kept]) < spec.max_boxes]
     return boxes[kept], scores[kept], class_ids[kept]
 
 

@@ -1,16 +1,19 @@
 """What a report is about, exactly enough to be signed: the detector with its checks, the data set, and the date."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from yolotiny.bundle.bundle import Bundle
+from yolotiny.errors import some
 from yolotiny.files.disk import file_sha256
-from yolotiny.measuring.detectors import Measured, ModelDetector, StoredDetector
+from yolotiny.files.private_paths import last_parts
+from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, StoredDetector
 from yolotiny.verifying.checks import Check, Status
-from yolotiny.verifying.detector_checks import check_detector
 
 # These have defaults that no training fixes, so nobody can confirm them.
 _CHOICES = ("score", "nms", "max_boxes", "multilabel")
@@ -32,6 +35,10 @@ class DetectorFacts:
         return [check.title for check in self.checks if check.status is Status.FAIL]
 
     @property
+    def skipped(self) -> list[str]:
+        return [check.title for check in self.checks if check.status is Status.SKIP]
+
+    @property
     def passed_count(self) -> int:
         return sum(check.status is Status.PASS for check in self.checks)
 
@@ -41,11 +48,53 @@ def _stored_sha256(detector: StoredDetector) -> str:
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
-def subject_of(measured: Measured) -> DetectorFacts:
-    """Describe a detector, and run its checks."""
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """Name each file by as many of its last folders as tell it from the others."""
+    names = [path.name for path in paths]
+    for depth in range(2, max(len(path.parts) for path in paths)):
+        files_by_name = Counter(name for _, name in set(zip(paths, names, strict=True)))
+        unclear = [place for place, name in enumerate(names) if files_by_name[name] > 1]
+        for place in unclear:
+            names[place] = last_parts(paths[place], depth)
+    return names
+
+
+def detector_names(old: Detector, new: Detector) -> tuple[str, str]:
+    """Name two detectors so that they can be told apart."""
+    first, second = short_names([old.path.resolve(), new.path.resolve()])
+    return (first, second) if first != second else (f"the old {first}", f"the new {second}")
+
+
+def left_out(measured: Measured) -> list[str]:
+    """Name what no figure of a result covers."""
+    dataset = measured.dataset
+    outcomes = measured.accuracy.outcomes
+    unlabelled = [label for label, count in zip(outcomes.labels, outcomes.box_counts, strict=True) if not count]
+    regions = int(outcomes.truth.ignored.sum())
+    gaps = {
+        f"labelled classes that the detector lacks ({some(dataset.unscored, 20)})": dataset.unscored,
+        f"the AP of classes with no true box ({some(unlabelled)})": unlabelled,
+        f"{dataset.skipped_boxes:,} true boxes that have no area": dataset.skipped_boxes,
+        f"{regions:,} regions that are labelled as crowds or as difficult": regions,
+    }
+    return [words for words, applies in gaps.items() if applies]
+
+
+def method(measured: Measured) -> str:
+    """Say which detections AP counts, with the flag behind each choice."""
+    spec = measured.scored_with
+    score = spec.score if spec else measured.scoring.score
+    words = f"AP counts the {measured.scoring.max_boxes} best boxes of each image and class (--max-boxes)"
+    words += " at any score (--ap-cutoff)" if score is None else f" above a score of {score:g} (--ap-cutoff)"
+    words += f", after NMS at {spec.nms:g} (--nms)." if spec else "."
+    if measured.unlisted:
+        words += f" {len(measured.unlisted):,} images that the detections do not mention count as showing nothing."
+    return words
+
+
+def subject_of(measured: Measured, name: str, checks: Sequence[Check]) -> DetectorFacts:
+    """Describe a detector."""
     detector = measured.detector
-    name = detector.path.resolve().name
-    checks = check_detector(detector)
     if isinstance(detector, StoredDetector):
         facts = {"Kind": f"Stored detections, as {detector.form}", "SHA-256": _stored_sha256(detector)}
         return DetectorFacts(name, facts, [], [], checks)

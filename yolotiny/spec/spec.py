@@ -72,6 +72,8 @@ class Spec:
     came_as_ultralytics: bool = field(default=False, compare=False)
     # On import: the settings for which not even a family has a default. No bundle is made while they are assumed.
     guesses: tuple[str, ...] = field(default=(), compare=False)
+    # Whether `max_boxes` is for each class of an image, as COCO's AP has it. It is never stored.
+    limits_each_class: bool = False
 
     def __post_init__(self) -> None:
         self.check_size(*self.size)

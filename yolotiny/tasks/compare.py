@@ -7,13 +7,16 @@ from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError, log
 from yolotiny.files.disk import PathLike
 from yolotiny.files.labels import distinct_labels
-from yolotiny.measuring.comparison import Change, Changes, listed_by_both, measure_both
+from yolotiny.measuring.changes import Change, Changes
+from yolotiny.measuring.comparison import listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.predictor import Predictor
-from yolotiny.reporting.pages import report_file, write_comparison
+from yolotiny.reporting.comparison import write_comparison
+from yolotiny.reporting.pages import report_file
+from yolotiny.reporting.provenance import detector_names
 from yolotiny.results import Result, Table
 from yolotiny.tasks.on_the_way import runnable_or_frozen
 
@@ -42,6 +45,8 @@ class ChangedImage(TypedDict):
     old: Counts
     new: Counts
     change: float
+    # The mean IoU of the hits, old and new. None without a hit.
+    fit: list[float | None]
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,14 +59,32 @@ class Comparison(Result):
     per_class: dict[str, ChangedFigure]
     images: list[ChangedImage]
     image_count: int
+    # None where there is no object of that size.
+    ap_small: ChangedFigure | None
+    ap_medium: ChangedFigure | None
+    ap_large: ChangedFigure | None
+    # `precision`, `recall` and `f1`, each detector at its own confidence threshold.
+    at_threshold: dict[str, ChangedFigure]
+    # The verdict in words, and the sentences that it rests on.
+    summary: str
+    reasons: list[str]
 
     def _headline(self) -> str:
         changes = f"AP50 changed by {self.ap50['change']:+.3f} and AP by {self.ap['change']:+.3f}"
         return f"{self.verdict}. {changes} on {self.image_count} images"
 
+    def overall(self) -> dict[str, ChangedFigure]:
+        """Return the figures of all classes together, by their names."""
+        sizes = {"small": self.ap_small, "medium": self.ap_medium, "large": self.ap_large}
+        return {
+            "AP50": self.ap50,
+            "AP": self.ap,
+            **{f"AP on {size} objects": figure for size, figure in sizes.items() if figure},
+            **{f"{name.capitalize()} at the threshold": figure for name, figure in self.at_threshold.items()},
+        }
+
     def _table(self) -> Table:
-        by_class = {f"AP50 of {label}": figure for label, figure in self.per_class.items()}
-        figures = {"AP50": self.ap50, "AP": self.ap, **by_class}
+        figures = self.overall() | {f"AP50 of {label}": figure for label, figure in self.per_class.items()}
         rows = [(name, one["old"], one["new"], one["change"], *one["interval"]) for name, one in figures.items()]
         return Table(("figure", "old", "new", "change", "low", "high"), rows)
 
@@ -71,11 +94,8 @@ def _plain(change: Change) -> ChangedFigure:
 
 
 def _counts(outcomes: Outcomes, image: int) -> Counts:
-    found = outcomes.found.rows_of(image)
-    misses = outcomes.is_missed[outcomes.truth.rows_of(image)]
-    return Counts(
-        hits=int(outcomes.is_hit[found].sum()), misses=int(misses.sum()), false=int(outcomes.is_false[found].sum())
-    )
+    hits, misses, false = (int(counts[image]) for counts in outcomes.counts_by_image())
+    return Counts(hits=hits, misses=misses, false=false)
 
 
 def _misfit(old: Measured, new: Measured) -> str | None:
@@ -122,6 +142,7 @@ def compare(
         write_comparison(page, before, after, changes, split, cause)
     labels = distinct_labels(before.accuracy.labels)
     samples = before.dataset.samples
+    by_size = {size: _plain(change) for size, change in changes.sizes.items()}
     return Comparison(
         verdict=changes.verdict.value,
         ap50=_plain(changes.ap50),
@@ -133,8 +154,15 @@ def compare(
                 old=_counts(before.accuracy.thresholded, image),
                 new=_counts(after.accuracy.thresholded, image),
                 change=gain,
+                fit=[side.accuracy.thresholded.mean_iou(image) for side in (before, after)],
             )
-            for image, gain in changes.most_changed.items()
+            for image, gain in changes.most_changed().items()
         ],
         image_count=len(samples),
+        ap_small=by_size.get("small"),
+        ap_medium=by_size.get("medium"),
+        ap_large=by_size.get("large"),
+        at_threshold={name: _plain(change) for name, change in changes.at_threshold.items()},
+        summary=changes.summary(*detector_names(first, second)),
+        reasons=changes.reasons,
     )

@@ -12,19 +12,23 @@ from yolotiny.files.disk import PathLike
 from yolotiny.files.labels import distinct_labels
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
 from yolotiny.measuring.data_fit import misfit
-from yolotiny.measuring.detectors import Scoring, open_detector, read_validation_set
+from yolotiny.measuring.detectors import ModelDetector, Scoring, open_detector, read_validation_set
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.operating_points import OperatingPoint, confusion_matrix
 from yolotiny.measuring.outcome_table import OutcomeTable, outcomes_file
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
+from yolotiny.measuring.stress import ap50_on_bad_days
 from yolotiny.measuring.suspects import Suspect, find_suspects
 from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.predictor import Predictor
-from yolotiny.reporting.pages import report_file, write_evaluation
+from yolotiny.reporting.evaluation import Findings, write_evaluation
+from yolotiny.reporting.pages import report_file
 from yolotiny.results import Result, Table
 from yolotiny.spec.class_names import spell_class_scores
 from yolotiny.tasks.on_the_way import runnable_or_frozen
+from yolotiny.verifying.checks import CheckRunner, Status
+from yolotiny.verifying.detector_checks import AccuracyChecks, Floors, check_detector
 
 # Above this, the user most likely meant the confidence threshold.
 _HIGHEST_USUAL_CUTOFF = 0.1
@@ -67,6 +71,13 @@ class SuspectLabel(TypedDict):
     label: str
 
 
+class Stress(TypedDict):
+    """A kind of copy, such as `darker`, and the AP50 on it."""
+
+    name: str
+    ap50: float
+
+
 @dataclass(frozen=True, repr=False)
 class Figures:
     """What `eval --json` prints. `at_threshold` and `confusion` are at the confidence threshold in use."""
@@ -87,6 +98,13 @@ class Figures:
     suspect_labels: list[SuspectLabel]
     # The thresholds that were asked for, each as `freeze --class-score` takes it.
     class_scores: list[str]
+    # COCO's AP for objects of up to 32x32 pixels, up to 96x96, and more. None where there is no such object.
+    ap_small: float | None
+    ap_medium: float | None
+    ap_large: float | None
+    stress: list[Stress]
+    # The targets that were missed, and the model's checks that failed, in words. Only a report runs the latter.
+    failed_checks: list[str]
 
 
 class Evaluation(Figures, Result):
@@ -189,13 +207,19 @@ def evaluate(
     backend: str = "auto",
     device: str | int = "auto",
     precision: str = "auto",
-    score: float = EVAL_SCORE,
+    score: float | None = None,
     nms: float | None = None,
     max_boxes: int = EVAL_MAX_BOXES,
     report: PathLike | None = None,
     outcomes: PathLike | None = None,
     threshold: float | None = None,
     for_recall: float | None = None,
+    stress: bool = False,
+    min_ap50: float | None = None,
+    min_ap: float | None = None,
+    min_recall: float | None = None,
+    min_class_recall: float | None = None,
+    min_precision: float | None = None,
     overwrite: bool = False,
 ) -> Evaluation:
     """Measure AP, and precision and recall at the confidence threshold. Each figure is from 0 to 1.
@@ -204,8 +228,12 @@ def evaluate(
     try, and `score` the cutoff below which AP counts no box. The arguments are the flags of `yolotiny eval`.
     """
     scoring = Scoring(score, nms, max_boxes)
-    _check_question(threshold, for_recall, score)
+    _check_question(threshold, for_recall, EVAL_SCORE if score is None else score)
+    floors = Floors(min_ap50, min_ap, min_recall, min_class_recall, min_precision)
+    floors.check_flags(has_data=True)
     detector = open_detector(bundle, EngineChoices(backend, device, precision), open_model=runnable_or_frozen)
+    if stress and not isinstance(detector, ModelDetector):
+        raise YolotinyError(f"{detector.path} holds stored detections, and --stress needs a model to run. Give that.")
     inputs = (data, images, *detector.inputs)
     page = None if report is None else report_file(report, overwrite).checked(*inputs)
     if outcomes is not None and Path(outcomes).suffix.lower() != ".csv":
@@ -218,6 +246,15 @@ def evaluate(
         log.warning("%s", cause)
     suspects = find_suspects(accuracy.for_suspects)
     labels = accuracy.labels
+    measured = replace(measured, accuracy=accuracy)
+    on_copies = {}
+    if stress and isinstance(detector, ModelDetector):
+        on_copies = ap50_on_bad_days(detector.engine, measured.dataset.samples, measured.scored_with)
+    targets = CheckRunner()
+    for name, test in AccuracyChecks(detector, measured.dataset, measured).targets(floors).items():
+        targets.run_or_fail(name, test)
+    checks = check_detector(detector) if page else []
+    by_size = {size: scores.ap for size, scores in accuracy.scores_by_size.items()}
     result = Evaluation(
         ap=accuracy.scores.ap,
         ap50=accuracy.scores.ap50,
@@ -233,10 +270,15 @@ def evaluate(
         ap50_interval=list(accuracy.ap50_interval()),
         suspect_labels=[_suspect_label(accuracy.for_suspects, suspect) for suspect in suspects],
         class_scores=spell_class_scores(chosen, labels),
+        ap_small=by_size.get("small"),
+        ap_medium=by_size.get("medium"),
+        ap_large=by_size.get("large"),
+        stress=[Stress(name=name, ap50=ap50) for name, ap50 in on_copies.items()],
+        failed_checks=[f"{one.title}: {one.detail}" for one in checks + targets.checks if one.status is Status.FAIL],
     )
     result.outcomes = OutcomeTable(accuracy.outcomes, accuracy.thresholds.floors)
     if outcomes is not None:
         result.outcomes.to_csv(outcomes, overwrite=overwrite)
     if page:
-        write_evaluation(page, replace(measured, accuracy=accuracy), split, suspects, cause)
+        write_evaluation(page, measured, split, Findings(checks, targets.checks, cause, suspects, on_copies))
     return result

@@ -12,6 +12,7 @@ from yolotiny.measuring.data_fit import misfit
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.operating_points import OperatingPoint
+from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.checks import Measurement
@@ -90,6 +91,14 @@ class Limits:
         """Return what each class may lose. One with too few boxes to tell gets a limit that it cannot exceed."""
         if self.given_class_drop is not None:
             return np.where(box_counts, self.given_class_drop, np.inf)
+        return self._or_by_chance(box_counts, image_counts)
+
+    def of_size(self, outcomes: Outcomes) -> float:
+        """Return what the objects of one size may lose: as much as a class, but never less than by default."""
+        usual = self._or_by_chance(outcomes.box_counts.sum(), np.array(images_with_boxes(outcomes)))
+        return max(float(usual), self.given_class_drop or 0)
+
+    def _or_by_chance(self, box_counts: np.ndarray, image_counts: np.ndarray) -> np.ndarray:
         by_boxes = _BOXES_BY_CHANCE / np.maximum(box_counts, 1)
         by_images = np.minimum(_IMAGES_BY_CHANCE / np.maximum(image_counts, 1), _MOST_BY_IMAGES)
         by_chance = np.maximum(by_boxes, by_images)
@@ -114,6 +123,8 @@ class Loss:
     classes_by_f1: dict[str, tuple[float, float]]
     # The classes that have too few boxes for any loss to show.
     unwatched: Sequence[str]
+    # Each size of object that lost too much, with its AP50 before and after.
+    sizes: dict[str, tuple[float, float]] = field(default_factory=dict)
     # From the stress gate: AP50 before and after on each kind of copy, and the kinds that lost too much.
     on_copies: dict[str, tuple[float, float]] = field(default_factory=dict)
     lost_copies: Sequence[str] = ()
@@ -133,12 +144,17 @@ class Loss:
         return Spent(earlier.ap50 + self.expected.drop, earlier.ap + self.ap, earlier.f1 + self.expected_f1.drop)
 
     @property
+    def _lost_sizes(self) -> list[str]:
+        return [f"AP50 on {size} objects fell from {was:.3f} to {now:.3f}" for size, (was, now) in self.sizes.items()]
+
+    @property
     def excesses_by_class_or_ap(self) -> list[str]:
         drop = self.spent.ap
         return [
             *([f"AP fell by {drop:.3f}"] if drop > self.limits.ap + _ROUNDING else []),
             *(f"{label} fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes.items()),
             *(f"{label}'s F1 fell from {was:.3f} to {now:.3f}" for label, (was, now) in self.classes_by_f1.items()),
+            *self._lost_sizes,
             *(
                 f"AP50 on {kind} copies fell from {was:.3f} to {now:.3f}"
                 for kind, (was, now) in self.on_copies.items()
@@ -183,6 +199,7 @@ class Loss:
         lost = some(f"{label} (AP50 {now:.3f} against {was:.3f})" for label, (was, now) in self.classes.items())
         unwatched = f"; too few boxes to tell for {some(self.unwatched, 3)}" if self.unwatched else ""
         sentences.append((f"These classes lost too much: {lost}" if lost else "No class lost too much") + unwatched)
+        sentences += [f"{words}, which is too much" for words in self._lost_sizes]
         if self.on_copies:
             pairs = (f"{kind} {now:.3f} against {was:.3f}" for kind, (was, now) in self.on_copies.items())
             sentences.append(f"AP50 on copies, with the original's: {', '.join(pairs)}")
@@ -209,6 +226,7 @@ class Loss:
             "ap_drop": self.ap,
             "max_ap_drop": self.limits.ap,
             "classes_lost": len(self.classes),
+            "sizes_lost": len(self.sizes),
         }
         if self.points:
             values |= {"baseline_f1": self.points[0].f1, "f1": self.points[1].f1}
@@ -272,6 +290,19 @@ class Gate:
         lost = np.flatnonzero(before - after > self._class_limits * np.where(is_excused, 2, 1) + _ROUNDING)
         return {self.reference.labels[place]: (float(before[place]), float(after[place])) for place in lost}
 
+    def _lost_sizes(self, result: Accuracy) -> dict[str, tuple[float, float]]:
+        """Return the sizes of object that lost too much. A smaller input costs the small ones first."""
+        lost = {}
+        for size, outcomes in self.reference.by_size.items():
+            # Most classes have few boxes of one size, so a plain mean of the classes would be mostly noise.
+            was, now = (
+                float(np.average(np.nan_to_num(one.scores_by_size[size].class_ap50), weights=outcomes.box_counts))
+                for one in (self.reference, result)
+            )
+            if was - now > self.limits.of_size(outcomes) + _ROUNDING:
+                lost[size] = was, now
+        return lost
+
     def loss(self, result: Accuracy, *, derived: bool = True) -> Loss:
         """Return what a model lost, from its result on the reference's images.
 
@@ -287,10 +318,11 @@ class Gate:
         classes = self._lost_classes(before.class_ap50, after.class_ap50, drops)
         ap50 = before, after, self.limits, drops.by_labels, drops.ap50
         classes_by_f1 = self._lost_classes(_class_f1(self.reference), _class_f1(result), drops)
+        rest = self.unwatched, self._lost_sizes(result)
         if not self.labelled:
             # Against a model's own detections, each box that crosses the threshold either way would count as a loss.
-            return Loss(*ap50, Estimate(0), None, classes, classes_by_f1 if self._has_margin else {}, self.unwatched)
-        return Loss(*ap50, drops.f1, points, classes, classes_by_f1, self.unwatched)
+            return Loss(*ap50, Estimate(0), None, classes, classes_by_f1 if self._has_margin else {}, *rest)
+        return Loss(*ap50, drops.f1, points, classes, classes_by_f1, *rest)
 
 
 def _class_f1(result: Accuracy) -> np.ndarray:

@@ -11,7 +11,8 @@ from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, fraction, some
 from yolotiny.exporting.targets.export_folder import ExportFolder
-from yolotiny.measuring.comparison import LIST_ALL, listed_by_both, measure_both
+from yolotiny.measuring.changes import LIST_ALL
+from yolotiny.measuring.comparison import listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order, silent_classes
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
 from yolotiny.runtimes.choices import CPU, Device, Runtime
@@ -117,10 +118,12 @@ class AccuracyChecks:
 
     detector: Detector
     dataset: Dataset
+    # A result that is at hand already, perhaps at other thresholds.
+    known: Measured | None = None
 
     @cached_property
     def measured(self) -> Measured:
-        return self.detector.measure(self.dataset, Scoring())
+        return self.known or self.detector.measure(self.dataset, Scoring())
 
     @cached_property
     def _misfit(self) -> str | None:
@@ -161,8 +164,8 @@ class AccuracyChecks:
         listed = some(f"{label} {recall:.4f}" for recall, label in named)
         return self._at_least(floor, "class_recall", recalls[0][0], f"lowest recall at {accuracy.thresholds}: {listed}")
 
-    def tests(self, floors: Floors, baseline: Detector | None, limits: Limits) -> dict[str, Test]:
-        """Return the tests that were asked for, and the one that any data gets, by their names."""
+    def targets(self, floors: Floors) -> dict[str, Test]:
+        """Return the test of each floor that is set, by its name."""
         by_name = {
             "accuracy": (self.ap50, floors.ap50),
             "ap": (self.ap, floors.ap),
@@ -170,10 +173,11 @@ class AccuracyChecks:
             "class recall": (self.class_recall, floors.class_recall),
             "precision": (self.precision, floors.precision),
         }
-        asked: dict[str, Test] = {
-            name: partial(test, floor) for name, (test, floor) in by_name.items() if floor is not None
-        }
-        asked["classes"] = self.fit
+        return {name: partial(test, floor) for name, (test, floor) in by_name.items() if floor is not None}
+
+    def tests(self, floors: Floors, baseline: Detector | None, limits: Limits) -> dict[str, Test]:
+        """Return the tests that were asked for, and the one that any data gets, by their names."""
+        asked = self.targets(floors) | {"classes": self.fit}
         if baseline:
             asked["baseline"] = partial(self.baseline, baseline, limits)
         return asked

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, images_with_boxes, weights_by_group
+from yolotiny.measuring.intervals import NORMAL_REACH, change_interval, images_with_boxes, resampled_point
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import Scores
 
@@ -91,16 +91,6 @@ def drop_in_ap50(original: Accuracy, made: Accuracy) -> Estimate:
     return Estimate.resampled(float(drop), draws, original.outcomes)
 
 
-def _resampled_f1(outcomes: Outcomes) -> np.ndarray:
-    count = len(outcomes.samples)
-    truth = outcomes.truth
-    hits = np.bincount(outcomes.found.images, outcomes.is_hit, count)
-    found = hits + np.bincount(outcomes.found.images, outcomes.is_false, count)
-    true = np.bincount(truth.images[~truth.ignored], minlength=count)
-    weights = weights_by_group(outcomes)
-    return 2 * (weights @ hits) / np.maximum(weights @ (found + true), 1)
-
-
 def _found_by_class(result: Accuracy) -> np.ndarray:
     return np.bincount(result.thresholded.found.class_ids, minlength=len(result.labels))
 
@@ -140,7 +130,7 @@ class Evidence:
         ap50 = drop_in_ap50(original, made)
         f1 = Estimate.resampled(
             original.at_threshold().f1 - made.at_threshold().f1,
-            _resampled_f1(original.thresholded) - _resampled_f1(made.thresholded),
+            resampled_point(original.thresholded)["f1"] - resampled_point(made.thresholded)["f1"],
             original.outcomes,
         )
         agreement = Scores.of(self._own.with_found(made.outcomes.found))

@@ -1,34 +1,27 @@
 """Hold a model to its original on copies of the images as another day might show them, so that it is not brittle."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from yolotiny.arrays import evenly_spaced
-from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.dataset import Sample, is_footage
 from yolotiny.files.disk import write_file
 from yolotiny.files.scratch import Scratch
-from yolotiny.images.loading import encode_image, load_image
-from yolotiny.images.spoiling import SPOILERS, Spoiler, repainted
+from yolotiny.images.loading import load_image
+from yolotiny.images.spoiling import repainted
 from yolotiny.measuring.accuracy import Accuracy
+from yolotiny.measuring.stress import BAD_DAYS, Change, changed_copy
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.accuracy_gate import Loss
 from yolotiny.verifying.evidence import MOST_EXCUSED, drop_in_ap50
-
-# Makes a copy of an image, and says where its boxes then are.
-Change = Callable[[np.ndarray, Sample, np.random.Generator], tuple[np.ndarray, Sample]]
 
 _USUAL_DROP = 0.05
 # Where the original keeps less than this share of its AP50, it has failed itself, and there is nothing to protect.
 _STILL_USEFUL = 0.5
 _MOST_COPIED = 24
 _SEAMS = 16
-
-
-def _spoiled(spoil: Spoiler, pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
-    return spoil(pixels, 1, rng), sample
 
 
 def moved(pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
@@ -41,9 +34,7 @@ def moved(pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple
     is_cut = ((left < seam) & (seam < right)) | (left < 1) | (right > width - 1)
     shifts = np.repeat([-seam, width - seam], len(left))[:, None] * [1, 0, 1, 0]
     boxes = (np.tile(sample.boxes, (2, 1)) + shifts).clip(0, [width, np.inf] * 2)
-    both = replace(
-        sample, boxes=boxes, class_ids=np.tile(sample.class_ids, 2), ignored=np.tile(sample.ignored | is_cut, 2)
-    )
+    both = sample.with_labels(boxes, np.tile(sample.class_ids, 2), np.tile(sample.ignored | is_cut, 2))
     return np.roll(pixels, -seam, 1), both.only(boxes[:, 2] > boxes[:, 0])
 
 
@@ -52,7 +43,7 @@ def with_other_paint(pixels: np.ndarray, sample: Sample, rng: np.random.Generato
     return repainted(pixels, rng.choice(sample.boxes[~sample.ignored]), rng), sample
 
 
-STRESSES: Mapping[str, Change] = {name: partial(_spoiled, spoil) for name, spoil in SPOILERS.items()} | {"moved": moved}
+STRESSES: Mapping[str, Change] = {**BAD_DAYS, "moved": moved}
 
 
 class Copies:
@@ -64,9 +55,9 @@ class Copies:
         for number, sample in enumerate(samples):
             clean = load_image(sample.path)
             for name, change in changes.items():
-                pixels, copy = change(clean, sample, np.random.default_rng(number))
+                jpeg, copy = changed_copy(change, clean, sample, number)
                 path = self._scratch.path / f"{name}-{number}.jpg"
-                write_file(path, encode_image(pixels, ".jpg"))
+                write_file(path, jpeg)
                 self.by_kind[name].append(replace(copy, path=path))
 
 
@@ -82,7 +73,7 @@ class StressGate:
         self._limit = max(_USUAL_DROP, max_drop)
         with_objects = [sample for sample in samples if not sample.ignored.all()]
         # A video shows the same few objects again and again, whose colours a model could learn by heart.
-        of_footage = {} if samples[0].stretch is None else {"repainted": with_other_paint}
+        of_footage = {"repainted": with_other_paint} if is_footage(samples) else {}
         self._files = Copies(evenly_spaced(with_objects, _MOST_COPIED), {**STRESSES, **of_footage})
         # Another model is to be measured on these.
         self.copies = {

@@ -9,7 +9,8 @@ from yolotiny.datasets.class_matching import are_numbers, places_by_name
 from yolotiny.datasets.dataset import Sample
 from yolotiny.files.disk import packaged
 from yolotiny.files.labels import COCO_FILE, read_labels
-from yolotiny.measuring.matching import IOU_LEVELS, overlaps
+from yolotiny.measuring.matching import IOU_LEVELS
+from yolotiny.measuring.overlaps import overlaps
 from yolotiny.measuring.tables import FoundBoxes, TrueBoxes
 
 _SURE_SCORE = 0.3

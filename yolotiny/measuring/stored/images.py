@@ -9,7 +9,8 @@ from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.datasets.path_index import PathIndex, closeness
 from yolotiny.errors import YolotinyError, log, some
 from yolotiny.images.loading import read_image_header
-from yolotiny.measuring.matching import IOU_LEVELS, overlaps
+from yolotiny.measuring.matching import IOU_LEVELS
+from yolotiny.measuring.overlaps import overlaps
 from yolotiny.measuring.stored.files import Form, StoredDetections
 from yolotiny.measuring.tables import FoundBoxes, TrueBoxes
 

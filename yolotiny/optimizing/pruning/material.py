@@ -10,17 +10,18 @@ import numpy as np
 from numpy.random import Generator
 
 from yolotiny.arrays import evenly_spaced
-from yolotiny.datasets.dataset import Sample
+from yolotiny.datasets.dataset import Sample, is_footage
 from yolotiny.errors import CheckFailedError, YolotinyError
 from yolotiny.measuring.accuracy import Accuracy, as_truth
 from yolotiny.measuring.footage import in_stretches, progress_in_time
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
+from yolotiny.measuring.stress import Change
 from yolotiny.optimizing.pruning.lessons import Freedoms, Lessons
 from yolotiny.predicting.engine import Engine
 from yolotiny.training.augment import flipped, shift_hsv
 from yolotiny.verifying.accuracy_gate import Gate, Limits
-from yolotiny.verifying.stress_gate import STRESSES, Change, Copies, measure_copies, with_other_paint
+from yolotiny.verifying.stress_gate import STRESSES, Copies, measure_copies, with_other_paint
 
 _REPORT_SHARE = 0.25
 _MOST_FOR_REPORT = 500
@@ -80,7 +81,7 @@ def _in_order_of_time(frames: ImageSet) -> ImageSets:
 
 def image_sets(given: ImageSet, report: ImageSet | None = None) -> ImageSets:
     """Divide the images. Those of a `report` of the user's choice are kept out of the other two sets."""
-    if given.samples[0].stretch is not None:
+    if is_footage(given.samples):
         return _in_order_of_time(given)
     if report is None:
         rest, report = _divided(given, _REPORT_SHARE, _MOST_FOR_REPORT)
@@ -120,8 +121,8 @@ def freedoms_of(original: Engine, reference: Accuracy) -> Freedoms:
     changes: dict[str, Change] = {"mirrored": partial(_flipped, 0), "recoloured": _recoloured}
     changes |= {name: STRESSES[name] for name in ("darker", "brighter")}
     # A camera stays the right way up, so the student need spend nothing on that. But its next visitor looks different.
-    is_footage = clean.outcomes.samples[0].stretch is not None
-    changes |= {"repainted": with_other_paint} if is_footage else {"upside_down": partial(_flipped, 1)}
+    is_video = is_footage(clean.outcomes.samples)
+    changes |= {"repainted": with_other_paint} if is_video else {"upside_down": partial(_flipped, 1)}
     copies = Copies(clean.outcomes.samples, changes)
     results = measure_copies(original, copies.by_kind).items()
     drops = {name: clean.scores.class_ap50 - result.scores.class_ap50 for name, result in results}
@@ -151,7 +152,7 @@ class Material:
         if sure.outcomes.box_counts.sum() >= _FEWEST_SURE * every.outcomes.box_counts.sum():
             self._margin = _SURE_MARGIN
         result = sure if self._margin else every
-        if result.outcomes.samples[0].stretch is None:
+        if not is_footage(result.outcomes.samples):
             return result
         result = result.on_images(_with_few_empty(every.outcomes.samples))
         return replace(result, outcomes=replace(result.outcomes, samples=in_stretches(result.outcomes.samples)))
@@ -161,7 +162,7 @@ class Material:
 
     def _require_objects(self) -> None:
         outcomes = self._reference.outcomes
-        is_video = outcomes.samples[0].stretch is not None
+        is_video = is_footage(outcomes.samples)
         fewest = min(images_with_boxes(self._on(one).outcomes) if one.samples else 0 for one in self.sets)
         if fewest < (_FEWEST_STRETCHES if is_video else 1):
             raise CheckFailedError(
