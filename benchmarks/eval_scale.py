@@ -15,17 +15,16 @@ from common import YOLOTINY, measured, print_table
 import yolotiny
 
 TRUE_BOXES = 7
-CLASSES = 80
 
 
-def write_set(folder, count, detections):
+def write_set(folder, count, detections, classes=80):
     random = np.random.default_rng(0)
     annotations = []
     with (folder / "lines.jsonl").open("w") as lines, (folder / "results.json").open("w") as results:
         results.write("[")
         for image in range(count):
             boxes = random.uniform([0, 0, 20, 20], [400, 300, 200, 150], (detections, 4)).round(2)
-            class_ids = random.integers(CLASSES, size=detections).tolist()
+            class_ids = random.integers(classes, size=detections).tolist()
             truth = (boxes[:TRUE_BOXES] + random.normal(0, 5, (TRUE_BOXES, 4))).round(2).tolist()
             scores = (random.uniform(0.02, 1, detections) * np.where(np.arange(detections) < TRUE_BOXES, 1, 0.4)).round(
                 5
@@ -51,7 +50,7 @@ def write_set(folder, count, detections):
             results.write("," * bool(image) + json.dumps(entries)[1:-1])
         results.write("]")
     images = [{"id": image, "file_name": f"{image}.jpg", "width": 640, "height": 480} for image in range(count)]
-    categories = [{"id": one + 1, "name": f"class {one}"} for one in range(CLASSES)]
+    categories = [{"id": one + 1, "name": f"class {one}"} for one in range(classes)]
     (folder / "truth.json").write_text(
         json.dumps({"images": images, "categories": categories, "annotations": annotations})
     )

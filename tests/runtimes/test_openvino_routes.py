@@ -59,7 +59,7 @@ def test_branches_are_put_off_only_where_that_pays(branched, bundle):
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_few_cells_get_the_values_of_the_whole_network(branched, precision, tolerance, batch):
     (backend,) = open_engine(branched, EngineChoices("openvino", precision=precision)).sessions
-    assert backend._sparse_heads
+    assert backend._graph.sparse_heads
     model = branched.read_model()
     steps = model.spec.preprocessing
     canvases = np.stack([steps.fit(load_image(path))[0] for path in IMAGES[:batch]])

@@ -21,7 +21,7 @@ def command(
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure latency, throughput, time per stage and memory on each backend."""
+    """Measure speed and memory on each backend. For accuracy, see `eval`."""
     from yolotiny.arguments import call_with
     from yolotiny.tasks.bench import bench
 

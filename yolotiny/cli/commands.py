@@ -2,71 +2,61 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 
-from yolotiny.cli import (
-    bench,
-    compare,
-    convert,
-    deploy,
-    diagnose,
-    evaluate,
-    export,
-    features,
-    freeze,
-    inspect,
-    optimize,
-    predict,
-    serve,
-    slim,
-    train,
-    verify,
-)
 from yolotiny.cli.parsers import CommandParser, PredictParser
 
 
 @dataclass(frozen=True)
 class Command:
     name: str
-    run: Callable[..., None]
     # What follows the command's name.
     arguments: str
     parser: type[CommandParser] = CommandParser
+
+    @property
+    def run(self) -> Callable[..., None]:
+        """The function whose parameters are the flags. Only the command that is called is ever imported."""
+        module, function = _ELSEWHERE.get(self.name, (self.name, "command"))
+        run: Callable[..., None] = getattr(import_module(f"yolotiny.cli.{module}"), function)
+        return run
 
     @property
     def example(self) -> str:
         return f"yolotiny {self.name} {self.arguments}"
 
 
-FREEZE = Command("freeze", freeze.command, "--weights demo --onnx --out bundle")
+_ELSEWHERE = {"eval": ("evaluate", "command"), "pretrain": ("train", "pretrain_command")}
+FREEZE = Command("freeze", "--weights demo --onnx --out bundle")
 
 COMMANDS_BY_JOB = {
-    "Import a model": [
+    "The three steps": [
         FREEZE,
-        Command("diagnose", diagnose.command, "bundle --data val.json"),
-        Command("inspect", inspect.command, "model.pdparams"),
-        Command("convert", convert.command, "tiny.weights --out tiny.pdparams"),
+        Command("export", "bundle --for pc --data val.json --out fast"),
+        Command("verify", "bundle --candidate fast --data val.json --min-ap50 0.8"),
     ],
     "Run it": [
-        Command("predict", predict.command, "bundle photos --out results", PredictParser),
-        Command("serve", serve.command, "bundle --port 8000"),
+        Command("predict", "bundle photos --out results", PredictParser),
+        Command("serve", "bundle --port 8000"),
+        Command("deploy", "bundle --target docker --out server"),
     ],
-    "Check it and measure its accuracy": [
-        Command("verify", verify.command, "bundle --data val.json --min-ap50 0.8"),
-        Command("eval", evaluate.command, "bundle --data val.json --report eval.html"),
-        Command("compare", compare.command, "old new --data val.json"),
+    "Measure it": [
+        Command("eval", "bundle --data val.json --report eval.html"),
+        Command("compare", "old new --data val.json"),
+        Command("bench", "bundle --images photos"),
     ],
-    "Make it faster": [
-        Command("optimize", optimize.command, "bundle --data val.json"),
-        Command("slim", slim.command, "bundle --data train.json --out pruned"),
-        Command("bench", bench.command, "bundle --images photos"),
+    "Make a bundle faster": [
+        Command("optimize", "bundle --data val.json"),
+        Command("slim", "bundle --data train.json --out pruned"),
     ],
-    "Deploy it": [
-        Command("export", export.command, "bundle --to ncnn --runner cpp --out pi"),
-        Command("deploy", deploy.command, "bundle --target docker --out server"),
+    "Find what is wrong": [
+        Command("inspect", "model.pdparams"),
+        Command("diagnose", "bundle --data val.json"),
+        Command("features", "bundle photo.jpg --out features.png"),
     ],
     "Train it": [
-        Command("train", train.command, "--data train.json --out runs/first"),
-        Command("pretrain", train.pretrain_command, "--data classes --out runs/backbone"),
-        Command("features", features.command, "bundle photo.jpg --out features.png"),
+        Command("train", "--data train.json --out runs/first"),
+        Command("pretrain", "--data classes --out runs/backbone"),
+        Command("convert", "tiny.weights --out tiny.pdparams"),
     ],
 }

@@ -45,7 +45,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Say whether a new detector is better than an old one, worse, or too close to tell."""
+    """Say whether a new detector beats an old one, where two `eval`s cannot."""
     from yolotiny.arguments import call_with
     from yolotiny.files.text import printable
     from yolotiny.tasks.compare import compare

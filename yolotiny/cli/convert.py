@@ -28,7 +28,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a checkpoint in another format, without its optimizer state."""
+    """Write a checkpoint for another trainer. To run a model, see `export`."""
     from yolotiny.arguments import call_with
     from yolotiny.tasks.convert import convert
 

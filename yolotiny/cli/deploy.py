@@ -17,7 +17,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write the files for Docker, Triton, Ray Serve or GitHub Actions."""
+    """Write Docker, Triton, Ray or CI files. For a device, see `export`."""
     from yolotiny.tasks.deploy import deploy
 
     if config is None and target.strip().lower() == "github-actions" and os.path.isfile(_USUAL_CONFIG):

@@ -15,7 +15,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Find wrong anchors, normalisation or label order, and print the fix."""
+    """Find wrong anchors, input or label order, when a bundle scores badly."""
     from yolotiny.arguments import call_with
     from yolotiny.files.text import printable
     from yolotiny.tasks.diagnose import diagnose

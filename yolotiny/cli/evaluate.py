@@ -119,7 +119,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure mAP, precision and recall on labelled images.
+    """Show how accurate one detector is, and where it errs. `verify` only gates.
 
     It also helps to choose confidence thresholds, and finds labels that may be wrong.
     """

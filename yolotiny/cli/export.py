@@ -74,7 +74,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Make the fastest accurate file for a device, and check it in that device's runtime."""
+    """Make the fastest accurate file for a device, which runs without yolotiny."""
     from yolotiny.arguments import call_with
     from yolotiny.exporting.targets.trade_off import HEADER, NUMBER_COLUMNS, TradeOff
     from yolotiny.tasks.export import export_model

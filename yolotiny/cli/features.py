@@ -18,7 +18,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Draw the network's input, one layer's channels, and each head's confidence."""
+    """Draw a layer's channels for one image, when `diagnose` finds nothing."""
     from yolotiny.bundle.bundle import open_bundle
     from yolotiny.files.outputs import OutputFile, require_place
     from yolotiny.images.loading import encode_image, image_suffix

@@ -71,7 +71,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """List a checkpoint's tensors, the network it fits, and its problems."""
+    """List a checkpoint's tensors and problems, when `freeze` refuses it."""
     from yolotiny.files.outputs import OutputFile
     from yolotiny.files.private_paths import without_private_folders
     from yolotiny.files.text import printable

@@ -1,5 +1,6 @@
 """The two entry points."""
 
+import gc
 import io
 import logging
 import os
@@ -17,6 +18,7 @@ from yolotiny.errors import YolotinyError, log
 from yolotiny.version import __version__
 
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
@@ -42,7 +44,7 @@ def _options(
 ) -> None:
     """Freeze, verify, export and run YOLOv3-tiny and other small detectors.
 
-    Start with `freeze`. It writes a bundle: a folder of checked model files, which the other commands take.
+    Most jobs take three steps. `freeze` writes a bundle: a folder of checked model files, which the others take.
     """
 
 
@@ -56,12 +58,13 @@ def _new_app() -> typer.Typer:
     )
 
 
-def build_app() -> typer.Typer:
-    """Return the `yolotiny` command."""
+def build_app(only: str | None = None) -> typer.Typer:
+    """Return the `yolotiny` command. It starts sooner with `only` one of its commands, if that is the name of one."""
     app = _new_app()
     app.callback(no_args_is_help=True, epilog=_EXIT_STATUS)(_options)
+    is_known = any(command.name == only for commands in COMMANDS_BY_JOB.values() for command in commands)
     for job, commands in COMMANDS_BY_JOB.items():
-        for command in commands:
+        for command in (one for one in commands if one.name == only or not is_known):
             summary = str(command.run.__doc__).partition("\n")[0]
             # Without the backspace, the list of commands would join the two lines.
             listed = f"\b\n{summary}\n[dim]{command.example}[/dim]"
@@ -109,7 +112,9 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
 
 
 def main() -> None:
-    run(build_app(), "yolotiny")
+    # Importing makes many objects and next to no garbage.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    run(build_app(*sys.argv[1:2]), "yolotiny")
 
 
 def freeze_main() -> None:

@@ -16,7 +16,7 @@ def command(
     seed: flags.Seed = 0,
     as_json: flags.Json = False,
 ) -> None:
-    """Quantize to int8, fp16 or bf16, and keep the fastest that stays accurate.
+    """Quantize a bundle for `predict` and `serve`. `export` does its own.
 
     It also tries trimmed padding and reduced JPEG decoding. The results are stored in the bundle.
     """

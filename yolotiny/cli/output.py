@@ -4,8 +4,6 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from rich.cells import cell_len
-
 if TYPE_CHECKING:
     from yolotiny.verifying.checks import Check
 
@@ -24,6 +22,8 @@ def print_written(path: str, as_json: bool) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:
     """Align columns without wrapping or cutting, so that logs can be searched. `right` lists the columns of numbers."""
+    from rich.cells import cell_len
+
     from yolotiny.files.text import printable
 
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]

@@ -81,14 +81,15 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Detect objects in images, videos or a camera."""
+    """Detect objects in images, videos or a camera. For HTTP, see `serve`."""
+    prepare_to_predict()
     from yolotiny.predicting.job import Job
     from yolotiny.predicting.opening import EngineChoices
     from yolotiny.predicting.query import Query
+    from yolotiny.runtimes.machine import LARGE_FRAME_BYTES, reuse_freed_memory
     from yolotiny.tasks.on_the_way import runnable_or_frozen
     from yolotiny.tasks.predict import local_rows
 
-    prepare_to_predict()
     opened = runnable_or_frozen(bundle)
     query = Query.of(opened.spec, score, nms, max_boxes, classes or None, class_score, agnostic, tile)
     choices = EngineChoices(backend, device, precision, threads, reduced_decode)
@@ -103,7 +104,10 @@ def command(
             rows = local_rows(job, choices, frames, every)
         try:
             with closing(job.record(rows)) as recorded:
-                for row in recorded:
+                for number, row in enumerate(recorded):
+                    if not number:
+                        # Loading is over, and from here on the large buffers are frames.
+                        reuse_freed_memory(below=LARGE_FRAME_BYTES)
                     _show(row, as_json, listed=out is None or len(job.sources) <= _MOST_LISTED)
         except KeyboardInterrupt:
             log.info("Stopped early. %s", job.tally)

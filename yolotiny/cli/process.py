@@ -3,7 +3,7 @@
 import os
 import sys
 
-from yolotiny.runtimes.machine import tune_allocator
+from yolotiny.runtimes.machine import reuse_freed_memory
 
 _OPENCV_ERRORS_ONLY = 2
 
@@ -11,7 +11,7 @@ _OPENCV_ERRORS_ONLY = 2
 def prepare_to_predict() -> None:
     """Make this process start quickly and stay small."""
     # Loading frees several copies of the weights.
-    tune_allocator(keep_freed=False)
+    reuse_freed_memory(below=4 << 20)
     # OpenCV and its FFmpeg would print their complaints beside our own wording of them.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     import cv2

@@ -25,7 +25,7 @@ def command(
     precision: flags.Precision = "auto",
     threads: flags.Threads = None,
 ) -> None:
-    """Verify a bundle or an export, and serve it over HTTP."""
+    """Answer HTTP requests on this machine. For another one, see `deploy`."""
     from yolotiny.serving.options import ServeOptions
 
     prepare_to_predict()

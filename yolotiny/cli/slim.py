@@ -29,7 +29,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Shrink, prune and distil on your images or video, into a smaller and faster bundle."""
+    """Shrink and prune a bundle for your scene, when `optimize` is not enough."""
     from yolotiny.arguments import call_with
     from yolotiny.tasks.slim import slim
 

@@ -145,8 +145,12 @@ def _command(task: TaskKind, explained: Mapping[str, Any], summary: str) -> Call
 
 
 command = _command(
-    TaskKind.DETECT, dict(_TRAIN_ONLY + _BOTH), "Train or fine-tune a detector. The run freezes with no other flag."
+    TaskKind.DETECT,
+    dict(_TRAIN_ONLY + _BOTH),
+    "Train or fine-tune a detector on labelled boxes. For speed, see `slim`.",
 )
 pretrain_command = _command(
-    TaskKind.CLASSIFY, dict(_PRETRAIN_ONLY + _BOTH), "Train the backbone as a classifier, as a start for `train`."
+    TaskKind.CLASSIFY,
+    dict(_PRETRAIN_ONLY + _BOTH),
+    "Train a backbone on folders of classes, before a `train` from scratch.",
 )

@@ -57,7 +57,7 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that a bundle is intact and accurate enough, as a gate for CI.
+    """Pass or fail a bundle and its export, as a gate for CI.
 
     It also checks any Paddle inference model against its own graph.
     """

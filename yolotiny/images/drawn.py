@@ -35,7 +35,7 @@ def seeded_images(count: int, width: int, height: int) -> np.ndarray:
     return (total // 16).astype(np.uint8)
 
 
-def _scene(width: int, height: int, look: tuple[float, float, float], random: np.random.RandomState) -> np.ndarray:
+def _scene(width: int, height: int, look: tuple[float, float, float], random: "np.random.RandomState") -> np.ndarray:
     """Heap shapes of all sizes on one another, which gives the edges and the plain areas that photographs have."""
     brightness, contrast, colourfulness = look
     canvas = np.full((height, width, 3), brightness, np.uint8)

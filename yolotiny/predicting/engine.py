@@ -127,6 +127,15 @@ class Engine:
         likely = self.likely(canvas, rules.lowest_score(spec), streaming=streaming)
         return framing.detections(likely, spec, rules)
 
+    def begin(self, image: LoadedImage, spec: Spec, rules: ClassRules = ANY_CLASS) -> Callable[[], Detections]:
+        """Hand an image to the runtime's own queue, and return the function that waits for its detections."""
+        return self._begin(image, rules.lowest_score(spec), partial(Framing.detections, spec=spec, rules=rules))
+
+    def _begin(self, image: LoadedImage, score: float, decode: Decode[T]) -> Callable[[], T]:
+        canvas, framing = self.fit(image)
+        likely = self.next_session().start(canvas[None], self.spec, score)
+        return lambda: decode(framing, likely()[0])
+
     def work_through(
         self, tasks: Iterable[Task[Detections, T]], spec: Spec, rules: ClassRules = ANY_CLASS
     ) -> Generator[T, None, None]:
@@ -173,9 +182,8 @@ class Engine:
                 image = self.load(task.image)
             except YolotinyError as error:
                 return partial(task.failed, error), 0
-            canvas, framing = self.fit(image)
-            likely = self.next_session().start(canvas[None], self.spec, score)
-            return lambda: task.done(image, decode(framing, likely()[0])), image.pixels.nbytes
+            found = self._begin(image, score, decode)
+            return lambda: task.done(image, found()), image.pixels.nbytes
 
         def at_once(image: LoadedImage) -> Found:
             canvas, framing = self.fit(image)

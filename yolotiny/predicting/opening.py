@@ -1,5 +1,6 @@
 """Open a model: a bundle, an export folder, or one that has no files yet."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, op
 from yolotiny.files.disk import PathLike
 from yolotiny.network.model import AnyModel, Model
 from yolotiny.predicting.engine import Engine
-from yolotiny.predicting.plans import model_files
 from yolotiny.predicting.selection import AUTO, select
 from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.choices import CPU, FIRST_CUDA, FP32, Precision, Runtime, parse_device, parse_precision
@@ -44,11 +44,13 @@ def open_runnable(path: PathLike) -> Runnable:
 
 
 def _bundle_engine(bundle: Bundle, choices: EngineChoices) -> Engine:
-    opened = select(bundle.require_sealed(), choices.backend, choices.device, choices.precision, choices.thread_count)
-    # The session has checked its own files. Damage to another shows that this copy cannot be trusted either.
-    others = {name for one in formats_of(bundle) if not one.end_to_end for name in one.files}
-    for name in filter(bundle.has, others - set(model_files(bundle, opened.plan))):
-        bundle.checked(name)
+    # The session checks its own files. Damage to another shows that this copy cannot be trusted either.
+    names = {name for one in formats_of(bundle.require_sealed()) if not one.end_to_end for name in one.files}
+    with ThreadPoolExecutor(1) as beside:
+        checks = [beside.submit(bundle.checked, name) for name in sorted(names) if bundle.has(name)]
+        opened = select(bundle, choices.backend, choices.device, choices.precision, choices.thread_count)
+    for check in checks:
+        check.result()
     return Engine(opened.sessions, plan=opened.plan, reduced=choices.reduced_decode)
 
 

@@ -61,7 +61,7 @@ def artifact_of(bundle: Bundle, plan: Plan) -> Artifact:
     )
 
 
-def open_plan(bundle: Bundle, plan: Plan, threads: int) -> list[Session]:
+def open_plan(bundle: Bundle, plan: Plan, threads: int, *, uses_cache: bool = False) -> list[Session]:
     """Open a bundle as a plan says."""
-    options = SessionOptions(threads, single_core=_keeps_to_one_core(bundle, plan))
+    options = SessionOptions(threads, single_core=_keeps_to_one_core(bundle, plan), uses_cache=uses_cache)
     return open_sessions(artifact_of(bundle, plan), plan.device, options)

@@ -10,6 +10,7 @@ from yolotiny.bundle.reference import Case, reference_of
 from yolotiny.bundle.variants import Variant, ranked
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose, log
 from yolotiny.extras import install_line
+from yolotiny.files.cache import recall, remember
 from yolotiny.predicting.plans import model_files, obstacle, open_plan
 from yolotiny.runtimes.choices import (
     BACKENDS,
@@ -65,8 +66,13 @@ def variant_fault(bundle: Bundle, variant: Variant, session: Session) -> str | N
     """Say how a lower precision is worse here than where it was validated, as int8 can be on a CPU without VNNI."""
     if variant.precision.number_format is NumberFormat.FP32:
         return None
+    passed_here = session.cache_key and f"{session.cache_key} passed as {variant.precision}"
+    if passed_here and recall(passed_here) is not None:
+        return None
     error = reference_error(bundle, session)
     if error <= _ERROR_MARGIN * variant.reference_error + 1e-3:
+        if passed_here:
+            remember(passed_here, b"")
         return None
     expected = variant.reference_error
     return f"its outputs are {error:.1%} off the reference here, against {expected:.1%} where it was validated"
@@ -114,7 +120,7 @@ def _open_fastest_kept(bundle: Bundle, backend: Runtime | None, fp32: Plan, thre
             continue
         plan = possible[0]
         try:
-            sessions = open_plan(bundle, plan, threads)
+            sessions = open_plan(bundle, plan, threads, uses_cache=True)
             fault = variant_fault(bundle, variant, sessions[0])
         except DamagedBundleError:
             raise

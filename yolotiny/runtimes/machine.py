@@ -8,6 +8,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+# A 4K frame is smaller than this.
+LARGE_FRAME_BYTES = 32 << 20
+
 
 def _words(path: Path) -> list[str]:
     try:
@@ -67,17 +70,20 @@ def describe() -> str:
     return f"{cpu_name()}, {usable_cores()} cores ({features()})"
 
 
-def tune_allocator(*, keep_freed: bool) -> None:
-    """Make glibc either keep freed buffers for reuse, or hand large ones straight back. For our own processes only."""
+def reuse_freed_memory(below: int | None) -> None:
+    """Make glibc keep freed buffers of fewer bytes than that for reuse, or all, and hand larger ones straight back.
+
+    This is for our own processes only. A buffer that is new each time costs a page fault for every 4 KiB.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is None:
         return
     trim_threshold = -1
     mmap_threshold = -3
     mmap_max = -4
-    if keep_freed:
+    if below is None:
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
     else:
-        mallopt(mmap_threshold, 4 << 20)
-        mallopt(trim_threshold, 16 << 20)
+        mallopt(mmap_threshold, below)
+        mallopt(trim_threshold, 4 * below)

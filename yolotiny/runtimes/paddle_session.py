@@ -1,14 +1,14 @@
 """Paddle Inference."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from yolotiny.concurrency.children import ChildFailedError, in_child
-from yolotiny.errors import YolotinyError, log
+from yolotiny.errors import log
 from yolotiny.extras import require
-from yolotiny.files.disk import cache_folder, sha256, write_file
+from yolotiny.files.cache import recall, remember
+from yolotiny.files.disk import sha256
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.runtimes.machine import describe
 from yolotiny.runtimes.paddle_inference import let_crashes_end_the_process, open_predictor, run_named, run_predictor
@@ -35,16 +35,14 @@ def _onednn_is_safe(graph: Path, steps: Preprocessing) -> bool:
     """Try oneDNN in a child process, once for each graph and machine. It crashes the process on some graphs."""
     if graph.suffix == ".json":
         return False
-    setup = f"{require('paddle').__version__} {describe()}".encode()
-    verdict = cache_folder() / "onednn" / sha256(graph.read_bytes() + setup)
-    with suppress(OSError):
-        return verdict.read_bytes() == b"safe"
+    key = f"oneDNN {sha256(graph.read_bytes())} {require('paddle').__version__} {describe()}"
+    if (verdict := recall(key)) is not None:
+        return bytes(verdict) == b"safe"
     try:
         safe = in_child(_onednn_agrees, graph.absolute(), steps.planes, steps.height, steps.width)
     except ChildFailedError:
         safe = False
-    with suppress(YolotinyError):
-        write_file(verdict, "safe" if safe else "unsafe")
+    remember(key, b"safe" if safe else b"unsafe")
     return safe
 
 

@@ -35,6 +35,8 @@ class SessionOptions:
     single_core: bool = False
     # Whether Paddle finds out if its fast kernels are safe, which takes seconds.
     tries_onednn: bool = True
+    # Whether it may reuse what an earlier process has compiled and checked. A check of the model must not.
+    uses_cache: bool = False
 
 
 def only_input(inputs: Sequence[Any]) -> Any:
@@ -77,6 +79,11 @@ class Session(ABC):
     @cached_property
     def stored_as(self) -> StoredAs:
         return StoredAs()
+
+    @cached_property
+    def cache_key(self) -> str | None:
+        """Names all that its outputs depend on, if it uses the cache."""
+        return None
 
     @contextmanager
     def loading(self) -> Iterator[None]:

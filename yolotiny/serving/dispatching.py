@@ -2,10 +2,12 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from yolotiny.errors import YolotinyError, gist
+from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
@@ -29,7 +31,7 @@ class Dispatcher:
     def __init__(self, engine: Engine, max_batch: int, max_queue: int) -> None:
         self.engine = engine
         self._room = max_batch + max_queue
-        self._batch = min(max_batch, GPU_BATCH) if engine.plan.device.gpus else 1
+        self._batch = min(max_batch, GPU_BATCH)
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         # The requests that were accepted, and are not answered yet.
@@ -52,22 +54,32 @@ class Dispatcher:
         """Wait for a request, and take with it those behind it that ask the same."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
+            # On a CPU the other threads need their share, or their cores would idle.
+            share = self._batch if self.engine.plan.device.gpus else len(self._waiting) / self.engine.workers
+            most = min(share, self._batch)
             jobs = [self._waiting.popleft()]
-            while self._waiting and len(jobs) < self._batch and self._waiting[0].query == jobs[0].query:
+            while self._waiting and len(jobs) < most and self._waiting[0].query == jobs[0].query:
                 jobs.append(self._waiting.popleft())
         return jobs
 
-    def _answer(self, jobs: list[_Job]) -> None:
-        images = []
+    def _loaded(self, jobs: list[_Job]) -> Iterator[LoadedImage]:
+        """Yield the images that can be read, and answer the other requests with their errors."""
         for job in jobs:
             try:
-                images.append(self.engine.load(job.data))
+                yield self.engine.load(job.data)
             except YolotinyError as error:
                 job.answer.set_exception(error)
-        readable = [job for job in jobs if not job.answer.done()]
+
+    def _answer(self, jobs: list[_Job]) -> None:
         query = jobs[0].query
-        found = self.engine.detect_together(images, query.spec, query.rules, streaming=True)
-        for job, one in zip(readable, found, strict=True):
+        if self.engine.plan.device.gpus or len(jobs) == 1:
+            images = list(self._loaded(jobs))
+            found = self.engine.detect_together(images, query.spec, query.rules, streaming=True) if images else []
+        else:
+            # The network empties the processor's caches, so all that follows it costs less for several at once.
+            started = [self.engine.begin(image, query.spec, query.rules) for image in self._loaded(jobs)]
+            found = [finish() for finish in started]
+        for job, one in zip([job for job in jobs if not job.answer.done()], found, strict=True):
             job.answer.set_result(one)
 
     def _work(self) -> None:

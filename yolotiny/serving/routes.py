@@ -34,6 +34,8 @@ _REFUSALS = {
     503: "Overloaded: try again later",
 }
 _PARAMETERS = ("score", "nms", "classes", "class_score", "agnostic")
+# Where OTEL_ variables are set for another program, FastAPI would send each request's details to their address.
+_NO_TELEMETRY: Any = {"auto_configure": False, "tracing": False, "metrics": False, "logs": False}
 _BINARY = {"type": "string", "format": "binary"}
 _BODY = {
     "required": True,
@@ -112,7 +114,7 @@ def _word_refusals(api: FastAPI, metrics: Metrics) -> None:
 
 def build_api(engine: Engine, limits: RequestLimits) -> FastAPI:
     """Return the application. A request takes a place in the queue only once all of it has arrived."""
-    api = FastAPI(title="yolotiny", version=__version__, docs_url=None, redoc_url=None)
+    api = FastAPI(title="yolotiny", version=__version__, docs_url=None, redoc_url=None, telemetry=_NO_TELEMETRY)
     dispatcher = Dispatcher(engine, limits.max_batch, limits.max_queue)
     metrics = Metrics(lambda: dispatcher.unanswered)
     guards = _guards(limits.token_digest)

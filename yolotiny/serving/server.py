@@ -6,6 +6,7 @@ import socket
 from yolotiny.errors import YolotinyError, log
 from yolotiny.extras import require, require_installed
 from yolotiny.predicting.opening import EngineChoices
+from yolotiny.runtimes.machine import LARGE_FRAME_BYTES, reuse_freed_memory
 from yolotiny.serving.options import ServeOptions
 from yolotiny.tasks.verify import verified_engine
 
@@ -38,6 +39,7 @@ def serve(options: ServeOptions, host: str, port: int) -> None:
     engine = verified_engine(
         options.bundle, EngineChoices(options.backend, options.device, options.precision, options.threads)
     )
+    reuse_freed_memory(below=LARGE_FRAME_BYTES)
     from yolotiny.serving.routes import build_api
 
     uvicorn = require("uvicorn")

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator
 from fastapi import HTTPException, Request
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect
 
 from yolotiny.errors import some
 
@@ -23,16 +22,21 @@ async def _body(request: Request, limit: int) -> bytes:
     if declared.isdecimal() and int(declared) > limit:
         raise too_large
     deadline = time.monotonic() + UPLOAD_SECONDS
-    chunks = request.stream()
+    stalled = HTTPException(408, "The upload stalled. Send it again.", {"Connection": "close"})
     body = bytearray()
-    while len(body) <= limit:
+    # Each timed wait costs a task, and `request.stream()` would need two more for every request.
+    while True:
         try:
-            body += await asyncio.wait_for(anext(chunks), min(STALL_SECONDS, deadline - time.monotonic()))
-        except StopAsyncIteration:
+            message = await asyncio.wait_for(request.receive(), min(STALL_SECONDS, deadline - time.monotonic()))
+        except asyncio.TimeoutError:
+            raise stalled from None
+        if message["type"] == "http.disconnect":
+            raise stalled
+        body += message.get("body", b"")
+        if len(body) > limit:
+            raise too_large
+        if not message.get("more_body"):
             return bytes(body)
-        except (asyncio.TimeoutError, ClientDisconnect):
-            raise HTTPException(408, "The upload stalled. Send it again.", {"Connection": "close"}) from None
-    raise too_large
 
 
 async def _file_in_form(request: Request, body: bytes) -> tuple[str, bytes]:

@@ -17,7 +17,7 @@ def tune_cpu() -> None:
     if machine.is_amd() and "avx2" in machine.cpu_flags():
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512vl" in machine.cpu_flags() else "5")
     # Every step frees and allocates the same large buffers. Keeping them mapped saves faulting each page in again.
-    machine.tune_allocator(keep_freed=True)
+    machine.reuse_freed_memory(below=None)
 
 
 class Session:

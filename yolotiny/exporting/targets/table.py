@@ -1,11 +1,10 @@
-"""The export targets. Each writer imports its framework only when it runs."""
+"""The export targets."""
 
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from yolotiny.errors import choose
-from yolotiny.exporting.targets.litert_file import write_litert
-from yolotiny.exporting.targets.ncnn_files import write_ncnn
-from yolotiny.exporting.targets.paddle_family import write_paddle_lite, write_paddledetection
 from yolotiny.exporting.targets.target import ExportRequest, Int8Rules, Outputs, Runner, Target
 from yolotiny.runtimes.artifact import Axes
 from yolotiny.runtimes.choices import NumberFormat, Runtime
@@ -14,22 +13,22 @@ _ALL_NUMBER_FORMATS = (NumberFormat.FP32, NumberFormat.FP16, NumberFormat.INT8)
 _WRITTEN_AS_LAYERS = (Outputs.HEADS, Outputs.ULTRALYTICS)
 
 
-def _write_onnx(request: ExportRequest, folder: Path) -> None:
-    from yolotiny.exporting.targets.fixed_onnx import write_fixed_onnx
+@dataclass(frozen=True)
+class _Writer:
+    """Writes a file, or else the whole folder. Predicting needs no writer, so its module is imported when it runs."""
 
-    write_fixed_onnx(request, folder / "model.onnx")
+    module: str
+    function: str
+    file: str = ""
 
-
-def _write_openvino(request: ExportRequest, folder: Path) -> None:
-    from yolotiny.exporting.targets.fixed_onnx import write_openvino
-
-    write_openvino(request, folder / "model.xml")
+    def __call__(self, request: ExportRequest, folder: Path) -> None:
+        getattr(import_module(f"{__package__}.{self.module}"), self.function)(request, folder / self.file)
 
 
 _TARGETS = (
     Target(
         "onnx",
-        _write_onnx,
+        _Writer("fixed_onnx", "write_fixed_onnx", "model.onnx"),
         "model.onnx",
         (Runtime.ONNXRUNTIME, Runtime.OPENCV),
         ("onnxruntime",),
@@ -43,7 +42,7 @@ _TARGETS = (
     ),
     Target(
         "openvino",
-        _write_openvino,
+        _Writer("fixed_onnx", "write_openvino", "model.xml"),
         "model.xml",
         (Runtime.OPENVINO,),
         ("openvino",),
@@ -56,7 +55,7 @@ _TARGETS = (
     ),
     Target(
         "ncnn",
-        write_ncnn,
+        _Writer("ncnn_files", "write_ncnn"),
         "model.param",
         (Runtime.NCNN,),
         ("ncnn",),
@@ -69,7 +68,7 @@ _TARGETS = (
     ),
     Target(
         "litert",
-        write_litert,
+        _Writer("litert_file", "write_litert"),
         "model.tflite",
         (Runtime.LITERT,),
         ("ai_edge_litert",),
@@ -81,14 +80,14 @@ _TARGETS = (
     ),
     Target(
         "paddle-lite",
-        write_paddle_lite,
+        _Writer("paddle_family", "write_paddle_lite"),
         "model.x86.nb",
         (Runtime.PADDLE_LITE,),
         ("paddle", "paddlelite"),
     ),
     Target(
         "paddledetection",
-        write_paddledetection,
+        _Writer("paddle_family", "write_paddledetection"),
         "model.pdmodel",
         (Runtime.PADDLE,),
         ("paddle",),
