@@ -24,7 +24,7 @@ from interface_inputs import FASTEST, Inputs
 
 from yolotiny.runtimes import machine
 
-CLIENTS = 8
+CLIENTS = 32
 SHAPES = ROOT / "tests/data/shapes/instances.json"
 STREAM = """
 import sys, yolotiny

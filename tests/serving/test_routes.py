@@ -6,7 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import IMAGES, LABELS
 from yolotiny.bundle.bundle import open_bundle
+from yolotiny.errors import YolotinyError
 from yolotiny.predicting.opening import EngineChoices, open_engine
+from yolotiny.predicting.query import Query
+from yolotiny.serving.dispatching import Dispatcher
 from yolotiny.serving.options import ServeOptions
 from yolotiny.serving.routes import build_api
 
@@ -94,3 +97,15 @@ def test_the_docs_page_loads_nothing_and_lists_each_parameter_that_is_taken(clie
     }.items():
         assert f"?{name}=" in page
         assert client.post("/predict", content=IMAGE, params={name: value}).status_code == 200
+
+
+def test_requests_that_wait_together_each_get_their_own_answer(letterboxed):
+    engine = open_engine(open_bundle(letterboxed), EngineChoices(threads=1))
+    dispatcher = Dispatcher(engine, max_batch=8, max_queue=64)
+    bodies = [b"junk" if place % 5 == 2 else path.read_bytes() for place, path in enumerate(IMAGES)]
+    answers = [dispatcher.submit(body, Query(engine.spec)) for body in bodies]
+    for body, answer in zip(bodies, answers, strict=True):
+        if body == b"junk":
+            assert isinstance(answer.exception(), YolotinyError)
+        else:
+            assert answer.result().boxes == pytest.approx(engine.detect(engine.load(body), engine.spec).boxes, abs=0.01)

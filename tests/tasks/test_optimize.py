@@ -23,6 +23,7 @@ from yolotiny.predicting.opening import EngineChoices, open_engine
 from yolotiny.predicting.predictor import loaded_by
 from yolotiny.runtimes import machine
 from yolotiny.runtimes.choices import DeviceKind, Precision, Runtime
+from yolotiny.runtimes.openvino.session import OpenVinoSession
 from yolotiny.verifying.accuracy_gate import Loss
 
 DATA = SHAPES / "instances.json"
@@ -72,6 +73,28 @@ def test_int8_that_is_wrong_on_this_machine_falls_back_aloud(optimized, tmp_path
     with pytest.raises(yolotiny.YolotinyError, match="not right in int8"):
         yolotiny.Predictor(copy, precision="int8")
     assert [check.name for check in yolotiny.verify(copy).checks if check.status == "fail"] == ["precision int8"]
+
+
+def test_a_later_start_compiles_nothing_and_a_damaged_cache_does_no_harm(optimized, tmp_path, monkeypatch):
+    def found():
+        predictor = yolotiny.Predictor(optimized)
+        results = [predictor(IMAGES[0]), *predictor.batch(IMAGES)]
+        return predictor.precision, [one.to_json() for one in results]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiled_afresh = found()
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenVinoSession, "_compile", None)
+        assert found() == compiled_afresh
+        copy = shutil.copytree(optimized, tmp_path / "b")
+        flip_bit(copy / "model.int8.onnx")
+        with pytest.raises(yolotiny.YolotinyError, match="has changed since it was frozen"):
+            yolotiny.Predictor(copy)
+    for entry in (tmp_path / "yolotiny/compiled").iterdir():
+        flip_bit(entry)
+    assert found() == compiled_afresh
+    monkeypatch.setenv("XDG_CACHE_HOME", str(copy / "manifest.json"))
+    assert found() == compiled_afresh
 
 
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):

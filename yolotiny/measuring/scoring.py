@@ -15,7 +15,8 @@ EVAL_SCORE = 0.005
 EVAL_MAX_BOXES = 100
 # COCO averages the precision at these recalls.
 RECALLS = np.linspace(0, 1, 101)
-_VALUES_AT_ONCE = 1_000_000
+# So many still fit the processor's cache.
+_VALUES_AT_ONCE = 200_000
 
 
 class _RankedClass:
@@ -31,28 +32,30 @@ class _RankedClass:
         self._hits = outcomes.matches.hits[rows[self._matched]]
         self._excused = outcomes.matches.excused[rows[self._matched]]
 
-    def curves(self, weights: np.ndarray, levels: int) -> np.ndarray:
-        """Return the best precision at or beyond each of RECALLS, as [draws, levels, recalls]. NaN without a box."""
-        true_counts = weights.take(self._true_images, 1).sum(1)
+    def values_for_a_draw(self, levels: int) -> int:
+        return len(self.images) + len(self._true_images) + levels * len(self._matched)
+
+    def steps(self, weights: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each matched detection, return the best precision from there on, and how many RECALLS it first reaches.
+
+        Both are [draws, levels, detections].
+        """
+        true_counts = np.maximum(self.true_counts(weights), 1)[:, None, None]
         all_weights = weights.take(self.images, 1)
-        so_far = all_weights.cumsum(1, dtype=np.int32).take(self._matched, 1)
-        matched_weights = all_weights.take(self._matched, 1)
-        draws = np.arange(len(weights))[:, None]
-        divisors = np.maximum(true_counts, 1).astype(int)[:, None]
-        hits_needed = np.floor(RECALLS * divisors).astype(int)
-        hits_needed += hits_needed / divisors < RECALLS
-        # Lifting each draw's counts above the last one's lets a single search serve them all.
-        lifts = draws * (int(divisors.max()) + 1)
-        result = np.empty((len(weights), levels, len(RECALLS)))
-        for level in range(levels):
-            hits, excused = ((matched_weights * (bits >> level & 1)).cumsum(1) for bits in (self._hits, self._excused))
-            precision = hits / np.maximum(so_far - excused.astype(int), 1)
-            # A recall that is never reached has the precision 0, which the added column gives.
-            best_from_here = np.maximum.accumulate(np.pad(precision, [(0, 0), (0, 1)])[:, ::-1], 1)[:, ::-1]
-            places = (hits.astype(int) + lifts).ravel().searchsorted(hits_needed + lifts) - draws * hits.shape[1]
-            result[:, level] = best_from_here[draws, places]
-        result[true_counts == 0] = np.nan
-        return result
+        so_far = all_weights.cumsum(1, dtype=np.int32).take(self._matched, 1)[:, None]
+        matched_weights = all_weights.take(self._matched, 1)[:, None]
+        shifts = np.arange(levels, dtype=np.uint16)[:, None]
+        hits, excused = (
+            (matched_weights * (bits >> shifts & 1)).cumsum(2, dtype=np.int32) for bits in (self._hits, self._excused)
+        )
+        precision = hits / np.maximum(so_far - excused, 1)
+        recall = hits / true_counts
+        nearest = np.rint(recall * (len(RECALLS) - 1)).astype(np.int32)
+        reached = nearest + (RECALLS[nearest] <= recall)
+        return np.maximum.accumulate(precision[..., ::-1], 2)[..., ::-1], np.diff(reached, prepend=0)
+
+    def true_counts(self, weights: np.ndarray) -> np.ndarray:
+        return weights.take(self._true_images, 1).sum(1, dtype=np.int32)
 
 
 def average_precisions(outcomes: Outcomes, weights: np.ndarray, levels: int = len(IOU_LEVELS)) -> np.ndarray:
@@ -63,9 +66,11 @@ def average_precisions(outcomes: Outcomes, weights: np.ndarray, levels: int = le
     result = np.full((len(weights), len(outcomes.labels), levels), np.nan)
     for class_id in np.flatnonzero(outcomes.box_counts).tolist():
         ranked = _RankedClass(outcomes, class_id)
-        step = max(1, _VALUES_AT_ONCE // (len(ranked.images) + int(outcomes.box_counts[class_id])))
+        step = max(1, _VALUES_AT_ONCE // ranked.values_for_a_draw(levels))
         for start in range(0, len(weights), step):
-            result[start : start + step, class_id] = ranked.curves(weights[start : start + step], levels).mean(2)
+            precisions, widths = ranked.steps(weights[start : start + step], levels)
+            result[start : start + step, class_id] = (precisions * widths).sum(2) / len(RECALLS)
+        result[ranked.true_counts(weights) == 0, class_id] = np.nan
     return result
 
 
@@ -75,7 +80,9 @@ def _each_image_once(outcomes: Outcomes) -> np.ndarray:
 
 def precision_curve(outcomes: Outcomes, class_id: int) -> np.ndarray:
     """Return a class's precision at each of RECALLS. AP50 is the mean of this."""
-    return _RankedClass(outcomes, class_id).curves(_each_image_once(outcomes), 1)[0, 0]
+    precisions, widths = _RankedClass(outcomes, class_id).steps(_each_image_once(outcomes), 1)
+    reached = np.repeat(precisions[0, 0], widths[0, 0])
+    return np.pad(reached, (0, len(RECALLS) - len(reached)))
 
 
 def mean_of_classes(values: np.ndarray) -> np.ndarray:

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Union
 
 from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.names import ONNX_MODEL
+from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
 from yolotiny.errors import UnavailableError, YolotinyError, at_least, choose, gist
 from yolotiny.exporting.model_formats import formats_of
-from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
 from yolotiny.files.disk import PathLike
 from yolotiny.network.model import AnyModel, Model
 from yolotiny.predicting.engine import Engine
@@ -20,7 +20,10 @@ from yolotiny.runtimes.machine import usable_cores
 from yolotiny.runtimes.session import Session, SessionOptions
 from yolotiny.runtimes.table import Plan, open_sessions
 
-Runnable = Bundle | ExportFolder
+if TYPE_CHECKING:
+    from yolotiny.exporting.targets.export_folder import ExportFolder
+
+Runnable = Union[Bundle, "ExportFolder"]
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,18 @@ class EngineChoices:
         return usable_cores() if self.threads is None else at_least("threads", self.threads, 1)
 
 
+def export_at(path: PathLike) -> "ExportFolder | None":
+    """Read an export folder's record, if that is what the path holds. A bundle starts sooner without those modules."""
+    if Path(path, MANIFEST).is_file():
+        return None
+    from yolotiny.exporting.targets.export_folder import is_export, open_export
+
+    return open_export(path) if is_export(path) else None
+
+
 def open_runnable(path: PathLike) -> Runnable:
     """Read a model's record, without loading the model."""
-    return open_export(path) if is_export(path) else open_bundle(path).require_sealed()
+    return export_at(path) or open_bundle(path).require_sealed()
 
 
 def _bundle_engine(bundle: Bundle, choices: EngineChoices) -> Engine:
@@ -54,7 +66,7 @@ def _bundle_engine(bundle: Bundle, choices: EngineChoices) -> Engine:
     return Engine(opened.sessions, plan=opened.plan, reduced=choices.reduced_decode)
 
 
-def _export_plan(export: ExportFolder, choices: EngineChoices) -> Plan:
+def _export_plan(export: "ExportFolder", choices: EngineChoices) -> Plan:
     """An export runs as it is: in its own number format, and by default where its `run.py` does."""
     # OpenCV passes over attributes that it does not know, and an export has no reference that would show it.
     runtimes = export.target.runtimes[:1]
@@ -78,7 +90,7 @@ def _export_plan(export: ExportFolder, choices: EngineChoices) -> Plan:
     return replace(plan, precision=precision)
 
 
-def _export_engine(export: ExportFolder, choices: EngineChoices) -> Engine:
+def _export_engine(export: "ExportFolder", choices: EngineChoices) -> Engine:
     plan = _export_plan(export, choices)
     # A runtime may abort on a damaged file.
     check = partial(export.require_unchanged, export.model_files)

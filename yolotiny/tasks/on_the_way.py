@@ -8,9 +8,8 @@ from pathlib import Path
 
 from yolotiny.bundle.bundle import Bundle, NotFrozenError, open_bundle
 from yolotiny.errors import log
-from yolotiny.exporting.targets.export_folder import is_export, open_export
 from yolotiny.files.disk import PathLike
-from yolotiny.predicting.opening import Runnable
+from yolotiny.predicting.opening import Runnable, export_at
 from yolotiny.spec.spec import NEED_CONFIRMING
 
 
@@ -47,4 +46,4 @@ def open_or_freeze(source: PathLike) -> Bundle:
 
 def runnable_or_frozen(source: PathLike) -> Runnable:
     """Do the same, but open an export folder as it is."""
-    return open_export(source) if is_export(source) else open_or_freeze(source)
+    return export_at(source) or open_or_freeze(source)

@@ -1,6 +1,5 @@
 """OpenVINO. A bundle's raw heads get uint8 input, the normalisation inside the graph, and rewrites for speed."""
 
-import io
 import os
 import threading
 from collections import Counter
@@ -183,7 +182,8 @@ class OpenVinoSession(Session):
         key = f"{self.cache_key} {route} {self._config(route)}"
         if (stored := recall(key)) is not None:
             with suppress(RuntimeError):
-                return core().import_model(io.BytesIO(stored), "CPU", self._config(route))
+                blob = require("openvino").Tensor(np.frombuffer(stored, np.uint8))
+                return core().import_model(blob, "CPU", self._config(route))
         compiled = self._compile(route)
         # One that had to keep to one stream would be imported with several.
         if not (route.streaming and float_kernels.dequantizes_while_loading(compiled)):
