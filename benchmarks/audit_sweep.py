@@ -15,7 +15,7 @@ import numpy as np
 from common import REAL
 
 from yolotiny.arrays import evenly_spaced
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.exporting.onnx_writer import build_onnx
 from yolotiny.formats.checkpoint import Tensor
 from yolotiny.images.finding import find_images

@@ -8,7 +8,7 @@ from pathlib import Path
 from common import print_table
 from PIL import Image
 
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.predicting.sources import find_sources
 from yolotiny.predicting.tally import Tally
 

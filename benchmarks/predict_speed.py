@@ -25,7 +25,7 @@ from peers import (
 
 import yolotiny
 from yolotiny.bundle.bundle import open_bundle
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE, score
 from yolotiny.runtimes import machine
 

@@ -18,7 +18,7 @@ from common import COCO, REAL, print_table
 
 import yolotiny
 from yolotiny.bundle.manifest import Manifest
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.errors import CheckFailedError
 from yolotiny.exporting.model_formats import ONNX
 from yolotiny.importing.choices import Choices

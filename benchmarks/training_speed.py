@@ -15,7 +15,7 @@ import numpy as np
 from common import REAL, print_table
 
 import yolotiny
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.images.loading import read_image_header
 
 SIZE = 320

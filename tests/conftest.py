@@ -110,8 +110,8 @@ def _runtimes_without_children():
     """
     for_exports = _children_except_for("paddle", "onnxruntime", "openvino", "opencv")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("yolotiny.importing.paddle.running.in_child", _in_this_process)
-        patch.setattr("yolotiny.importing.onnx.running.in_child", _in_this_process)
+        patch.setattr("yolotiny.importing.paddle.paddle_runs.in_child", _in_this_process)
+        patch.setattr("yolotiny.importing.onnx.onnx_runs.in_child", _in_this_process)
         patch.setattr("yolotiny.verifying.export_checks.in_child", for_exports)
         yield
 

@@ -52,7 +52,7 @@ def seeds():
         "tar": tar.getvalue(),
         "darknet": darknet_bytes(random_arrays(parse_cfg(EVERYTHING, "all").network)),
         # It ends at raw heads, so no child process is needed to read it.
-        "onnx": build(ultralytics, Spelling(1, 17, half=True), ending="raw", blocks=BLOCKS).SerializeToString(),
+        "onnx": build(ultralytics, Spelling(1, 17, half=True), postprocessing="raw", blocks=BLOCKS).SerializeToString(),
         **{name: path.read_bytes() for name, path in GRAPHS.items()},
     }
 

@@ -22,8 +22,8 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.predicting.video.containers import is_video_file
-from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.live import newest_frames
+from yolotiny.predicting.video.video_file import VideoFile
 
 from detecting import detect
 from drawings import Drawings

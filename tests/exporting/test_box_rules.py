@@ -100,7 +100,7 @@ def test_freezing_again_keeps_the_rule_and_flags_replace_it(frozen, tmp_path):
 
 
 def test_the_source_check_sees_a_matrix_nms_that_was_misread(tmp_path, monkeypatch):
-    monkeypatch.setattr("yolotiny.importing.paddle.ending.Suppression.matrix_sigma", 2.0)
+    monkeypatch.setattr("yolotiny.importing.paddle.paddle_postprocessing.Suppression.matrix_sigma", 2.0)
     with pytest.raises(YolotinyError, match="detections differ"):
         yolotiny.freeze(export_with(RULES["linear matrix"], tmp_path), tmp_path / "b", onnx_only=True)
 

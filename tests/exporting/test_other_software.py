@@ -74,7 +74,7 @@ def test_every_kind_of_head_and_input_gives_the_references_boxes_in_each_target(
     kinds = [(name, Outputs.ULTRALYTICS) for name in ("onnx", "openvino", "ncnn", "litert")]
     for name, outputs in [*kinds, ("onnx", Outputs.SPLIT)]:
         target = TARGETS[name]
-        request = ExportRequest(model, Outputs.HEADS).ending_at(outputs)
+        request = ExportRequest(model, Outputs.HEADS).postprocessing_at(outputs)
         target.write(request, tmp_path)
         assert check_decoding(target.runtimes[0], tmp_path / target.file, target, request)[0] > 0
 
@@ -232,11 +232,11 @@ def test_a_model_keeps_the_layout_that_it_came_in_unless_that_is_slower(cli, bun
     yolotiny.freeze(tmp_path / "first", tmp_path / "b", onnx_only=True)
     assert kind(tmp_path / "b", "jetson")[0] == "ultralytics"
     yolotiny.freeze(tmp_path / "first", tmp_path / "own-nms", onnx_only=True, nms=0.3)
-    ending, said = kind(tmp_path / "own-nms", "jetson")
-    assert (ending, "another resize, NMS or class thresholds" in said) == ("heads", True)
+    postprocessing, said = kind(tmp_path / "own-nms", "jetson")
+    assert (postprocessing, "another resize, NMS or class thresholds" in said) == ("heads", True)
     monkeypatch.setattr("yolotiny.optimizing.export_search.images_per_second", lambda *_: [94, 100])
-    ending, said = kind(tmp_path / "b", "raspberry-pi")
-    assert (ending, "94% of the speed" in said, "add --outputs ultralytics" in said) == ("heads", True, True)
+    postprocessing, said = kind(tmp_path / "b", "raspberry-pi")
+    assert (postprocessing, "94% of the speed" in said, "add --outputs ultralytics" in said) == ("heads", True, True)
     monkeypatch.setattr("yolotiny.optimizing.export_search.images_per_second", lambda *_: [96, 100])
     flags = "--number-format", "fp32", "--size", 256, "--data", SHAPES / "instances.json"
     assert kind(tmp_path / "b", "raspberry-pi", *flags)[0] == "ultralytics"

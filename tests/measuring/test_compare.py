@@ -9,7 +9,7 @@ import pytest
 import yolotiny
 from benchmarks.spoiled_labels import faults_found, measured
 from tests.helpers import IMAGES, REAL, SHAPES, coco_results, edited_shapes, needs_real_data, pycocotools_ap, write_coco
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.verifying.stress_gate import STRESSES, Copies
 
 COCO = SHAPES / "instances.json"

@@ -27,13 +27,13 @@ from yolotiny.network.layers import Slice
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import find_spaces
-from yolotiny.optimizing.pruning.cutting import fitted_pixels
 from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
 from yolotiny.optimizing.pruning.distilling import Course, distil
 from yolotiny.optimizing.pruning.lessons import Lessons
 from yolotiny.optimizing.pruning.material import image_sets
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter
+from yolotiny.optimizing.pruning.shrinking import fitted_pixels
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import Validator, engine_of
 from yolotiny.optimizing.pruning.widths import ladder

@@ -21,11 +21,11 @@ from yolotiny.measuring.footage import in_stretches
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.blocks import Part
 from yolotiny.optimizing.pruning.calibrating import with_raised_scores
-from yolotiny.optimizing.pruning.cutting import input_sizes
 from yolotiny.optimizing.pruning.lessons import with_moved_objects
 from yolotiny.optimizing.pruning.material import Material, freedoms_of, image_sets
 from yolotiny.optimizing.pruning.pruner import _finalists
 from yolotiny.optimizing.pruning.search import next_move
+from yolotiny.optimizing.pruning.shrinking import input_sizes
 from yolotiny.optimizing.pruning.validation import Validator, engine_of
 from yolotiny.spec.preprocessing import Resize
 from yolotiny.training.augment import BoxedImage

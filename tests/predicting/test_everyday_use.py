@@ -11,7 +11,7 @@ import pytest
 
 import yolotiny
 from tests.helpers import IMAGES, darknet_bytes, python
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import yolotiny
 from tests.helpers import AS_SAVED, IMAGES, REPORTED, python, without
 from yolotiny.images.loading import load_image
 from yolotiny.predicting.drawing import draw_boxes
-from yolotiny.predicting.video.files import VideoFile
+from yolotiny.predicting.video.video_file import VideoFile
 
 BROKEN = REPORTED / "broken-frame/broken.mp4"
 MJPEG = REPORTED / "bare-mjpeg/camera.mjpeg"

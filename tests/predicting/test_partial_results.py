@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import IMAGES, SHAPES, snapshot
-from yolotiny.predicting.results.files import ResultFiles
+from yolotiny.predicting.results.result_files import ResultFiles
 
 COCO = ("--data", SHAPES / "instances.json")
 FORMATS = ("--format", "images,yolo,voc,csv,coco,crops,coco-dataset")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import AS_SAVED, IMAGES
 from yolotiny import YolotinyError
-from yolotiny.predicting.video.files import VideoFile
+from yolotiny.predicting.video.video_file import VideoFile
 
 FRAMES = 24
 INDEX_FIRST = {"movflags": "+faststart"}

@@ -107,7 +107,9 @@ def test_int8_attention_is_as_right_in_a_batch_as_alone(tmp_path):
     def attending(b, x):
         return b.attention(b.conv(x, 64), key_width=16)
 
-    built = families.build(families.ultralytics, metadata=families.ULTRALYTICS, blocks=[attending], ending="raw")
+    built = families.build(
+        families.ultralytics, metadata=families.ULTRALYTICS, blocks=[attending], postprocessing="raw"
+    )
     onnx.save(built, tmp_path / "model.onnx")
     yolotiny.freeze(tmp_path / "model.onnx", tmp_path / "b", onnx_only=True)
     model = open_bundle(tmp_path / "b").read_model()

@@ -23,7 +23,7 @@ from PIL import Image
 import yolotiny
 from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
 from yolotiny.extras import require
-from yolotiny.predicting.results.files import ResultFiles
+from yolotiny.predicting.results.result_files import ResultFiles
 from yolotiny.training.loading import load_batches
 
 SEEDS = range(int(os.environ.get("YOLOTINY_TEST_SEEDS", "1")))

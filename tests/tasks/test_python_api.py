@@ -125,7 +125,8 @@ def test_evaluate_and_compare_take_a_predictor_as_it_was_loaded(bundle, letterbo
     assert_shows_itself(result.outcomes, len(result.outcomes))
     comparison = yolotiny.compare(loaded, letterboxed, COCO)
     assert comparison.ap["old"] == result.ap
-    assert_shows_itself(comparison, 2 + len(LABELS))
+    # AP50 and AP, the classes, two sizes, and three figures at the threshold.
+    assert_shows_itself(comparison, 2 + len(LABELS) + 2 + 3)
     with pytest.raises(yolotiny.YolotinyError, match="already loaded"):
         yolotiny.evaluate(loaded, COCO, backend="paddle")
 
@@ -223,7 +224,9 @@ def test_numpy_values_are_as_good_as_pythons(predictor):
 
 
 def test_a_whole_float_counts_as_an_int(predictor):
-    assert len(yolotiny.evaluate(predictor, COCO, max_boxes=1.0).outcomes) == 41 + len(IMAGES)
+    assert (
+        yolotiny.evaluate(predictor, COCO, max_boxes=1.0).ap == yolotiny.evaluate(predictor, COCO, max_boxes=1).ap < 0.8
+    )
 
 
 @pytest.mark.parametrize(

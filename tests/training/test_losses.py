@@ -109,8 +109,8 @@ def plain_distance_loss(head, rows, objects, most):
             box, class_id, certainty = objects[number]
             overlaps, merits, _ = zip(*(one for one in claims.values() if one[2] == number), strict=True)
             targets[class_id] = quality = merit / max(merits) * min(max(*overlaps, 0.1), certainty)
-            misfit = 1 - iou_and_giou(read[place][0], box)[1]
-            total += quality * (2.5 * misfit + 0.5 * sides_error(head, row, read[place], box))
+            mismatch = 1 - iou_and_giou(read[place][0], box)[1]
+            total += quality * (2.5 * mismatch + 0.5 * sides_error(head, row, read[place], box))
         total += sum(map(entropy, read[place][1], targets))
     return total
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, random_arrays, write_for
 from tests.importing.from_onnx.spellings import save
-from tests.importing.from_onnx.tables import demo_graph, with_ending
+from tests.importing.from_onnx.tables import demo_graph, with_postprocessing
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
@@ -126,7 +126,7 @@ def with_changed_heads(change, path):
     model = demo_graph("heads", liftable=True)
     nodes = OnnxNodes("changed_")
     outputs = [declare(change(nodes, output.name), None) for output in model.graph.output]
-    return save(with_ending(model, nodes, outputs), path)
+    return save(with_postprocessing(model, nodes, outputs), path)
 
 
 def test_raw_heads_that_are_only_reshaped_to_rows_are_read(bundle, tmp_path):

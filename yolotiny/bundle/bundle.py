@@ -15,7 +15,7 @@ from yolotiny.files.disk import PathLike, read_bytes, sha256
 from yolotiny.formats.checkpoint import MALFORMED, MAX_CHECKPOINT_BYTES, Checkpoint, Format
 from yolotiny.formats.frozen import read_frozen
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, holds_model, kind_of, locate
-from yolotiny.formats.onnx.files import OnnxFile, onnx_problem, read_onnx
+from yolotiny.formats.onnx.parameters import OnnxFile, onnx_problem, read_onnx
 from yolotiny.formats.tensor_files import RECORD_KEY
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.spec.spec import Spec

@@ -60,3 +60,4 @@ COMMANDS_BY_JOB = {
         Command("convert", "tiny.weights --out tiny.pdparams"),
     ],
 }
+COMMANDS = {command.name: command for commands in COMMANDS_BY_JOB.values() for command in commands}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from yolotiny.cli.commands import COMMANDS
 from yolotiny.cli.flags import option
 from yolotiny.errors import YolotinyError, gist
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from yolotiny.tasks.deploy import Project
 
 Command = Callable[..., None]
-_CONFIGURABLE: dict[str, Command] = {}
 _COMMANDS = ("freeze", "verify")
 # These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
 _PATHS = frozenset({"out", "bundle", "images", "data", "baseline", "candidate", "junit", "markdown"})
@@ -53,16 +53,10 @@ def _read(path: str) -> Mapping[str, Any]:
         raise YolotinyError(f'{path} is not usable TOML: {gist(error)}. Write lines such as: size = "416"') from error
 
 
-def configurable(command: Command) -> Command:
-    """Let a config file set a command's flags, in a table that has the name of the command's module."""
-    _CONFIGURABLE[command.__module__.rpartition(".")[2]] = command
-    return command
-
-
 def _flags(command: str) -> dict[str, Any]:
     """Return a command's parameters, by their flags without the dashes."""
     app = typer.Typer(add_completion=False)
-    app.command()(_CONFIGURABLE[command])
+    app.command()(COMMANDS[command].run)
     parameters = (one for one in typer.main.get_command(app).params if one.name != "config")
     return {one.opts[0].lstrip("-"): one for one in parameters}
 

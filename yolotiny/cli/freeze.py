@@ -2,7 +2,7 @@ import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from yolotiny.cli import flags
-from yolotiny.cli.config import FreezeConfig, configurable
+from yolotiny.cli.config import FreezeConfig
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json, table
 from yolotiny.errors import some
@@ -115,7 +115,6 @@ def _closing_lines(manifest: "Manifest", out: str) -> list[str]:
     return lines
 
 
-@configurable
 def command(
     weights: Weights,
     out: Out = "bundle",

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from yolotiny.cli.commands import COMMANDS_BY_JOB, FREEZE
+from yolotiny.cli.commands import COMMANDS, COMMANDS_BY_JOB, FREEZE
 from yolotiny.cli.flags import option
 from yolotiny.cli.parsers import GroupParser
 from yolotiny.cli.stopping import stopping_on_signals
@@ -62,9 +62,8 @@ def build_app(only: str | None = None) -> typer.Typer:
     """Return the `yolotiny` command. It starts sooner with `only` one of its commands, if that is the name of one."""
     app = _new_app()
     app.callback(no_args_is_help=True, epilog=_EXIT_STATUS)(_options)
-    is_known = any(command.name == only for commands in COMMANDS_BY_JOB.values() for command in commands)
     for job, commands in COMMANDS_BY_JOB.items():
-        for command in (one for one in commands if one.name == only or not is_known):
+        for command in (one for one in commands if one.name == only or only not in COMMANDS):
             summary = str(command.run.__doc__).partition("\n")[0]
             # Without the backspace, the list of commands would join the two lines.
             listed = f"\b\n{summary}\n[dim]{command.example}[/dim]"

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from yolotiny.cli import flags
-from yolotiny.cli.config import VerifyConfig, configurable
+from yolotiny.cli.config import VerifyConfig
 from yolotiny.cli.flags import option
 from yolotiny.cli.output import checks_table, print_json
 from yolotiny.errors import CheckFailedError, YolotinyError
@@ -13,7 +13,6 @@ _GATES = "Further checks"
 _REPORTS = "Reports"
 
 
-@configurable
 def command(
     bundle: flags.Bundle,
     weights: Annotated[

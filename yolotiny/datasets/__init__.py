@@ -1,1 +1,1 @@
-"""Labelled images, as people's tools write them: one module for each format, and their table in `reading`."""
+"""Labelled images, as people's tools write them: one module for each format, and their table in `formats`."""

@@ -23,7 +23,7 @@ from yolotiny.errors import log
 from yolotiny.files.disk import read_bytes
 from yolotiny.formats.checkpoint import MAX_CHECKPOINT_BYTES, Checkpoint
 from yolotiny.formats.frozen import read_frozen
-from yolotiny.formats.onnx.files import read_onnx
+from yolotiny.formats.onnx.parameters import read_onnx
 from yolotiny.network.model import AnyModel, GraphModel, Model
 from yolotiny.runtimes.choices import Runtime
 

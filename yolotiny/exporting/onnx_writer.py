@@ -13,8 +13,8 @@ from yolotiny.arrays import Shape
 from yolotiny.bundle.manifest import Manifest, manifest_to_plain
 from yolotiny.errors import CheckFailedError, gist
 from yolotiny.files.disk import sha256
-from yolotiny.formats.onnx.files import GRAPH_HASH_KEY
 from yolotiny.formats.onnx.nodes import OPSET, OnnxNodes, declare
+from yolotiny.formats.onnx.parameters import GRAPH_HASH_KEY
 from yolotiny.formats.tensor_files import RECORD_KEY
 from yolotiny.network.activations import (
     Activation,

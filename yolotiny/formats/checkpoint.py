@@ -173,19 +173,19 @@ class Checkpoint:
 
 
 # The network's tensor names, each with the stored tensor that is taken for it.
-Reading = dict[str, Tensor]
+TensorMapping = dict[str, Tensor]
 
 
-class MisfitError(YolotinyError):
-    """A checkpoint does not suit one network. Of several misfits, the one at the least distance explains it best."""
+class MismatchError(YolotinyError):
+    """A checkpoint does not suit one network. Of several mismatches, the one at the least distance explains it best."""
 
-    def __init__(self, message: str, distance: float = 0, partly: Reading | None = None) -> None:
+    def __init__(self, message: str, distance: float = 0, partly: TensorMapping | None = None) -> None:
         super().__init__(message)
         self.distance = distance
         self.partly = partly or {}
 
 
-class NotLiftedError(MisfitError):
+class NotLiftedError(MismatchError):
     """A graph cannot be read as a network, for a `cause` that does not keep it from running."""
 
     def __init__(self, path: str, cause: str, advice: str) -> None:

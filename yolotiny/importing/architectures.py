@@ -12,17 +12,17 @@ from yolotiny.files.disk import PathLike
 from yolotiny.files.text import decode, read_text
 from yolotiny.formats.cfg.parsing import Cfg, parse_cfg
 from yolotiny.formats.cfg.presets import NAMED_PRESETS, PRESETS, TINY_PRESETS, built_in, preset
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError
 from yolotiny.formats.frozen import read_graph
 from yolotiny.formats.kinds import GRAPHS, Kind, kind_of, locate
 from yolotiny.formats.programs import Graph
 from yolotiny.importing.checkpoints.by_graph import match_graph
-from yolotiny.importing.endings import Hints
 from yolotiny.importing.families import Family, Marks, family_of
 from yolotiny.importing.lifting import lift
 from yolotiny.importing.operands import not_a_network
 from yolotiny.importing.paddle.deploy_configs import read_deploy_config
-from yolotiny.importing.paddle.reading import trace_graph
+from yolotiny.importing.paddle.paddle_network import trace_graph
+from yolotiny.importing.postprocessing import Hints
 from yolotiny.importing.scanning import scan
 from yolotiny.importing.traces import Trace
 from yolotiny.network.model import Blueprint
@@ -32,7 +32,7 @@ from yolotiny.spec.preprocessing import Resize
 from yolotiny.spec.spec import Origin
 
 if TYPE_CHECKING:
-    from yolotiny.importing.onnx.reading import OnnxTrace
+    from yolotiny.importing.onnx.onnx_network import OnnxTrace
 
 _NOTHING_GIVEN = PartialSettings()
 _HAND_BUILT_DEFAULTS = PartialSettings(resize=Resize.STRETCH)
@@ -95,7 +95,7 @@ def _is_built_in(name: str, trace: Trace) -> bool:
     network = built_in(name)
     try:
         match_graph(network, trace.nodes, trace.path)
-    except MisfitError:
+    except MismatchError:
         return False
     pairs = zip(network.heads, trace.heads, strict=True)
     return all(ours.layer.rows_per_cell == theirs.layer.rows_per_cell for ours, theirs in pairs)
@@ -119,7 +119,7 @@ def _of_graph(
 def trace_of_onnx(checkpoint: Checkpoint, hints: Hints) -> "OnnxTrace":
     """Read the graph of an ONNX model from another tool."""
     # Only such a model needs the onnx package's reference implementation, which is slow to import.
-    from yolotiny.importing.onnx.reading import trace_onnx
+    from yolotiny.importing.onnx.onnx_network import trace_onnx
 
     assert checkpoint.onnx is not None
     return trace_onnx(checkpoint.onnx, {str(tensor.name): tensor for tensor in checkpoint.tensors}, hints)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError, Tensor, TensorMapping
 from yolotiny.formats.damage import shift_advice, shift_of
 from yolotiny.formats.records import record_size
 from yolotiny.importing.architectures import Architecture, trace_of_onnx
@@ -19,8 +19,8 @@ from yolotiny.importing.checkpoints.by_length import name_by_length
 from yolotiny.importing.checkpoints.by_name import name_by_number, name_by_structure
 from yolotiny.importing.checkpoints.by_order import name_by_order
 from yolotiny.importing.checkpoints.sizing import Fit, fit
-from yolotiny.importing.endings import Hints
-from yolotiny.importing.paddle.reading import trace_graph
+from yolotiny.importing.paddle.paddle_network import trace_graph
+from yolotiny.importing.postprocessing import Hints
 from yolotiny.importing.traces import Trace
 from yolotiny.importing.values import value_problems
 from yolotiny.network.network import Network
@@ -41,7 +41,7 @@ class Binding:
     """A network, with the stored tensor that is taken for each of its own."""
 
     network: Network
-    tensors: Reading
+    tensors: TensorMapping
     architecture: Architecture
     # The checkpoint's own graph, or else that of the frozen model which gave the network.
     trace: Trace | None = None
@@ -83,14 +83,14 @@ def _is_alias(tensor: Tensor, found: Fit, checkpoint: Checkpoint) -> bool:
     """Say whether a tensor is a bound one under a second key, as PicoDet saves its heads."""
     variables = checkpoint.variable_names
     own = variables.get(str(tensor.name))
-    twins = (bound for bound in found.reading.values() if own == variables.get(str(bound.name)))
+    twins = (bound for bound in found.mapping.values() if own == variables.get(str(bound.name)))
     # Without Paddle's table of names, only the values can say so, and equal starting values say nothing.
     can_tell = own is not None or bool(found.network.aliases and np.ptp(tensor.array.astype(float)))
     return can_tell and any(np.array_equal(bound.array, tensor.array) for bound in twins)
 
 
 def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tuple[Fit, list[Tensor]]:
-    """Return the best reading, and the tensors that it leaves unexplained."""
+    """Return the best mapping, and the tensors that it leaves unexplained."""
     if checkpoint.darknet is not None:
         return name_by_length(template, checkpoint.darknet, checkpoint.path), []
     if checkpoint.nameless:
@@ -105,18 +105,18 @@ def _find(template: Network, checkpoint: Checkpoint, trace: Trace | None) -> tup
     certain = True
     if found is None:
         found, certain = name_by_structure(template, checkpoint, tensors)
-    used = {tensor.name for tensor in found.reading.values()}
+    used = {tensor.name for tensor in found.mapping.values()}
     left = [tensor for name, tensor in tensors.items() if name not in used and not _DECODER_BUFFER.search(name)]
     unexplained = [tensor for tensor in left if tensor.array.size > 1 and not _is_alias(tensor, found, checkpoint)]
     if not certain:
         problems = _mismatches(found, unexplained, checkpoint) or [f"Its layers cannot be put in order. {_GIVE_ARCH}"]
-        raise _misfit(found, checkpoint, problems, len(unexplained))
+        raise _mismatch(found, checkpoint, problems, len(unexplained))
     return found, unexplained
 
 
-def _misfit(found: Fit, checkpoint: Checkpoint, problems: list[str], unexplained: int) -> MisfitError:
+def _mismatch(found: Fit, checkpoint: Checkpoint, problems: list[str], unexplained: int) -> MismatchError:
     heading = f"{checkpoint.path} does not fit {found.network.name}."
-    return MisfitError("\n".join([heading, *problems]), found.faults + unexplained, found.reading)
+    return MismatchError("\n".join([heading, *problems]), found.faults + unexplained, found.mapping)
 
 
 def _shift(found: Fit, checkpoint: Checkpoint) -> str | None:
@@ -125,15 +125,15 @@ def _shift(found: Fit, checkpoint: Checkpoint) -> str | None:
     Widths cannot be inferred from shifted tensors, so only the ranks and kernel sizes are compared.
     """
     shapes = found.network.shapes(unread=True)
-    names = sorted(found.reading)
-    direction = shift_of([shapes[name][2:] for name in names], [found.reading[name].shape[2:] for name in names])
+    names = sorted(found.mapping)
+    direction = shift_of([shapes[name][2:] for name in names], [found.mapping[name].shape[2:] for name in names])
     # Another network's kernels can look shifted too, but only a shift puts a vector in a kernel's place.
-    name = next((name for name in names if len(shapes[name]) > len(found.reading[name].shape)), None)
+    name = next((name for name in names if len(shapes[name]) > len(found.mapping[name].shape)), None)
     return f"{checkpoint.path}: {_misshapen(found, name)} {shift_advice(direction)}" if direction and name else None
 
 
 def _misshapen(found: Fit, name: str) -> str:
-    tensor = found.reading[name]
+    tensor = found.mapping[name]
     shape = found.network.shapes(unread=True)[name]
     stored_as_record = tensor.stored_bytes == record_size(tensor.shape, tensor.dtype)
     size = f" ({record_size(shape):,} bytes)" if stored_as_record else ""
@@ -163,7 +163,7 @@ def _mismatches(found: Fit, unexplained: list[Tensor], checkpoint: Checkpoint) -
             f"That export has merged the branches that training keeps apart, so it has tensors that no checkpoint "
             f"holds ({some(merged, 2)}). Export this checkpoint, and give that export as --weights."
         ]
-    if found.reading and not problems and all(name in found.missing for name in heads):
+    if found.mapping and not problems and all(name in found.missing for name in heads):
         return [
             f"It is a backbone only: the detection heads are missing ({missing}). "
             f"Train it first: yolotiny train --weights {checkpoint.path} --data DATA --out RUN"
@@ -178,7 +178,7 @@ def _mismatches(found: Fit, unexplained: list[Tensor], checkpoint: Checkpoint) -
 
 def _without_absent_blocks(found: Fit) -> Fit:
     """Count a tensor as missing only if the rest of its block is there."""
-    begun = [block for block in found.network.live_blocks if any(name in found.reading for name in block.shapes)]
+    begun = [block for block in found.network.live_blocks if any(name in found.mapping for name in block.shapes)]
     return replace(found, missing=[name for block in begun for name in block.shapes if name in found.missing])
 
 
@@ -187,15 +187,15 @@ def _require_classes(template: Network, found: Fit, path: str) -> None:
     classes = found.network.classes
     if classes != template.classes and not (template.built_in or template.aliases):
         filters = found.network.head_blocks[0].conv.filters
-        raise MisfitError(
+        raise MismatchError(
             f"{path} holds weights for {classes} classes, but {template.name} says classes={template.classes}. "
             f"Set classes={classes} in each [yolo] section and filters={filters} in the layer before it.",
-            partly=found.reading,
+            partly=found.mapping,
         )
 
 
 def bind(architecture: Architecture, checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
-    """Bind a checkpoint to one network, or raise MisfitError.
+    """Bind a checkpoint to one network, or raise MismatchError.
 
     With `partial`, whole layers may be absent and a classifier may be present, as in a start for training.
     """
@@ -204,19 +204,19 @@ def bind(architecture: Architecture, checkpoint: Checkpoint, *, partial: bool = 
     trace = _own_trace(architecture, checkpoint)
     found, unexplained = _find(architecture.network, checkpoint, trace)
     if found.misshapen and (shifted := _shift(found, checkpoint)):
-        raise MisfitError(shifted, partly=found.reading)
-    if partial and found.reading and not _merged_branches(found, unexplained):
+        raise MismatchError(shifted, partly=found.mapping)
+    if partial and found.mapping and not _merged_branches(found, unexplained):
         found = _without_absent_blocks(found)
         unexplained = [tensor for tensor in unexplained if not is_classifier(tensor.name or "")]
     if problems := _mismatches(found, unexplained, checkpoint):
-        raise _misfit(found, checkpoint, problems, len(unexplained))
-    if odd := [f"{name} ({tensor.dtype})" for name, tensor in found.reading.items() if tensor.dtype not in _FLOATS]:
-        raise MisfitError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantized checkpoint.")
+        raise _mismatch(found, checkpoint, problems, len(unexplained))
+    if odd := [f"{name} ({tensor.dtype})" for name, tensor in found.mapping.items() if tensor.dtype not in _FLOATS]:
+        raise MismatchError(f"{path} holds weights that are not floats: {some(odd)}. Use the unquantized checkpoint.")
     if not partial:
         _require_classes(architecture.network, found, path)
-    if problems := value_problems(found.network, found.reading, path):
-        raise MisfitError("\n".join(problems), partly=found.reading)
-    return Binding(found.network, found.reading, architecture, trace or architecture.trace)
+    if problems := value_problems(found.network, found.mapping, path):
+        raise MismatchError("\n".join(problems), partly=found.mapping)
+    return Binding(found.network, found.mapping, architecture, trace or architecture.trace)
 
 
 def is_classifier(name: str) -> bool:
@@ -225,17 +225,17 @@ def is_classifier(name: str) -> bool:
 
 
 def bind_any(tried: Sequence[Architecture], checkpoint: Checkpoint, *, partial: bool = False) -> Binding:
-    """Bind to the one network that fits, or raise the misfit of the nearest."""
+    """Bind to the one network that fits, or raise the mismatch of the nearest."""
     bound = []
-    misfits = []
+    mismatches = []
     for architecture in tried:
         try:
             bound.append(bind(architecture, checkpoint, partial=partial))
-        except MisfitError as misfit:
-            misfits.append(misfit)
+        except MismatchError as mismatch:
+            mismatches.append(mismatch)
     if len(bound) > 1:
         names = " and ".join(binding.network.name for binding in bound)
-        raise MisfitError(f"{checkpoint.path} is ambiguous: it fits both {names}. Choose one with --arch.")
+        raise MismatchError(f"{checkpoint.path} is ambiguous: it fits both {names}. Choose one with --arch.")
     if not bound:
-        raise min(misfits, key=lambda misfit: misfit.distance)
+        raise min(mismatches, key=lambda mismatch: mismatch.distance)
     return bound[0]

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from yolotiny.importing.endings import TracedHead
 from yolotiny.importing.nodes import Node, ancestors
+from yolotiny.importing.postprocessing import TracedHead
 from yolotiny.network.activations import HardSwish, Leaky, Mish, Relu6, Swish
 from yolotiny.network.composites.attention import Attention
 from yolotiny.network.composites.channel_shuffle import ChannelShuffle

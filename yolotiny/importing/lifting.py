@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from yolotiny.importing.endings import TracedHead
 from yolotiny.importing.nodes import ancestors
+from yolotiny.importing.postprocessing import TracedHead
 from yolotiny.network.kinds import Layer
 from yolotiny.network.layers import IMAGE, Conv, Shortcut
 from yolotiny.network.network import Network

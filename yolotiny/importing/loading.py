@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from yolotiny.errors import NoNetworkError, log
 from yolotiny.files.disk import PathLike, packaged
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, NotLiftedError
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError, NotLiftedError
 from yolotiny.formats.kinds import DEMO
 from yolotiny.importing.architectures import architectures_for
 from yolotiny.importing.binding import Binding, bind_any
@@ -55,8 +55,8 @@ def _from_onnx(checkpoint: Checkpoint, choices: Choices, paths: Sequence[Path]) 
             if names_layers:
                 raise
             return import_graph(checkpoint, error.cause, choices, paths)
-    except MisfitError as misfit:
-        raise by_likely_kind(checkpoint.onnx, misfit) from None
+    except MismatchError as mismatch:
+        raise by_likely_kind(checkpoint.onnx, mismatch) from None
 
 
 def load_model(source: PathLike, choices: Choices, paths: Sequence[Path] = ()) -> "Imported | ImportedGraph":

@@ -102,8 +102,8 @@ def infer_normalization(model: AnyModel, paths: Sequence[Path]) -> Inference:
     notes = [Note(text + ("." if clear else ": not clear. Give images more like the training set."), clear)]
     if steps.planes == 3:
         text = f"channels={order} fits {order_lead:.1f} times better than the other order"
-        ending = (
+        postprocessing = (
             "." if order_clear else ": RGB against BGR is not clear from these images; labelled ones can settle it."
         )
-        notes.append(Note(text + ending, order_clear))
+        notes.append(Note(text + postprocessing, order_clear))
     return Inference(normalize if clear else None, order if order_clear else None, notes)

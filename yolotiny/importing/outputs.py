@@ -149,7 +149,7 @@ class _Level:
         self.cell = cell
         # Paddle clips to the last pixel, and others to the edge.
         self.last_pixel = np.array(frame.size * 2) - 1
-        # Most readings are wrong in every cell, so a few cells are tried first.
+        # Most mappings are wrong in every cell, so a few cells are tried first.
         self._step = max(len(cell) // math.ceil(_FEW_CELLS / len(rows)), 1)
 
     @classmethod
@@ -198,7 +198,7 @@ class _Level:
             row = RowValues(NUMPY, self.head, self.rows[usable])
             yield from self.head.fitted(Observed(row, corners[usable], self.cell[cell], slot, self.stride))
 
-    def _box_readings(self, columns: np.ndarray) -> Iterator[tuple[_Match, np.ndarray]]:
+    def _box_mappings(self, columns: np.ndarray) -> Iterator[tuple[_Match, np.ndarray]]:
         """Yield each way in which four columns may be boxes, with those columns as corners in input pixels."""
         for scale, centred in itertools.product(self.frame.scales if columns.shape[-1] >= 4 else (), (False, True)):
             pixels = columns[..., :4] / np.array(scale * 2)
@@ -218,7 +218,7 @@ class _Level:
             theirs = columns[..., : least.shape[-1]]
             if theirs.shape == least.shape and ((least <= theirs) & (theirs <= most)).all():
                 yield _Match(quantity, least.shape[-1], self.head)
-        for match, corners in self._box_readings(columns):
+        for match, corners in self._box_mappings(columns):
             ours = self._boxes(match.head)
             if _same_boxes(corners, ours):
                 yield match
@@ -230,7 +230,7 @@ class _Level:
         place = f"in {name}, at stride {self.stride},"
         found = [
             _difference(corners, self._boxes(match.head), f"the boxes {place}", " pixels")
-            for match, corners in self._box_readings(columns)
+            for match, corners in self._box_mappings(columns)
         ]
         scores = self.head.scores(NUMPY, self.row)
         if scores.shape[-1] <= columns.shape[-1]:
@@ -247,7 +247,7 @@ def _unknown(name: str) -> Difference:
 
 
 @dataclass
-class _Reading:
+class _Mapping:
     """The quantities in a table from left to right, for each head, as far as they are known ones."""
 
     table: Table
@@ -260,50 +260,50 @@ class _Reading:
         return sum(match.width for _, match in self.matches)
 
 
-def _read(table: Table, levels: Sequence[_Level]) -> _Reading:
-    reading = _Reading(table)
+def _read(table: Table, levels: Sequence[_Level]) -> _Mapping:
+    mapping = _Mapping(table)
     starts = dict.fromkeys(table.values, 0)
     while pending := [number for number, start in starts.items() if start < table.values[number].shape[-1]]:
         for number in pending:
             columns = table.values[number][..., starts[number] :]
             match = next(levels[number].matches(columns), None)
             if match is None:
-                reading.rest = levels[number], columns
-                return reading
-            reading.matches.append((number, match))
+                mapping.rest = levels[number], columns
+                return mapping
+            mapping.matches.append((number, match))
             starts[number] += match.width
-    return reading
+    return mapping
 
 
-def _best_reading(
+def _best_mapping(
     name: str, output: np.ndarray, levels: Sequence[_Level], quickly: bool
-) -> tuple[_Reading, Difference | None]:
-    """Return the reading that accounts for a whole output, or else the one that comes nearest, with what differs."""
+) -> tuple[_Mapping, Difference | None]:
+    """Return the mapping that accounts for a whole output, or else the one that comes nearest, with what differs."""
     partial = []
     shapes = [(level.head.rows_per_cell, len(level.cell)) for level in levels]
     for table in tables_in(output, shapes):
-        reading = _read(table, levels)
-        if reading.rest is None:
-            return reading, None
-        partial.append(reading)
-    furthest = max((reading.columns for reading in partial), default=0)
-    nearest = [(reading, *reading.rest) for reading in partial if reading.rest and reading.columns == furthest]
+        mapping = _read(table, levels)
+        if mapping.rest is None:
+            return mapping, None
+        partial.append(mapping)
+    furthest = max((mapping.columns for mapping in partial), default=0)
+    nearest = [(mapping, *mapping.rest) for mapping in partial if mapping.rest and mapping.columns == furthest]
     if not nearest:
-        return _Reading(Table({}, None)), _unknown(name)
+        return _Mapping(Table({}, None)), _unknown(name)
     if quickly:
         return nearest[0][0], _unknown(name)
-    reading, level, columns = min(nearest, key=lambda entry: entry[1].rough_difference(entry[2]))
-    return reading, level.difference(columns, name)
+    mapping, level, columns = min(nearest, key=lambda entry: entry[1].rough_difference(entry[2]))
+    return mapping, level.difference(columns, name)
 
 
-def _enter(account: Account, name: str, reading: _Reading) -> None:
-    account.columns += reading.columns
-    for number, match in reading.matches:
+def _enter(account: Account, name: str, mapping: _Mapping) -> None:
+    account.columns += mapping.columns
+    for number, match in mapping.matches:
         account.found[number].add(match.quantity)
         if match.quantity == _BOXES:
             account.heads[number] = match.head
             account.clipped |= match.clipped
-    held = {(match.quantity, match.centred) for _, match in reading.matches}
+    held = {(match.quantity, match.centred) for _, match in mapping.matches}
     if held == {(_BOXES, False)}:
         account.corner_outputs.add(name)
     if held == {(_SCORES, False)}:
@@ -330,18 +330,18 @@ def account_for(
     account = Account(list(heads), [set() for _ in heads])
     tables = []
     unused = []
-    # Wrong readings divide by zero and overflow, and then simply do not match.
+    # Wrong mappings divide by zero and overflow, and then simply do not match.
     with np.errstate(all="ignore"):
         for name, output in outputs.items():
-            reading, difference = _best_reading(name, output.reshape(len(output), -1), levels, quickly)
+            mapping, difference = _best_mapping(name, output.reshape(len(output), -1), levels, quickly)
             if difference and name in spare:
                 unused.append(difference)
                 continue
-            _enter(account, name, reading)
+            _enter(account, name, mapping)
             if difference:
                 account.differences.append(difference)
             else:
-                tables.append(reading.table)
+                tables.append(mapping.table)
             if difference and quickly:
                 return account
     if account.fault:

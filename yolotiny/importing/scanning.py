@@ -30,7 +30,7 @@ from yolotiny.formats.kinds import (
     kind_of,
     locate,
 )
-from yolotiny.formats.onnx.files import read_onnx
+from yolotiny.formats.onnx.parameters import read_onnx
 from yolotiny.formats.pickles import read_pickle
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.pytorch import is_old_pytorch, pytorch_folder, read_old_pytorch, read_pytorch_zip

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolotiny.boxes import iou
-from yolotiny.importing.endings import Recognised, TracedHead, UnknownEndingError
 from yolotiny.importing.layouts.tables import possible_tables
 from yolotiny.importing.nodes import Node
+from yolotiny.importing.postprocessing import Recognised, TracedHead, UnknownPostprocessingError
 from yolotiny.spec.heads.cells import rows_of
 from yolotiny.spec.heads.head import CLASSES, PlacedHead
 from yolotiny.spec.layer import grid_of
@@ -223,7 +223,7 @@ def _with_limits(rule: Rule, numbers: SelectionNumbers, found: Sequence[ScoredBo
 def recognise_selection(
     recognised: Recognised, run: RunSelection, numbers: SelectionNumbers, size: tuple[int, int]
 ) -> Selection:
-    """Return the rule by which a graph chooses among its heads' boxes, or raise UnknownEndingError."""
+    """Return the rule by which a graph chooses among its heads' boxes, or raise UnknownPostprocessingError."""
     heads = recognised.heads
     probes = _crowd_probes(heads, size)
     runs = run(probes)
@@ -238,8 +238,10 @@ def recognise_selection(
                 return replace(selection, compared=compared)
             failures.append(wrong or np.inf)
     if not failures:
-        raise UnknownEndingError("the outputs after its top-k or NMS are not rows of a box, a score and a class")
-    raise UnknownEndingError(
+        raise UnknownPostprocessingError(
+            "the outputs after its top-k or NMS are not rows of a box, a score and a class"
+        )
+    raise UnknownPostprocessingError(
         f"its boxes and scores agree with {heads[0].layer.title} heads, but after its top-k or NMS "
         f"{min(failures):g} detections differ from yolotiny's"
     )

@@ -8,7 +8,7 @@ import numpy as np
 from yolotiny.arguments import checks_arguments
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import PathLike
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor, is_optimizer_state
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError, Tensor, TensorMapping, is_optimizer_state
 from yolotiny.importing.architectures import architectures_for, given_architecture
 from yolotiny.importing.binding import Binding, bind_any
 from yolotiny.importing.checkpoints.by_order import names_so_far
@@ -34,26 +34,26 @@ class Survey:
 
     checkpoint: Checkpoint
     binding: Binding | None
-    misfit: YolotinyError | None
+    mismatch: YolotinyError | None
 
     @property
-    def reading(self) -> Reading:
+    def mapping(self) -> TensorMapping:
         """The tensors that found their place in a network, even if not all did."""
         if self.binding:
             return self.binding.tensors
-        return self.misfit.partly if isinstance(self.misfit, MisfitError) else {}
+        return self.mismatch.partly if isinstance(self.mismatch, MismatchError) else {}
 
     def entries(self) -> Iterator[tuple[Tensor, Role]]:
         """Yield each tensor, named, with its role. One whose name cannot be recovered is `#` and its place."""
         checkpoint = self.checkpoint
         # A tensor that was reshaped to fit is a copy, so those with names are found by name.
-        ours = {tensor.name or id(tensor): name for name, tensor in self.reading.items()}
+        ours = {tensor.name or id(tensor): name for name, tensor in self.mapping.items()}
         unread_blocks = self.binding.network.unread_blocks if self.binding else ()
         unread = {name for block in unread_blocks for name in block.shapes}
         is_cut = checkpoint.nameless and checkpoint.problems
         guesses = names_so_far([tensor.shape for tensor in checkpoint.tensors])[0] if is_cut else {}
         digits = len(str(len(checkpoint.tensors)))
-        for place, tensor in enumerate(self.reading.values() if checkpoint.darknet else checkpoint.tensors):
+        for place, tensor in enumerate(self.mapping.values() if checkpoint.darknet else checkpoint.tensors):
             bound = ours.get(tensor.name or id(tensor))
             known = tensor.name or bound or guesses.get(place)
             name = known or f"#{place:0{digits}}"
@@ -76,8 +76,8 @@ def survey(source: PathLike, arch: PathLike | None = None, *, partial: bool = Fa
         return Survey(
             checkpoint, bind_any(given or architectures_for(checkpoint, None), checkpoint, partial=partial), None
         )
-    except YolotinyError as misfit:
-        return Survey(checkpoint, None, misfit)
+    except YolotinyError as mismatch:
+        return Survey(checkpoint, None, mismatch)
 
 
 @checks_arguments
@@ -89,6 +89,6 @@ def read_checkpoint(path: PathLike, *, arch: PathLike | None = None) -> dict[str
     """
     found = survey(path, arch)
     found.checkpoint.require_sound()
-    if found.misfit and (found.checkpoint.darknet or (found.checkpoint.nameless and found.reading)):
-        raise found.misfit
+    if found.mismatch and (found.checkpoint.darknet or (found.checkpoint.nameless and found.mapping)):
+        raise found.mismatch
     return {str(tensor.name): np.array(tensor.array) for tensor, _ in found.entries()}

@@ -5,10 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from yolotiny.errors import gist, some
-from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, NotLiftedError, Tensor
-from yolotiny.importing.endings import Hints, Recognised, TracedHead, UnknownEndingError, assume_heads, by_stride
+from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MismatchError, NotLiftedError, Tensor
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.operands import NOT_UNDERSTOOD
+from yolotiny.importing.postprocessing import (
+    Hints,
+    Recognised,
+    TracedHead,
+    UnknownPostprocessingError,
+    assume_heads,
+    by_stride,
+)
 from yolotiny.network.layers import Conv, Route
 from yolotiny.spec.layer import WHOLE
 from yolotiny.spec.partial_settings import PartialSettings
@@ -50,16 +57,18 @@ def worded(path: str) -> Iterator[None]:
     """Turn what goes wrong while a graph is read into a refusal of the file."""
     try:
         yield
-    except UnknownEndingError as error:
+    except UnknownPostprocessingError as error:
         cause = f"it ends in a decoding that no kind of head reproduces: {error}"
         advice = "The manual's page on formats lists the kinds. If it has one, export it without its post-processing."
         raise NotLiftedError(path, cause, advice) from error
     except NOT_UNDERSTOOD as error:
-        raise MisfitError(f"{path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}") from error
+        raise MismatchError(
+            f"{path} has an operator that cannot be understood ({gist(error)}). {COPY_AGAIN}"
+        ) from error
 
 
-def no_heads(path: str) -> MisfitError:
-    return MisfitError(
+def no_heads(path: str) -> MismatchError:
+    return MismatchError(
         f"{path} has no detection heads, so it is a backbone only, or a classifier. Give a detector.", 500
     )
 
@@ -84,7 +93,7 @@ def assume_raw_heads(path: str, outputs: Sequence[Node], name_of: Callable[[Node
     if found := assume_heads(together, hints) or assume_heads(apart, hints):
         return found
     listed = some(f"{name_of(node)} has {node.width}" for (node,) in apart)
-    raise MisfitError(
+    raise MismatchError(
         f"{path}: the channels of its outputs fit no usual head ({listed}). If they are YOLO heads, "
         "say with --masks how many anchors each has. Otherwise export it with its decoding, so that it ends in boxes.",
         500,

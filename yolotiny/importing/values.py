@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.formats.checkpoint import Reading
+from yolotiny.formats.checkpoint import TensorMapping
 from yolotiny.formats.damage import zero_tail_problem
 from yolotiny.network.blocks import Part
 from yolotiny.network.network import Network
@@ -45,16 +45,16 @@ def _never_trained(network: Network, arrays: Mapping[str, np.ndarray]) -> set[st
     }
 
 
-def value_problems(network: Network, reading: Reading, path: str) -> list[str]:
+def value_problems(network: Network, mapping: TensorMapping, path: str) -> list[str]:
     """List what is impossible about the values of a network's tensors."""
-    arrays = {name: reading[name].array for name in network.shapes() if name in reading}
+    arrays = {name: mapping[name].array for name in network.shapes() if name in mapping}
     parts = {name: part for block in network.live_blocks for part, name in block.names.items()}
     hollow = [name for name, array in arrays.items() if parts[name] in (Part.KERNEL, Part.VARIANCE) and not array.any()]
     hollow = sorted(set(hollow) - _never_trained(network, arrays), key=hollow.index)
     # Messages use the names in the user's file.
-    theirs = {name: reading[name].name or name for name in arrays}
+    theirs = {name: mapping[name].name or name for name in arrays}
     for name, array in arrays.items():
-        if reading[name].ends_file and (run := array.size if name in hollow else _zeros_at_end(array)):
+        if mapping[name].ends_file and (run := array.size if name in hollow else _zeros_at_end(array)):
             return [zero_tail_problem(path, run * array.itemsize, f" of {theirs[name]}")]
     problems = not_finite({theirs[name]: array for name, array in arrays.items()}, path)
     variances = {name: array for name, array in arrays.items() if parts[name] is Part.VARIANCE}

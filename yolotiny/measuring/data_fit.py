@@ -106,7 +106,7 @@ def other_class_order(outcomes: Outcomes, source: str) -> str | None:
     )
 
 
-def misfit(outcomes: Outcomes, ap50: float, source: str) -> str | None:
+def mismatch(outcomes: Outcomes, ap50: float, source: str) -> str | None:
     """Name the likely cause if the labels do not fit what a detector finds. `ap50` is its score on them."""
     if reordered := other_class_order(outcomes, source):
         return reordered

@@ -10,7 +10,7 @@ from pathlib import Path
 from yolotiny.bundle.bundle import Bundle, NotABundleError
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
 from yolotiny.datasets.dataset import Dataset
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.errors import YolotinyError, at_least, fraction, log
 from yolotiny.exporting.targets.export_folder import is_export
 from yolotiny.files.disk import PathLike
@@ -18,7 +18,7 @@ from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, Thresholds, f
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.scoring import EVAL_MAX_BOXES, EVAL_SCORE
 from yolotiny.measuring.stored.classes import on_classes
-from yolotiny.measuring.stored.files import Form, read_stored, stored_files, stored_form
+from yolotiny.measuring.stored.detection_files import Form, read_stored, stored_files, stored_form
 from yolotiny.measuring.stored.images import on_images
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.opening import EngineChoices, Runnable, open_engine, open_runnable

@@ -14,7 +14,7 @@ from yolotiny.datasets.dataset import Sample, group_numbers
 from yolotiny.errors import YolotinyError, log
 from yolotiny.files.disk import write_file
 from yolotiny.images.loading import encode_image, load_with_size
-from yolotiny.predicting.video.files import VideoFile
+from yolotiny.predicting.video.video_file import VideoFile
 
 _MOST_READ = 500_000
 _MOST_LOOKED_AT = 12_000

@@ -11,7 +11,7 @@ import numpy as np
 from yolotiny.arrays import evenly_spaced
 from yolotiny.concurrency.progress import track
 from yolotiny.datasets.dataset import Sample, group_numbers, is_footage
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.files.disk import PathLike
 from yolotiny.files.scratch import Scratch
@@ -21,8 +21,8 @@ from yolotiny.measuring.accuracy import agreement_score, as_truth, for_scoring
 from yolotiny.measuring.footage import in_stretches, is_sequence, sittings_in, write_frames
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.video.containers import is_video_file
-from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.live import live_address
+from yolotiny.predicting.video.video_file import VideoFile
 
 FEWEST_IMAGES = 8
 _MOST_CALIBRATED = 100

@@ -25,8 +25,8 @@ _DUPLICATE_IOU = 0.7
 _FITTING_IOU = 0.6
 # The detections on either side of one, by score, from which its class's reliability there is taken.
 _NEIGHBOURS = 10
-# Where a fault repeats within a class, it is a habit of the data set. After this many, the next counts half.
-_HABIT = 5
+# Where a fault repeats within a class, it is how the data set was labelled. After this many, the next counts half.
+_REPEATS_TO_HALVE = 5
 # A box within this share of an image's side from its edge may be cut by it.
 _EDGE = 0.01
 
@@ -183,7 +183,7 @@ def find_suspects(outcomes: Outcomes) -> list[Suspect]:
         if suspect.score < _LEAST_SUSPICION or boxes & seen:
             continue
         seen |= boxes
-        habit = suspect.kind, int(suspect.row == NO_BOX or outcomes.found.class_ids[suspect.row])
-        suspects.append(replace(suspect, score=suspect.score / (1 + repeats[habit] / _HABIT)))
-        repeats[habit] += 1
+        kind_and_class = suspect.kind, int(suspect.row == NO_BOX or outcomes.found.class_ids[suspect.row])
+        suspects.append(replace(suspect, score=suspect.score / (1 + repeats[kind_and_class] / _REPEATS_TO_HALVE)))
+        repeats[kind_and_class] += 1
     return sorted(suspects, key=lambda one: -one.score)[:MOST_SUSPECTS]

@@ -7,7 +7,7 @@ from yolotiny.network.blocks import Block
 from yolotiny.network.network import Network
 from yolotiny.spec.heads.head import PlacedHead
 
-# Putting the branches off has a cost of its own, about a millisecond, which less arithmetic would not earn back.
+# Putting the branches off has a cost of its own, about a millisecond, which fewer FLOPs would not earn back.
 _LEAST_SHARE = 0.08
 _FEWEST_FLOPS = 600_000_000
 

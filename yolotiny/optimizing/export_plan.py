@@ -117,7 +117,7 @@ class ExportPlan:
             quantized=recipe.quantized,
             reduced=precision.reduced,
         )
-        return request.ending_at(Outputs.ULTRALYTICS) if recipe.keeps_layout else request
+        return request.postprocessing_at(Outputs.ULTRALYTICS) if recipe.keeps_layout else request
 
 
 def _can_check(target: Target, number_format: NumberFormat) -> bool:
@@ -245,7 +245,7 @@ def _first_request(bundle: Bundle, wishes: Wishes, profile: Profile | None) -> t
     request = ExportRequest(model.folded() if isinstance(model, Model) else model, Outputs.HEADS, batch=wishes.batch)
     request = replace(request, runners=runners, device=profile.name if profile else "", folder_name=wishes.folder_name)
     is_plain = bool(_plain_reasons(wishes, profile, replace(request, outputs=request.own_outputs)))
-    request = request.ending_at(chosen_outputs(wishes.outputs, profile, target, request, is_plain=is_plain))
+    request = request.postprocessing_at(chosen_outputs(wishes.outputs, profile, target, request, is_plain=is_plain))
     if request.is_ultralytics:
         require_readable_as_ultralytics(model.spec, request, bundle.name)
     return target, request

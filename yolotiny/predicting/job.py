@@ -10,9 +10,9 @@ from yolotiny.errors import YolotinyError, log
 from yolotiny.extras import require
 from yolotiny.predicting.opening import Runnable
 from yolotiny.predicting.query import Query
-from yolotiny.predicting.results.files import ResultFiles
 from yolotiny.predicting.results.folder import Earlier, ResultFolder, Rows, taking
 from yolotiny.predicting.results.formats import ResultFormat
+from yolotiny.predicting.results.result_files import ResultFiles
 from yolotiny.predicting.sources import InputSource, find_sources, parse_shard, shard_of, source_key
 from yolotiny.predicting.tally import Tally
 

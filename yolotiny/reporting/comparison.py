@@ -10,9 +10,9 @@ from yolotiny.verifying.detector_checks import check_detector
 
 
 def write_comparison(
-    file: OutputFile, old: Measured, new: Measured, changes: Changes, split: str | None, misfit: str | None
+    file: OutputFile, old: Measured, new: Measured, changes: Changes, split: str | None, mismatch: str | None
 ) -> None:
-    """`misfit` is the reason to doubt that the data suits one of the detectors, if there is one."""
+    """`mismatch` is the reason to doubt that the data suits one of the detectors, if there is one."""
     sides = (old.accuracy.thresholded, new.accuracy.thresholded)
     gallery = Gallery(old.dataset.samples)
 
@@ -32,7 +32,7 @@ def write_comparison(
         old=subject_of(old, names[0], check_detector(old.detector)),
         new=subject_of(new, names[1], check_detector(new.detector)),
         changes=changes,
-        misfit=misfit,
+        mismatch=mismatch,
         class_ids=worst_first,
         box_counts=old.accuracy.outcomes.box_counts.tolist(),
         totals={one: [[int(part.sum()) for part in side.counts_by_image(one)] for side in sides] for one in gains},

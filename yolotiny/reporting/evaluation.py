@@ -31,7 +31,7 @@ class Findings:
     checks: Sequence[Check]
     targets: Sequence[Check]
     # The reason to doubt that the data suits the detector.
-    misfit: str | None
+    mismatch: str | None
     suspects: Sequence[Suspect]
     # AP50 on each kind of copy.
     on_copies: Mapping[str, float]

@@ -9,7 +9,7 @@ from yolotiny.files.disk import PathLike
 from yolotiny.files.labels import distinct_labels
 from yolotiny.measuring.changes import Change, Changes
 from yolotiny.measuring.comparison import listed_by_both, measure_both
-from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
+from yolotiny.measuring.data_fit import NEAR_NOTHING, mismatch
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.predicting.opening import EngineChoices
@@ -84,7 +84,8 @@ class Comparison(Result):
         }
 
     def _table(self) -> Table:
-        figures = self.overall() | {f"AP50 of {label}": figure for label, figure in self.per_class.items()}
+        by_class = {f"AP50 of {label}": figure for label, figure in self.per_class.items()}
+        figures = {"AP50": self.ap50, "AP": self.ap, **by_class, **self.overall()}
         rows = [(name, one["old"], one["new"], one["change"], *one["interval"]) for name, one in figures.items()]
         return Table(("figure", "old", "new", "change", "low", "high"), rows)
 
@@ -98,10 +99,12 @@ def _counts(outcomes: Outcomes, image: int) -> Counts:
     return Counts(hits=hits, misses=misses, false=false)
 
 
-def _misfit(old: Measured, new: Measured) -> str | None:
+def _mismatch(old: Measured, new: Measured) -> str | None:
     """Name the cause if the data does not fit one of them. If it fits neither, there is nothing to compare."""
     source = old.dataset.source
-    causes = {one.detector.path: misfit(one.accuracy.outcomes, one.accuracy.scores.ap50, source) for one in (old, new)}
+    causes = {
+        one.detector.path: mismatch(one.accuracy.outcomes, one.accuracy.scores.ap50, source) for one in (old, new)
+    }
     if max(old.accuracy.scores.ap50, new.accuracy.scores.ap50) < NEAR_NOTHING:
         raise YolotinyError(
             f"The data fits neither detector, so they cannot be compared on it. {causes[old.detector.path]}"
@@ -135,7 +138,7 @@ def compare(
     inputs = (data, images, *first.inputs, *second.inputs)
     page = None if report is None else report_file(report, overwrite).checked(*inputs)
     before, after = measure_both(first, second, read_validation_set(data, images, split, first, second))
-    if cause := _misfit(before, after):
+    if cause := _mismatch(before, after):
         log.warning("%s", cause)
     changes = Changes(before.accuracy, after.accuracy, listed_by_both(before, after))
     if page:

@@ -19,7 +19,7 @@ from yolotiny.files.outputs import FolderKind, OutputFile, require_place
 from yolotiny.files.text import read_text
 from yolotiny.formats.cfg.parsing import parse_cfg
 from yolotiny.formats.cfg.writing import beyond_cfg, beyond_darknet, write_cfg
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.kinds import locate
 from yolotiny.formats.records import write_record
 from yolotiny.formats.tensor_files import safetensors_bytes
@@ -99,7 +99,7 @@ def _has_part(name: str, part: str) -> bool:
 def _edited(found: Survey, edits: _KeyEdits, report: Conversion) -> dict[str, np.ndarray]:
     """Return the arrays that the edits keep, under their new names, and note the rest in `report`."""
     blocks = found.binding.network.head_blocks if found.binding else ()
-    heads = {found.reading[name].name or name for block in blocks for name in block.shapes if name in found.reading}
+    heads = {found.mapping[name].name or name for block in blocks for name in block.shapes if name in found.mapping}
     kept: dict[str, np.ndarray] = {}
     origins: dict[str, str] = {}
     entries = list(found.entries())
@@ -239,9 +239,9 @@ def convert(
     report = Conversion(kind, [str(out)])
     checkpoint.require_sound()
     require_place(target, locate(path), checkpoint.path, arch, checkpoint.graph.path if checkpoint.graph else None)
-    damaged = isinstance(found.misfit, MisfitError) and found.misfit.distance == 0 and found.misfit.partly
-    if found.misfit and (kind is CheckpointFormat.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
-        raise found.misfit
+    damaged = isinstance(found.mismatch, MismatchError) and found.mismatch.distance == 0 and found.mismatch.partly
+    if found.mismatch and (kind is CheckpointFormat.DARKNET or checkpoint.darknet or checkpoint.nameless or damaged):
+        raise found.mismatch
     if found.binding and kind is CheckpointFormat.DARKNET and (unsaid := beyond_cfg(found.binding.network)):
         raise YolotinyError(
             f"{checkpoint.path} has {' and '.join(unsaid)}, which Darknet does not have. "

@@ -11,7 +11,7 @@ from yolotiny.errors import YolotinyError, fraction, log, some
 from yolotiny.files.disk import PathLike
 from yolotiny.files.labels import distinct_labels
 from yolotiny.measuring.accuracy import Accuracy, Thresholds
-from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.data_fit import mismatch
 from yolotiny.measuring.detectors import ModelDetector, Scoring, open_detector, read_validation_set
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.operating_points import OperatingPoint, confusion_matrix
@@ -242,7 +242,7 @@ def evaluate(
         outcomes_file(outcomes, overwrite).checked(*inputs)
     measured = detector.measure(read_validation_set(data, images, split, detector), scoring)
     accuracy, chosen = _with_asked_thresholds(measured.accuracy, threshold, for_recall)
-    if cause := misfit(accuracy.outcomes, accuracy.scores.ap50, measured.dataset.source):
+    if cause := mismatch(accuracy.outcomes, accuracy.scores.ap50, measured.dataset.source):
         log.warning("%s", cause)
     suspects = find_suspects(accuracy.for_suspects)
     labels = accuracy.labels

@@ -13,7 +13,7 @@ from yolotiny.bundle.versions import recorded_blueprint
 from yolotiny.errors import YolotinyError, gist
 from yolotiny.files.disk import PathLike
 from yolotiny.files.outputs import require_place
-from yolotiny.formats.checkpoint import Checkpoint, Format, MisfitError, NotLiftedError, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, Format, MismatchError, NotLiftedError, Tensor
 from yolotiny.formats.kinds import Kind, kind_of, locate
 from yolotiny.importing.binding import Binding
 from yolotiny.importing.choices import Choices
@@ -174,12 +174,12 @@ def _architecture(binding: Binding, checkpoint: Checkpoint) -> NetworkSummary:
 
 
 def _claims_to_be_detector(found: Survey, arch: PathLike | None) -> bool:
-    """Say whether a misfit is a problem. Another kind of model is not at fault for being one."""
+    """Say whether a mismatch is a problem. Another kind of model is not at fault for being one."""
     checkpoint = found.checkpoint
-    misfit = found.misfit
+    mismatch = found.mismatch
     if arch or checkpoint.darknet or checkpoint.cfg:
         return True
-    return isinstance(misfit, MisfitError) and len(misfit.partly) > max(2 * misfit.distance, 12)
+    return isinstance(mismatch, MismatchError) and len(mismatch.partly) > max(2 * mismatch.distance, 12)
 
 
 def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: bool = False) -> Inspection:
@@ -189,13 +189,15 @@ def list_checkpoint(path: PathLike, arch: PathLike | None = None, *, values: boo
     entries = sorted(found.entries(), key=lambda entry: str(entry[0].name))
     problems = list(checkpoint.problems)
     notes = list(checkpoint.notes)
-    if found.misfit and _claims_to_be_detector(found, arch):
-        problems.append(str(found.misfit))
-    elif isinstance(found.misfit, NotLiftedError) and checkpoint.onnx:
-        notes.append(f"Its layers cannot be read: {found.misfit.cause}. If it ends in boxes, `freeze` keeps its graph.")
-    elif found.misfit and (checkpoint.graph or checkpoint.onnx or checkpoint.own_graph):
-        notes.append(str(found.misfit))
-    elif found.misfit:
+    if found.mismatch and _claims_to_be_detector(found, arch):
+        problems.append(str(found.mismatch))
+    elif isinstance(found.mismatch, NotLiftedError) and checkpoint.onnx:
+        notes.append(
+            f"Its layers cannot be read: {found.mismatch.cause}. If it ends in boxes, `freeze` keeps its graph."
+        )
+    elif found.mismatch and (checkpoint.graph or checkpoint.onnx or checkpoint.own_graph):
+        notes.append(str(found.mismatch))
+    elif found.mismatch:
         notes.append("It fits no built-in network. If it is a YOLO, --arch with its cfg says what differs.")
     if not problems:
         used = {str(tensor.name): tensor.array for tensor, role in entries if role in (Role.PARAMETER, Role.STATISTIC)}
@@ -244,13 +246,13 @@ def _compare_checkpoints(first: PathLike, second: PathLike, arch: PathLike | Non
     """Compare two checkpoints: by their places in the network if both fit one, or else by their own names."""
     surveys = [survey(path, arch) for path in (first, second)]
     if all(one.binding for one in surveys):
-        ours, theirs = (one.reading for one in surveys)
+        ours, theirs = (one.mapping for one in surveys)
     else:
         ours, theirs = ({str(tensor.name): tensor for tensor, _ in one.entries()} for one in surveys)
     shared = sorted(ours.keys() & theirs.keys())
     changed = [ChangedTensor(name, detail) for name in shared if (detail := _difference(ours[name], theirs[name]))]
     problems = [problem for one in surveys for problem in one.checkpoint.problems]
-    problems += [str(one.misfit) for one in surveys if one.misfit and one.checkpoint.darknet]
+    problems += [str(one.mismatch) for one in surveys if one.mismatch and one.checkpoint.darknet]
     return CheckpointDiff(
         same=len(shared) - len(changed),
         changed=changed,

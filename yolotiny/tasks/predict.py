@@ -9,9 +9,9 @@ from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.job import Job
 from yolotiny.predicting.opening import EngineChoices, open_engine
-from yolotiny.predicting.results.files import ResultFiles
 from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import Row, error_row
+from yolotiny.predicting.results.result_files import ResultFiles
 from yolotiny.predicting.sources import InputSource
 from yolotiny.predicting.video.rows import VideoRows
 from yolotiny.predicting.work import Task

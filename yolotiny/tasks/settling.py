@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from yolotiny.bundle.manifest import Settled
 from yolotiny.datasets.dataset import Dataset
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.errors import YolotinyError, log
 from yolotiny.files.disk import PathLike
 from yolotiny.images.finding import find_images

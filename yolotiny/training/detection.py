@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from yolotiny.datasets.dataset import Dataset, Sample
-from yolotiny.datasets.reading import has_split, read_dataset
+from yolotiny.datasets.formats import has_split, read_dataset
 from yolotiny.errors import log
 from yolotiny.files.labels import read_labels
 from yolotiny.images.loading import load_image

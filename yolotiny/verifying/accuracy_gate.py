@@ -8,7 +8,7 @@ import numpy as np
 from yolotiny.bundle.manifest import Slimmed, Spent
 from yolotiny.errors import YolotinyError, fraction, some
 from yolotiny.measuring.accuracy import Accuracy, for_scoring
-from yolotiny.measuring.data_fit import misfit
+from yolotiny.measuring.data_fit import mismatch
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.measuring.intervals import images_with_boxes
 from yolotiny.measuring.operating_points import OperatingPoint
@@ -258,7 +258,7 @@ class Gate:
         self._names = name, source
         self.limits = limits if labelled else limits.without_labels()
         outcomes = reference.outcomes
-        if cause := misfit(outcomes, reference.scores.ap50, source):
+        if cause := mismatch(outcomes, reference.scores.ap50, source):
             raise YolotinyError(f"The data does not fit {name}, so no loss could be seen on it. {cause}")
         image_counts = [images_with_boxes(outcomes, class_id) for class_id in range(len(reference.labels))]
         self._class_limits = limits.of_classes(outcomes.box_counts, np.array(image_counts))

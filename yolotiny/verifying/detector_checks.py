@@ -13,7 +13,7 @@ from yolotiny.errors import CheckFailedError, UnavailableError, YolotinyError, f
 from yolotiny.exporting.targets.export_folder import ExportFolder
 from yolotiny.measuring.changes import LIST_ALL
 from yolotiny.measuring.comparison import listed_by_both, measure_both
-from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit, other_class_order, silent_classes
+from yolotiny.measuring.data_fit import NEAR_NOTHING, mismatch, other_class_order, silent_classes
 from yolotiny.measuring.detectors import Detector, Measured, ModelDetector, Scoring
 from yolotiny.runtimes.choices import CPU, Device, Runtime
 from yolotiny.verifying.accuracy_gate import Gate, Limits
@@ -126,13 +126,13 @@ class AccuracyChecks:
         return self.known or self.detector.measure(self.dataset, Scoring())
 
     @cached_property
-    def _misfit(self) -> str | None:
+    def _mismatch(self) -> str | None:
         """The likely cause, if the data does not fit."""
         accuracy = self.measured.accuracy
-        return misfit(accuracy.outcomes, accuracy.scores.ap50, self.dataset.source)
+        return mismatch(accuracy.outcomes, accuracy.scores.ap50, self.dataset.source)
 
     def _at_least(self, floor: float, name: str, value: float, words: str) -> Measurement:
-        advice = f". {self._misfit}" if self._misfit else ""
+        advice = f". {self._mismatch}" if self._mismatch else ""
         detail = f"{words}; at least {floor:g} is required{advice if value < floor else ''}"
         return Measurement(detail, {name: value, f"min_{name}": floor}, holds=value >= floor)
 
@@ -191,7 +191,7 @@ class AccuracyChecks:
         unscored = self.measured.dataset.unscored
         firing = np.count_nonzero(accuracy.outcomes.box_counts) - len(silent)
         sentences = [
-            f"The data does not fit. {self._misfit}" if self._misfit else "",
+            f"The data does not fit. {self._mismatch}" if self._mismatch else "",
             f"These classes never fire at {accuracy.thresholds}, though they have boxes: {some(dead)}. "
             "Check their thresholds and weights with `eval`."
             if dead
@@ -200,15 +200,15 @@ class AccuracyChecks:
             f"The detector lacks these labelled classes: {some(unscored)}." if unscored else "",
         ]
         values: dict[str, float] = {"silent_classes": len(dead), "unscored_classes": len(unscored)}
-        return Measurement(" ".join(filter(None, sentences)), values, holds=not self._misfit and not dead)
+        return Measurement(" ".join(filter(None, sentences)), values, holds=not self._mismatch and not dead)
 
     def without_a_floor(self) -> Check:
         """Report AP50. With no floor only data that does not fit can fail, so the check is otherwise skipped."""
 
         def test() -> Measurement:
             scores = self.measured.accuracy.scores
-            detail = self._misfit or f"no limit was set with --min-ap50; AP50 is {scores.ap50:.4f}"
-            return Measurement(detail, {"ap50": scores.ap50, "ap": scores.ap}, holds=not self._misfit)
+            detail = self._mismatch or f"no limit was set with --min-ap50; AP50 is {scores.ap50:.4f}"
+            return Measurement(detail, {"ap50": scores.ap50, "ap": scores.ap}, holds=not self._mismatch)
 
         check = run_check("accuracy", test)
         return replace(check, status=Status.SKIP) if check.status is Status.PASS else check
@@ -219,7 +219,7 @@ class AccuracyChecks:
         before, after = (one.accuracy for one in pair)
         source = self.dataset.source
         is_broken = before.scores.ap50 < NEAR_NOTHING and not other_class_order(before.outcomes, source)
-        if is_broken and not misfit(after.outcomes, after.scores.ap50, source):
+        if is_broken and not mismatch(after.outcomes, after.scores.ap50, source):
             # The data fits the new detector, so the fault is the old one's.
             values = {"ap50": after.scores.ap50, "baseline_ap50": before.scores.ap50}
             return Measurement(f"AP50 {after.scores.ap50:.4f}, where {other.path} finds next to nothing", values)

@@ -12,7 +12,7 @@ from yolotiny.exporting.model_formats import ModelFormat
 from yolotiny.extras import installed
 from yolotiny.formats.checkpoint import Checkpoint, Format
 from yolotiny.importing.checkpoints.by_graph import match_graph
-from yolotiny.importing.paddle.reading import own_heads
+from yolotiny.importing.paddle.paddle_network import own_heads
 from yolotiny.importing.values import value_problems
 from yolotiny.network.blocks import Part
 from yolotiny.network.network import Network

@@ -167,38 +167,38 @@ def suppressed(b, boxes, scores, best_only=False, agnostic=False, shift=0.0):
     return [b.op("Concat", column(b, image), box, column(b, class_id), column(b, score), axis=1)]
 
 
-def _ended(b, ending, corners, scores, **options):
-    if ending == "truth":
+def _ended(b, postprocessing, corners, scores, **options):
+    if postprocessing == "truth":
         return truth(b, corners, scores)
-    return {"top-k": top_k, "nms": suppressed}[ending](b, *truth(b, corners, scores), **options)
+    return {"top-k": top_k, "nms": suppressed}[postprocessing](b, *truth(b, corners, scores), **options)
 
 
-def ultralytics(b, ending="decoded", blocks=(c2f, sppf), bins=16, offset=0.5, extra=0, **options):
+def ultralytics(b, postprocessing="decoded", blocks=(c2f, sppf), bins=16, offset=0.5, extra=0, **options):
     """YOLOv8; with attention YOLO11 and v10; with one bin YOLO26. `extra` adds a third branch, as for keypoints."""
     grids = pyramid(b, blocks)
     distances = [last(b, x, 4 * bins, mean_bias=2.0 * (bins == 1)) for x in grids]
     logits = [last(b, x, CLASSES, mean_bias=-1.0) for x in grids]
-    if ending == "raw":
+    if postprocessing == "raw":
         return [b.concat(*pair) for pair in zip(distances, logits, strict=True)]
-    if ending == "rockchip":
+    if postprocessing == "rockchip":
         chances = [b.op("Sigmoid", x) for x in logits]
         totals = [b.clip(b.with_numbers("ReduceSum", x, 13, axes=[1]), 0, 1) for x in chances]
         return [*distances, *chances, *totals]
     corners = from_distances(b, grids, columns(b, distances), bins, offset)
     scores = b.op("Sigmoid", columns(b, logits))
-    if ending != "decoded":
-        return _ended(b, ending, corners, scores, **options)
+    if postprocessing != "decoded":
+        return _ended(b, postprocessing, corners, scores, **options)
     more = [columns(b, [last(b, x, extra) for x in grids])] if extra else []
     return [b.op("Concat", *as_centre_and_size(b, *corners), scores, *more, axis=1)]
 
 
-def yolov5(b, ending="decoded", blocks=(c2f,), **options):
+def yolov5(b, postprocessing="decoded", blocks=(c2f,), **options):
     grids = pyramid(b, blocks)
     raws = [last(b, x, 3 * (5 + CLASSES)) for x in grids]
-    if ending == "raw":
+    if postprocessing == "raw":
         return raws
     tables = [b.op("Transpose", b.reshape(x, 0, 3, 5 + CLASSES, -1), perm=[0, 1, 3, 2]) for x in raws]
-    if ending == "undecoded":
+    if postprocessing == "undecoded":
         return tables
     decoded = []
     for x, table in zip(grids, tables, strict=True):
@@ -209,13 +209,13 @@ def yolov5(b, ending="decoded", blocks=(c2f,), **options):
         row = b.op("Concat", b.op("Mul", centre, b.constant(x.stride)), b.op("Mul", size, anchors), rest, axis=3)
         decoded.append(b.reshape(row, 0, -1, 5 + CLASSES))
     output = b.op("Concat", *decoded, axis=1)
-    if ending == "decoded":
+    if postprocessing == "decoded":
         return [output]
     centre, size, objectness, chances = b.parts(rows(b, output), 1, 2, 2, 1, CLASSES)
-    return _ended(b, ending, as_corners(b, centre, size), b.op("Mul", objectness, chances), **options)
+    return _ended(b, postprocessing, as_corners(b, centre, size), b.op("Mul", objectness, chances), **options)
 
 
-def yolox(b, ending="undecoded"):
+def yolox(b, postprocessing="undecoded"):
     """Needs opset 10. It takes raw pixels."""
     grids = pyramid(b, [c2f], focus=True, gain=0.005)
     joined = []
@@ -224,32 +224,34 @@ def yolox(b, ending="undecoded"):
         chances = [type(x)(b.op("Sigmoid", one), one.width, x.stride) for one in (objectness, logits)]
         joined.append(b.concat(box, *chances))
     table = columns(b, joined)
-    if ending == "undecoded":
+    if postprocessing == "undecoded":
         return [rows(b, table)]
     cell = places(b, grids)
     centre, size, objectness, chances = b.parts(table, 1, 2, 2, 1, CLASSES)
     centre = b.op("Mul", b.op("Add", centre, b.constant(cell[:2])), b.constant(cell[2:]))
     size = b.op("Mul", b.op("Exp", size), b.constant(cell[2:]))
-    if ending == "decoded":
+    if postprocessing == "decoded":
         return [rows(b, b.op("Concat", centre, size, objectness, chances, axis=1))]
-    return _ended(b, ending, as_corners(b, centre, size), b.op("Mul", objectness, chances))
+    return _ended(b, postprocessing, as_corners(b, centre, size), b.op("Mul", objectness, chances))
 
 
-def _eight_bins(b, grids, ending):
+def _eight_bins(b, grids, postprocessing):
     logits, distances = zip(*(b.split(last(b, x, CLASSES + 32), CLASSES, 32) for x in grids), strict=True)
-    if ending == "undecoded":
+    if postprocessing == "undecoded":
         chances = [b.op("Sigmoid", rows(b, columns(b, [x]))) for x in logits]
         return [*chances, *(rows(b, columns(b, [x])) for x in distances)]
-    return _ended(b, ending, from_distances(b, grids, columns(b, distances), 8), b.op("Sigmoid", columns(b, logits)))
+    return _ended(
+        b, postprocessing, from_distances(b, grids, columns(b, distances), 8), b.op("Sigmoid", columns(b, logits))
+    )
 
 
-def nanodet(b, ending="undecoded"):
+def nanodet(b, postprocessing="undecoded"):
     """Needs opset 11."""
-    return _eight_bins(b, pyramid(b, [shuffle_unit] * 2, "leaky", bilinear=True), ending)
+    return _eight_bins(b, pyramid(b, [shuffle_unit] * 2, "leaky", bilinear=True), postprocessing)
 
 
-def picodet(b, ending="undecoded"):
-    return _eight_bins(b, pyramid(b, [Builder.squeeze_excite, shuffle_unit], "hard swish"), ending)
+def picodet(b, postprocessing="undecoded"):
+    return _eight_bins(b, pyramid(b, [Builder.squeeze_excite, shuffle_unit], "hard swish"), postprocessing)
 
 
 def build(family, spelling=PLAIN, seed=0, metadata=None, **options):

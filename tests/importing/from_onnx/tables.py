@@ -54,7 +54,7 @@ def demo_graph(outputs="decoded", *, liftable=False):
     return model if liftable else with_unknown_layer(model)
 
 
-def with_ending(model, nodes, outputs):
+def with_postprocessing(model, nodes, outputs):
     """Append some nodes to a model, and declare these outputs in place of its own."""
     del model.graph.output[:]
     model.graph.output.extend(outputs)
@@ -103,5 +103,5 @@ class Table:
         parts = parts[::-1] if self.box_last else parts
         parts = parts if self.apart else [nodes.node("Concat", *parts, axis=2)]
         parts = [nodes.node("Transpose", part, perm=[0, 2, 1]) if self.transposed else part for part in parts]
-        drop_unused(with_ending(model, nodes, [declare(part, None) for part in parts]).graph)
+        drop_unused(with_postprocessing(model, nodes, [declare(part, None) for part in parts]).graph)
         return model

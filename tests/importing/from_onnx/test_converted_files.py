@@ -9,7 +9,7 @@ import yolotiny
 from tests.helpers import IMAGES, REAL, SHAPES, needs_real_data
 from tests.importing.from_onnx.families import ULTRALYTICS, activated, build, expectation, last, pyramid, ultralytics
 from tests.importing.from_onnx.spellings import save
-from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, with_ending
+from tests.importing.from_onnx.tables import INPUT, Table, demo_graph, with_postprocessing
 from yolotiny.extras import require
 from yolotiny.formats.onnx.editing import add_constant, set_nodes
 from yolotiny.formats.onnx.nodes import OnnxNodes
@@ -105,10 +105,10 @@ def test_what_onnx_runtime_has_optimised(tmp_path):
 
 
 def ended(change, folder):
-    """Return the demo with another ending on its `boxes` and `scores`, and the plain file."""
+    """Return the demo with another post-processing on its `boxes` and `scores`, and the plain file."""
     nodes = OnnxNodes("end_")
     outputs = map(helper.make_empty_tensor_value_info, change(nodes))
-    model = with_ending(demo_graph(liftable=True), nodes, outputs)
+    model = with_postprocessing(demo_graph(liftable=True), nodes, outputs)
     return save(model, folder / "changed.onnx"), save(demo_graph(liftable=True), folder / "plain.onnx")
 
 

@@ -1,4 +1,4 @@
-"""Each family, ending and spelling imports to the function that ONNX Runtime computes."""
+"""Each family, post-processing and spelling imports to the function that ONNX Runtime computes."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from tests.importing.from_onnx.families import (
     yolox,
 )
 from tests.importing.from_onnx.spellings import Builder, Grid, Spelling, run, save
-from tests.importing.test_endings import assert_same_boxes, imported_and_checked
+from tests.importing.test_postprocessing import assert_same_boxes, imported_and_checked
 from yolotiny import YolotinyError
 from yolotiny.images.drawn import seeded_images
 from yolotiny.importing.choices import Choices
@@ -31,7 +31,7 @@ from yolotiny.spec.spec import Origin
 
 ATTENTIVE = {"blocks": [Builder.attention]}
 V5_ANCHORS = {"anchors": "4,6,8,5,9,12,14,20,24,15,30,34", "masks": "3,4,5;0,1,2"}
-# The family, how it is built, its ending, and the oldest opset that can say it.
+# The family, how it is built, its post-processing, and the oldest opset that can say it.
 FORMS = [
     ("YOLOv8", ultralytics, {}, "decoded", 9),
     ("YOLOv8", ultralytics, {}, "raw", 9),
@@ -61,19 +61,19 @@ def read(tmp_path, model, spelling=PLAIN, **choices):
 
 def assert_same_function(model, family, seed=0, **options):
     image = model.spec.preprocessing.to_input(seeded_images(1, *model.spec.size))
-    boxes, scores = run(build(family, seed=seed, **{**options, "ending": "truth"}), image)
+    boxes, scores = run(build(family, seed=seed, **{**options, "postprocessing": "truth"}), image)
     assert scores.std() > 0.02
     assert_same_boxes(model, image, boxes[0], scores[0])
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form[0]} {form[3]}")
-def test_each_family_and_ending_gives_the_same_boxes(tmp_path, form, seed):
-    name, family, options, ending, oldest = form
+def test_each_family_and_postprocessing_gives_the_same_boxes(tmp_path, form, seed):
+    name, family, options, postprocessing, oldest = form
     spelling = Spelling.random(100 * FORMS.index(form) + seed, oldest)
-    is_decoded = ending in ("decoded", "top-k", "nms")
+    is_decoded = postprocessing in ("decoded", "top-k", "nms")
     anchors = V5_ANCHORS if family is yolov5 and not is_decoded else {}
-    source = build(family, spelling, ending=ending, **options)
+    source = build(family, spelling, postprocessing=postprocessing, **options)
     model, detail = read(tmp_path, source, spelling, size="96x64", **anchors)
     assert_same_function(model, family, **options)
     assert model.spec.family == name
@@ -118,9 +118,9 @@ def test_a_familys_defaults_come_with_it_as_assumed(tmp_path, family, options, d
 @pytest.mark.parametrize(
     ("options", "stated"),
     [
-        ({"ending": "top-k"}, {"nms": 1, "max_boxes": 30, "multilabel": True}),
-        ({"ending": "nms"}, {"nms": 0.5, "score": 0.2, "multilabel": True}),
-        ({"ending": "nms", "best_only": True}, {"nms": 0.5, "score": 0.2, "multilabel": False}),
+        ({"postprocessing": "top-k"}, {"nms": 1, "max_boxes": 30, "multilabel": True}),
+        ({"postprocessing": "nms"}, {"nms": 0.5, "score": 0.2, "multilabel": True}),
+        ({"postprocessing": "nms", "best_only": True}, {"nms": 0.5, "score": 0.2, "multilabel": False}),
     ],
 )
 def test_a_selection_states_its_settings_and_gives_the_predictors_detections(tmp_path, options, stated):
@@ -133,20 +133,22 @@ def test_a_selection_states_its_settings_and_gives_the_predictors_detections(tmp
     }
     pixels = seeded_images(1, 96, 64)
     (output,) = run(source, spec.preprocessing.to_input(pixels))
-    theirs = np.sort(output[0, :, 4] if options["ending"] == "top-k" else output[:, 6])[::-1][:15]
+    theirs = np.sort(output[0, :, 4] if options["postprocessing"] == "top-k" else output[:, 6])[::-1][:15]
     assert len(theirs) == 15
     assert predictor(pixels[0], score=0.2).scores[:15] == pytest.approx(theirs, abs=1e-4)
 
 
 def test_one_class_for_each_box_is_seen_even_where_every_box_is_larger_than_the_image(tmp_path):
-    assert not read(tmp_path, build(ultralytics, ending="nms", best_only=True))[0].spec.multilabel
+    assert not read(tmp_path, build(ultralytics, postprocessing="nms", best_only=True))[0].spec.multilabel
 
 
 def test_an_nms_across_classes_is_kept(tmp_path):
-    assert read(tmp_path, build(ultralytics, bins=1, ending="nms", agnostic=True))[0].spec.rule.agnostic
+    assert read(tmp_path, build(ultralytics, bins=1, postprocessing="nms", agnostic=True))[0].spec.rule.agnostic
 
 
-@pytest.mark.parametrize("options", [{"ending": "top-k", "wrong_classes": True}, {"ending": "nms", "shift": 1.0}])
+@pytest.mark.parametrize(
+    "options", [{"postprocessing": "top-k", "wrong_classes": True}, {"postprocessing": "nms", "shift": 1.0}]
+)
 def test_a_selection_that_changes_its_detections_is_not_taken_for_ours(tmp_path, options):
     path = save(build(ultralytics, bins=1, **options), tmp_path / "m.onnx")
     # A formula asks for a network, so the graph cannot be kept as it is.

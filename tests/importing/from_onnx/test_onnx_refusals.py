@@ -134,7 +134,7 @@ def test_another_kind_of_model_is_named_by_its_metadata(freeze, metadata, words)
         (lambda: with_operator("Relu", domain="com.vendor"), ("(com.vendor.Relu, which writes", "unknown")),
         (lambda: with_operator("Transpose", perm=[0, 1, 3, 2]), ("(Transpose, which writes", "rearranged")),
         (lambda: with_operator("Conv", np.ones((16, 16, 3, 3)), dilations=[2, 2], pads=[2] * 4), ("dilation",)),
-        (lambda: build(ultralytics, replace(PLAIN, opset=8), ending="raw"), ("opset 8", "opset 9 or later")),
+        (lambda: build(ultralytics, replace(PLAIN, opset=8), postprocessing="raw"), ("opset 8", "opset 9 or later")),
         (lambda: build(ultralytics, replace(PLAIN, batch=65)), ("the limits are a batch of 64",)),
     ],
 )

@@ -8,7 +8,7 @@ import onnx
 from yolotiny.errors import gist
 from yolotiny.exporting.onnx_writer import build_onnx, save_onnx
 from yolotiny.exporting.targets import ultralytics_layout
-from yolotiny.exporting.targets.onnx_outputs import add_ending
+from yolotiny.exporting.targets.onnx_outputs import add_postprocessing
 from yolotiny.exporting.targets.pixel_input import take_pixels
 from yolotiny.exporting.targets.target import ExportRequest
 from yolotiny.extras import require
@@ -40,7 +40,7 @@ def _with_heads(request: ExportRequest) -> onnx.ModelProto:
     return built
 
 
-def _without_ending(request: ExportRequest) -> onnx.ModelProto:
+def _without_postprocessing(request: ExportRequest) -> onnx.ModelProto:
     """Return the model up to where it ends by itself."""
     if not isinstance(request.model, GraphModel):
         built = _with_heads(request)
@@ -63,10 +63,10 @@ def _in_half_precision(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def write_fixed_onnx(request: ExportRequest, path: Path) -> None:
     """Write the model with every tensor's shape declared, which some converters need."""
-    model = _without_ending(request)
+    model = _without_postprocessing(request)
     if request.number_format is NumberFormat.FP16:
         model = _in_half_precision(model)
-    add_ending(model, request)
+    add_postprocessing(model, request)
     if request.takes_pixels:
         take_pixels(model, request.model.spec)
     if request.quantized and request.quantized.rules.results:
@@ -99,8 +99,8 @@ def _tuned(model: Any, spec: Spec) -> Any:
 def write_openvino(request: ExportRequest, path: Path) -> None:
     """Write `.xml` and `.bin`."""
     openvino = require("openvino")
-    built = _without_ending(request)
-    add_ending(built, request)
+    built = _without_postprocessing(request)
+    add_postprocessing(built, request)
     model = core().read_model(built.SerializeToString())
     tuning.drop_result_quantizers(model)
     if request.takes_pixels:

@@ -133,7 +133,7 @@ def _name_end_nodes(graph: onnx.GraphProto, names: Sequence[str]) -> None:
         node.name = node.output[0] if node.output[0] in names else node.name
 
 
-def add_ending(built: onnx.ModelProto, request: ExportRequest) -> None:
+def add_postprocessing(built: onnx.ModelProto, request: ExportRequest) -> None:
     """Change a graph that ends where its model does, in place."""
     if request.outputs is request.own_outputs:
         return

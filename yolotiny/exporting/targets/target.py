@@ -93,7 +93,7 @@ class ExportRequest:
     device: str = ""
     folder_name: str = ""
 
-    def ending_at(self, outputs: Outputs) -> "ExportRequest":
+    def postprocessing_at(self, outputs: Outputs) -> "ExportRequest":
         """Return it with other outputs, and the model as the code that reads those will use it."""
         spec = self.model.spec
         if outputs is not Outputs.ULTRALYTICS:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from yolotiny.arrays import Shape
-from yolotiny.formats.checkpoint import Checkpoint, Reading, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, Tensor, TensorMapping
 from yolotiny.importing.checkpoints.sizing import Fit, fit
 from yolotiny.network.blocks import Part
 from yolotiny.network.network import Aliases, Network
@@ -21,17 +21,17 @@ def _as_needed(tensor: Tensor, part: Part, shape: Shape) -> Tensor:
     return replace(tensor, array=tensor.array.reshape(shape)) if is_vector and tensor.shape != shape else tensor
 
 
-def read_by_alias(network: Network, aliases: Aliases, stored: Mapping[str, Tensor]) -> Reading:
+def read_by_alias(network: Network, aliases: Aliases, stored: Mapping[str, Tensor]) -> TensorMapping:
     """Take each tensor by the first of its names that is stored. One that has no names is neutral."""
-    reading = {}
+    mapping = {}
     for block in network.blocks:
         for part, name in block.names.items():
             shape = block.shapes[name]
             if aliases.get(name) == ():
-                reading[name] = Tensor(None, np.full(shape, part.neutral, np.float32), "float32", 0)
+                mapping[name] = Tensor(None, np.full(shape, part.neutral, np.float32), "float32", 0)
             elif found := [stored[alias] for alias in aliases.get(name, ()) if alias in stored]:
-                reading[name] = _as_needed(found[0], part, shape)
-    return reading
+                mapping[name] = _as_needed(found[0], part, shape)
+    return mapping
 
 
 def _namings(network: Network, checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
@@ -47,7 +47,7 @@ def _namings(network: Network, checkpoint: Checkpoint) -> Iterator[dict[str, Ten
 
 
 def name_by_alias(template: Network, checkpoint: Checkpoint) -> Fit | None:
-    """Return the reading by the network's names. None if the checkpoint uses few or none of them."""
+    """Return the mapping by the network's names. None if the checkpoint uses few or none of them."""
     named = sum(bool(names) for names in template.aliases.values())
 
     def hits(stored: Mapping[str, Tensor]) -> int:

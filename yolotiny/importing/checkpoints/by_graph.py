@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from yolotiny.formats.cfg.writing import layer_entries
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.importing.nodes import Node, NodeOperations, image_node
 from yolotiny.network.layers import Conv, Multiply, Route, Shortcut
 from yolotiny.network.network import Aliases, Network
@@ -52,8 +52,8 @@ def _ordered_inputs(node: Node) -> list[Node]:
     return sorted(node.inputs, key=lambda source: source.depth) if commutes else list(node.inputs)
 
 
-def _misfit(network: Network, path: str, cause: str, distance: float) -> MisfitError:
-    return MisfitError(
+def _mismatch(network: Network, path: str, cause: str, distance: float) -> MismatchError:
+    return MismatchError(
         f"{path} is another network than {network.name}: {cause}. "
         "Leave out --arch, and the network is read from the graph.",
         distance,
@@ -61,13 +61,13 @@ def _misfit(network: Network, path: str, cause: str, distance: float) -> MisfitE
 
 
 def match_graph(network: Network, heads: Sequence[Node], path: str) -> Aliases:
-    """Return the graph's name for each of the network's tensors, or raise MisfitError with the first difference.
+    """Return the graph's name for each of the network's tensors, or raise MismatchError with the first difference.
 
     `heads` are the raw outputs of the graph at `path`, coarsest first.
     """
     expected = walk(network, NodeOperations(), image_node(network.planes))
     if len(heads) != len(expected):
-        raise _misfit(network, path, f"it has {len(heads)} heads, not {len(expected)}", 500)
+        raise _mismatch(network, path, f"it has {len(heads)} heads, not {len(expected)}", 500)
     names: dict[str, tuple[str, ...]] = {}
     differences = []
     paired: dict[Node, Node] = {}
@@ -91,5 +91,5 @@ def match_graph(network: Network, heads: Sequence[Node], path: str) -> Aliases:
             pairs = zip(_ordered_inputs(ours), _ordered_inputs(theirs), strict=True)
             pending += [(one, other, in_step) for one, other in pairs]
     if differences:
-        raise _misfit(network, path, min(differences).text, sum(entry.distance for entry in differences))
+        raise _mismatch(network, path, min(differences).text, sum(entry.distance for entry in differences))
     return names

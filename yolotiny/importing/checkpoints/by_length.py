@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from yolotiny.formats.checkpoint import COPY_AGAIN, MisfitError, Reading, Tensor
+from yolotiny.formats.checkpoint import COPY_AGAIN, MismatchError, Tensor, TensorMapping
 from yolotiny.formats.damage import text_mode_problem
 from yolotiny.formats.darknet import darknet_file, header_size
 from yolotiny.importing.checkpoints.sizing import Fit, fit
@@ -47,26 +47,26 @@ class _Layout:
         return score
 
 
-def _cut(network: Network, floats: np.ndarray, header: int) -> Reading:
-    reading = {}
+def _cut(network: Network, floats: np.ndarray, header: int) -> TensorMapping:
+    mapping = {}
     position = 0
     for name, shape in network.shapes(unread=True).items():
         end = position + math.prod(shape)
         if end > len(floats):
             break
         array = floats[position:end].reshape(shape)
-        reading[name] = Tensor(
+        mapping[name] = Tensor(
             name, array, "float32", array.nbytes, header + 4 * position, ends_file=end == len(floats)
         )
         position = end
-    return reading
+    return mapping
 
 
 def name_by_length(template: Network, data: bytes, path: str) -> Fit:
     """Find the class count that a file's length and values point to, and cut it into tensors."""
     header = header_size(data)
     if len(data) <= header:
-        raise MisfitError(f"{path} is truncated: it holds a Darknet header at most, and no weights. {COPY_AGAIN}")
+        raise MismatchError(f"{path} is truncated: it holds a Darknet header at most, and no weights. {COPY_AGAIN}")
     size = len(data) - header
     floats = np.frombuffer(data, "<f4", size // 4, header)
     layout = _Layout(template)
@@ -79,31 +79,31 @@ def name_by_length(template: Network, data: bytes, path: str) -> Fit:
     classes = max(counts, key=lambda count: layout.evidence(floats, count))
     network = template.resized({}, classes)
     evidence = layout.evidence(floats, classes)
-    reading = _cut(network, floats, header)
+    mapping = _cut(network, floats, header)
     shapes = network.shapes(unread=True)
     needed = 4 * sum(map(math.prod, shapes.values()))
-    held = sum(tensor.stored_bytes for tensor in reading.values())
+    held = sum(tensor.stored_bytes for tensor in mapping.values())
     what = f"{network.name} with {classes} classes"
     if size == needed and (evidence > 0 or not layout.variances):
-        return fit(network, reading)
+        return fit(network, mapping)
     if converted := text_mode_problem(data, path):
-        raise MisfitError(converted)
+        raise MismatchError(converted)
     if evidence < 0 or size == needed:
         message = (
             f"{path} has {len(data):,} bytes and does not hold {what} ({needed + header:,} bytes): no variances lie "
             "where that network has them. Give the cfg it was trained with as --arch."
         )
-        raise MisfitError(message, 1000)
+        raise MismatchError(message, 1000)
     if size > needed:
         message = f"{path} has {size - needed:,} trailing bytes after the last layer of {what}. {COPY_AGAIN}"
     else:
-        name = list(shapes)[len(reading)]
+        name = list(shapes)[len(mapping)]
         # Darknet's own backbone files end after a whole layer, before the first head.
-        ends_with_layer = size == held and list(reading)[-1] in {block.kernel for block in network.blocks}
-        if ends_with_layer and network.head_blocks[0].kernel not in reading:
-            return fit(network, reading)
+        ends_with_layer = size == held and list(mapping)[-1] in {block.kernel for block in network.blocks}
+        if ends_with_layer and network.head_blocks[0].kernel not in mapping:
+            return fit(network, mapping)
         message = f"{path} is truncated inside {name}: {needed - size:,} bytes are missing for {what}. {COPY_AGAIN}"
-    raise MisfitError(f"{message} If it is another network, give its cfg with --arch.", 100 - evidence, reading)
+    raise MismatchError(f"{message} If it is another network, give its cfg with --arch.", 100 - evidence, mapping)
 
 
 def write_darknet(network: Network, weights: Weights, seen: int = 0) -> bytes:

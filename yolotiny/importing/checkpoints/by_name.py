@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from yolotiny.errors import some
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError, Reading, Tensor
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError, Tensor, TensorMapping
 from yolotiny.importing.checkpoints.coherence import settle
 from yolotiny.importing.checkpoints.sizing import Fit, Numbering, could_be_kernel, fit, numberings
 from yolotiny.importing.checkpoints.units import Unit, find_units, natural
@@ -28,8 +28,8 @@ def _counter_starts(stored: _Stored, kind: str) -> list[int]:
     return list(dict.fromkeys((0, lowest, max(lowest - 1, 0))))
 
 
-def _read_numbered(numbering: Numbering, stored: _Stored, conv_start: int, norm_start: int) -> Reading:
-    reading = {}
+def _read_numbered(numbering: Numbering, stored: _Stored, conv_start: int, norm_start: int) -> TensorMapping:
+    mapping = {}
     for block, conv_number, norm_number in numbering:
         for part, name in block.names.items():
             suffix = name.rpartition(".")[2]
@@ -38,8 +38,8 @@ def _read_numbered(numbering: Numbering, stored: _Stored, conv_start: int, norm_
             else:
                 key = "conv2d", conv_start + conv_number, suffix
             if key in stored:
-                reading[name] = stored[key]
-    return reading
+                mapping[name] = stored[key]
+    return mapping
 
 
 def name_by_number(template: Network, tensors: dict[str, Tensor]) -> Fit | None:
@@ -51,7 +51,7 @@ def name_by_number(template: Network, tensors: dict[str, Tensor]) -> Fit | None:
         return None
     ways = product(numberings(template), _counter_starts(stored, "conv2d"), _counter_starts(stored, "batch_norm"))
     fits = [fit(template, _read_numbered(numbering, stored, conv, norm)) for numbering, conv, norm in ways]
-    return min(fits, key=lambda one: one.faults + len(stored) - len(one.reading))
+    return min(fits, key=lambda one: one.faults + len(stored) - len(one.mapping))
 
 
 class _TooManyWaysError(Exception):
@@ -96,7 +96,7 @@ def _assignments(template: Network, blocks: Sequence[Block], queues: list[list[U
         raise _TooManyWaysError
 
 
-def _reading(pairs: Iterator[tuple[Block, Unit]]) -> Reading:
+def _mapping(pairs: Iterator[tuple[Block, Unit]]) -> TensorMapping:
     return {
         block.names[part]: tensor for block, unit in pairs for part, tensor in unit.parts.items() if part in block.names
     }
@@ -125,18 +125,18 @@ def _layouts(template: Network, count: int) -> list[tuple[Block, ...]]:
 def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> tuple[Fit, bool]:
     """Match a user's own names by shape along the network.
 
-    Returns the reading, and whether it is certain. An uncertain one serves only to word the refusal.
+    Returns the mapping, and whether it is certain. An uncertain one serves only to word the refusal.
     """
     units, lacking = find_units(tensors, checkpoint.ordered)
     if lacking:
-        raise MisfitError(
+        raise MismatchError(
             f"{checkpoint.path} is missing tensors: {', '.join(lacking)}. Use a complete checkpoint.",
             len(lacking),
-            _reading(_aligned(template, units)),
+            _mapping(_aligned(template, units)),
         )
     tops = {unit.name.partition(".")[0] for unit in units}
     if len(tops) > 1 and len(units) in (len(tops) * len(template.blocks), len(tops) * len(template.live_blocks)):
-        raise MisfitError(
+        raise MismatchError(
             f"{checkpoint.path} is ambiguous: it holds {len(tops)} whole networks, under {some(sorted(tops))}. "
             f"Pick one first: yolotiny convert {checkpoint.path} --select {min(tops)}. --out one.pdparams"
         )
@@ -150,12 +150,14 @@ def name_by_structure(template: Network, checkpoint: Checkpoint, tensors: dict[s
             found = list(_assignments(template, blocks, queues))
         except _TooManyWaysError:
             if checkpoint.ordered and (found := list(_assignments(template, blocks, [units]))):
-                return fit(template, _reading(zip(blocks, found[0], strict=True))), True
-            raise MisfitError(f"{checkpoint.path} is ambiguous: too many of its layers look alike. {_ADVICE}") from None
-        fits = [fit(template, _reading(zip(blocks, chosen, strict=True))) for chosen in found]
+                return fit(template, _mapping(zip(blocks, found[0], strict=True))), True
+            raise MismatchError(
+                f"{checkpoint.path} is ambiguous: too many of its layers look alike. {_ADVICE}"
+            ) from None
+        fits = [fit(template, _mapping(zip(blocks, chosen, strict=True))) for chosen in found]
         sound = [(one, chosen) for one, chosen in zip(fits, found, strict=True) if not one.misshapen]
         if sound:
             in_order = [one for one, chosen in sound if checkpoint.ordered and chosen == units]
             return settle([one for one, _ in sound], in_order, checkpoint.path, _ADVICE), True
     # Widths that were guessed around a gap would only mislead.
-    return replace(fit(template, _reading(_aligned(template, units))), misshapen=[]), False
+    return replace(fit(template, _mapping(_aligned(template, units))), misshapen=[]), False

@@ -9,7 +9,7 @@ import numpy as np
 
 from yolotiny.arrays import Shape
 from yolotiny.formats.cfg.presets import TINY_PRESETS, built_in
-from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MisfitError, Reading, Tensor
+from yolotiny.formats.checkpoint import COPY_AGAIN, Checkpoint, MismatchError, Tensor, TensorMapping
 from yolotiny.importing.checkpoints.coherence import settle
 from yolotiny.importing.checkpoints.sizing import Fit, Numbering, could_be_kernel, fit, numberings
 from yolotiny.network.blocks import NORM_PARTS, Block, Part
@@ -17,7 +17,7 @@ from yolotiny.network.network import Network
 
 # Stock optimizers keep up to three tensors of a parameter's shape: none for SGD, three for RMSProp.
 _STATE_COUNTS = range(4)
-_MOST_READINGS = 4096
+_MOST_MAPPINGS = 4096
 _CONV_PARTS = (Part.BIAS, Part.KERNEL)
 _ADVICE = "Names would settle it: save the checkpoint as a folder (no `filename`), as .pdparams, or with its graph."
 
@@ -92,9 +92,9 @@ def _looks_like_norm(network: Network, block: Block, part: dict[Part, Tensor]) -
     )
 
 
-def _is_optimizer_state(rest: Sequence[Tensor], reading: Reading) -> bool:
+def _is_optimizer_state(rest: Sequence[Tensor], mapping: TensorMapping) -> bool:
     """Say whether `rest` is Paddle 1.3's optimizer state: equally many copies of each trained shape."""
-    have = Counter(tensor.shape for name, tensor in reading.items() if not name.endswith(("w_1", "w_2")))
+    have = Counter(tensor.shape for name, tensor in mapping.items() if not name.endswith(("w_1", "w_2")))
     extra = Counter(tensor.shape for tensor in rest)
     return any(
         all(count % copies == 0 and count <= copies * have[shape] for shape, count in extra.items())
@@ -120,15 +120,15 @@ def _norm_placements(
     """Place the batch norms where their values look right, or failing that where their shapes do."""
     for accepts in (_looks_like_norm, _accepts_norm):
         placements = _placements(body, span, norms, NORM_PARTS, states, partial(accepts, network))
-        if found := list(islice(placements, _MOST_READINGS)):
+        if found := list(islice(placements, _MOST_MAPPINGS)):
             return found
     return []
 
 
-def _readings(
+def _mappings(
     template: Network, body: Sequence[Tensor], numbering: Numbering, late: bool
 ) -> Iterator[tuple[Fit, bool]]:
-    """Yield each reading, and whether every batch norm in it was trained exactly when its convolution was."""
+    """Yield each mapping, and whether every batch norm in it was trained exactly when its convolution was."""
     conv_orders = _orders([(block, number) for block, number, _ in numbering], late=late)
     norm_orders = _orders([(block, number) for block, _, number in numbering if block.norm], late=late)
     norm_names = {block.name for block, _, _ in numbering if block.norm}
@@ -139,13 +139,13 @@ def _readings(
             conv_span = range(max(start, span.start), span.stop)
             norm_span = range(span.start, start)
             found = _placements(body, conv_span, convs, _CONV_PARTS, states, partial(_accepts_conv, template))
-            for conv_places, trained in islice(found, _MOST_READINGS):
+            for conv_places, trained in islice(found, _MOST_MAPPINGS):
                 sized = fit(template, {name: body[place] for name, place in conv_places.items()})
                 for norms in () if sized.misshapen else norm_orders:
                     for norm_places, norms_trained in _norm_placements(sized.network, body, norm_span, norms, states):
-                        reading = sized.reading | {name: body[place] for name, place in norm_places.items()}
-                        if _is_optimizer_state([*body[: span.start], *body[span.stop :]], reading):
-                            yield Fit(sized.network, reading, [], []), norms_trained == trained & norm_names
+                        mapping = sized.mapping | {name: body[place] for name, place in norm_places.items()}
+                        if _is_optimizer_state([*body[: span.start], *body[span.stop :]], mapping):
+                            yield Fit(sized.network, mapping, [], []), norms_trained == trained & norm_names
 
 
 def name_by_order(template: Network, checkpoint: Checkpoint) -> Fit:
@@ -155,14 +155,14 @@ def name_by_order(template: Network, checkpoint: Checkpoint) -> Fit:
     fits: dict[tuple[int, ...], Fit] = {}
     in_step = []
     for late, numbering in product((False, True), numberings(template)):
-        for found, agrees in _readings(template, body, numbering, late):
-            key = tuple(id(found.reading[name]) for name in template.shapes())
+        for found, agrees in _mappings(template, body, numbering, late):
+            key = tuple(id(found.mapping[name]) for name in template.shapes())
             if key not in fits:
                 fits[key] = found
                 if agrees and not late:
                     in_step.append(found)
-            if len(fits) >= _MOST_READINGS:
-                raise MisfitError(
+            if len(fits) >= _MOST_MAPPINGS:
+                raise MismatchError(
                     f"{checkpoint.path} is ambiguous: its tensors fit the network in thousands of ways. {_ADVICE}"
                 )
     if fits:
@@ -170,25 +170,25 @@ def name_by_order(template: Network, checkpoint: Checkpoint) -> Fit:
     raise _explain(template, checkpoint, body)
 
 
-def _explain(template: Network, checkpoint: Checkpoint, body: Sequence[Tensor]) -> MisfitError:
-    """Word why no reading fits."""
+def _explain(template: Network, checkpoint: Checkpoint, body: Sequence[Tensor]) -> MismatchError:
+    """Word why no mapping fits."""
     path = checkpoint.path
     kernels = [tensor.shape for tensor in body if len(tensor.shape) == 4]
     if kernels and len(set(kernels)) < len(template.live_blocks) and not _has_head(body) and _is_closed(body):
-        return MisfitError(
+        return MismatchError(
             f"{path} is a backbone only: it holds convolutions and batch norms but no detection heads. "
             "Use a detector's checkpoint.",
             len(body),
         )
     known, missing = names_so_far([tensor.shape for tensor in checkpoint.tensors], template)
     if missing:
-        return MisfitError(
+        return MismatchError(
             f"{path} is truncated after {len(checkpoint.tensors)} whole tensors. As {template.name} it is missing "
             f"{', '.join(missing)}. {COPY_AGAIN}",
             len(missing),
             {name: checkpoint.tensors[place] for place, name in known.items() if name},
         )
-    return MisfitError(
+    return MismatchError(
         f"{path} holds {len(checkpoint.tensors)} nameless tensors, {len(kernels)} of them kernels, which do not form "
         f"{template.name} in any order that Paddle writes: tensors are missing, or it is another network. "
         f"Give its cfg with --arch. {_ADVICE}",

@@ -1,11 +1,11 @@
-"""Choose between readings by their values: wrong wiring spoils the prediction of each batch norm's mean."""
+"""Choose between mappings by their values: wrong wiring spoils the prediction of each batch norm's mean."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.importing.checkpoints.sizing import Fit
 from yolotiny.network.blocks import Part
 from yolotiny.network.moments import correlation, input_moments, summed_kernel
@@ -17,7 +17,7 @@ _MOST_COMPARED = 64
 
 def coherence(fit: Fit) -> float:
     """Sum, over the batch norms, how well the running mean correlates with what the layer before predicts."""
-    weights = {name: tensor.array.real for name, tensor in fit.reading.items()}
+    weights = {name: tensor.array.real for name, tensor in fit.mapping.items()}
     inputs = input_moments(fit.network, weights)
     scores = []
     for block in fit.network.live_blocks:
@@ -29,7 +29,7 @@ def coherence(fit: Fit) -> float:
 
 
 def settle(fits: Sequence[Fit], in_order: Sequence[Fit], path: str, advice: str) -> Fit:
-    """Take the reading that the values single out, or else the only one that the file's order supports."""
+    """Take the mapping that the values single out, or else the only one that the file's order supports."""
     if len(fits) == 1:
         return fits[0]
     if len(fits) <= _MOST_COMPARED:
@@ -39,9 +39,9 @@ def settle(fits: Sequence[Fit], in_order: Sequence[Fit], path: str, advice: str)
     if len(fits) == 1 or len(supported) == 1:
         return (supported or fits)[0]
     unsettled = [
-        name for name, tensor in fits[0].reading.items() if any(f.reading.get(name) is not tensor for f in fits)
+        name for name, tensor in fits[0].mapping.items() if any(f.mapping.get(name) is not tensor for f in fits)
     ]
-    raise MisfitError(
-        f"{path} is ambiguous: it has {len(fits)} readings, which differ in {some(unsettled)}, "
+    raise MismatchError(
+        f"{path} is ambiguous: it has {len(fits)} mappings, which differ in {some(unsettled)}, "
         f"and neither shapes, order nor values tell them apart. {advice}"
     )

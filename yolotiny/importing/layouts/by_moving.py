@@ -51,8 +51,8 @@ class _Ranked:
     rows: np.ndarray
     scores: np.ndarray
 
-    def boxes(self, reading: BoxColumns, count: int | None = None) -> np.ndarray:
-        return reading.of(self.outputs, self.rows[:count])
+    def boxes(self, mapping: BoxColumns, count: int | None = None) -> np.ndarray:
+        return mapping.of(self.outputs, self.rows[:count])
 
 
 def _canvases(
@@ -74,15 +74,15 @@ def _has_background(values: np.ndarray, place: int) -> bool:
     )
 
 
-def _is_evident(reading: ScoreColumns, runs: Sequence[Named]) -> bool:
+def _is_evident(mapping: ScoreColumns, runs: Sequence[Named]) -> bool:
     """Say whether the values themselves show a background class or an objectness."""
-    values = np.concatenate([replace(reading, objectness=None, background=None).of(outputs) for outputs in runs])
-    if reading.background is not None:
-        return _has_background(values, reading.background)
-    if reading.objectness and reading.form is not ScoreForm.SOFTMAX:
+    values = np.concatenate([replace(mapping, objectness=None, background=None).of(outputs) for outputs in runs])
+    if mapping.background is not None:
+        return _has_background(values, mapping.background)
+    if mapping.objectness and mapping.form is not ScoreForm.SOFTMAX:
         # Its classes are trained only where there is an object, so they stay high where there is none.
         best = values.max(1)
-        chances = np.concatenate([ScoreColumns(reading.objectness, reading.form).of(outputs) for outputs in runs])
+        chances = np.concatenate([ScoreColumns(mapping.objectness, mapping.form).of(outputs) for outputs in runs])
         usual = np.median(best)
         # A background class would be high there too, but would fall on an object.
         stays_high = np.median(best[np.argsort(chances[:, 0])[-_BEST_BOXES:]]) > usual / 2
@@ -90,15 +90,15 @@ def _is_evident(reading: ScoreColumns, runs: Sequence[Named]) -> bool:
     return False
 
 
-def _choose_scores(readings: Sequence[ScoreColumns], runs: Sequence[Named], labels: int | None) -> ScoreColumns | None:
-    """Choose among the readings of the columns beside the boxes. `labels` is how many the user or the file names."""
-    named = {one: gathered(one.class_ids, runs) for one in readings if one.class_ids}
+def _choose_scores(mappings: Sequence[ScoreColumns], runs: Sequence[Named], labels: int | None) -> ScoreColumns | None:
+    """Choose among the mappings of the columns beside the boxes. `labels` is how many the user or the file names."""
+    named = {one: gathered(one.class_ids, runs) for one in mappings if one.class_ids}
     named = {one: ids for one, ids in named.items() if not are_whole(gathered(one.columns, runs))}
     # An objectness that is always 1 is no class number, and an image's number is always 0.
     varied = [one for one, ids in named.items() if np.ptp(ids)]
     if varied or any(not ids.any() for ids in named.values()):
         return (varied or list(named))[0] if len(varied) <= 1 else None
-    by_class = [one for one in readings if not one.class_ids]
+    by_class = [one for one in mappings if not one.class_ids]
     # Beside one class, an objectness would make that class look like a background.
     for has_objectness in (False, True):
         evident = [one for one in by_class if bool(one.objectness) == has_objectness and _is_evident(one, runs)]
@@ -120,7 +120,7 @@ def _nearest_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 class _Behaviour:
-    """Measures how the boxes of some trials behave, under any reading of their columns."""
+    """Measures how the boxes of some trials behave, under any mapping of their columns."""
 
     def __init__(
         self, trials: Sequence[Sequence[Named]], scores: ScoreColumns, size: tuple[int, int], move: np.ndarray
@@ -146,32 +146,32 @@ class _Behaviour:
         reached = np.concatenate(self._weights)[order].cumsum()
         return float(joined[order[reached.searchsorted(share * reached[-1])]])
 
-    def stray(self, reading: BoxColumns) -> float:
+    def stray(self, mapping: BoxColumns) -> float:
         """Return how far the steadier of the best boxes are from where the move should take them, as a share of it."""
         gaps = [
-            _nearest_gaps(still.boxes(reading, _BEST_BOXES) + np.tile(self._move, 2), moved.boxes(reading, _RIVALS))
+            _nearest_gaps(still.boxes(mapping, _BEST_BOXES) + np.tile(self._move, 2), moved.boxes(mapping, _RIVALS))
             for still, moved in zip(self._still, self._moved, strict=True)
         ]
         return self._quantile(gaps, 0.25) / int(self._move.min())
 
-    def _off_centre(self, reading: BoxColumns) -> float:
+    def _off_centre(self, mapping: BoxColumns) -> float:
         """Return how far from the middle all boxes of the scenes and their mirror images lie together, in widths."""
-        boxes = np.concatenate([one.boxes(reading) for one in (*self._still, *self._mirrored)])
+        boxes = np.concatenate([one.boxes(mapping) for one in (*self._still, *self._mirrored)])
         left, _, right, _ = boxes.clip(-self._width, 2 * self._width).T
         return float(abs((left + right).mean() - self._width) / 2 / (right - left).mean())
 
-    def _mirror_gap(self, reading: BoxColumns) -> float:
+    def _mirror_gap(self, mapping: BoxColumns) -> float:
         """Return how far the best boxes are from their twins in the mirror images, in widths."""
         gaps = []
         for still, mirrored in zip(self._still, self._mirrored, strict=True):
-            left, top, right, bottom = still.boxes(reading, _BEST_BOXES).T
+            left, top, right, bottom = still.boxes(mapping, _BEST_BOXES).T
             twins = np.stack([self._width - right, top, self._width - left, bottom], 1)
-            gaps.append(_nearest_gaps(twins, mirrored.boxes(reading, _RIVALS)) / (right - left).clip(1))
+            gaps.append(_nearest_gaps(twins, mirrored.boxes(mapping, _RIVALS)) / (right - left).clip(1))
         return self._quantile(gaps, 0.5)
 
-    def _widening(self, reading: BoxColumns) -> float:
+    def _widening(self, mapping: BoxColumns) -> float:
         """Return how much wider, for their height, the best boxes are in the wide scenes than in the tall ones."""
-        best = [one.boxes(reading, _BEST_BOXES) for one in self._still]
+        best = [one.boxes(mapping, _BEST_BOXES) for one in self._still]
         aspects = [np.log((boxes[:, 2:] - boxes[:, :2]).clip(1)) @ [1, -1] for boxes in best]
         means = []
         for shape in range(len(_SHAPES)):
@@ -179,11 +179,11 @@ class _Behaviour:
             means.append(np.average(values, weights=weights) if len(values) else math.nan)
         return float(np.nan_to_num(means[0] - means[1]))
 
-    def fits(self, reading: BoxColumns) -> bool:
+    def fits(self, mapping: BoxColumns) -> bool:
         # A whole grid of rows is symmetric however poor the model. A selection is not, but has confident boxes.
-        is_symmetric = not self._may_be_selected and self._off_centre(reading) < _MOST_OFF_CENTRE
-        is_mirrored = is_symmetric or self._mirror_gap(reading) < _MOST_MIRROR_GAP
-        return is_mirrored and self._widening(reading) > _LEAST_WIDENING
+        is_symmetric = not self._may_be_selected and self._off_centre(mapping) < _MOST_OFF_CENTRE
+        is_mirrored = is_symmetric or self._mirror_gap(mapping) < _MOST_MIRROR_GAP
+        return is_mirrored and self._widening(mapping) > _LEAST_WIDENING
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class FoundColumns:
 def find_by_moving(
     run: RunAll, scenes: Sequence[np.ndarray], size: tuple[int, int], labels: int | None
 ) -> FoundColumns:
-    """Return the one reading of a graph's outputs under which its boxes follow the image, or raise NoLayoutError."""
+    """Return the one mapping of a graph's outputs under which its boxes follow the image, or raise NoLayoutError."""
     move = np.array([2 * _STEP, _STEP]) // (1 if min(size) >= _SMALL_SIDE else 2)
     runs = run([canvas for scene in scenes for shares in _SHAPES for canvas in _canvases(scene, size, shares, move)])
     # Each is a scene as it is, moved, and mirrored.
@@ -208,14 +208,14 @@ def find_by_moving(
     places = list(possible_columns(runs, size))
     if not places:
         raise NoLayoutError("they are not rows of a box and its scores")
-    scored = [(boxes, scores) for boxes, readings in places if (scores := _choose_scores(readings, runs, labels))]
+    scored = [(boxes, scores) for boxes, mappings in places if (scores := _choose_scores(mappings, runs, labels))]
     if not scored:
         raise NoLayoutError(
             "most of their rows score high, and it is not clear which columns are classes. "
             "If every column beside the box is one, give that many --labels"
         )
     fitting = []
-    # Wrong readings overflow, and then simply do not fit.
+    # Wrong mappings overflow, and then simply do not fit.
     with np.errstate(all="ignore"):
         for boxes, scores in scored:
             behaviour = _Behaviour(trials, scores, size, move)

@@ -58,7 +58,7 @@ def _box_places(parts: Sequence[Columns]) -> Iterator[tuple[Columns, list[Column
 
 
 def _named_scores(others: Sequence[Columns], runs: Sequence[Named]) -> Iterator[ScoreColumns]:
-    """Yield readings as one score and its class. Any further column must hold whole numbers, such as the image's."""
+    """Yield mappings as one score and its class. Any further column must hold whole numbers, such as the image's."""
     singles = [part.part(place, place + 1) for part in others for place in range(len(part))]
     if len(singles) > _WIDEST_FINAL_ROW - 4:
         return
@@ -69,7 +69,7 @@ def _named_scores(others: Sequence[Columns], runs: Sequence[Named]) -> Iterator[
 
 
 def _class_scores(others: Sequence[Columns], runs: Sequence[Named]) -> Iterator[ScoreColumns]:
-    """Yield readings as a score for each class, perhaps after an objectness or beside a background class."""
+    """Yield mappings as a score for each class, perhaps after an objectness or beside a background class."""
     *objectness, columns = sorted(others, key=len)
     if objectness and (len(objectness) > 1 or len(objectness[0]) > 1):
         return
@@ -85,7 +85,7 @@ def _class_scores(others: Sequence[Columns], runs: Sequence[Named]) -> Iterator[
             yield from (ScoreColumns(columns, form, background=place) for place in (0, count - 1))
 
 
-def _box_readings(columns: Columns, size: tuple[int, int]) -> list[BoxColumns]:
+def _box_mappings(columns: Columns, size: tuple[int, int]) -> list[BoxColumns]:
     ways = itertools.product((False, True), BoxForm, ((1, 1), size))
     return [BoxColumns(columns, form, y_first, scale) for y_first, form, scale in ways]
 
@@ -97,7 +97,7 @@ def possible_columns(
     for parts in _side_by_side(runs):
         for boxes, others in _box_places(parts):
             if others and (scores := [*_named_scores(others, runs), *_class_scores(others, runs)]):
-                yield _box_readings(boxes, size), scores
+                yield _box_mappings(boxes, size), scores
 
 
 def possible_tables(runs: Sequence[Named], size: tuple[int, int], classes: int) -> Iterator[TableLayout]:

@@ -9,7 +9,7 @@ from yolotiny.importing import families
 from yolotiny.importing.families import Family
 from yolotiny.importing.input_evidence import InputEvidence, OwnSteps, filter_norm
 from yolotiny.importing.onnx.inputs import Inputs
-from yolotiny.importing.onnx.running import SourceModel
+from yolotiny.importing.onnx.onnx_runs import SourceModel
 from yolotiny.importing.onnx.tracing import is_convolution, is_transformer
 from yolotiny.spec.partial_settings import PartialSettings
 from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels
@@ -36,8 +36,8 @@ def graph_family(graph: OnnxGraph, inputs: Inputs) -> Family:
     if named := families.named_by_ultralytics(graph.summary.metadata):
         return named
     last_weights = max((place for place, one in enumerate(graph.operators) if is_convolution(graph, one)), default=0)
-    ending = graph.operators[last_weights:]
-    kinds = {one.kind for one in ending}
+    postprocessing = graph.operators[last_weights:]
+    kinds = {one.kind for one in postprocessing}
     # An SSD scores its classes by a softmax, and a YOLO by sigmoids.
     if "Softmax" in kinds and "Sigmoid" not in kinds:
         return families.SSD

@@ -15,7 +15,7 @@ from yolotiny.concurrency.children import ChildFailedError
 from yolotiny.errors import NoNetworkError, YolotinyError, log, some
 from yolotiny.extras import require_installed
 from yolotiny.files.disk import packaged
-from yolotiny.formats.checkpoint import Checkpoint, MisfitError
+from yolotiny.formats.checkpoint import Checkpoint, MismatchError
 from yolotiny.formats.onnx.editing import arrays_of
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.formats.onnx.thresholds import built_in_score
@@ -28,7 +28,7 @@ from yolotiny.importing.normalization import load_canvases
 from yolotiny.importing.onnx.graph_marks import declared_input, graph_evidence, graph_family
 from yolotiny.importing.onnx.inputs import Inputs, find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
-from yolotiny.importing.onnx.running import SourceModel
+from yolotiny.importing.onnx.onnx_runs import SourceModel
 from yolotiny.importing.onnx.wrapping import wrapped
 from yolotiny.importing.values import not_finite
 from yolotiny.network.model import GraphModel
@@ -212,9 +212,11 @@ def import_graph(checkpoint: Checkpoint, obstacle: str, choices: Choices, paths:
         model = wrapped(source, layout, None if is_filtered else max(row_counts))
     except (NoLayoutError, ChildFailedError) as error:
         outputs = some(graph.summary.outputs)
-        raise MisfitError(f"{no_network}\nNor can its outputs ({outputs}) be read as they are: {error}.", 400) from None
-    except MisfitError as error:
-        raise MisfitError(f"{no_network}\n{error}", 400) from None
+        raise MismatchError(
+            f"{no_network}\nNor can its outputs ({outputs}) be read as they are: {error}.", 400
+        ) from None
+    except MismatchError as error:
+        raise MismatchError(f"{no_network}\n{error}", 400) from None
     log.warning(
         "%s Its own graph is kept and run as it is, so nothing independent checks what it computes.", no_network
     )

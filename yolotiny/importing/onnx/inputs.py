@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolotiny.errors import some
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.onnx.graphs import DeclaredPort, OnnxGraph
 from yolotiny.importing.traces import SIZE_INPUTS
 from yolotiny.spec.spec import MAX_SIDE
@@ -97,21 +97,21 @@ def _padded_batch(graph: OnnxGraph) -> int:
 
 
 def find_inputs(graph: OnnxGraph) -> Inputs:
-    """Sort a graph's inputs, or raise MisfitError."""
+    """Sort a graph's inputs, or raise MismatchError."""
     ports = graph.summary.inputs
     images = list(filter(_could_be_image, ports))
     if len(images) != 1:
-        raise MisfitError(
+        raise MismatchError(
             f"{graph.path} takes {some(ports) or 'no input'}, and not one image of shape [N, 3 or 1, H, W]. "
             "Give a detector that takes one.",
             500,
         )
     others = [port for port in ports if port.shape[1:] == (2,) or (port.name, len(port.shape)) == (_MASK_INPUT, 3)]
     if unknown := [port for port in ports if port not in (*images, *others)]:
-        raise MisfitError(f"{graph.path} takes {some(unknown)}, whose meaning is not known. Export it without.", 400)
+        raise MismatchError(f"{graph.path} takes {some(unknown)}, whose meaning is not known. Export it without.", 400)
     inputs = Inputs(images[0], tuple(others), _fixed(images[0].shape[0]) or _padded_batch(graph))
     if inputs.batch > MAX_BATCH or max(inputs.size_near((1, 1))) > MAX_SIDE:
-        raise MisfitError(
+        raise MismatchError(
             f"{graph.path} takes {inputs.image}; the limits are a batch of {MAX_BATCH} and {MAX_SIDE:,} pixels a side. "
             "Export it for a smaller input.",
             400,

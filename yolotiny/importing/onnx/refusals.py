@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.importing.onnx.tracing import MAX_COMPUTED_VALUES, is_convolution, is_transformer
 
@@ -24,9 +24,9 @@ class _OtherModel:
     title: str
     advice: str = "Export a model that was trained for detection, such as yolo11n.pt."
 
-    def refusal(self, path: str, verb: str, detail: str = "") -> MisfitError:
+    def refusal(self, path: str, verb: str, detail: str = "") -> MismatchError:
         lines = [f"{path} {verb} {self.title}. yolotiny reads only detectors of upright boxes. {self.advice}", detail]
-        return MisfitError("\n".join(filter(None, lines)), 500)
+        return MismatchError("\n".join(filter(None, lines)), 500)
 
 
 _SEGMENTATION = _OtherModel("a segmentation model")
@@ -46,7 +46,7 @@ def require_readable(graph: OnnxGraph) -> None:
     if other := _TASKS.get(_task(graph)):
         raise other.refusal(path, "is")
     if graph.summary.opset < OLDEST_OPSET:
-        raise MisfitError(
+        raise MismatchError(
             f"{path} has opset {graph.summary.opset}. Export it again with opset {OLDEST_OPSET} or later.", 400
         )
     _require_known_operators(graph)
@@ -56,17 +56,17 @@ def _require_known_operators(graph: OnnxGraph) -> None:
     """Refuse an operator that is not ONNX's own, or could take all time or memory, if an output depends on it."""
     for operator in graph.upstream(port.name for port in graph.summary.outputs):
         if operator.kind.startswith("com.microsoft"):
-            raise MisfitError(
+            raise MismatchError(
                 f"{graph.path} was optimised by ONNX Runtime, and only that knows {operator.place}. Give the original.",
                 400,
             )
         if not onnx.defs.has(operator.kind):
-            raise MisfitError(f"{graph.path} has {operator.place}: this operator is unknown. {_WITHOUT}", 400)
+            raise MismatchError(f"{graph.path} has {operator.place}: this operator is unknown. {_WITHOUT}", 400)
         if any(kind in _LOOPS for kind in (operator.kind, *operator.inner_kinds)):
-            raise MisfitError(f"{graph.path} has {operator.place}: a loop is not supported. {_WITHOUT}", 400)
+            raise MismatchError(f"{graph.path} has {operator.place}: a loop is not supported. {_WITHOUT}", 400)
         shape = graph.constants.get(operator.inputs[-1]) if operator.kind in _FILLING else None
         if shape is not None and math.prod(shape.ravel().tolist()) > MAX_COMPUTED_VALUES:
-            raise MisfitError(
+            raise MismatchError(
                 f"{graph.path} has {operator.place}: the limit is {MAX_COMPUTED_VALUES:,} values. {_WITHOUT}", 400
             )
 
@@ -102,7 +102,7 @@ def _likely_kind(graph: OnnxGraph) -> _OtherModel | None:
     return _POSE if has_third_branch else None
 
 
-def by_likely_kind(graph: OnnxGraph, misfit: MisfitError) -> MisfitError:
+def by_likely_kind(graph: OnnxGraph, mismatch: MismatchError) -> MismatchError:
     """Return the refusal of a graph that could not be read, with what it seems to be in front of the cause."""
     other = None if _task(graph) in _TASKS else _likely_kind(graph)
-    return other.refusal(graph.path, "looks like", f"In detail: {misfit}") if other else misfit
+    return other.refusal(graph.path, "looks like", f"In detail: {mismatch}") if other else mismatch

@@ -137,7 +137,7 @@ class Tracer:
     def run(self) -> None:
         graph = self.graph
         convolutions = [operator for operator in graph.operators if is_convolution(graph, operator)]
-        # Sample values are needed only on the way to a convolution. The ending is run by ONNX Runtime.
+        # Sample values are needed only on the way to a convolution. The post-processing is run by ONNX Runtime.
         in_network = set(graph.upstream(name for operator in convolutions for name in operator.inputs))
         for operator in graph.operators:
             if operator.kind == "Constant" and operator.outputs[0] in self.operands:
@@ -153,7 +153,7 @@ class Tracer:
                 if isinstance(result, Node):
                     self.holders.setdefault(result, name)
 
-    def ending_of(self, names: Iterable[str]) -> tuple[list[Operator], set[Node]]:
+    def postprocessing_of(self, names: Iterable[str]) -> tuple[list[Operator], set[Node]]:
         """Go back from values to the nearest layers. Returns the operators on the way, in order, and those layers."""
         names = list(names)
         known = {name for name, operand in self.operands.items() if isinstance(operand, Node | Constant)}

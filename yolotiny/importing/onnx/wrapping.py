@@ -11,7 +11,7 @@ from yolotiny.formats.onnx.editing import add_constant, arrays_of, drop_unused, 
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.formats.onnx.nodes import OPSET, OnnxNodes, declare
 from yolotiny.importing.onnx.inputs import Inputs
-from yolotiny.importing.onnx.running import SourceModel
+from yolotiny.importing.onnx.onnx_runs import SourceModel
 from yolotiny.spec.spec import INPUT_NAME
 from yolotiny.spec.tables import BoxColumns, Columns, ScoreColumns, ScoreForm, TableLayout
 
@@ -80,19 +80,19 @@ class _Decoding(OnnxNodes):
         x = self.part(x, 1 if columns.transposed else 2, columns.start, columns.stop)
         return self.node("Transpose", x, perm=[0, 2, 1]) if columns.transposed else x
 
-    def boxes(self, reading: BoxColumns) -> str:
-        return self.node("MatMul", self._columns(reading.columns), self.constant(reading.to_corners))
+    def boxes(self, mapping: BoxColumns) -> str:
+        return self.node("MatMul", self._columns(mapping.columns), self.constant(mapping.to_corners))
 
-    def scores(self, reading: ScoreColumns, classes: int) -> str:
-        x = self._columns(reading.columns)
-        if reading.form is not ScoreForm.CHANCES:
-            x = self.node("Sigmoid", x) if reading.form is ScoreForm.SIGMOID else self.node("Softmax", x, axis=2)
-        if reading.background is not None:
-            x = self.part(x, 2, reading.wanted.start, reading.wanted.stop)
-        if reading.objectness:
-            x = self.node("Mul", x, self.scores(ScoreColumns(reading.objectness, reading.form), 1))
-        if reading.class_ids:
-            is_class = self.node("Equal", self._columns(reading.class_ids), self.constant(np.arange(classes)))
+    def scores(self, mapping: ScoreColumns, classes: int) -> str:
+        x = self._columns(mapping.columns)
+        if mapping.form is not ScoreForm.CHANCES:
+            x = self.node("Sigmoid", x) if mapping.form is ScoreForm.SIGMOID else self.node("Softmax", x, axis=2)
+        if mapping.background is not None:
+            x = self.part(x, 2, mapping.wanted.start, mapping.wanted.stop)
+        if mapping.objectness:
+            x = self.node("Mul", x, self.scores(ScoreColumns(mapping.objectness, mapping.form), 1))
+        if mapping.class_ids:
+            is_class = self.node("Equal", self._columns(mapping.class_ids), self.constant(np.arange(classes)))
             x = self.node("Mul", x, self.node("Cast", is_class, to=TensorProto.FLOAT))
         return x
 

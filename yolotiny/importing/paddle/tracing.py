@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.programs import Graph, Op
 from yolotiny.importing.nodes import Node, image_node
 from yolotiny.importing.operands import NOT_UNDERSTOOD, Unsupported, cause_of, not_a_network
@@ -80,7 +80,7 @@ class Tracer:
 
     def _read(self, name: str, op: Op, later: set[str]) -> Variable:
         if name not in self._latest and name in later:
-            raise MisfitError(
+            raise MismatchError(
                 f"{self.graph.path} has a cycle, or its operators are out of order: {op.place} reads {name} before "
                 "anything has written it. Export the model again."
             )
@@ -165,13 +165,13 @@ class Tracer:
                 pending += [read for reads in self.steps[variable.operator].reads.values() for read in reads]
         return [self.steps[number] for number in sorted(numbers)], nodes
 
-    def refusal(self, operand: Operand) -> MisfitError:
+    def refusal(self, operand: Operand) -> MismatchError:
         """Word why something that must be a layer's output is not one."""
         cause = operand if isinstance(operand, Unsupported) else "a head is not the output of a layer"
         return not_a_network(self.graph.path, cause)
 
     def layer(self, variable: Variable) -> Node:
-        """Return the node that a variable holds, or raise MisfitError with the operator that stands in the way."""
+        """Return the node that a variable holds, or raise MismatchError with the operator that stands in the way."""
         operand = self.operands[variable]
         if not isinstance(operand, Node) or operand not in self.holders:
             raise self.refusal(operand)

@@ -12,7 +12,7 @@ from yolotiny.datasets.dataset import Dataset, Sample
 from yolotiny.errors import some
 from yolotiny.importing.normalization import Inference
 from yolotiny.measuring.accuracy import for_scoring
-from yolotiny.measuring.data_fit import NEAR_NOTHING, misfit
+from yolotiny.measuring.data_fit import NEAR_NOTHING, mismatch
 from yolotiny.measuring.operating_points import Ranking
 from yolotiny.measuring.scoring import EVAL_SCORE, Scores
 from yolotiny.measuring.settings.merits import FEWEST_IMAGES, Bar, ByLabels, f1_at, merit_of_boxes, merit_without_labels
@@ -172,7 +172,7 @@ def settle_with_labels(model: AnyModel, dataset: Dataset, names: Collection[str]
     spec, gains = _paying_changes_only(search, search.clear_changes_only(best, race), race, by_labels)
     scores = by_labels.scores(spec)
     if scores.ap50 < NEAR_NOTHING:
-        cause = misfit(by_labels.outcomes(for_scoring(spec)), scores.ap50, dataset.source)
+        cause = mismatch(by_labels.outcomes(for_scoring(spec)), scores.ap50, dataset.source)
         return Findings(start, count, scores=scores, failure=cause)
     by_flag = {flag: gain for name, gain in gains.items() for flag in _flags(name, spec, start)}
     found = Findings(spec, count, by_flag, _confirmed(search, spec), scores=scores)

@@ -9,7 +9,7 @@ from yolotiny.datasets.coco import usual_category_ids
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import YolotinyError, log, some
 from yolotiny.files.text import clean_name
-from yolotiny.measuring.stored.files import Form, StoredDetections, label_folder
+from yolotiny.measuring.stored.detection_files import Form, StoredDetections, label_folder
 
 # A class by its number from 0, and by its name where something gives one.
 _Class = tuple[int, str | None]
@@ -28,16 +28,16 @@ def _of_categories(stored: StoredDetections, dataset: Dataset, names: Sequence[s
         # The ids may be the model's own, and say nothing here.
         return [(len(names), name and clean_name(name)) for _, name in stored.classes]
     categories = [category for category, _ in stored.classes]
-    readings = {
+    mappings = {
         "the data set's ids": list(dataset.coco_ids),
         "COCO's ids, or counted from 1": list(map(str, usual_category_ids(names))),
         "counted from 0": list(map(str, range(len(names)))),
     }
-    for reading, ids in readings.items():
+    for mapping, ids in mappings.items():
         if set(categories) <= set(ids):
             if ids != list(dataset.coco_ids):
                 pairs = some(f"{one} = {name}" for one, name in zip(ids, names, strict=True))
-                log.warning("%s: its category ids are taken as %s: %s.", stored.path, reading, pairs)
+                log.warning("%s: its category ids are taken as %s: %s.", stored.path, mapping, pairs)
             return [(ids.index(category), None) for category in categories]
     known = dataset.coco_ids or usual_category_ids(names)
     raise YolotinyError(

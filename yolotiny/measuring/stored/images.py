@@ -11,7 +11,7 @@ from yolotiny.errors import YolotinyError, log, some
 from yolotiny.images.loading import read_image_header
 from yolotiny.measuring.matching import IOU_LEVELS
 from yolotiny.measuring.overlaps import overlaps
-from yolotiny.measuring.stored.files import Form, StoredDetections
+from yolotiny.measuring.stored.detection_files import Form, StoredDetections
 from yolotiny.measuring.tables import FoundBoxes, TrueBoxes
 
 _UNKNOWN = -1

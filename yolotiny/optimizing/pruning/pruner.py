@@ -9,9 +9,9 @@ from yolotiny.errors import CheckFailedError, YolotinyError, log, some
 from yolotiny.extras import require_installed
 from yolotiny.measuring.image_sets import ImageSet
 from yolotiny.network.model import Model
-from yolotiny.optimizing.pruning.cutting import input_sizes
 from yolotiny.optimizing.pruning.material import ImageSets, Material
 from yolotiny.optimizing.pruning.search import PruningSearch
+from yolotiny.optimizing.pruning.shrinking import input_sizes
 from yolotiny.optimizing.pruning.timing import best_times
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator, engine_of
@@ -20,7 +20,7 @@ from yolotiny.verifying.accuracy_gate import Limits, Loss
 from yolotiny.verifying.stress_gate import StressGate
 
 _MOST_MINUTES = 24 * 60
-# The rest of the minutes go to cutting and to validating.
+# The rest of the minutes go to pruning and to validating.
 _SHARE_FOR_STEPS = 0.85
 # The rest of the budget is left for a narrower number format.
 _SHARE_OF_THE_BUDGET = 0.85

@@ -9,9 +9,9 @@ import numpy as np
 from yolotiny.errors import log, some
 from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.calibrating import with_raised_scores
-from yolotiny.optimizing.pruning.cutting import Cutter
 from yolotiny.optimizing.pruning.distilling import Course, distil
 from yolotiny.optimizing.pruning.lessons import Lessons
+from yolotiny.optimizing.pruning.shrinking import Shrinker
 from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
 from yolotiny.optimizing.recipes import Size
 
@@ -38,7 +38,7 @@ _LEAST_WORK = 20e6
 
 @dataclass(frozen=True)
 class Move:
-    """What a round does: it trains a trial's model, after cutting it to so much `work` if that is given."""
+    """What a round does: it trains a trial's model, after shrinking it to so much `work` if that is given."""
 
     start: PrunedModel
     work: float | None = None
@@ -109,16 +109,16 @@ class PruningSearch:
                 break
         return best
 
-    def _narrowest_by_refitting(self, whole: PrunedModel, cutter: Cutter) -> PrunedModel:
+    def _narrowest_by_refitting(self, whole: PrunedModel, shrinker: Shrinker) -> PrunedModel:
         trials = {0: whole}
 
         def passes(rung: int) -> bool:
             if rung not in trials:
-                trials[rung] = self._note(self._validator(cutter.at_rung(rung)), "refitted")
+                trials[rung] = self._note(self._validator(shrinker.at_rung(rung)), "refitted")
             return trials[rung].passed
 
         good = 0
-        bad = cutter.rungs
+        bad = shrinker.rungs
         while bad - good > 1:
             rung = (good + bad) // 2
             good, bad = (rung, bad) if passes(rung) else (good, rung)
@@ -137,10 +137,10 @@ class PruningSearch:
         self.steps = steps.stop
         return distil(student, course, steps)
 
-    def _cut(self, cutter: Cutter, size: Size, work: float, seconds: float) -> Model:
+    def _cut(self, shrinker: Shrinker, size: Size, work: float, seconds: float) -> Model:
         """Cut by widths alone, and by size as well. Train both briefly, and go on with the one that loses less."""
         smaller = [one for one in self._sizes if math.prod(one) <= _SLIGHTEST_CUT * math.prod(size)]
-        cuts = [cutter.nearest(work, one) for one in (size, *smaller[:1])]
+        cuts = [shrinker.nearest(work, one) for one in (size, *smaller[:1])]
         if len(cuts) == 1:
             return self._trained(cuts[0], seconds)
         probes = [self._validator(self._trained(cut, _PROBE_SHARE * seconds)) for cut in cuts]
@@ -150,7 +150,7 @@ class PruningSearch:
         best = min(deep_enough, key=lambda probe: probe.drop + self._at_size(probe.model.spec.size).drop)
         return self._trained(best.model, (1 - 2 * _PROBE_SHARE) * seconds)
 
-    def _descend(self, start: PrunedModel, whole: Cutter, seconds: float) -> None:
+    def _descend(self, start: PrunedModel, whole: Shrinker, seconds: float) -> None:
         path = [start]
         saved = 0.0
         for number, (share, mendable) in enumerate(_ROUNDS, 1):
@@ -167,8 +167,8 @@ class PruningSearch:
             if move.work is None:
                 model = self._trained(model, time)
             else:
-                cutter = whole if move.start is start else Cutter(model, self._lessons)
-                model = self._cut(cutter, model.spec.size, move.work, time)
+                shrinker = whole if move.start is start else Shrinker(model, self._lessons)
+                model = self._cut(shrinker, model.spec.size, move.work, time)
             model = with_raised_scores(model, self._fitted.measure(model))
             trial = self._note(self._validator(model, on_copies=True), f"distilled for {self.steps - before} steps")
             path = [start, *(one for one in path[1:] if one.work > trial.work), trial]
@@ -176,7 +176,7 @@ class PruningSearch:
     def run(self, seconds: float) -> None:
         """Search, with as many steps of distillation as take about that long."""
         resized = self._smallest_input()
-        cutter = Cutter(resized.model, self._lessons)
-        refitted = self._narrowest_by_refitting(resized, cutter)
+        shrinker = Shrinker(resized.model, self._lessons)
+        refitted = self._narrowest_by_refitting(resized, shrinker)
         if seconds:
-            self._descend(refitted, cutter, seconds)
+            self._descend(refitted, shrinker, seconds)

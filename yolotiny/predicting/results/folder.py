@@ -25,10 +25,10 @@ from yolotiny.formats.checkpoint import MALFORMED
 from yolotiny.images.finding import UNFINISHED
 from yolotiny.predicting.opening import Runnable, weight_hashes
 from yolotiny.predicting.query import Query
-from yolotiny.predicting.results.files import ResultFiles
 from yolotiny.predicting.results.formats import PER_IMAGE_FORMATS, ResultFormat, Row, read_rows
 from yolotiny.predicting.results.ledger import Ledger, has_ledger
 from yolotiny.predicting.results.older_folders import adopt
+from yolotiny.predicting.results.result_files import ResultFiles
 from yolotiny.predicting.sources import InputSource, source_key
 
 Rows = Generator[Row, None, None]

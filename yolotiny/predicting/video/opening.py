@@ -12,9 +12,9 @@ from yolotiny.predicting.detections import Detections
 from yolotiny.predicting.engine import Engine
 from yolotiny.predicting.query import Query
 from yolotiny.predicting.video.containers import is_video_file
-from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.frames import Frame
 from yolotiny.predicting.video.live import LiveVideo, live_address, live_label
+from yolotiny.predicting.video.video_file import VideoFile
 from yolotiny.predicting.work import Task
 
 

@@ -14,10 +14,10 @@ from yolotiny.predicting.job import Job
 from yolotiny.predicting.results.folder import Rows
 from yolotiny.predicting.results.formats import ResultFormat, Row, error_row
 from yolotiny.predicting.sources import InputSource, source_key
-from yolotiny.predicting.video.files import VideoFile
 from yolotiny.predicting.video.frames import DamagedFramesError, Frame
 from yolotiny.predicting.video.live import LiveVideo, newest_frames
 from yolotiny.predicting.video.opening import StillImage, detect_frames, frame_task, open_video
+from yolotiny.predicting.video.video_file import VideoFile
 from yolotiny.predicting.video.writing import recording
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import Self
 
 from yolotiny.spec.heads.arrays import NUMPY, Array, ArrayOps
-from yolotiny.spec.heads.head import Observed, Oddity, Priors, Row, RowValues
+from yolotiny.spec.heads.head import Mismatch, Observed, Priors, Row, RowValues
 from yolotiny.spec.heads.objectness import SIZE_WEIGHT, ObjectnessHead
 from yolotiny.spec.layer import LayerError
 
@@ -133,14 +133,14 @@ class AnchorHead(ObjectnessHead):
             if np.min(anchors) > 0:
                 yield replace(head, anchors=anchors, mask=tuple(range(len(anchors))))
 
-    def oddity(self, means: np.ndarray) -> Oddity | None:
+    def mismatch(self, means: np.ndarray) -> Mismatch | None:
         row = RowValues(NUMPY, self, means.reshape(self.rows_per_cell, self.row_width))
         coordinates = NUMPY.join([row["centre"], row["size"]])
         wild = int((np.abs(coordinates) > _WILD_COORDINATE).sum())
         eager = int((row["objectness"] > _HIGH_OBJECTNESS).sum())
         if not wild or wild + eager < 2:
             return None
-        return Oddity(
+        return Mismatch(
             f"{wild} of its box coordinates average far from the cell's middle, "
             f"and {eager} of its anchors see an object in most cells",
             strong=bool(eager) or wild >= coordinates.size / 2,

@@ -60,7 +60,7 @@ class Observed:
 
 
 @dataclass(frozen=True)
-class Oddity:
+class Mismatch:
     """Why a head does not look trained, and whether that is enough for a refusal."""
 
     text: str
@@ -196,7 +196,7 @@ class Head(BaseLayer, ABC):
         """Whether its stride must divide the input's sides."""
         return False
 
-    def oddity(self, means: np.ndarray) -> Oddity | None:
+    def mismatch(self, means: np.ndarray) -> Mismatch | None:
         """Say what is unlike a trained head in the expected mean of each raw channel, if this kind can tell."""
         return None
 

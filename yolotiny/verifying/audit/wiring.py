@@ -82,7 +82,7 @@ class Wiring:
                 return f"{self.subject.name(other)} fits there, so the two were probably exchanged"
         return "Its filters were probably shuffled, or it comes from another checkpoint"
 
-    def _misfits(self) -> Iterator[Finding]:
+    def _mismatches(self) -> Iterator[Finding]:
         # Fine-tuning with frozen batch norms lowers every layer's agreement. One layer alone is an accident.
         others_agree = np.median(list(self.agreements.values())) > _HEALTHY
         for block, agreement in self.agreements.items():
@@ -128,12 +128,12 @@ class Wiring:
             for block, share in blocks:
                 # What follows a batch norm says nothing of the kernel before it.
                 share[:] = np.nan if block.norm else self._mean_output(block)
-            if oddity := head.layer.oddity(means):
+            if mismatch := head.layer.mismatch(means):
                 block = blocks[0][0]
                 yield Finding(
                     block,
-                    strong=oddity.strong,
-                    text=f"{self.subject.name(block)} does not look like a trained head: {oddity.text}. "
+                    strong=mismatch.strong,
+                    text=f"{self.subject.name(block)} does not look like a trained head: {mismatch.text}. "
                     f"Its filters were probably shuffled. {_ORIGINAL}",
                 )
 
@@ -171,4 +171,4 @@ class Wiring:
             yield Finding(block, strong=True, text=f"{names} were probably exchanged: {evidence}. {_ORIGINAL}")
 
     def findings(self) -> list[Finding]:
-        return [*self._exchanged_scales(), *self._first_layer(), *self._misfits(), *self._heads()]
+        return [*self._exchanged_scales(), *self._first_layer(), *self._mismatches(), *self._heads()]

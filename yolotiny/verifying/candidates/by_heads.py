@@ -120,7 +120,7 @@ class HeadComparison:
             return other_input(pair.own, theirs, ours)
         return other_input(pair.own, theirs, ours, share=_EXACTLY)
 
-    def _other_ending(self) -> str | None:
+    def _other_postprocessing(self) -> str | None:
         """Compare the anchors of a layer that decodes the heads inside the file."""
         stated = self.pair.session.stored_as.decoded_with
         for head, (name, _) in zip(self.reader.heads, self.reader.picks, strict=True):
@@ -195,7 +195,7 @@ class HeadComparison:
             return replace(found, detail=f"{found.detail}. {self._cause()}")
         calibration = miscalibration(self.pair.session.stored_as, self.pair.fed, only_if_plain=True)
         if (
-            cause := self._other_ending()
+            cause := self._other_postprocessing()
             or self.reader.misplaced_sigmoid
             or (calibration and f"{found.detail}. {calibration}")
         ):

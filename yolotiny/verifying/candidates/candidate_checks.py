@@ -103,7 +103,9 @@ class _CandidateChecks(CheckRunner):
         model = self.bundle.read_any_model()
         spec = model.spec.at_size(export.spec.size).with_preprocessing(canvases=export.spec.preprocessing.canvases)
         request = ExportRequest(replace(model, spec=spec), export.outputs, export.number_format, export.batch)
-        return replace(request.ending_at(export.outputs), takes_pixels=export.takes_pixels, reduced=export.reduced)
+        return replace(
+            request.postprocessing_at(export.outputs), takes_pixels=export.takes_pixels, reduced=export.reduced
+        )
 
     def export_settings(self) -> str:
         """What `run.py` reads from `export.json` decides the boxes as much as the model does."""

@@ -12,7 +12,7 @@ from yolotiny.errors import log
 from yolotiny.extras import installed
 from yolotiny.importing.layouts.tables import possible_tables
 from yolotiny.importing.onnx.graph_models import ImportedGraph, probe_scenes
-from yolotiny.importing.onnx.running import SourceModel, run_onnx
+from yolotiny.importing.onnx.onnx_runs import SourceModel, run_onnx
 from yolotiny.network.model import GraphModel
 from yolotiny.spec.agreement import is_too_many, unlike_best
 from yolotiny.spec.spec import Spec

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolotiny.importing.loading import Imported
-from yolotiny.importing.paddle.reading import PaddleTrace
+from yolotiny.importing.paddle.paddle_network import PaddleTrace
 from yolotiny.importing.traces import Trace
 from yolotiny.verifying.sources.in_paddle import check_in_paddle
 
@@ -14,7 +14,7 @@ def check_source(imported: Imported, trace: Trace, paths: Sequence[Path] = ()) -
     if isinstance(trace, PaddleTrace):
         return check_in_paddle(imported, trace, paths)
     # Only an ONNX source needs these, which are slow to import.
-    from yolotiny.importing.onnx.reading import OnnxTrace
+    from yolotiny.importing.onnx.onnx_network import OnnxTrace
     from yolotiny.verifying.sources.in_onnxruntime import check_in_onnxruntime
 
     assert isinstance(trace, OnnxTrace)

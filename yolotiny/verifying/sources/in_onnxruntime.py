@@ -8,8 +8,8 @@ import numpy as np
 
 from yolotiny.errors import CheckFailedError
 from yolotiny.extras import require_installed
-from yolotiny.importing.onnx.reading import OnnxTrace
-from yolotiny.importing.onnx.running import stacked
+from yolotiny.importing.onnx.onnx_network import OnnxTrace
+from yolotiny.importing.onnx.onnx_runs import stacked
 from yolotiny.importing.outputs import InputScale
 from yolotiny.network.model import Model
 from yolotiny.spec.layout import Named
@@ -19,12 +19,12 @@ from yolotiny.verifying.sources.as_graph import warn_of_lost_scores
 from yolotiny.verifying.sources.comparing import NO_BOXES, SAME_BOXES, require_accounted, source_case
 
 
-def _check_ending(trace: OnnxTrace, runs: Sequence[Named], raws: Sequence[np.ndarray]) -> str:
+def _check_postprocessing(trace: OnnxTrace, runs: Sequence[Named], raws: Sequence[np.ndarray]) -> str:
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
-    ending = trace.ending
+    postprocessing = trace.postprocessing
     size = trace.source.size
-    outputs = stacked(runs, ending.per_cell)
-    account = require_accounted(trace, outputs, raws, InputScale.of_onnx(size), ending.spare)
+    outputs = stacked(runs, postprocessing.per_cell)
+    account = require_accounted(trace, outputs, raws, InputScale.of_onnx(size), postprocessing.spare)
     if trace.selection is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
     wrong, compared = trace.selection.faults(trace.heads, raws, runs, size)
@@ -47,7 +47,7 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
     warn_of_lost_scores(source, model.spec, paths)
     case = source_case(model, paths)
     names = list(trace.names.values())
-    runs = source.run_on_images(case.image, [*names, *trace.ending.per_cell, *trace.ending.detections])
+    runs = source.run_on_images(case.image, [*names, *trace.postprocessing.per_cell, *trace.postprocessing.detections])
     held = stacked(runs, names)
     sources = {node: held[name][:, 0] for node, name in trace.names.items()}
     raws = [head.raw(sources) for head in trace.heads]
@@ -59,5 +59,5 @@ def check_in_onnxruntime(model: Model, trace: OnnxTrace, paths: Sequence[Path]) 
         lambda: "It was not read as ONNX Runtime runs it.",
     )
     widened = ", in float32," if source.graph.was_half else ""
-    ending = _check_ending(trace, runs, raws)
-    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads.detail}; {ending}"
+    postprocessing = _check_postprocessing(trace, runs, raws)
+    return f"ONNX Runtime's run of {Path(trace.path).name}{widened} is {heads.detail}; {postprocessing}"

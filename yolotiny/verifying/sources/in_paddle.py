@@ -14,9 +14,9 @@ from yolotiny.errors import CheckFailedError, UnavailableError
 from yolotiny.importing.checkpoints.by_graph import match_graph
 from yolotiny.importing.loading import Imported
 from yolotiny.importing.outputs import InputScale
-from yolotiny.importing.paddle.ending import Suppression
-from yolotiny.importing.paddle.reading import PaddleTrace
-from yolotiny.importing.paddle.running import Results
+from yolotiny.importing.paddle.paddle_network import PaddleTrace
+from yolotiny.importing.paddle.paddle_postprocessing import Suppression
+from yolotiny.importing.paddle.paddle_runs import Results
 from yolotiny.spec.agreement import ROUNDING
 from yolotiny.spec.box_rules import matrix_decay
 from yolotiny.spec.layout import ScoredBoxes, part_of
@@ -116,24 +116,26 @@ def _check_suppression(suppression: Suppression, results: Results, score: float,
     total = 0
     for run, (boxes, scores) in enumerate(zip(results[suppression.boxes], results[suppression.scores], strict=True)):
         ours = _kept_by(suppression, boxes[0], scores[0], score)
-        readings = list(_as_detections([results[variable][run] for variable in suppression.results]))
-        wrong = min((_wrong_detections(suppression, theirs, ours) for theirs in readings), default=None)
+        mappings = list(_as_detections([results[variable][run] for variable in suppression.results]))
+        wrong = min((_wrong_detections(suppression, theirs, ours) for theirs in mappings), default=None)
         if wrong != 0:
             cause = f"{wrong} detections differ" if wrong else "its outputs are not rows of class, score and box"
             raise CheckFailedError(
                 f"{path}: its boxes agree with yolotiny's up to {suppression.op.place}, but after that {cause}. "
                 "Export it without what follows its NMS."
             )
-        total += len(readings[0][1])
+        total += len(mappings[0][1])
     return total
 
 
-def _check_ending(trace: PaddleTrace, results: Results, raws: Sequence[np.ndarray], case: Case, score: float) -> str:
+def _check_postprocessing(
+    trace: PaddleTrace, results: Results, raws: Sequence[np.ndarray], case: Case, score: float
+) -> str:
     """Hold the graph's outputs to what our heads make of its raw values, and say what was compared."""
     path = trace.path
-    outputs = {variable.name: np.stack(results[variable]) for variable in trace.ending.outputs}
+    outputs = {variable.name: np.stack(results[variable]) for variable in trace.postprocessing.outputs}
     account = require_accounted(trace, outputs, raws, InputScale(case.size, ((1, 1), _SCALE)))
-    suppression = trace.ending.suppression
+    suppression = trace.postprocessing.suppression
     if suppression is None:
         return SAME_BOXES if account.has_boxes else NO_BOXES
     if suppression.boxes.name not in account.corner_outputs or suppression.scores.name not in account.score_outputs:
@@ -152,7 +154,7 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
         raise UnavailableError(f"{graph.path} is not in float32, so Paddle would not give the same figures")
     model = imported.model.at_size(trace.size or imported.model.spec.size)
     case = source_case(model, paths)
-    suppression = trace.ending.suppression
+    suppression = trace.postprocessing.suppression
     if suppression and suppression.is_adaptive and model.spec.origins["nms"] is not Origin.GIVEN:
         raise CheckFailedError(
             f"{graph.path} lowers its NMS threshold from box to box (nms_eta), which yolotiny cannot. "
@@ -160,7 +162,7 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
         )
     # A lower threshold only adds detections, and with none to compare the check could not fail.
     score = float(np.float32(min(trace.stated.score or 1, lowered_score(case, model.spec)))) if suppression else 0
-    wanted = [*trace.variables.values(), *trace.ending.outputs, *(suppression.results if suppression else ())]
+    wanted = [*trace.variables.values(), *trace.postprocessing.outputs, *(suppression.results if suppression else ())]
     results = replace(trace.source, values=values).run_on_images(case.image, wanted, _SCALE, score)
     sources = {node: np.concatenate(results[variable]) for node, variable in trace.variables.items()}
     raws = [head.raw(sources) for head in trace.heads]
@@ -171,5 +173,9 @@ def check_in_paddle(imported: Imported, trace: PaddleTrace, paths: Sequence[Path
         graph.path,
         lambda: "It was not read as Paddle runs it.",
     )
-    ending = _check_ending(trace, results, raws, case, score) if trace.ending.outputs else "it ends at its raw heads"
-    return f"Paddle's run of {Path(graph.path).name} is {heads.detail}; {ending}"
+    postprocessing = (
+        _check_postprocessing(trace, results, raws, case, score)
+        if trace.postprocessing.outputs
+        else "it ends at its raw heads"
+    )
+    return f"Paddle's run of {Path(graph.path).name} is {heads.detail}; {postprocessing}"

@@ -14,7 +14,7 @@ FAULTS = ("offset", "reversed bins", "scaled boxes", "scaled scores", "exchanged
 
 
 @dataclass
-class Ending:
+class Postprocessing:
     """Decodes by a family's published formula, and lays out the result in one of the ways that exports do."""
 
     builder: object
@@ -128,7 +128,7 @@ class Ending:
         )()
 
 
-def save_with_ending(prefix, seed, pir, kind, fault=None, outputs=Ending.outputs):
+def save_with_postprocessing(prefix, seed, pir, kind, fault=None, outputs=Postprocessing.outputs):
     """Save a frozen model. Return an input, and the boxes and scores that Paddle's executor makes of it."""
     paddle = require("paddle")
     builder = (Modern if pir else Fluid)(seed)
@@ -138,9 +138,9 @@ def save_with_ending(prefix, seed, pir, kind, fault=None, outputs=Ending.outputs
         for _ in range(builder.pick(3, 4, 5)):
             x = builder.functional.conv2d(x, builder.parameter(8, x.shape[1], 3, 3), None, 2, 1)
             features.append(x := builder.functional.leaky_relu(builder.bias(x), 0.3))
-        ending = Ending(builder, kind, fault)
-        decoded = ending.decoded(features[2:])
-        fetched = outputs(ending, *decoded)
+        postprocessing = Postprocessing(builder, kind, fault)
+        decoded = postprocessing.decoded(features[2:])
+        fetched = outputs(postprocessing, *decoded)
         for name, values in builder.values.items():
             paddle.static.global_scope().var(name).get_tensor().set(values, paddle.CPUPlace())
         executor = paddle.static.Executor(paddle.CPUPlace())

@@ -1,4 +1,4 @@
-"""A graph's ending is reproduced or refused. The expected boxes are those of Paddle's executor."""
+"""A graph's post-processing is reproduced or refused. The expected boxes are those of Paddle's executor."""
 
 import itertools
 import json
@@ -9,8 +9,8 @@ import pytest
 
 import yolotiny
 from tests.helpers import DATA, IMAGES, MOBILENET, PICODET, SHAPES, python, reseal, without
-from tests.importing.random_endings import FAULTS, KINDS, save_with_ending
 from tests.importing.random_graphs import save_random_detector
+from tests.importing.random_postprocessing import FAULTS, KINDS, save_with_postprocessing
 from yolotiny import YolotinyError
 from yolotiny.bundle.bundle import open_bundle
 from yolotiny.extras import installed
@@ -50,8 +50,8 @@ def assert_same_boxes(model, image, boxes, scores):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_ending_is_reproduced(tmp_path, kind, seed):
-    expected = save_with_ending(tmp_path / "model", 10 * seed + KINDS.index(kind), seed % 2, kind)
+def test_each_kind_of_postprocessing_is_reproduced(tmp_path, kind, seed):
+    expected = save_with_postprocessing(tmp_path / "model", 10 * seed + KINDS.index(kind), seed % 2, kind)
     model, detail = imported_and_checked(tmp_path)
     assert_same_boxes(model, *expected)
     assert "every box and score equals yolotiny's" in detail
@@ -60,8 +60,8 @@ def test_each_kind_of_ending_is_reproduced(tmp_path, kind, seed):
 
 @pytest.mark.parametrize("pir", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["program", "pir"])
 @pytest.mark.parametrize(("kind", "fault"), OFF)
-def test_an_ending_that_is_slightly_off_is_reproduced_or_refused(tmp_path, kind, fault, pir):
-    expected = save_with_ending(tmp_path / "model", 2 * OFF.index((kind, fault)) + pir, pir, kind, fault)
+def test_a_postprocessing_that_is_slightly_off_is_reproduced_or_refused(tmp_path, kind, fault, pir):
+    expected = save_with_postprocessing(tmp_path / "model", 2 * OFF.index((kind, fault)) + pir, pir, kind, fault)
     try:
         model, _ = imported_and_checked(tmp_path)
     except YolotinyError as error:
@@ -101,38 +101,38 @@ def test_yolo_box_without_nms_is_compared_too(tmp_path):
     assert imported_and_checked(tmp_path)[1].endswith("every box and score equals yolotiny's")
 
 
-def scaled_after_nms(ending, boxes, scores):
-    return [ending.suppressed(boxes, scores) * ending.constant([1, 1, 1.1, 1.1, 1.1, 1.1])]
+def scaled_after_nms(postprocessing, boxes, scores):
+    return [postprocessing.suppressed(boxes, scores) * postprocessing.constant([1, 1, 1.1, 1.1, 1.1, 1.1])]
 
 
 def test_what_follows_the_nms_is_checked_too(cli, tmp_path):
-    save_with_ending(tmp_path / "in/model", 0, True, "distances", outputs=scaled_after_nms)
+    save_with_postprocessing(tmp_path / "in/model", 0, True, "distances", outputs=scaled_after_nms)
     outcome = cli("freeze", "--weights", tmp_path / "in", "--onnx-only", "--out", tmp_path / "b")
     assert (outcome.status, (tmp_path / "b").exists()) == (1, False)
     assert "but after that" in outcome.err
 
 
 def test_an_nms_that_is_given_centres_and_sizes_is_refused(tmp_path):
-    def centred(ending, boxes, scores):
-        low, high = ending.part(boxes, 0, 2), ending.part(boxes, 2, 4)
-        return [ending.suppressed(ending.paddle.concat([(low + high) * 0.5, high - low], 2), scores)]
+    def centred(postprocessing, boxes, scores):
+        low, high = postprocessing.part(boxes, 0, 2), postprocessing.part(boxes, 2, 4)
+        return [postprocessing.suppressed(postprocessing.paddle.concat([(low + high) * 0.5, high - low], 2), scores)]
 
-    save_with_ending(tmp_path / "model", 0, True, "yolox", outputs=centred)
+    save_with_postprocessing(tmp_path / "model", 0, True, "yolox", outputs=centred)
     with pytest.raises(YolotinyError, match="other values than corners and scores"):
         imported_and_checked(tmp_path)
 
 
 def test_a_threshold_that_lets_nothing_through_is_lowered_for_the_check(tmp_path):
-    def strict(ending, boxes, scores):
-        return [ending.suppressed(boxes, scores, score_threshold=0.999) * 2.0]
+    def strict(postprocessing, boxes, scores):
+        return [postprocessing.suppressed(boxes, scores, score_threshold=0.999) * 2.0]
 
-    save_with_ending(tmp_path / "model", 0, True, "yolox", outputs=strict)
+    save_with_postprocessing(tmp_path / "model", 0, True, "yolox", outputs=strict)
     with pytest.raises(YolotinyError, match="detections differ"):
         imported_and_checked(tmp_path)
 
 
-def test_a_yolov5_ending_freezes_with_its_own_formula_and_anchors(tmp_path):
-    expected = save_with_ending(tmp_path / "in/model", 3, False, "yolov5")
+def test_a_yolov5_postprocessing_freezes_with_its_own_formula_and_anchors(tmp_path):
+    expected = save_with_postprocessing(tmp_path / "in/model", 3, False, "yolov5")
     manifest = yolotiny.freeze(tmp_path / "in", tmp_path / "b", onnx=True)
     assert (manifest["formula"], manifest["origins"]["formula"]) == ("yolov5", "read")
     assert_same_boxes(open_bundle(tmp_path / "b").read_model(), *expected)
@@ -164,7 +164,7 @@ def test_paddle_1_nms_is_run_and_its_background_class_is_named(caplog):
     assert "drops the class cat as background" in caplog.text
 
 
-def test_without_paddle_an_ending_in_plain_operators_is_refused(tmp_path):
+def test_without_paddle_a_postprocessing_in_plain_operators_is_refused(tmp_path):
     arguments = ("freeze", "--weights", PICODET / "export", "--onnx-only", "--out", tmp_path / "b")
     child = python("-c", without("paddle"), *arguments)
     assert (child.returncode, "only running them shows how" in child.stderr) == (2, True)

@@ -43,7 +43,7 @@ def fitted_pixels(model: Model, lessons: Lessons) -> np.ndarray:
     return np.stack([lessons.make(model.spec.preprocessing, number).pixels for number in numbers])
 
 
-class Cutter:
+class Shrinker:
     """A model's ladder of ever narrower widths. The first rung keeps everything."""
 
     def __init__(self, model: Model, lessons: Lessons) -> None:

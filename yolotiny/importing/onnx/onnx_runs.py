@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.extras import require_installed
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.onnx.graphs import OnnxGraph
 from yolotiny.formats.onnx.thresholds import revealing_graph
 from yolotiny.importing.onnx.inputs import Inputs
@@ -61,7 +61,7 @@ class SourceModel:
         try:
             results = in_child(run_onnx, revealing_graph(part) if revealing else part, runs)
         except ChildFailedError as error:
-            raise MisfitError(self._cannot_run(str(error))) from error
+            raise MismatchError(self._cannot_run(str(error))) from error
         # A graph with a fixed batch got that many copies of each image, and the first answer is kept.
         batch = self.inputs.batch
         firsts = [[one[:1] if batch > 1 and one.shape[:1] == (batch,) else one for one in result] for result in results]
@@ -83,7 +83,7 @@ class SourceModel:
 
     def run_on_probes(self, probes: Mapping[str, np.ndarray], wanted: Sequence[str]) -> list[Named]:
         """Run what follows some values, on others in their place that are each [runs, C, H, W]."""
-        # An ending may still ask the network for the shapes of its grids.
+        # Post-processing may still ask the network for the shapes of its grids.
         blank = self.inputs.feeds(np.zeros((self.inputs.planes, *self.size[::-1]), np.float32))
         runs = [
             blank | {name: np.stack([value] * self.inputs.batch) for name, value in zip(probes, values, strict=True)}

@@ -7,28 +7,28 @@ import numpy as np
 
 from yolotiny.arrays import tidy
 from yolotiny.errors import UnavailableError, some
-from yolotiny.formats.checkpoint import MisfitError
+from yolotiny.formats.checkpoint import MismatchError
 from yolotiny.formats.programs import Graph
-from yolotiny.importing.endings import (
-    Hints,
-    Recognised,
-    by_stride,
-    recognise_ending,
-)
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.outputs import InputScale
-from yolotiny.importing.paddle.ending import (
+from yolotiny.importing.paddle.paddle_postprocessing import (
     DECODERS,
-    Ending,
+    Postprocessing,
     Suppression,
-    find_ending,
+    find_postprocessing,
     last_convolutions,
     raw_outputs,
     stated_heads,
     unread_plain_convolutions,
 )
-from yolotiny.importing.paddle.running import SourceGraph
+from yolotiny.importing.paddle.paddle_runs import SourceGraph
 from yolotiny.importing.paddle.tracing import Tracer, Variable, fixed_size
+from yolotiny.importing.postprocessing import (
+    Hints,
+    Recognised,
+    by_stride,
+    recognise_postprocessing,
+)
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, no_heads, worded
 from yolotiny.spec.partial_settings import PartialSettings
 
@@ -40,7 +40,7 @@ class PaddleTrace(Trace):
     """A Paddle graph's network, with what it takes to run the graph itself."""
 
     source: SourceGraph
-    ending: Ending
+    postprocessing: Postprocessing
     # The variable that holds each source of each head.
     variables: Mapping[Node, Variable] = field(repr=False)
 
@@ -80,24 +80,29 @@ def _source_graph(tracer: Tracer, values: Mapping[str, np.ndarray], heads: Seque
         raise no_heads(path)
     images = [tracer.images[node] for node in ancestors(heads) if node.layer is None]
     if len(images) != 1:
-        raise MisfitError(f"{path} reads several images, {some(images)}. Give a model that reads one.", 500)
+        raise MismatchError(f"{path} reads several images, {some(images)}. Give a model that reads one.", 500)
     return SourceGraph(tracer.graph, values, images[0], tracer.inputs)
 
 
 def _probed(
-    tracer: Tracer, source: SourceGraph, ending: Ending, sources: Sequence[Node], size: tuple[int, int], hints: Hints
+    tracer: Tracer,
+    source: SourceGraph,
+    postprocessing: Postprocessing,
+    sources: Sequence[Node],
+    size: tuple[int, int],
+    hints: Hints,
 ) -> Recognised:
     def run(probes: Mapping[Node, np.ndarray]) -> dict[str, np.ndarray]:
         given = {tracer.holders[node]: values for node, values in probes.items()}
         try:
-            results = source.run_on_probes(given, ending.outputs, size)
+            results = source.run_on_probes(given, postprocessing.outputs, size)
         except UnavailableError as error:
             raise UnavailableError(
                 f"{source.graph.path} decodes its boxes in plain operators, and only running them shows how. {error}"
             ) from error
-        return {variable.name: np.stack(results[variable]) for variable in ending.outputs}
+        return {variable.name: np.stack(results[variable]) for variable in postprocessing.outputs}
 
-    return recognise_ending(sources, run, InputScale(size), hints)
+    return recognise_postprocessing(sources, run, InputScale(size), hints)
 
 
 def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> PaddleTrace:
@@ -106,28 +111,28 @@ def _read(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> Paddl
     found = stated_heads(tracer)
     if found:
         sources = [head.sources[0] for head in found.heads]
-        ending = find_ending(tracer, sources)
+        postprocessing = find_postprocessing(tracer, sources)
     else:
-        ending = find_ending(tracer)
-        sources = last_convolutions(tracer, ending) if tracer.fetched else unread_plain_convolutions(tracer)
+        postprocessing = find_postprocessing(tracer)
+        sources = last_convolutions(tracer, postprocessing) if tracer.fetched else unread_plain_convolutions(tracer)
     source = _source_graph(tracer, values, sources)
     size = fixed_size(graph, source.image)
     if found is None:
-        if raw := raw_outputs(tracer, ending, sources) if tracer.fetched else sources:
+        if raw := raw_outputs(tracer, postprocessing, sources) if tracer.fetched else sources:
             found = assume_raw_heads(graph.path, raw, lambda node: tracer.holders[node].name, hints)
-            ending = Ending()
+            postprocessing = Postprocessing()
         else:
             size = size or hints.size or _USUAL_SIZE
-            found = _probed(tracer, source, ending, sources, size, hints)
+            found = _probed(tracer, source, postprocessing, sources, size, hints)
     variables = {node: tracer.holders[node] for head in found.heads for node in head.sources}
-    stated = _stated(graph, source.image, found, ending.suppression)
-    return PaddleTrace(graph.path, found.heads, found.decodes, stated, size, source, ending, variables)
+    stated = _stated(graph, source.image, found, postprocessing.suppression)
+    return PaddleTrace(graph.path, found.heads, found.decodes, stated, size, source, postprocessing, variables)
 
 
 def trace_graph(graph: Graph, values: Mapping[str, np.ndarray], hints: Hints) -> PaddleTrace:
-    """Find the network and the heads in a graph, or raise MisfitError with what stands in the way.
+    """Find the network and the heads in a graph, or raise MismatchError with what stands in the way.
 
-    `values` holds its parameters. An ending in plain operators is run in Paddle, which needs those that it reads.
+    `values` holds its parameters. Post-processing in plain operators is run in Paddle, which needs those that it reads.
     """
     with worded(graph.path):
         return _read(graph, values, hints)

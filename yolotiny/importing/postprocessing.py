@@ -1,6 +1,6 @@
-"""Recognise a graph's *ending*: whatever follows its last convolutions.
+"""Recognise a graph's *post-processing*: whatever follows its last convolutions.
 
-The ending is run by the graph's own runtime on random raw values, and each kind of head is tried against its outputs.
+It is run by the graph's own runtime on random raw values, and each kind of head is tried against its outputs.
 Random values reach every part of a formula, which the few objects in a real image do not.
 """
 
@@ -27,10 +27,10 @@ _MOST_SOURCES = 4
 _MOST_EXPLAINED = 8
 
 # From the values of the last convolutions, each [runs, C, H, W], to the outputs by name, each [runs, ...].
-RunEnding = Callable[[Mapping[Node, np.ndarray]], Mapping[str, np.ndarray]]
+RunPostprocessing = Callable[[Mapping[Node, np.ndarray]], Mapping[str, np.ndarray]]
 
 
-class UnknownEndingError(ValueError):
+class UnknownPostprocessingError(ValueError):
     """No kind of head gives what a graph does. The message says what differs."""
 
 
@@ -148,10 +148,10 @@ def _nearness(account: Account) -> tuple[int, float]:
     return -account.columns, min((difference.share for difference in account.differences), default=0)
 
 
-def recognise_ending(
-    sources: Sequence[Node], run: RunEnding, frame: InputScale, hints: Hints, spare: Collection[str] = ()
+def recognise_postprocessing(
+    sources: Sequence[Node], run: RunPostprocessing, frame: InputScale, hints: Hints, spare: Collection[str] = ()
 ) -> Recognised:
-    """Return the heads that give what the ending does, or raise UnknownEndingError.
+    """Return the heads that give what the post-processing does, or raise UnknownPostprocessingError.
 
     The outputs that are `spare` may hold anything.
     """
@@ -175,12 +175,12 @@ def recognise_ending(
             return Recognised(fitted, account.has_boxes, account.clipped, account.has_scores)
     if not failed:
         widths = "; ".join(f"{[node.width for node in level]} at stride {level[0].stride}" for level in levels)
-        raise UnknownEndingError(f"no usual head fits the channels of its last convolutions ({widths})")
+        raise UnknownPostprocessingError(f"no usual head fits the channels of its last convolutions ({widths})")
     likeliest = sorted(failed, key=lambda heads: -failed[heads])[:_MOST_EXPLAINED]
     nearest = min((account_of(heads, quickly=False) for heads in likeliest), key=_nearness)
     head = nearest.heads[0]
     agreed = [name for name, same in (("boxes", nearest.has_boxes), ("scores", nearest.has_scores)) if same]
     same = f"the {' and the '.join(agreed)} agree, but " if agreed else ""
-    raise UnknownEndingError(
+    raise UnknownPostprocessingError(
         f"against the nearest, {head.title} heads for {head.classes} classes, {same}{nearest.fault}"
     )

@@ -1,16 +1,16 @@
-"""Find where a traced Paddle graph's network stops, and what its ending puts out."""
+"""Find where a traced Paddle graph's network stops, and what its post-processing puts out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from yolotiny.arrays import tidy
 from yolotiny.formats.programs import Op
-from yolotiny.importing.endings import Recognised, TracedHead
 from yolotiny.importing.nodes import Node, ancestors
 from yolotiny.importing.operands import Unsupported
 from yolotiny.importing.paddle.array_operators import MOVING_OPERATORS
 from yolotiny.importing.paddle.operands import Stored
 from yolotiny.importing.paddle.tracing import Step, Tracer, Variable
+from yolotiny.importing.postprocessing import Recognised, TracedHead
 from yolotiny.importing.traces import unread_convolutions
 from yolotiny.network.activations import Sigmoid
 from yolotiny.network.layers import Conv
@@ -45,7 +45,7 @@ class Suppression:
 
 
 @dataclass(frozen=True)
-class Ending:
+class Postprocessing:
     """What a graph does with its raw heads."""
 
     # The outputs that hold something for every cell. Where there is an NMS, its inputs stand for what follows it.
@@ -57,7 +57,7 @@ def _steps_of(tracer: Tracer, kinds: Sequence[str]) -> list[Step]:
     return [step for step in tracer.steps.values() if step.op.kind in kinds]
 
 
-def find_ending(tracer: Tracer, sources: Iterable[Node] | None = None) -> Ending:
+def find_postprocessing(tracer: Tracer, sources: Iterable[Node] | None = None) -> Postprocessing:
     """Sort the outputs that depend on the network, or on these `sources` of it, by whether they pass an NMS."""
     wanted = None if sources is None else set(sources)
     plain = []
@@ -70,12 +70,14 @@ def find_ending(tracer: Tracer, sources: Iterable[Node] | None = None) -> Ending
         elif nodes if wanted is None else nodes & wanted:
             plain.append(variable)
     if not suppressed:
-        return Ending(tuple(plain))
+        return Postprocessing(tuple(plain))
     step, *others = (tracer.steps[number] for number in suppressed)
     if others:
         raise tracer.refusal(Unsupported(others[0].op.place, "a second NMS is not supported"))
     (boxes,), (scores,) = step.reads["BBoxes"], step.reads["Scores"]
-    return Ending((boxes, scores, *plain), Suppression(step.op, boxes, scores, tuple(suppressed[step.op.number])))
+    return Postprocessing(
+        (boxes, scores, *plain), Suppression(step.op, boxes, scores, tuple(suppressed[step.op.number]))
+    )
 
 
 def _stated_head(tracer: Tracer, step: Step) -> TracedHead:
@@ -119,9 +121,9 @@ def _require_followed(tracer: Tracer, steps: Iterable[Step]) -> None:
                 raise tracer.refusal(result)
 
 
-def last_convolutions(tracer: Tracer, ending: Ending) -> list[Node]:
+def last_convolutions(tracer: Tracer, postprocessing: Postprocessing) -> list[Node]:
     """Return the convolutions that the outputs depend on, and that no other convolution does."""
-    steps, nodes = tracer.upstream(ending.outputs)
+    steps, nodes = tracer.upstream(postprocessing.outputs)
     _require_followed(tracer, steps)
     if not nodes:
         for variable in tracer.fetched:
@@ -147,9 +149,9 @@ def _only_moves(op: Op) -> bool:
     return is_copy or op.kind in MOVING_OPERATORS
 
 
-def raw_outputs(tracer: Tracer, ending: Ending, sources: Sequence[Node]) -> list[Node] | None:
+def raw_outputs(tracer: Tracer, postprocessing: Postprocessing, sources: Sequence[Node]) -> list[Node] | None:
     """Return the raw heads of a graph that puts out nothing but those, in whatever shape. None for any other."""
-    steps, nodes = tracer.upstream(ending.outputs)
+    steps, nodes = tracer.upstream(postprocessing.outputs)
     after = set(ancestors(nodes)) - set(ancestors(sources))
     if any(node.activation == Sigmoid() for node in after) or not all(_only_moves(step.op) for step in steps):
         return None

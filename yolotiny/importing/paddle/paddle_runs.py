@@ -12,7 +12,7 @@ from yolotiny.errors import UnavailableError, some
 from yolotiny.extras import require_installed
 from yolotiny.formats.programs import Graph
 from yolotiny.formats.records import write_record
-from yolotiny.importing.paddle.cutting import Subgraph, cut_graph
+from yolotiny.importing.paddle.subgraphs import Subgraph, cut_graph
 from yolotiny.importing.paddle.tracing import Variable
 from yolotiny.runtimes.paddle_inference import let_crashes_end_the_process, open_predictor, run_named
 
@@ -90,7 +90,7 @@ class SourceGraph:
     ) -> Results:
         """Run what follows some variables, on values for them that are each [runs, C, H, W]."""
         names = {variable: f"yolotiny.probe{place}" for place, variable in enumerate(probes)}
-        # An ending may still ask the network for the shapes of its grids.
+        # Post-processing may still ask the network for the shapes of its grids.
         blank = np.zeros((1, self.graph.shapes[self.image][1], size[1], size[0]), np.float32)
         runs = [
             self._feeds(blank, (1, 1)) | {name: value[None] for name, value in zip(names.values(), values, strict=True)}

@@ -8,17 +8,23 @@ import numpy as np
 from yolotiny.errors import UnavailableError
 from yolotiny.formats.checkpoint import Checkpoint, Tensor
 from yolotiny.formats.onnx.graphs import OnnxGraph
-from yolotiny.importing.endings import Hints, Recognised, by_stride, recognise_ending
 from yolotiny.importing.families import USUAL_SIZE, Family, Marks, family_of, likely_formula, scores_by_objectness
 from yolotiny.importing.nodes import Node
-from yolotiny.importing.onnx.ending import Ending, find_ending, last_convolutions, only_moves, selection_numbers
 from yolotiny.importing.onnx.graph_marks import declared_input
 from yolotiny.importing.onnx.inputs import find_inputs
 from yolotiny.importing.onnx.metadata import stated_in
+from yolotiny.importing.onnx.onnx_postprocessing import (
+    Postprocessing,
+    find_postprocessing,
+    last_convolutions,
+    only_moves,
+    selection_numbers,
+)
+from yolotiny.importing.onnx.onnx_runs import SourceModel, stacked
 from yolotiny.importing.onnx.refusals import require_readable
-from yolotiny.importing.onnx.running import SourceModel, stacked
 from yolotiny.importing.onnx.tracing import Tracer
 from yolotiny.importing.outputs import InputScale
+from yolotiny.importing.postprocessing import Hints, Recognised, by_stride, recognise_postprocessing
 from yolotiny.importing.selections import Selection, recognise_selection
 from yolotiny.importing.traces import SIZE_INPUTS, Trace, assume_raw_heads, worded
 from yolotiny.spec.layout import Named
@@ -31,7 +37,7 @@ class OnnxTrace(Trace):
     """An ONNX graph's network, with its family and what it takes to run the graph itself."""
 
     source: SourceModel
-    ending: Ending
+    postprocessing: Postprocessing
     selection: Selection | None
     family: Family
     # The value that holds each source of each head.
@@ -62,7 +68,7 @@ class _Reader:
         self.frame = InputScale.of_onnx(size)
         self.tracer = Tracer(graph, stored, inputs, size)
         self.tracer.run()
-        self.ending = find_ending(self.tracer, inputs.image.name)
+        self.postprocessing = find_postprocessing(self.tracer, inputs.image.name)
 
     def _run(self, probes: Mapping[Node, np.ndarray], wanted: Sequence[str]) -> list[Named]:
         given = {self.tracer.holders[node]: values for node, values in probes.items()}
@@ -77,7 +83,7 @@ class _Reader:
         summary = self.graph.summary
         from_paddle = "paddle" in summary.producer.lower() or any(port.name in SIZE_INPUTS for port in summary.inputs)
         has_anchor_axis = any(len(port.shape) == 5 for port in summary.outputs)
-        return Marks(found.heads, from_paddle, summary.metadata, self.ending.has_top_k, has_anchor_axis)
+        return Marks(found.heads, from_paddle, summary.metadata, self.postprocessing.has_top_k, has_anchor_axis)
 
     def _with_likely_formula(self, found: Recognised) -> Recognised:
         """Fill in what the graph leaves to its family's own code."""
@@ -89,25 +95,25 @@ class _Reader:
 
     def _heads(self) -> Recognised:
         tracer = self.tracer
-        ending = self.ending
-        sources = last_convolutions(tracer, ending)
-        is_bare = all(tracer.operands[name] in sources for name in ending.dense)
-        # Running an ending shows the order of a head's sources. It shows nothing of a lone one that is only moved.
-        if only_moves(tracer, ending, sources) and (is_bare or len(by_stride(sources)) == len(sources)):
+        postprocessing = self.postprocessing
+        sources = last_convolutions(tracer, postprocessing)
+        is_bare = all(tracer.operands[name] in sources for name in postprocessing.dense)
+        # Running it shows the order of a head's sources, but nothing of a lone one that is only moved.
+        if only_moves(tracer, postprocessing, sources) and (is_bare or len(by_stride(sources)) == len(sources)):
             return assume_raw_heads(self.graph.path, sources, tracer.holders.__getitem__, self.hints)
 
         def run(probes: Mapping[Node, np.ndarray]) -> Named:
-            return stacked(self._run(probes, ending.per_cell), ending.per_cell)
+            return stacked(self._run(probes, postprocessing.per_cell), postprocessing.per_cell)
 
-        return recognise_ending(sources, run, self.frame, self.hints, ending.spare)
+        return recognise_postprocessing(sources, run, self.frame, self.hints, postprocessing.spare)
 
     def _selection(self, found: Recognised) -> Selection | None:
-        ending = self.ending
-        if not ending.selected:
+        postprocessing = self.postprocessing
+        if not postprocessing.selected:
             return None
-        numbers = selection_numbers(self.tracer, ending)
+        numbers = selection_numbers(self.tracer, postprocessing)
         return recognise_selection(
-            found, lambda probes: self._run(probes, ending.detections), numbers, self.source.size
+            found, lambda probes: self._run(probes, postprocessing.detections), numbers, self.source.size
         )
 
     def _stated(self, found: Recognised, selection: Selection | None) -> PartialSettings:
@@ -120,7 +126,7 @@ class _Reader:
             is_one_table = len(shapes) == 1 and shapes[0][1:-1] == (4 + found.heads[0].layer.classes,)
             return replace(stated, came_as_ultralytics=(found.decodes and is_one_table) or None)
         rule = selection.rule
-        without_nms = NO_NMS if self.ending.has_top_k else None
+        without_nms = NO_NMS if self.postprocessing.has_top_k else None
         return replace(
             stated,
             score=rule.score,
@@ -141,7 +147,7 @@ class _Reader:
             stated=self._stated(found, selection),
             size=self.source.size,
             source=self.source,
-            ending=self.ending,
+            postprocessing=self.postprocessing,
             selection=selection,
             family=family_of(self._marks(found)),
             names={node: self.tracer.holders[node] for head in found.heads for node in head.sources},
@@ -150,9 +156,9 @@ class _Reader:
 
 
 def trace_onnx(graph: OnnxGraph, stored: Mapping[str, Tensor], hints: Hints) -> OnnxTrace:
-    """Find the network and the heads in a graph, or raise MisfitError with what stands in the way.
+    """Find the network and the heads in a graph, or raise MismatchError with what stands in the way.
 
-    `stored` holds its tensors as the file does. An ending that does more than move raw heads is run in ONNX Runtime.
+    `stored` holds its tensors as the file does. What does more than move raw heads is run in ONNX Runtime.
     """
     require_readable(graph)
     with worded(graph.path):

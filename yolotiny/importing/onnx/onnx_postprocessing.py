@@ -1,4 +1,4 @@
-"""Find where a traced ONNX graph's network stops, and what its ending puts out."""
+"""Find where a traced ONNX graph's network stops, and what its post-processing puts out."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _PREPARING = ("ReduceMax", *_COMPARING)
 
 
 @dataclass(frozen=True)
-class Ending:
+class Postprocessing:
     """What a graph does with its raw heads."""
 
     # The outputs that hold something for every cell.
@@ -61,27 +61,29 @@ def downstream(graph: OnnxGraph, names: Iterable[str], *, through_shapes: bool) 
     return found
 
 
-def find_ending(tracer: Tracer, image: str) -> Ending:
+def find_postprocessing(tracer: Tracer, image: str) -> Postprocessing:
     """Sort the outputs that depend on the image's pixels by whether they pass a selection."""
     graph = tracer.graph
     from_pixels = downstream(graph, [image], through_shapes=False)
     outputs = list(dict.fromkeys(port.name for port in graph.summary.outputs if port.name in from_pixels))
-    operators = [operator for operator in tracer.ending_of(outputs)[0] if not from_pixels.isdisjoint(operator.reads)]
+    operators = [
+        operator for operator in tracer.postprocessing_of(outputs)[0] if not from_pixels.isdisjoint(operator.reads)
+    ]
     if not any(operator.kind in _SELECTING for operator in operators):
-        return Ending(tuple(outputs))
+        return Postprocessing(tuple(outputs))
     starts = [name for one in operators if one.kind in (*_SELECTING, *_PREPARING) for name in one.outputs]
     chosen = downstream(graph, starts, through_shapes=True)
     selected = [name for name in outputs if name in chosen]
     selecting = [operator for operator in graph.upstream(selected) if not chosen.isdisjoint(operator.outputs)]
     offered = [name for operator in selecting for name in operator.reads if name in from_pixels and name not in chosen]
     dense = [name for name in outputs if name not in chosen]
-    return Ending(tuple(dense), tuple(selected), tuple(selecting), tuple(dict.fromkeys(offered)))
+    return Postprocessing(tuple(dense), tuple(selected), tuple(selecting), tuple(dict.fromkeys(offered)))
 
 
-def last_convolutions(tracer: Tracer, ending: Ending) -> list[Node]:
+def last_convolutions(tracer: Tracer, postprocessing: Postprocessing) -> list[Node]:
     """Return the convolutions that the outputs depend on, and that no other convolution does."""
     graph = tracer.graph
-    operators, nodes = tracer.ending_of([*ending.dense, *ending.selected])
+    operators, nodes = tracer.postprocessing_of([*postprocessing.dense, *postprocessing.selected])
     for operator in operators:
         result = tracer.operands[operator.outputs[0]]
         has_weights = is_convolution(graph, operator) or is_fully_connected(graph, operator)
@@ -93,9 +95,9 @@ def last_convolutions(tracer: Tracer, ending: Ending) -> list[Node]:
     return sources
 
 
-def only_moves(tracer: Tracer, ending: Ending, sources: Sequence[Node]) -> bool:
+def only_moves(tracer: Tracer, postprocessing: Postprocessing, sources: Sequence[Node]) -> bool:
     """Say whether the outputs are nothing but the raw heads, in whatever shape."""
-    operators, nodes = tracer.ending_of([*ending.dense, *ending.selected])
+    operators, nodes = tracer.postprocessing_of([*postprocessing.dense, *postprocessing.selected])
     after = set(ancestors(nodes)) - set(ancestors(sources))
     return all(operator.kind in MOVING for operator in operators) and not any(node.activation for node in after)
 
@@ -107,19 +109,21 @@ def _numbers_in(tracer: Tracer, names: Collection[str]) -> Iterator[float]:
             yield number
 
 
-def selection_numbers(tracer: Tracer, ending: Ending) -> SelectionNumbers:
+def selection_numbers(tracer: Tracer, postprocessing: Postprocessing) -> SelectionNumbers:
     """Read the constants of a graph's selection."""
-    suppressions = [operator for operator in ending.selecting if operator.kind == _NMS]
-    compared = [name for operator in ending.selecting if operator.kind in _COMPARING for name in operator.inputs]
+    suppressions = [operator for operator in postprocessing.selecting if operator.kind == _NMS]
+    compared = [
+        name for operator in postprocessing.selecting if operator.kind in _COMPARING for name in operator.inputs
+    ]
     compared += [name for operator in suppressions for name in operator.inputs[4:]]
     ious = {tidy(number) for operator in suppressions for number in _numbers_in(tracer, operator.inputs[3:4])}
     if suppressions and len(ious) != 1:
         raise not_a_network(tracer.graph.path, Unsupported(suppressions[0].place, "the IoU is not one fixed number"))
     limits = [int(number) for operator in suppressions for number in _numbers_in(tracer, operator.inputs[2:3])]
-    read = (tracer.operands[name] for operator in ending.selecting for name in operator.reads)
+    read = (tracer.operands[name] for operator in postprocessing.selecting for name in operator.reads)
     whole = [one.values.ravel()[:8] for one in read if isinstance(one, Constant) and one.values.dtype.kind in "iu"]
     # Up to opset 9, a top-k holds its count as an attribute.
-    counts = [operator.attributes["k"] for operator in ending.selecting if "k" in operator.attributes]
+    counts = [operator.attributes["k"] for operator in postprocessing.selecting if "k" in operator.attributes]
     return SelectionNumbers(
         iou=min(ious, default=None),
         class_limit=min(limits, default=None),
