@@ -4,7 +4,7 @@ import difflib
 import glob
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +17,6 @@ from yolotiny.errors import YolotinyError, gist
 if TYPE_CHECKING:
     from yolotiny.tasks.deploy import Project
 
-Command = Callable[..., None]
 _COMMANDS = ("freeze", "verify")
 # These name a file or a folder, which is looked for beside the config. Some may hold a word instead.
 _PATHS = frozenset({"out", "bundle", "images", "data", "baseline", "candidate", "junit", "markdown"})
