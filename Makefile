@@ -23,7 +23,7 @@ test-manual: .venv/.dev
 	$(BIN)/python -m pytest tests/manual
 
 docs: .venv/.docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 test-ray: .venv/.dev
 	$(BIN)/python -m pytest tests/cluster

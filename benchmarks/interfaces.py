@@ -211,13 +211,18 @@ def ratios(inputs, rounds):
         yield f"`serve` over `stream`: {name}", statistics.median(serve_ratio(bundle) for _ in range(rounds))
 
 
+def switch_to(checkout):
+    """Make new processes, and their own children, import the package from there."""
+    os.chdir(checkout)
+    os.environ["PYTHONPATH"] = str(checkout)
+
+
 def table_rows(inputs, only, checkouts):
     for *names, prepare in itertools.chain(detection_rows(inputs), job_rows(inputs)):
-        if all(word in " ".join(names) for word in only) and prepare():
+        if (not only or any(word in " ".join(names) for word in only)) and prepare():
             figures = []
             for checkout in checkouts:
-                # A process imports the package from its working folder.
-                os.chdir(checkout)
+                switch_to(checkout)
                 start, rest = prepare()()
                 figures += [f"{start:.2f} s", rest]
             yield *names, *figures
@@ -225,7 +230,9 @@ def table_rows(inputs, only, checkouts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="words that a row must have, or `ratios`")
+    parser.add_argument(
+        "only", nargs="*", help="run only the rows that have one of these words; `ratios` is the second table"
+    )
     parser.add_argument("--before", type=Path, help="another checkout, which takes turns with this one")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the models and the inputs for the next run")
     parser.add_argument("--rounds", type=int, default=3)
@@ -236,8 +243,8 @@ def main():
         inputs = Inputs(options.keep or scratch)
         header = ["Start before", "Then before", "Start", "Then"][-2 * len(checkouts) :]
         print_table(["Feature", "Input", "Interface", *header], table_rows(inputs, options.only, checkouts))
-        for checkout in checkouts if options.only in ([], ["ratios"]) else ():
-            os.chdir(checkout)
+        for checkout in checkouts if not options.only or "ratios" in options.only else ():
+            switch_to(checkout)
             rows = ((name, f"{ratio:.2f}") for name, ratio in ratios(inputs, options.rounds))
             print_table(["Ratio", "Now" if checkout == ROOT else "Before"], rows)
 

@@ -24,7 +24,8 @@ RELEASED_PAGES = [page for page in sorted(RELEASED.glob("*.md")) if page.read_te
 INSTALLING = "pip install"
 # Private words, and the stored key that keeps one.
 PRIVATE_WORDS = (
-    r"(?<![a-z])(pictures?|cards?|judg[a-z]+|recovery|prove[dns]?|proofs?|as[ _]shipped)(?![a-z])|hole or huge"
+    r"(?<![a-z])(pictures?|cards?|judg[a-z]+|recovery|misfits?|oddit[a-z]+|habits?|prove[dns]?|proofs?|as[ _]shipped)"
+    r"(?![a-z])|hole or huge"
 )
 KEPT_SPELLINGS = "judged_by"
 # What the released manual shows and is no longer printed, each with its step in the changelog.
@@ -119,7 +120,9 @@ def test_a_pages_shell_lines_run(page, clone):
     assert all((clone / out).exists() for out in re.findall(r"--out (\S+)", script))
 
 
-@pytest.mark.parametrize("page", [*PAGES, *RELEASED_PAGES, ROOT / "CHANGELOG.md"], ids=page_id)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *RELEASED_PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=page_id
+)
 def test_a_page_uses_only_real_flags_links_and_kinds_of_block(page):
     text = page.read_text()
     assert set(re.findall(r"^```(\w*)", text, re.MULTILINE)[::2]) <= {"console", "python", "sh", "toml", "json"}
@@ -130,7 +133,11 @@ def test_a_page_uses_only_real_flags_links_and_kinds_of_block(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()
-        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-")
+        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace("?", "").replace(" ", "-")
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 16_000
 
 
 def test_the_product_uses_the_fields_words():

@@ -14,7 +14,7 @@ import pytest
 import yolotiny
 from tests.helpers import IMAGES, SHAPES, edited_shapes, flip_bit, rotate_names, write_coco
 from tests.isolation import PREFIX, needs_namespace
-from yolotiny.reporting.provenance import short_names
+from yolotiny.reporting.provenance import short_name
 
 COCO = SHAPES / "instances.json"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -155,8 +155,8 @@ def test_a_model_without_a_mistake_has_no_worst_images(bundle, tmp_path):
 
 def test_files_of_one_name_are_told_apart_by_their_folders():
     paths = [Path(name) for name in ("/a/one/frames/1.jpg", "/a/two/frames/1.jpg", "/a/two/frames/2.jpg")]
-    assert short_names(paths) == ["one/frames/1.jpg", "two/frames/1.jpg", "2.jpg"]
-    assert short_names([Path.home() / "bundle", Path("/srv/bundle")]) == ["bundle", "srv/bundle"]
+    assert [short_name(path, paths) for path in paths] == ["one/frames/1.jpg", "two/frames/1.jpg", "2.jpg"]
+    assert short_name(Path.home() / "bundle", [Path("/srv/bundle")]) == "bundle"
 
 
 def test_stored_detections_without_images_still_get_a_report(tmp_path):

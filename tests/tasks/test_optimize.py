@@ -82,11 +82,13 @@ def test_a_later_start_compiles_nothing_and_a_damaged_cache_does_no_harm(optimiz
         return predictor.precision, [one.to_json() for one in results]
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("yolotiny.predicting.opening._QUICKLY_HASHED_BYTES", 0)
     compiled_afresh = found()
     with monkeypatch.context() as patch:
         patch.setattr(OpenVinoSession, "_compile", None)
         assert found() == compiled_afresh
         copy = shutil.copytree(optimized, tmp_path / "b")
+        assert yolotiny.Predictor(copy).precision == "int8"
         flip_bit(copy / "model.int8.onnx")
         with pytest.raises(yolotiny.YolotinyError, match="has changed since it was frozen"):
             yolotiny.Predictor(copy)

@@ -1,6 +1,5 @@
 """The two entry points."""
 
-import gc
 import io
 import logging
 import os
@@ -13,12 +12,12 @@ import typer
 from yolotiny.cli.commands import COMMANDS, COMMANDS_BY_JOB, FREEZE
 from yolotiny.cli.flags import option
 from yolotiny.cli.parsers import GroupParser
+from yolotiny.cli.process import hurry_to_first_result
 from yolotiny.cli.stopping import stopping_on_signals
 from yolotiny.errors import YolotinyError, log
 from yolotiny.version import __version__
 
 _EXIT_STATUS = "Exit status: 0 done, 1 a check failed, 2 unusable input or usage."
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
@@ -111,8 +110,8 @@ def run(app: typer.Typer, name: str, arguments: list[str] | None = None) -> None
 
 
 def main() -> None:
-    # Importing makes many objects and next to no garbage.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if sys.argv[1:2] == ["predict"]:
+        hurry_to_first_result()
     run(build_app(*sys.argv[1:2]), "yolotiny")
 
 

@@ -8,7 +8,7 @@ from typer import Argument, Exit
 from yolotiny.cli import flags
 from yolotiny.cli.flags import option
 from yolotiny.cli.parsers import LOCAL_RAY
-from yolotiny.cli.process import prepare_to_predict
+from yolotiny.cli.process import prepare_to_predict, settle_for_more_results
 from yolotiny.errors import YolotinyError, log
 
 _MANY = "Large jobs"
@@ -86,7 +86,6 @@ def command(
     from yolotiny.predicting.job import Job
     from yolotiny.predicting.opening import EngineChoices
     from yolotiny.predicting.query import Query
-    from yolotiny.runtimes.machine import LARGE_FRAME_BYTES, reuse_freed_memory
     from yolotiny.tasks.on_the_way import runnable_or_frozen
     from yolotiny.tasks.predict import local_rows
 
@@ -105,10 +104,9 @@ def command(
         try:
             with closing(job.record(rows)) as recorded:
                 for number, row in enumerate(recorded):
-                    if not number:
-                        # Loading is over, and from here on the large buffers are frames.
-                        reuse_freed_memory(below=LARGE_FRAME_BYTES)
                     _show(row, as_json, listed=out is None or len(job.sources) <= _MOST_LISTED)
+                    if not number:
+                        settle_for_more_results()
         except KeyboardInterrupt:
             log.info("Stopped early. %s", job.tally)
             raise

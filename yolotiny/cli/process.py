@@ -1,11 +1,24 @@
 """Settings for the whole process, which a command may make and the library may not."""
 
+import gc
 import os
 import sys
 
-from yolotiny.runtimes.machine import reuse_freed_memory
+from yolotiny.runtimes.machine import LARGE_FRAME_BYTES, reuse_freed_memory
 
 _OPENCV_ERRORS_ONLY = 2
+_USUAL_COLLECTING = gc.get_threshold()
+
+
+def hurry_to_first_result() -> None:
+    """Collect garbage rarely, until `settle_for_more_results`. Importing makes many objects, and next to none of it."""
+    gc.set_threshold(100_000)
+
+
+def settle_for_more_results() -> None:
+    """Loading is over, and from here on the large buffers are frames."""
+    gc.set_threshold(*_USUAL_COLLECTING)
+    reuse_freed_memory(below=LARGE_FRAME_BYTES)
 
 
 def prepare_to_predict() -> None:

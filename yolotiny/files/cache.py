@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from yolotiny.errors import YolotinyError
 from yolotiny.files.disk import cache_folder, write_file
 
 _MOST_BYTES = 256 << 20
+_MOST_ENTRIES = 4000
 _DIGEST_BYTES = 32
 
 
@@ -16,12 +19,14 @@ def _file(key: str) -> Path:
     return cache_folder() / "compiled" / hashlib.sha256(key.encode()).hexdigest()
 
 
-def recall(key: str) -> memoryview | None:
-    """Return what was stored under a key, which must name all that it depends on."""
-    with suppress(OSError):
-        stored = memoryview(_file(key).read_bytes())
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
+def recall(key: str, allocate: Callable[[int], Any] = bytearray) -> Any:
+    """Read what was stored into a buffer from `allocate`, or return None. The key names all that it depends on."""
+    with suppress(OSError), _file(key).open("rb") as file:
+        digest = file.read(_DIGEST_BYTES)
+        content = allocate(os.fstat(file.fileno()).st_size - len(digest))
+        file.readinto(content)
+        if hashlib.sha256(content).digest() == digest:
+            return content
     return None
 
 
@@ -34,6 +39,6 @@ def remember(key: str, content: bytes) -> None:
         write_file(file, hashlib.sha256(content).digest() + content)
         total = 0
         for entry in sorted(os.scandir(file.parent), key=lambda one: -one.stat().st_mtime):
-            total += entry.stat().st_size
+            total += max(entry.stat().st_size, _MOST_BYTES // _MOST_ENTRIES)
             if total > _MOST_BYTES:
                 os.unlink(entry)

@@ -1,6 +1,5 @@
 """Open a model: a bundle, an export folder, or one that has no files yet."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +9,11 @@ from yolotiny.bundle.bundle import Bundle, open_bundle
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
 from yolotiny.errors import UnavailableError, YolotinyError, at_least, choose, gist
 from yolotiny.exporting.model_formats import formats_of
+from yolotiny.files.cache import recall, remember
 from yolotiny.files.disk import PathLike
 from yolotiny.network.model import AnyModel, Model
 from yolotiny.predicting.engine import Engine
+from yolotiny.predicting.plans import model_files
 from yolotiny.predicting.selection import AUTO, select
 from yolotiny.runtimes.artifact import Artifact
 from yolotiny.runtimes.choices import CPU, FIRST_CUDA, FP32, Precision, Runtime, parse_device, parse_precision
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from yolotiny.exporting.targets.export_folder import ExportFolder
 
 Runnable = Union[Bundle, "ExportFolder"]
+_QUICKLY_HASHED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,23 @@ def open_runnable(path: PathLike) -> Runnable:
     return export_at(path) or open_bundle(path).require_sealed()
 
 
+def _require_untouched(bundle: Bundle, name: str) -> None:
+    """Check a file, though it may not be run. A large one is hashed again only if it was written to or replaced."""
+    status = bundle.locate(name).stat()
+    state = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    key = f"{bundle.manifest.files[name]} at {state}" if status.st_size > _QUICKLY_HASHED_BYTES else None
+    if not key or recall(key) is None:
+        bundle.checked(name)
+        if key:
+            remember(key, b"")
+
+
 def _bundle_engine(bundle: Bundle, choices: EngineChoices) -> Engine:
-    # The session checks its own files. Damage to another shows that this copy cannot be trusted either.
-    names = {name for one in formats_of(bundle.require_sealed()) if not one.end_to_end for name in one.files}
-    with ThreadPoolExecutor(1) as beside:
-        checks = [beside.submit(bundle.checked, name) for name in sorted(names) if bundle.has(name)]
-        opened = select(bundle, choices.backend, choices.device, choices.precision, choices.thread_count)
-    for check in checks:
-        check.result()
+    opened = select(bundle.require_sealed(), choices.backend, choices.device, choices.precision, choices.thread_count)
+    # A session hashes each file that it reads. Damage to another shows that this copy cannot be trusted either.
+    names = {name for one in formats_of(bundle) if not one.end_to_end for name in one.files}
+    for name in filter(bundle.has, sorted({*names, *model_files(bundle, opened.plan)})):
+        _require_untouched(bundle, name)
     return Engine(opened.sessions, plan=opened.plan, reduced=choices.reduced_decode)
 
 

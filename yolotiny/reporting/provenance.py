@@ -1,9 +1,9 @@
 """What a report is about, exactly enough to be signed: the detector with its checks, the data set, and the date."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -48,20 +48,17 @@ def _stored_sha256(detector: StoredDetector) -> str:
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
-def short_names(paths: Sequence[Path]) -> list[str]:
-    """Name each file by as many of its last folders as tell it from the others."""
-    names = [path.name for path in paths]
-    for depth in range(2, max(len(path.parts) for path in paths)):
-        files_by_name = Counter(name for _, name in set(zip(paths, names, strict=True)))
-        unclear = [place for place, name in enumerate(names) if files_by_name[name] > 1]
-        for place in unclear:
-            names[place] = last_parts(paths[place], depth)
-    return names
+def short_name(path: Path, others: Iterable[Path]) -> str:
+    """Name a file by as many of its last folders as tell it from the others."""
+    rivals = [other for other in others if other != path]
+    depth = next(depth for depth in count(1) if all(one.parts[-depth:] != path.parts[-depth:] for one in rivals))
+    return last_parts(path, depth)
 
 
 def detector_names(old: Detector, new: Detector) -> tuple[str, str]:
     """Name two detectors so that they can be told apart."""
-    first, second = short_names([old.path.resolve(), new.path.resolve()])
+    paths = old.path.resolve(), new.path.resolve()
+    first, second = (short_name(path, paths) for path in paths)
     return (first, second) if first != second else (f"the old {first}", f"the new {second}")
 
 
@@ -69,7 +66,7 @@ def left_out(measured: Measured) -> list[str]:
     """Name what no figure of a result covers."""
     dataset = measured.dataset
     outcomes = measured.accuracy.outcomes
-    unlabelled = [label for label, count in zip(outcomes.labels, outcomes.box_counts, strict=True) if not count]
+    unlabelled = [label for label, boxes in zip(outcomes.labels, outcomes.box_counts, strict=True) if not boxes]
     regions = int(outcomes.truth.ignored.sum())
     gaps = {
         f"labelled classes that the detector lacks ({some(dataset.unscored, 20)})": dataset.unscored,

@@ -1,7 +1,7 @@
 """Parts of images with their hits, misses and false boxes, which the page draws over them."""
 
 import base64
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from yolotiny.images.loading import load_image
 from yolotiny.measuring.matching import NO_BOX
 from yolotiny.measuring.outcomes import Outcomes
 from yolotiny.measuring.suspects import Suspect
-from yolotiny.reporting.provenance import short_names
+from yolotiny.reporting.provenance import short_name
 
 _LONGEST_SIDE = 560
 _QUALITY = 70
@@ -131,7 +131,9 @@ class Gallery:
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
-        self._names = short_names([sample.path for sample in samples])
+        self._by_name = defaultdict(list)
+        for sample in samples:
+            self._by_name[sample.path.name].append(sample.path)
 
     def _scenes(self, image: int, sides: Sequence[list[Shape]], lines: int) -> list[Scene]:
         """Show the same part of an image once for each list of shapes."""
@@ -150,7 +152,7 @@ class Gallery:
         letters = float((extent / _ASPECT).max() * _ASPECT[1] / lines)
         return [
             Scene(
-                self._names[image],
+                short_name(sample.path, self._by_name[sample.path.name]),
                 jpeg,
                 [*low.tolist(), *extent.tolist()],
                 letters,

@@ -37,7 +37,7 @@ def _onednn_is_safe(graph: Path, steps: Preprocessing) -> bool:
         return False
     key = f"oneDNN {sha256(graph.read_bytes())} {require('paddle').__version__} {describe()}"
     if (verdict := recall(key)) is not None:
-        return bytes(verdict) == b"safe"
+        return bool(verdict == b"safe")
     try:
         safe = in_child(_onednn_agrees, graph.absolute(), steps.planes, steps.height, steps.width)
     except ChildFailedError:

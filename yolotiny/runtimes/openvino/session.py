@@ -91,10 +91,8 @@ class OpenVinoSession(Session):
         self._calls: Counter[Shape] = Counter()
         self._reading = threading.Lock()
         self._read_once = cache(partial(_read, self.artifact))
-        if self.cache_key and recall(self.cache_key) is not None:
-            # It has loaded before, and with each route in the cache it will not have to again.
-            self.artifact.check()
-        else:
+        # A file that has loaded before is read only when a route is not in the cache.
+        if not self.cache_key or recall(self.cache_key) is None:
             self._read_once()
 
     @property
@@ -180,10 +178,12 @@ class OpenVinoSession(Session):
         if not (self.cache_key and self._heads and self.artifact.number_format is NumberFormat.INT8):
             return self._compile(route)
         key = f"{self.cache_key} {route} {self._config(route)}"
-        if (stored := recall(key)) is not None:
+        # OpenVINO goes on using the buffer, so it must be one of its own.
+        openvino = require("openvino")
+        blob = cache(lambda size: openvino.Tensor(openvino.Type.u8, [size]))
+        if (stored := recall(key, lambda size: blob(size).data)) is not None:
             with suppress(RuntimeError):
-                blob = require("openvino").Tensor(np.frombuffer(stored, np.uint8))
-                return core().import_model(blob, "CPU", self._config(route))
+                return core().import_model(blob(len(stored)), "CPU", self._config(route))
         compiled = self._compile(route)
         # One that had to keep to one stream would be imported with several.
         if not (route.streaming and float_kernels.dequantizes_while_loading(compiled)):
