@@ -14,22 +14,24 @@ from tests.platforms.models import lines_of, run, succeeded
 
 # `run.py` as it is, but for the interpreter.
 WITH_TFLITE_MICRO = """
-import sys
+import sys, threading
 sys.path.insert(0, sys.argv.pop(1))
 import run
 from tflite_micro import runtime
 
-def load_model(folder, export):
+def load_model(folder, export, threads, streams, device):
     micro = runtime.Interpreter.from_file(str(folder / "model.tflite"), arena_size=16 << 20)
+    one_at_a_time = threading.Lock()
 
     def real_values(place):
         numbers = micro.get_output_details(place)["quantization_parameters"]
         return (micro.get_output(place).astype("float32") - numbers["zero_points"][0]) * numbers["scales"][0]
 
     def call(tensor):
-        micro.set_input(tensor, 0)
-        micro.invoke()
-        return {head["name"]: real_values(place) for place, head in enumerate(export["outputs"])}
+        with one_at_a_time:
+            micro.set_input(tensor, 0)
+            micro.invoke()
+            return {head["name"]: real_values(place) for place, head in enumerate(export["outputs"])}
 
     return call
 
