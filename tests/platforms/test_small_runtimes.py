@@ -38,6 +38,17 @@ def load_model(folder, export, threads, streams, device):
 run.load_model = load_model
 sys.exit(run.main())
 """
+# tflite-micro has LiteRT's reference kernels. The fast ones round otherwise, which moves a weak model's AP50 by 0.03.
+WITH_REFERENCE_KERNELS = """
+import functools, sys
+sys.path.insert(0, sys.argv.pop(1))
+import run
+from ai_edge_litert import interpreter as litert
+
+resolver = litert.OpResolverType.BUILTIN_REF
+litert.Interpreter = functools.partial(litert.Interpreter, experimental_op_resolver_type=resolver)
+sys.exit(run.main())
+"""
 
 
 def micro(folder, *arguments):
@@ -50,7 +61,9 @@ def test_int8_gives_right_boxes_in_tflite_micro(export_of, bundle_of, tmp_path, 
     folder = export_of(model, "litert", **INT8)
     assert_passes(micro(folder, "--check"))
     (tmp_path / "lines.jsonl").write_text(succeeded(micro(folder, "--score", 0.005, *IMAGES)).stdout)
-    detectors = (tmp_path / "lines.jsonl", folder, bundle_of(model))
+    reference = run(sys.executable, "-B", "-c", WITH_REFERENCE_KERNELS, folder, "--score", 0.005, *IMAGES)
+    (tmp_path / "reference.jsonl").write_text(succeeded(reference).stdout)
+    detectors = (tmp_path / "lines.jsonl", tmp_path / "reference.jsonl", bundle_of(model))
     found, in_litert, in_fp32 = (yolotiny.evaluate(one, INT8["data"]).ap50 for one in detectors)
     print(f"AP50 {found:.4f}, LiteRT's {in_litert:.4f}, and the bundle's {in_fp32:.4f}")
     assert found == pytest.approx(in_litert, abs=0.02)
