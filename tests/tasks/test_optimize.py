@@ -99,6 +99,16 @@ def test_a_later_start_compiles_nothing_and_a_damaged_cache_does_no_harm(optimiz
     assert found() == compiled_afresh
 
 
+def test_a_start_from_the_cache_outlives_its_bundle(optimized, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    copy = shutil.copytree(optimized, tmp_path / "b")
+    expected = yolotiny.Predictor(copy)(IMAGES[0])
+    predictor = yolotiny.Predictor(copy)
+    shutil.rmtree(copy)
+    # A stream needs a model that was not compiled yet.
+    assert predictor.batch(IMAGES[:4])[0].boxes == pytest.approx(expected.boxes, abs=0.1)
+
+
 def test_without_labels_what_disagrees_with_fp32_is_not_kept(cli, own_bundle, monkeypatch):
     int8_attempts = recipe.int8_attempts
 

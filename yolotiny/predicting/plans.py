@@ -57,6 +57,7 @@ def artifact_of(bundle: Bundle, plan: Plan) -> Artifact:
         bundle.sha256,
         check=lambda: list(map(bundle.checked, files)),
         is_flexible=network is not None,
+        file_sha256=bundle.manifest.files[files[0]].sha256,
         box_branches=box_branches(network, bundle.spec.size) if network else (),
     )
 

@@ -96,6 +96,8 @@ class Artifact:
     box_branches: Sequence[BoxBranch] = ()
     # The fixed batch, for a runtime that cannot read it from the file.
     batch: int = 1
+    # Of the file alone, where a manifest states it.
+    file_sha256: str = ""
 
     def checked(self) -> Path:
         self.check()

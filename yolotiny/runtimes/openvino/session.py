@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +77,11 @@ def _read(artifact: Artifact) -> _Graph:
     return _Graph(model, is_int8, names, *sparse_boxes.put_off(model, layers, artifact.box_branches))
 
 
+def _read_held(artifact: Artifact, content: bytes) -> _Graph:
+    """Read a model from the bytes that its file had. If they are not the frozen ones, the file's own check decides."""
+    return _read(replace(artifact, graph=content) if sha256(content) == artifact.file_sha256 else artifact)
+
+
 class OpenVinoSession(Session):
     """Compiles the model for each common shape, for one image at a time or for a stream."""
 
@@ -90,9 +96,11 @@ class OpenVinoSession(Session):
         self._fixed_shapes: dict[bool, set[Shape]] = {False: set(), True: set()}
         self._calls: Counter[Shape] = Counter()
         self._reading = threading.Lock()
-        self._read_once = cache(partial(_read, self.artifact))
-        # A file that has loaded before is read only when a route is not in the cache.
-        if not self.cache_key or recall(self.cache_key) is None:
+        if self.cache_key and recall(self.cache_key) is not None:
+            # It is parsed only when a route is not in the cache. By then the file itself may be gone.
+            self._read_once = cache(partial(_read_held, self.artifact, self.artifact.path.read_bytes()))
+        else:
+            self._read_once = cache(partial(_read, self.artifact))
             self._read_once()
 
     @property
