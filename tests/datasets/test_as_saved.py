@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 import yolotiny
 from tests.datasets import writers
 from tests.helpers import AS_SAVED, IMAGES, LABELS
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 from yolotiny.files.labels import read_labels
 from yolotiny.images.loading import load_image
 

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import LABELS, SHAPES
 from yolotiny import YolotinyError, evaluate
 from yolotiny.datasets.dataset import Dataset, Sample
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 
 
 def write_forms(root, encoding="utf-8", newline="\n"):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.helpers import IMAGES
-from yolotiny.datasets.reading import read_dataset
+from yolotiny.datasets.formats import read_dataset
 
 # In an image of 320 by 320, this is the box from 80, 40 to 240, 120.
 BOX = "0 0.5 0.25 0.5 0.25"

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 import yolotiny
 from tests.helpers import AS_SAVED, FLUID, IMAGES, SHAPES, snapshot
 from yolotiny.files.labels import coco_classes
-from yolotiny.predicting.results import files as result_files
+from yolotiny.predicting.results import result_files
 from yolotiny.tasks import export
 
 FOLDER = SHAPES / "images"

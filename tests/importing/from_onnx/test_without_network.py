@@ -129,7 +129,12 @@ def test_damaged_kernels_are_refused(tmp_path, value, places, words):
 @pytest.mark.slow
 def test_a_real_detr_and_a_real_ssd(tmp_path):
     yolotiny.freeze(REAL / "onnx/deimv2-atto.onnx", tmp_path / "detr", labels=REAL / "darknet/coco.names")
-    assert yolotiny.evaluate(tmp_path / "detr", REAL / "coco/instances.json").ap50 == pytest.approx(0.377, abs=0.002)
+    # The published figure is of each image's 100 best boxes.
+    best = yolotiny.Predictor(tmp_path / "detr").stream(REAL / "coco/images", score=0.005, max_boxes=100)
+    lines = (json.dumps({"source": str(one.source), **one.to_json()}) for one in best)
+    (tmp_path / "best.jsonl").write_text("\n".join(lines))
+    ap50 = yolotiny.evaluate(tmp_path / "best.jsonl", REAL / "coco/instances.json").ap50
+    assert ap50 == pytest.approx(0.377, abs=0.002)
     yolotiny.freeze(REAL / "onnx/ultraface-rfb.onnx", tmp_path / "ssd", mean=127, std=128)
     predictor = yolotiny.Predictor(tmp_path / "ssd")
     for name, expected in json.loads((REAL / "onnx/ultraface-rfb.expected.json").read_text()).items():
