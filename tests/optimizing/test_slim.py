@@ -224,7 +224,7 @@ def test_a_student_learns_at_a_small_size_what_plain_shrinking_loses(bundle):
     model = open_bundle(bundle).read_model().folded()
     small = model.at_size((96, 96))
     validator = validator_of(model, Limits(0.01))
-    before, after = (validator(one).loss.ap50 for one in (small, distil(small, course_of(model, trust=0), range(150))))
+    before, after = (validator(one).loss.ap50 for one in (small, distil(small, course_of(model, trust=0), range(300))))
     assert after < 0.5 * before
 
 
