@@ -26,8 +26,7 @@ from yolotiny.measuring.accuracy import for_scoring
 from yolotiny.measuring.image_sets import ImageSet, divide
 from yolotiny.measuring.scoring import score
 from yolotiny.optimizing.quantization.recipe import int8_attempts
-from yolotiny.predicting.engine import Engine
-from yolotiny.predicting.opening import unsaved_session
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.runtimes.choices import NumberFormat
 from yolotiny.verifying.accuracy_gate import Limits
 from yolotiny.verifying.candidates.candidate_checks import check_candidate
@@ -99,7 +98,7 @@ def sweep(name, bundle, images, folder, random):
     def scores(one):
         return score(
             images.samples,
-            list(Engine([unsaved_session(one)]).stream(images.paths, for_scoring(one.spec))),
+            list(unsaved_engine(one).stream(images.paths, for_scoring(one.spec))),
             model.spec.labels,
         )
 

@@ -104,9 +104,11 @@ class Inputs:
 
     @kept
     def large_images(self, path):
-        path.mkdir()
-        for number, original in enumerate(coco_images()[:30]):
-            cv2.imwrite(str(path / f"{number}.jpg"), cv2.resize(cv2.imread(original), (6000, 4000)))
+        """So many that those which are read ahead of the first result hardly flatter the rate."""
+        originals = [self.folder / f"large-{number}.jpg" for number in range(30)]
+        for original, small in zip(originals, coco_images(), strict=False):
+            cv2.imwrite(str(original), cv2.resize(cv2.imread(small), (6000, 4000)))
+        linked(path, originals, 180)
 
     @kept
     def hd_mp4(self, path):

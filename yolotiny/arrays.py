@@ -21,6 +21,15 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
     return [items[place] for place in places]
 
 
+def places_in_groups(groups: np.ndarray) -> np.ndarray:
+    """For each entry, count the earlier ones of its group."""
+    order = np.argsort(groups, kind="stable")
+    in_order = groups[order]
+    places = np.empty(len(groups), np.intp)
+    places[order] = np.arange(len(groups)) - np.searchsorted(in_order, in_order)
+    return places
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """Return 1 / (1 + exp(-x)), without overflow."""
     return 1 / (1 + np.exp(np.minimum(-x, 80)))

@@ -34,13 +34,18 @@ def _sides(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(boxes[..., 2] - boxes[..., 0], 0), np.maximum(boxes[..., 3] - boxes[..., 1], 0)
 
 
+def shared_areas(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the areas in which boxes overlap, broadcast."""
+    width = np.minimum(boxes[..., 2], others[..., 2]) - np.maximum(boxes[..., 0], others[..., 0])
+    height = np.minimum(boxes[..., 3], others[..., 3]) - np.maximum(boxes[..., 1], others[..., 1])
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
 def iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """Intersection over union, broadcast: `iou(a[:, None], b)` is the full matrix. Empty boxes give 0."""
     a = _as_boxes(first)
     b = _as_boxes(second)
-    width = np.maximum(np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]), 0)
-    height = np.maximum(np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]), 0)
-    shared = width * height
+    shared = shared_areas(a, b)
     return _ratio(shared, np.multiply(*_sides(a)) + np.multiply(*_sides(b)) - shared)
 
 
@@ -101,12 +106,3 @@ def nms(
             kept.append(place)
             rivals.append(box)
     return np.array(kept, np.intp)
-
-
-def places_in_groups(groups: np.ndarray) -> np.ndarray:
-    """For each entry, count the earlier ones of its group."""
-    order = np.argsort(groups, kind="stable")
-    in_order = groups[order]
-    places = np.empty(len(groups), np.intp)
-    places[order] = np.arange(len(groups)) - np.searchsorted(in_order, in_order)
-    return places

@@ -6,6 +6,10 @@
 #include <mutex>
 #include <thread>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "video.hpp"
 #include "yolotiny.hpp"
 
@@ -176,6 +180,15 @@ void add_frames(Printer& printer, const yolotiny::Detector& detector, const std:
   }
 }
 
+// A buffer that is new each time costs a page fault for every 4 KiB. A thread's own heap holds none above 64 MiB.
+void reuse_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_ARENA_MAX, 1);
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
+#endif
+}
+
 int print_detections(const std::string& folder, const Options& options) {
   const std::vector<std::string> sources = without_folders(options.sources);
   const bool is_live = yolotiny::is_live(sources[0]);
@@ -183,6 +196,7 @@ int print_detections(const std::string& folder, const Options& options) {
   const bool is_many = sources.size() >= static_cast<size_t>(options.threads) || yolotiny::is_video(sources[0]);
   const int streams = is_live ? 1 : is_many ? options.threads : static_cast<int>(sources.size());
   cv::setNumThreads(1);
+  reuse_freed_memory();
   const yolotiny::Detector detector(folder, options.threads / streams);
   Printer printer(streams);
   for (const std::string& source : sources) {

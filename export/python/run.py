@@ -24,6 +24,7 @@ from yolotiny.errors import YolotinyError
 from yolotiny.predicting.video.containers import is_video_file
 from yolotiny.predicting.video.live import newest_frames
 from yolotiny.predicting.video.video_file import VideoFile
+from yolotiny.runtimes.machine import reuse_freed_memory
 
 from detecting import detect
 from drawings import Drawings
@@ -34,9 +35,10 @@ from settings import EXPORT, HERE
 from sources import connect, find_sources
 
 TIMED_SECONDS = 2
-# How many images each thread may be given before the first of them is printed.
+# How many images each thread may be given before the first of them is printed. Those to be drawn are held until then.
 AHEAD = 8
-# What is printed for an image or a frame, with its pixels, and the frames per second of its video.
+AHEAD_IF_DRAWN = 2
+# What is printed for an image or a frame, with any pixels to draw on, and the frames per second of its video.
 Result = namedtuple("Result", "line pixels frame_rate")
 
 
@@ -48,13 +50,13 @@ def as_printed(one):
     return {**one, "score": round(one["score"], 5), "box": [round(side, 2) for side in one["box"]]}
 
 
-def in_order(jobs, workers):
+def in_order(jobs, workers, ahead):
     """Call each job on a thread, and yield the results in order."""
     pending = deque()
     with ThreadPoolExecutor(workers) as pool:
         for job in jobs:
             pending.append(pool.submit(job))
-            if len(pending) >= AHEAD * workers:
+            if len(pending) >= ahead * workers:
                 # Waking for each result would cost a small model a tenth of its speed.
                 pending[len(pending) // 2].exception()
                 pending[0].exception()
@@ -71,6 +73,7 @@ class Detector:
         """With `threads` 0 it takes all cores. They are shared among `streams` images at once."""
         self.model = load_model(HERE, EXPORT, threads, streams, device)
         self.streams = streams
+        self.keeps_pixels = False
 
     def __call__(self, image, score=None):
         """Return the detections in a file or in BGR pixels, best first. `score` replaces the stored thresholds."""
@@ -91,13 +94,14 @@ class Detector:
         except YolotinyError as error:
             return failure(path, error)
         found = list(map(as_printed, detect(self.model, pixels, score, (width, height))))
-        return Result({"source": path, "width": width, "height": height, "detections": found}, pixels, None)
+        line = {"source": path, "width": width, "height": height, "detections": found}
+        return Result(line, pixels if self.keeps_pixels else None, None)
 
     def of_frame(self, video, frame, score):
         height, width = frame.pixels.shape[:2]
         line = {"source": video.label, "frame": frame.number, "time": frame.time, "width": width, "height": height}
         line["detections"] = list(map(as_printed, detect(self.model, frame.pixels, score)))
-        return Result(line, frame.pixels, video.frame_rate)
+        return Result(line, frame.pixels if self.keeps_pixels else None, video.frame_rate)
 
     def jobs(self, files, score, every, most):
         """Each thread takes an image all the way, so reading overlaps the network."""
@@ -114,7 +118,10 @@ class Detector:
 
     def results(self, files, live, score=None, every=1, most=None):
         """Yield the files' results in order, and then those of each live source's newest frame, in turn."""
-        yield from in_order(self.jobs(files, score, every, most), self.streams + (self.streams > 1))
+        workers = self.streams + (self.streams > 1)
+        yield from in_order(
+            self.jobs(files, score, every, most), workers, AHEAD_IF_DRAWN if self.keeps_pixels else AHEAD
+        )
         connected = []
         for video in live:
             try:
@@ -188,6 +195,7 @@ def run(arguments):
     is_many = len(files) >= arguments.threads or any(is_video_file(Path(path)) for path in files)
     streams = 1 if live else arguments.threads if is_many else len(files)
     cv2.setNumThreads(1)
+    reuse_freed_memory(below=None, one_heap=True)
     try:
         detector = Detector(arguments.threads, arguments.device, streams)
     except Exception as error:  # Each runtime has error types of its own.
@@ -195,6 +203,7 @@ def run(arguments):
     if arguments.time:
         print(f"{images_per_second(detector, files):.4g} images per second")
         return 0
+    detector.keeps_pixels = bool(arguments.draw)
     results = detector.results(files, live, arguments.score, arguments.every, arguments.max_frames)
     return print_results(results, arguments.draw, arguments.every)
 

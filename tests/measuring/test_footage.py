@@ -17,7 +17,7 @@ from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.footage import sittings_in
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
-from yolotiny.optimizing.pruning.validation import engine_of
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.verifying.evidence import drop_in_ap50
 
 
@@ -102,7 +102,9 @@ def test_copies_of_a_frame_do_not_narrow_the_interval(bundle):
     in_stretches = [replace(one, stretch=place // 9) for place, one in enumerate(copies)]
     errors = []
     for samples in (photos, copies, in_stretches):
-        before, after = (Accuracy.measure(engine_of(model.at_size(size)), samples) for size in ((192, 192), (96, 96)))
+        before, after = (
+            Accuracy.measure(unsaved_engine(model.at_size(size)), samples) for size in ((192, 192), (96, 96))
+        )
         errors.append(drop_in_ap50(before, after).error)
     assert images_with_boxes(before.outcomes) == 12
     assert errors[1] < 0.5 * errors[0]

@@ -27,17 +27,16 @@ from yolotiny.network.layers import Slice
 from yolotiny.network.paddle_ops import PaddleOperations
 from yolotiny.network.walk import walk
 from yolotiny.optimizing.pruning.channels import find_spaces
-from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
-from yolotiny.optimizing.pruning.distilling import Course, distil
+from yolotiny.optimizing.pruning.distilling import Course, distil, distillation_loss
 from yolotiny.optimizing.pruning.lessons import Lessons
 from yolotiny.optimizing.pruning.material import image_sets
 from yolotiny.optimizing.pruning.ranking import Need, rank, rank_channels
 from yolotiny.optimizing.pruning.refitting import Refitter
 from yolotiny.optimizing.pruning.shrinking import fitted_pixels
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
-from yolotiny.optimizing.pruning.validation import Validator, engine_of
+from yolotiny.optimizing.pruning.validation import Validator
 from yolotiny.optimizing.pruning.widths import ladder
-from yolotiny.predicting.opening import unsaved_session
+from yolotiny.predicting.opening import unsaved_engine, unsaved_session
 from yolotiny.training.training_ops import TrainingOperations
 from yolotiny.verifying.accuracy_gate import Gate, Limits
 
@@ -237,7 +236,7 @@ def test_the_same_seed_distils_the_same_weights_and_another_does_not(bundle):
 
 def validator_of(model, limits, images=None):
     images = images or ImageSet.read(model.spec.labels, COCO, SHAPES / "images", None, "")
-    return Validator(model, Gate.on(engine_of(model), images, limits, "it"))
+    return Validator(model, Gate.on(unsaved_engine(model), images, limits, "it"))
 
 
 def test_a_lost_class_fails_whatever_the_mean_allows(bundle):

@@ -26,7 +26,8 @@ from yolotiny.optimizing.pruning.material import Material, freedoms_of, image_se
 from yolotiny.optimizing.pruning.pruner import _finalists
 from yolotiny.optimizing.pruning.search import next_move
 from yolotiny.optimizing.pruning.shrinking import input_sizes
-from yolotiny.optimizing.pruning.validation import Validator, engine_of
+from yolotiny.optimizing.pruning.validation import Validator
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.spec.preprocessing import Resize
 from yolotiny.training.augment import BoxedImage
 from yolotiny.verifying.accuracy_gate import Limits
@@ -100,7 +101,7 @@ def test_every_moved_object_has_its_box_and_hides_no_other(seed):
 
 def test_a_change_that_turns_one_class_into_another_is_not_learnt(bundle):
     """The demo's triangles all point up, and its shapes come in any colour."""
-    engine = engine_of(open_bundle(bundle).read_model())
+    engine = unsaved_engine(open_bundle(bundle).read_model())
     reference = Accuracy.measure(engine, ImageSet.read(LABELS, SHAPES / "instances.json", None, None, "").samples)
     free = freedoms_of(engine, reference)
     assert (free.mirrored, free.upside_down, free.recoloured) == (True, False, True)
@@ -133,7 +134,7 @@ def test_models_without_training_still_get_a_look_after_all_that_were_distilled(
 
 def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bundle, tmp_path):
     given = ImageSet.read(LABELS, None, camera(tmp_path, empty=4), None, "")
-    material = Material(engine_of(open_bundle(bundle).read_model()), given, None, "it")
+    material = Material(unsaved_engine(open_bundle(bundle).read_model()), given, None, "it")
     stretches = [{sample.stretch for sample in one.samples} for one in material.sets]
     assert sum(map(len, stretches)) == len(set().union(*stretches)) == 32
     empty = [sample.ignored.all() for one in material.sets for sample in one.samples]
@@ -151,7 +152,7 @@ def test_frames_with_objects_are_favoured_and_the_originals_boxes_are_taught(bun
 
 def test_without_labels_a_model_whose_scores_have_sunk_fails_until_they_are_raised(bundle):
     model = open_bundle(bundle).read_model().folded()
-    material = Material(engine_of(model), ImageSet.read(LABELS, None, SHAPES / "images", None, ""), None, "it")
+    material = Material(unsaved_engine(model), ImageSet.read(LABELS, None, SHAPES / "images", None, ""), None, "it")
     validator = Validator(model, material.gate(Limits(0.03), *material.sets))
     shy = with_less_objectness(model, 6)
     trial = validator(shy)

@@ -13,7 +13,7 @@ from yolotiny.bundle.bundle import open_bundle
 from yolotiny.bundle.manifest import Manifest
 from yolotiny.exporting.model_formats import ONNX
 from yolotiny.network.blocks import Part
-from yolotiny.optimizing.pruning.validation import engine_of
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.spec.heads.anchors import AnchorHead
 from yolotiny.spec.heads.centre_size import CentreSizeHead
 from yolotiny.spec.heads.distances import DistanceHead
@@ -103,7 +103,7 @@ def test_the_boxes_and_the_classes_that_stay_keep_their_weights(weights, tmp_pat
     old = open_bundle(tmp_path / "old").read_model()
     new, _ = start_detector(Options(weights=str(tmp_path / "old")), ("star", "Triangle", "circle", "ring"), 4)
     pixels = SHAPES / "images/00.jpg"
-    engines = (engine_of(model) for model in (old, new))
+    engines = (unsaved_engine(model) for model in (old, new))
     before, after = (next(iter(engine.stream([pixels], engine.spec))) for engine in engines)
     before = before[before.class_ids != LABELS.index("square")]
     after = after[np.isin(after.class_ids, [1, 2])]

@@ -11,7 +11,8 @@ from yolotiny.datasets.dataset import Sample
 from yolotiny.images.loading import load_image
 from yolotiny.images.spoiling import SPOILERS, repainted
 from yolotiny.measuring.image_sets import ImageSet
-from yolotiny.optimizing.pruning.validation import Validator, engine_of
+from yolotiny.optimizing.pruning.validation import Validator
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.spec.preprocessing import Preprocessing
 from yolotiny.verifying.accuracy_gate import Gate, Limits
 from yolotiny.verifying.stress_gate import moved
@@ -64,7 +65,7 @@ def test_repainting_makes_dark_objects_light_and_often_as_the_background_is():
 def test_a_model_that_fails_only_in_the_dark_is_refused(bundle, monkeypatch):
     model = open_bundle(bundle).read_model()
     images = ImageSet.read(LABELS, SHAPES / "instances.json", None, None, "")
-    validator = Validator(model, Gate.on(engine_of(model), images, Limits(0.01), "it"))
+    validator = Validator(model, Gate.on(unsaved_engine(model), images, Limits(0.01), "it"))
     sound = validator(model, on_copies=True)
     assert (sound.passed, list(sound.loss.on_copies)) == (True, [*SPOILERS, "moved"])
     # A file that sees nothing in an image as dark as no clean one is.

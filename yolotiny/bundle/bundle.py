@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from yolotiny.bundle import names
 from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_plain, seal
 from yolotiny.bundle.names import EXPORT_RECORD, MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
 from yolotiny.bundle.versions import check_format_version, migrated
@@ -197,6 +198,25 @@ def _not_a_bundle(source: PathLike, path: Path) -> YolotinyError:
     return NotABundleError(f"{source} is not a bundle: it has no {MANIFEST}. {detail}")
 
 
+def is_export(path: PathLike) -> bool:
+    """Say whether a folder was made by `export`, even if its record has since been damaged or lost."""
+    folder = Path(path)
+    if (folder / MANIFEST).is_file():
+        return False
+    if all((folder / name).is_file() for name in (names.RUN_SCRIPT, names.SAMPLE, names.EXPECTED)):
+        return True
+    if not (folder / EXPORT_RECORD).is_file():
+        return False
+    text = read_bytes(folder / EXPORT_RECORD, MAX_MANIFEST_BYTES)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        # Beside a model, a broken record is most likely ours. Other tools use that name too.
+        if any(folder.glob("model.*")):
+            return True
+    return f'"{names.EXPORT_FORMAT}"'.encode() in text
+
+
 def open_bundle(source: PathLike) -> Bundle:
     """Open a bundle by its folder, its manifest, its Paddle model, or its `model.onnx` alone."""
     path = _locate(source)
@@ -206,7 +226,7 @@ def open_bundle(source: PathLike) -> Bundle:
         return _with_manifest(path, read_bytes(path / MANIFEST, MAX_MANIFEST_BYTES), path / MANIFEST)
     folder = path.parent if path.stem == "model" and path.is_file() else path
     # Frozen again, an export's model would lose the settings that its record holds.
-    if (folder / EXPORT_RECORD).is_file():
+    if is_export(folder):
         raise NotABundleError(
             f"{folder} is an export, not a bundle. To run or score it, give that folder. "
             "For anything else, give the bundle that it was exported from."

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from yolotiny.concurrency.overlap import ordered_map
 from yolotiny.errors import log
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.measuring.intervals import (
@@ -77,6 +78,10 @@ def _mistakes_at_all_levels(outcomes: Outcomes, class_id: int | None) -> np.ndar
     return counts.hits + counts.misses + false_less_found
 
 
+def _resampled(old: Outcomes, new: Outcomes) -> list[Resampled]:
+    return list(ordered_map(Resampled.of, (old, new), workers=2))
+
+
 @dataclass(frozen=True)
 class Changes:
     """What changed from one result to another, on the same images and classes. Both see the same draws of images."""
@@ -87,8 +92,8 @@ class Changes:
     listed: Sequence[int] | None = None
 
     @cached_property
-    def _draws(self) -> tuple[Resampled, Resampled]:
-        return Resampled.of(self.old.outcomes), Resampled.of(self.new.outcomes)
+    def _draws(self) -> list[Resampled]:
+        return _resampled(self.old.outcomes, self.new.outcomes)
 
     @cached_property
     def ap50(self) -> Change:
@@ -118,15 +123,12 @@ class Changes:
     @cached_property
     def sizes(self) -> dict[str, Change]:
         """The change in AP of each size of object that has a true box."""
-        return {
-            size: Change.of(
-                self.old.scores_by_size[size].ap,
-                self.new.scores_by_size[size].ap,
-                Resampled.of(self.new.by_size[size]).ap - Resampled.of(outcomes).ap,
-                images_with_boxes(outcomes),
-            )
-            for size, outcomes in self.old.by_size.items()
-        }
+        changes = {}
+        for size, outcomes in self.old.by_size.items():
+            old, new = _resampled(outcomes, self.new.by_size[size])
+            was, now = (side.scores_by_size[size].ap for side in (self.old, self.new))
+            changes[size] = Change.of(was, now, new.ap - old.ap, images_with_boxes(outcomes))
+        return changes
 
     @cached_property
     def at_threshold(self) -> dict[str, Change]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from yolotiny.bundle.bundle import Bundle, NotABundleError
+from yolotiny.bundle.bundle import Bundle, NotABundleError, is_export
 from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.datasets.formats import read_dataset
 from yolotiny.errors import YolotinyError, at_least, fraction, log
-from yolotiny.exporting.targets.export_folder import is_export
 from yolotiny.files.disk import PathLike
 from yolotiny.measuring.accuracy import USUAL_THRESHOLD, Accuracy, Thresholds, for_scoring
 from yolotiny.measuring.outcomes import Outcomes

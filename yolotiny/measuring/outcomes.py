@@ -25,7 +25,7 @@ def _is_of_size(table: BoxTable, size: str) -> np.ndarray:
     return (areas >= least * (1 - rounding)) & (areas <= greatest * (1 + rounding))
 
 
-class Counts(NamedTuple):
+class ImageCounts(NamedTuple):
     """Outcomes, counted for each image."""
 
     hits: np.ndarray
@@ -96,14 +96,14 @@ class Outcomes:
         """For each true box, whether it counts and no detection took it."""
         return (self.finders == NO_BOX) & ~self.truth.ignored
 
-    def counts_by_image(self, class_id: int | None = None) -> Counts:
+    def counts_by_image(self, class_id: int | None = None) -> ImageCounts:
         """Count each image's hits, misses and false boxes, of one class or of all."""
 
         def count(table: BoxTable, chosen: np.ndarray) -> np.ndarray:
             chosen = chosen if class_id is None else chosen & (table.class_ids == class_id)
             return np.bincount(table.images[chosen], minlength=len(self.samples))
 
-        return Counts(
+        return ImageCounts(
             count(self.found, self.is_hit), count(self.truth, self.is_missed), count(self.found, self.is_false)
         )
 

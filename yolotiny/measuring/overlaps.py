@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolotiny.boxes import iou
+from yolotiny.boxes import iou, shared_areas
 from yolotiny.measuring.tables import BoxTable, TrueBoxes
 
 _PAIRS_AT_ONCE = 500_000
@@ -29,16 +29,12 @@ class Overlaps:
         return Overlaps(self.rows[chosen], self.true_rows[chosen], self.ious[chosen])
 
 
-def _shared_areas(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return (np.minimum(boxes[..., 2:], others[:, 2:]) - np.maximum(boxes[..., :2], others[:, :2])).clip(0).prod(1)
-
-
 def _overlap(table: BoxTable, truth: TrueBoxes) -> np.ndarray:
     """Return each pair's IoU. With an ignored region, such as a crowd, it is the share of the box that lies inside."""
     result = iou(table.boxes, truth.boxes)
     within = table.boxes[truth.ignored].astype(float)
     areas = (within[:, 2:] - within[:, :2]).prod(1)
-    result[truth.ignored] = _shared_areas(within, truth.boxes[truth.ignored]) / np.maximum(areas, 1e-9)
+    result[truth.ignored] = shared_areas(within, truth.boxes[truth.ignored]) / np.maximum(areas, 1e-9)
     return result
 
 
@@ -49,7 +45,7 @@ def _near_pairs(boxes: np.ndarray, rows: np.ndarray, targets: np.ndarray, true_r
     """
     lowest, highest = boxes[rows].min(0), boxes[rows].max(0)
     near = targets[true_rows]
-    true_rows = true_rows[_shared_areas(np.concatenate([lowest[:2], highest[2:]]), near[:, :4]) > near[:, 4]]
+    true_rows = true_rows[shared_areas(np.concatenate([lowest[:2], highest[2:]]), near[:, :4]) > near[:, 4]]
     if len(rows) == 1 or len(rows) * len(true_rows) <= _FEW_PAIRS:
         yield np.repeat(rows, len(true_rows)), np.tile(true_rows, len(rows))
         return

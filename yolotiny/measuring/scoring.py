@@ -20,28 +20,29 @@ _VALUES_AT_ONCE = 200_000
 
 
 class _RankedClass:
-    """One class's detections, best first. Its methods take `weights`, [draws, images]: how often each image counts."""
+    """One class's detections, best first, on some draws. `weights` is [images, draws]: how often each image counts."""
 
-    def __init__(self, outcomes: Outcomes, class_id: int) -> None:
+    def __init__(self, outcomes: Outcomes, class_id: int, weights: np.ndarray) -> None:
         rows = outcomes.ranked_by_class[class_id]
         truth = outcomes.truth
-        self.images = outcomes.found.images[rows]
-        self._true_images = truth.images[(truth.class_ids == class_id) & ~truth.ignored]
+        true_images, boxes = np.unique(truth.images[(truth.class_ids == class_id) & ~truth.ignored], return_counts=True)
+        self.true_counts = np.einsum("i,id->d", boxes, weights[true_images])
+        self._weights = weights
+        self._images = outcomes.found.images[rows]
         # Most detections are false at every level, and only their number matters.
         self._matched = np.flatnonzero(outcomes.matches.hits[rows] | outcomes.matches.excused[rows])
         self._hits = outcomes.matches.hits[rows[self._matched]]
         self._excused = outcomes.matches.excused[rows[self._matched]]
 
     def values_for_a_draw(self, levels: int) -> int:
-        return len(self.images) + len(self._true_images) + levels * len(self._matched)
+        return 1 + len(self._images) + levels * len(self._matched)
 
-    def steps(self, weights: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
+    def steps(self, draws: slice, levels: int) -> tuple[np.ndarray, np.ndarray]:
         """For each matched detection, return the best precision from there on, and how many RECALLS it first reaches.
 
         Both are [draws, levels, detections].
         """
-        true_counts = np.maximum(self.true_counts(weights), 1)[:, None, None]
-        all_weights = weights.take(self.images, 1)
+        all_weights = np.ascontiguousarray(self._weights[self._images, draws].T)
         so_far = all_weights.cumsum(1, dtype=np.int32).take(self._matched, 1)[:, None]
         matched_weights = all_weights.take(self._matched, 1)[:, None]
         shifts = np.arange(levels, dtype=np.uint16)[:, None]
@@ -49,13 +50,10 @@ class _RankedClass:
             (matched_weights * (bits >> shifts & 1)).cumsum(2, dtype=np.int32) for bits in (self._hits, self._excused)
         )
         precision = hits / np.maximum(so_far - excused, 1)
-        recall = hits / true_counts
+        recall = hits / np.maximum(self.true_counts[draws], 1)[:, None, None]
         nearest = np.rint(recall * (len(RECALLS) - 1)).astype(np.int32)
         reached = nearest + (RECALLS[nearest] <= recall)
         return np.maximum.accumulate(precision[..., ::-1], 2)[..., ::-1], np.diff(reached, prepend=0)
-
-    def true_counts(self, weights: np.ndarray) -> np.ndarray:
-        return weights.take(self._true_images, 1).sum(1, dtype=np.int32)
 
 
 def average_precisions(outcomes: Outcomes, weights: np.ndarray, levels: int = len(IOU_LEVELS)) -> np.ndarray:
@@ -64,13 +62,15 @@ def average_precisions(outcomes: Outcomes, weights: np.ndarray, levels: int = le
     It is NaN for a class that has no true box in a draw.
     """
     result = np.full((len(weights), len(outcomes.labels), levels), np.nan)
+    # An image's weights are gathered far faster when they lie side by side.
+    by_image = np.ascontiguousarray(weights.T)
     for class_id in np.flatnonzero(outcomes.box_counts).tolist():
-        ranked = _RankedClass(outcomes, class_id)
+        ranked = _RankedClass(outcomes, class_id, by_image)
         step = max(1, _VALUES_AT_ONCE // ranked.values_for_a_draw(levels))
-        for start in range(0, len(weights), step):
-            precisions, widths = ranked.steps(weights[start : start + step], levels)
-            result[start : start + step, class_id] = (precisions * widths).sum(2) / len(RECALLS)
-        result[ranked.true_counts(weights) == 0, class_id] = np.nan
+        for draws in (slice(start, start + step) for start in range(0, len(weights), step)):
+            precisions, widths = ranked.steps(draws, levels)
+            result[draws, class_id] = (precisions * widths).sum(2) / len(RECALLS)
+        result[ranked.true_counts == 0, class_id] = np.nan
     return result
 
 
@@ -80,7 +80,7 @@ def _each_image_once(outcomes: Outcomes) -> np.ndarray:
 
 def precision_curve(outcomes: Outcomes, class_id: int) -> np.ndarray:
     """Return a class's precision at each of RECALLS. AP50 is the mean of this."""
-    precisions, widths = _RankedClass(outcomes, class_id).steps(_each_image_once(outcomes), 1)
+    precisions, widths = _RankedClass(outcomes, class_id, _each_image_once(outcomes).T).steps(slice(1), 1)
     reached = np.repeat(precisions[0, 0], widths[0, 0])
     return np.pad(reached, (0, len(RECALLS) - len(reached)))
 

@@ -15,7 +15,7 @@ from yolotiny.predicting.engine import Engine
 from yolotiny.spec.spec import Spec
 
 # Makes a copy of an image, and says where its boxes then are.
-Change = Callable[[np.ndarray, Sample, np.random.Generator], tuple[np.ndarray, Sample]]
+Alteration = Callable[[np.ndarray, Sample, np.random.Generator], tuple[np.ndarray, Sample]]
 
 
 def _spoiled(spoil: Spoiler, pixels: np.ndarray, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Sample]:
@@ -23,10 +23,10 @@ def _spoiled(spoil: Spoiler, pixels: np.ndarray, sample: Sample, rng: np.random.
 
 
 # The changes that leave the boxes where they are.
-BAD_DAYS: Mapping[str, Change] = {name: partial(_spoiled, spoil) for name, spoil in SPOILERS.items()}
+BAD_DAYS: Mapping[str, Alteration] = {name: partial(_spoiled, spoil) for name, spoil in SPOILERS.items()}
 
 
-def changed_copy(change: Change, pixels: np.ndarray, sample: Sample, seed: int) -> tuple[bytes, Sample]:
+def changed_copy(change: Alteration, pixels: np.ndarray, sample: Sample, seed: int) -> tuple[bytes, Sample]:
     """Return a changed image as a JPEG, with its labels."""
     changed, copy = change(pixels, sample, np.random.default_rng(seed))
     return encode_image(changed, ".jpg"), copy
@@ -35,7 +35,7 @@ def changed_copy(change: Change, pixels: np.ndarray, sample: Sample, seed: int) 
 def ap50_on_bad_days(engine: Engine, samples: Sequence[Sample], scored_with: Spec | None) -> dict[str, float]:
     """Score a model on each kind of copy of all the images. The copies are never stored."""
 
-    def copy(change: Change, number: int) -> bytes:
+    def copy(change: Alteration, number: int) -> bytes:
         return changed_copy(change, load_image(samples[number].path), samples[number], number)[0]
 
     figures = {}

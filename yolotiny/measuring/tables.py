@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from typing_extensions import Self
 
-from yolotiny.boxes import places_in_groups
+from yolotiny.arrays import places_in_groups
 from yolotiny.datasets.dataset import Sample
 from yolotiny.predicting.detections import Detections
 

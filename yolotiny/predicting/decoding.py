@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from yolotiny.boxes import iou, nms, places_in_groups
+from yolotiny.arrays import places_in_groups
+from yolotiny.boxes import iou, nms
 from yolotiny.predicting.class_rules import ANY_CLASS, ClassRules
 from yolotiny.predicting.detections import Detections
 from yolotiny.spec.box_rules import MATRIX_CANDIDATES, matrix_decay

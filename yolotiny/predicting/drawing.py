@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from yolotiny.boxes import shared_areas
+
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 # OpenCV 5 draws any script; the fonts of 4 have ASCII only.
 _DRAWS_UNICODE = int(cv2.__version__.partition(".")[0]) >= 5
@@ -38,8 +40,7 @@ class _Space:
         places = [(x, y) for y in (top - height, bottom, top) for x in (left, right - width)]
         for place in np.minimum(places, self._size - (width, height)).clip(0):
             caption = np.tile(place, 2) + np.array([0, 0, width, height])
-            shared = np.minimum(self._taken[:, 2:], caption[2:]) - np.maximum(self._taken[:, :2], caption[:2])
-            if (shared.clip(0).prod(1) <= self._allowed).all():
+            if (shared_areas(self._taken, caption) <= self._allowed).all():
                 self._taken = np.vstack([self._taken, caption])
                 self._allowed = np.append(self._allowed, 0)
                 return int(place[0]), int(place[1])

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
-from yolotiny.bundle.bundle import Bundle, open_bundle
-from yolotiny.bundle.names import MANIFEST, ONNX_MODEL
+from yolotiny.bundle.bundle import Bundle, is_export, open_bundle
+from yolotiny.bundle.names import ONNX_MODEL
 from yolotiny.errors import UnavailableError, YolotinyError, at_least, choose, gist
 from yolotiny.exporting.model_formats import formats_of
 from yolotiny.files.cache import recall, remember
@@ -45,11 +45,11 @@ class EngineChoices:
 
 def export_at(path: PathLike) -> "ExportFolder | None":
     """Read an export folder's record, if that is what the path holds. A bundle starts sooner without those modules."""
-    if Path(path, MANIFEST).is_file():
+    if not is_export(path):
         return None
-    from yolotiny.exporting.targets.export_folder import is_export, open_export
+    from yolotiny.exporting.targets.export_folder import open_export
 
-    return open_export(path) if is_export(path) else None
+    return open_export(path)
 
 
 def open_runnable(path: PathLike) -> Runnable:
@@ -148,6 +148,10 @@ def unsaved_session(model: AnyModel, threads: int | None = None) -> Session:
     runtime = next(one for one in runtimes if not Plan(one).not_installed)
     artifact = Artifact(Path(ONNX_MODEL), runtime, model.spec, graph=graph, is_flexible=isinstance(model, Model))
     return open_sessions(artifact, options=SessionOptions(threads or usable_cores()))[0]
+
+
+def unsaved_engine(model: AnyModel) -> Engine:
+    return Engine([unsaved_session(model)])
 
 
 def weight_hashes(model: Runnable) -> list[str]:

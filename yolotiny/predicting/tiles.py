@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from yolotiny.boxes import shared_areas
 from yolotiny.errors import YolotinyError, at_least
 from yolotiny.images.loading import LoadedImage
 from yolotiny.predicting.class_rules import ClassRules
@@ -65,10 +66,6 @@ def _is_cut(boxes: np.ndarray, sides: np.ndarray, width: int, height: int) -> np
     return (((boxes - sides) * [1, 1, -1, -1] <= margin) & is_seam).any(-1)
 
 
-def _shared_areas(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
-
-
 def _merged(
     found: ScoredBoxes, cut: np.ndarray, tiles: np.ndarray, nms: float, agnostic: bool
 ) -> tuple[ScoredBoxes, np.ndarray]:
@@ -89,7 +86,7 @@ def _merged(
         while True:
             near = np.flatnonzero(left & (boxes[:, 0] < boxes[place, 2]) & (boxes[:, 2] > boxes[place, 0]))
             near = near[tiles[near] != tiles[place]]
-            shared = _shared_areas(boxes[place], boxes[near])
+            shared = shared_areas(boxes[place], boxes[near])
             alike = (class_ids[near] == class_ids[place]) | agnostic
             same = alike & (shared > nms * (areas[place] + areas[near] - shared))
             # A piece of an object is easily taken for another class.

@@ -70,10 +70,11 @@ def describe() -> str:
     return f"{cpu_name()}, {usable_cores()} cores ({features()})"
 
 
-def reuse_freed_memory(below: int | None) -> None:
+def reuse_freed_memory(below: int | None, *, one_heap: bool = False) -> None:
     """Make glibc keep freed buffers of fewer bytes than that for reuse, or all, and hand larger ones straight back.
 
     This is for our own processes only. A buffer that is new each time costs a page fault for every 4 KiB.
+    A thread's own heap holds no buffer above 64 MiB, such as a photograph of 24 megapixels. `one_heap` for all does.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is None:
@@ -81,6 +82,9 @@ def reuse_freed_memory(below: int | None) -> None:
     trim_threshold = -1
     mmap_threshold = -3
     mmap_max = -4
+    arena_max = -8
+    if one_heap:
+        mallopt(arena_max, 1)
     if below is None:
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)

@@ -11,7 +11,7 @@ from yolotiny.measuring.changes import Change, Changes
 from yolotiny.measuring.comparison import listed_by_both, measure_both
 from yolotiny.measuring.data_fit import NEAR_NOTHING, mismatch
 from yolotiny.measuring.detectors import Measured, open_detector, read_validation_set
-from yolotiny.measuring.outcomes import Outcomes
+from yolotiny.measuring.outcomes import ImageCounts
 from yolotiny.predicting.opening import EngineChoices
 from yolotiny.predicting.predictor import Predictor
 from yolotiny.reporting.comparison import write_comparison
@@ -94,8 +94,8 @@ def _plain(change: Change) -> ChangedFigure:
     return ChangedFigure(old=change.old, new=change.new, change=change.change, interval=list(change.interval))
 
 
-def _counts(outcomes: Outcomes, image: int) -> Counts:
-    hits, misses, false = (int(counts[image]) for counts in outcomes.counts_by_image())
+def _counts(of_all: ImageCounts, image: int) -> Counts:
+    hits, misses, false = (int(counts[image]) for counts in of_all)
     return Counts(hits=hits, misses=misses, false=false)
 
 
@@ -145,6 +145,7 @@ def compare(
         write_comparison(page, before, after, changes, split, cause)
     labels = distinct_labels(before.accuracy.labels)
     samples = before.dataset.samples
+    old_counts, new_counts = (side.accuracy.thresholded.counts_by_image() for side in (before, after))
     by_size = {size: _plain(change) for size, change in changes.sizes.items()}
     return Comparison(
         verdict=changes.verdict.value,
@@ -154,8 +155,8 @@ def compare(
         images=[
             ChangedImage(
                 image=str(samples[image].path),
-                old=_counts(before.accuracy.thresholded, image),
-                new=_counts(after.accuracy.thresholded, image),
+                old=_counts(old_counts, image),
+                new=_counts(new_counts, image),
                 change=gain,
                 fit=[side.accuracy.thresholded.mean_iou(image) for side in (before, after)],
             )

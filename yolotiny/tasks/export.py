@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.bundle import Bundle, is_export
 from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.errors import YolotinyError, log
 from yolotiny.exporting.targets.description import CHECK_FOLDER
-from yolotiny.exporting.targets.export_folder import is_export, open_export
+from yolotiny.exporting.targets.export_folder import open_export
 from yolotiny.exporting.targets.trade_off import Candidate
 from yolotiny.files.disk import PathLike, files_in
 from yolotiny.files.outputs import FolderKind, Written

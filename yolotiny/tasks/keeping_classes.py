@@ -14,8 +14,7 @@ from yolotiny.errors import YolotinyError, some
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.network.class_choice import with_classes
 from yolotiny.network.model import AnyModel, GraphModel, Model
-from yolotiny.predicting.engine import Engine
-from yolotiny.predicting.opening import unsaved_session
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.spec.class_names import ClassesLike, parse_classes
 from yolotiny.spec.heads.arrays import NUMPY
 from yolotiny.spec.heads.head import RowValues
@@ -75,7 +74,7 @@ def keep_classes(
         # Its figures were those of all classes.
         places = [class_ids.index(one) if one in class_ids else -1 for one in range(len(model.spec.labels))]
         samples = dataset.matched(model.spec.labels).renumbered(places, labels).samples
-        scores = Accuracy.measure(Engine([unsaved_session(cut)]), evenly_spaced(samples, settled.images)).scores
+        scores = Accuracy.measure(unsaved_engine(cut), evenly_spaced(samples, settled.images)).scores
         settled = replace(settled, ap=round(scores.ap, 4), ap50=round(scores.ap50, 4))
     manifest = replace(Manifest.of(cut), audit=manifest.audit, slimmed=manifest.slimmed, settled=settled)
     return cut, manifest, run_check("classes", partial(_same_scores, model, cut, class_ids))

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from yolotiny.arguments import checks_arguments
-from yolotiny.bundle.bundle import Bundle, NotABundleError, open_bundle, require_manifest
+from yolotiny.bundle.bundle import Bundle, NotABundleError, is_export, open_bundle, require_manifest
 from yolotiny.datasets.dataset import Dataset
 from yolotiny.errors import DamagedBundleError, UnavailableError, YolotinyError, choose
-from yolotiny.exporting.targets.export_folder import is_export, open_export
+from yolotiny.exporting.targets.export_folder import open_export
 from yolotiny.files.disk import PathLike
 from yolotiny.formats.kinds import locate
 from yolotiny.importing.scanning import holds_graph, scan

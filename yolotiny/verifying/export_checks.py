@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from yolotiny.bundle.names import RUN_SCRIPT
 from yolotiny.bundle.reference import case_of, seeded_case, with_lowered_threshold
 from yolotiny.concurrency.children import ChildFailedError, in_child
 from yolotiny.errors import CheckFailedError, UnavailableError, gist
-from yolotiny.exporting.targets.description import RUN_SCRIPT, file_spec, input_steps
+from yolotiny.exporting.targets.description import file_spec, input_steps
 from yolotiny.exporting.targets.target import ExportRequest, Outputs, Target
 from yolotiny.extras import require_installed
 from yolotiny.images.drawn import seeded_images

@@ -12,7 +12,7 @@ from yolotiny.files.scratch import Scratch
 from yolotiny.images.loading import load_image
 from yolotiny.images.spoiling import repainted
 from yolotiny.measuring.accuracy import Accuracy
-from yolotiny.measuring.stress import BAD_DAYS, Change, changed_copy
+from yolotiny.measuring.stress import BAD_DAYS, Alteration, changed_copy
 from yolotiny.predicting.engine import Engine
 from yolotiny.verifying.accuracy_gate import Loss
 from yolotiny.verifying.evidence import MOST_EXCUSED, drop_in_ap50
@@ -43,13 +43,13 @@ def with_other_paint(pixels: np.ndarray, sample: Sample, rng: np.random.Generato
     return repainted(pixels, rng.choice(sample.boxes[~sample.ignored]), rng), sample
 
 
-STRESSES: Mapping[str, Change] = {**BAD_DAYS, "moved": moved}
+STRESSES: Mapping[str, Alteration] = {**BAD_DAYS, "moved": moved}
 
 
 class Copies:
     """Changed copies of some images, as JPEG files that last for as long as this does."""
 
-    def __init__(self, samples: Sequence[Sample], changes: Mapping[str, Change]) -> None:
+    def __init__(self, samples: Sequence[Sample], changes: Mapping[str, Alteration]) -> None:
         self._scratch = Scratch()
         self.by_kind: dict[str, list[Sample]] = {name: [] for name in changes}
         for number, sample in enumerate(samples):

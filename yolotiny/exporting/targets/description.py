@@ -11,7 +11,7 @@ import numpy as np
 from yolotiny.arrays import npz_bytes, tidy
 from yolotiny.bundle.bundle import Bundle
 from yolotiny.bundle.manifest import FileEntry, seal
-from yolotiny.bundle.names import EXPORT_RECORD
+from yolotiny.bundle.names import EXPECTED, EXPORT_FORMAT, EXPORT_RECORD, RUN_SCRIPT, SAMPLE
 from yolotiny.exporting.targets import ultralytics_layout
 from yolotiny.exporting.targets.devices import FRIGATE
 from yolotiny.exporting.targets.runner_files import copy_runner, run_script
@@ -28,13 +28,9 @@ from yolotiny.spec.preprocessing import NORMALIZATIONS, Channels, Preprocessing
 from yolotiny.spec.spec import INPUT_NAME, Spec
 from yolotiny.spec.tables import TableLayout
 
-RUN_SCRIPT = "run.py"
 LABELS = "labels.txt"
 CHECK_FOLDER = "check"
-SAMPLE = "sample.npy"
-EXPECTED = "expected.npz"
 PLOT = "candidates.svg"
-EXPORT_FORMAT = "yolotiny-export"
 EXPORT_FORMAT_VERSION = 3
 _SETTING_KEYS = ("input", "outputs", "labels", "thresholds", "clip_before_nms", "multilabel", "box_rule")
 _FORMAT_1_HEAD = ("name", "stride", "anchors", "scale_x_y", "squared_sizes")

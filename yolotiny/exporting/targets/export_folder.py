@@ -9,17 +9,10 @@ from typing import Any
 
 from yolotiny.bundle.bundle import MAX_MANIFEST_BYTES
 from yolotiny.bundle.manifest import FileEntry, seal
-from yolotiny.bundle.names import EXPORT_RECORD, MANIFEST
+from yolotiny.bundle.names import EXPORT_RECORD
 from yolotiny.bundle.records import from_plain
 from yolotiny.errors import YolotinyError, choose, gist, some
-from yolotiny.exporting.targets.description import (
-    EXPECTED,
-    EXPORT_FORMAT,
-    EXPORT_FORMAT_VERSION,
-    LABELS,
-    RUN_SCRIPT,
-    SAMPLE,
-)
+from yolotiny.exporting.targets.description import EXPORT_FORMAT_VERSION, LABELS
 from yolotiny.exporting.targets.table import TARGETS
 from yolotiny.exporting.targets.target import Outputs, Target
 from yolotiny.files.disk import PathLike, as_bytes, read_bytes, sha256
@@ -143,20 +136,6 @@ def _inside(name: str) -> str:
     if not re.fullmatch(r"(\w+/)?\w[\w.-]*", name):
         raise ValueError(f"it lists {name!r}, which is no file of an export")
     return name
-
-
-def is_export(path: PathLike) -> bool:
-    """Say whether a folder was made by `export`, even if its record has since been damaged or lost."""
-    folder = Path(path)
-    if (folder / MANIFEST).is_file():
-        return False
-    if all((folder / name).is_file() for name in (RUN_SCRIPT, SAMPLE, EXPECTED)):
-        return True
-    record = folder / EXPORT_RECORD
-    if not record.is_file():
-        return False
-    # Other tools use that name too, but not beside a model.
-    return any(folder.glob("model.*")) or f'"{EXPORT_FORMAT}"'.encode() in read_bytes(record, MAX_MANIFEST_BYTES)
 
 
 def open_export(path: PathLike) -> ExportFolder:

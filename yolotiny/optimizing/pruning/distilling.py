@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from yolotiny.arrays import sigmoid
 from yolotiny.concurrency.progress import track
 from yolotiny.extras import require
 from yolotiny.network.model import Model
-from yolotiny.network.paddle_ops import PaddleTensor
+from yolotiny.network.paddle_ops import PaddleOperations, PaddleTensor
 from yolotiny.network.walk import walk
-from yolotiny.optimizing.pruning.distillation_loss import distillation_loss
 from yolotiny.optimizing.pruning.lessons import Lessons
 from yolotiny.predicting.opening import unsaved_session
+from yolotiny.spec.heads.head import Head
 from yolotiny.training.losses.by_kind import label_loss
 from yolotiny.training.losses.truth import Truth
 from yolotiny.training.schedule import Schedule
@@ -56,6 +57,14 @@ class Course:
             + _SECONDS_A_TUTORED_FLOP * self.tutor.network.flops(*size) * (self.trust > 0)
         )
         return math.ceil(seconds / a_step)
+
+
+def distillation_loss(ops: PaddleOperations, output: PaddleTensor, target: np.ndarray, head: Head) -> PaddleTensor:
+    """Return the loss of a raw head against the original's, weighted by what matters to detections, and summed."""
+    tensor = ops.paddle.to_tensor
+    entropy, squares = head.distillation_weights(target)
+    crossed = ops.functional.binary_cross_entropy_with_logits(output, tensor(sigmoid(target)), reduction="none")
+    return (tensor(entropy) * crossed + tensor(squares / 2) * (output - tensor(target)).square()).sum()
 
 
 def distil(student: Model, course: Course, steps: range, pace: float = _PACE) -> Model:

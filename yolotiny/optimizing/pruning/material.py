@@ -16,7 +16,7 @@ from yolotiny.measuring.accuracy import Accuracy, as_truth
 from yolotiny.measuring.footage import in_stretches, progress_in_time
 from yolotiny.measuring.image_sets import ImageSet, held_out
 from yolotiny.measuring.intervals import images_with_boxes
-from yolotiny.measuring.stress import Change
+from yolotiny.measuring.stress import Alteration
 from yolotiny.optimizing.pruning.lessons import Freedoms, Lessons
 from yolotiny.predicting.engine import Engine
 from yolotiny.training.augment import flipped, shift_hsv
@@ -118,7 +118,7 @@ def freedoms_of(original: Engine, reference: Accuracy) -> Freedoms:
     of_classes = (np.unique(truth.images[truth.class_ids == class_id]) for class_id in np.unique(truth.class_ids))
     places = set(evenly_spaced(np.unique(truth.images).tolist(), _TRIED_WITH_CHANGES))
     clean = reference.on_images(sorted(places.union(*(evenly_spaced(images.tolist(), 2) for images in of_classes))))
-    changes: dict[str, Change] = {"mirrored": partial(_flipped, 0), "recoloured": _recoloured}
+    changes: dict[str, Alteration] = {"mirrored": partial(_flipped, 0), "recoloured": _recoloured}
     changes |= {name: STRESSES[name] for name in ("darker", "brighter")}
     # A camera stays the right way up, so the student need spend nothing on that. But its next visitor looks different.
     is_video = is_footage(clean.outcomes.samples)

@@ -14,7 +14,8 @@ from yolotiny.optimizing.pruning.search import PruningSearch
 from yolotiny.optimizing.pruning.shrinking import input_sizes
 from yolotiny.optimizing.pruning.timing import best_times
 from yolotiny.optimizing.pruning.unshuffling import without_shuffles
-from yolotiny.optimizing.pruning.validation import PrunedModel, Validator, engine_of
+from yolotiny.optimizing.pruning.validation import PrunedModel, Validator
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.training.session import tune_cpu
 from yolotiny.verifying.accuracy_gate import Limits, Loss
 from yolotiny.verifying.stress_gate import StressGate
@@ -92,7 +93,7 @@ def prune(
     for package in ("paddle", "onnxruntime"):
         require_installed(package, "Pruning")
     tune_cpu()
-    material = Material(engine_of(model), given, report, name)
+    material = Material(unsaved_engine(model), given, report, name)
     sets = material.sets
     reporter = Validator(model, material.gate(limits, sets.report))
     ap50, ap = (_SHARE_OF_THE_BUDGET * limit for limit in (limits.ap50, reporter.gate.limits.ap))

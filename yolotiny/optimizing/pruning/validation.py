@@ -6,8 +6,7 @@ from functools import cached_property
 from yolotiny.measuring.accuracy import Accuracy
 from yolotiny.network.model import Model
 from yolotiny.optimizing.pruning.widths import work_of
-from yolotiny.predicting.engine import Engine
-from yolotiny.predicting.opening import unsaved_session
+from yolotiny.predicting.opening import unsaved_engine
 from yolotiny.verifying.accuracy_gate import Gate, Loss
 from yolotiny.verifying.evidence import MOST_EXCUSED
 from yolotiny.verifying.stress_gate import StressGate, measure_copies
@@ -16,10 +15,6 @@ _FINEST_DROP = 0.001
 _ROUNDING = 1e-9
 # What a lost class, or a lost kind of copy, counts as.
 _STRAIN_OF_AN_EXCESS = 1.3
-
-
-def engine_of(model: Model) -> Engine:
-    return Engine([unsaved_session(model)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,17 +87,17 @@ class Validator:
 
     @cached_property
     def stress(self) -> StressGate:
-        return StressGate(engine_of(self.original.model), self.gate.reference.outcomes.samples, self.max_drop)
+        return StressGate(unsaved_engine(self.original.model), self.gate.reference.outcomes.samples, self.max_drop)
 
     def measure(self, model: Model) -> Accuracy:
-        return self.gate.measure(engine_of(model))
+        return self.gate.measure(unsaved_engine(model))
 
     def __call__(self, model: Model, result: Accuracy | None = None, *, on_copies: bool = False) -> PrunedModel:
         """Hold a model to the original. A `result` on these images and others saves a run. `on_copies` takes longer."""
         paths = (sample.path for sample in self.gate.reference.outcomes.samples)
         loss = self.gate.loss(result.on_paths(paths) if result else self.measure(model))
         if on_copies:
-            loss = self.stress.added_to(loss, measure_copies(engine_of(model), self.stress.copies))
+            loss = self.stress.added_to(loss, measure_copies(unsaved_engine(model), self.stress.copies))
         return PrunedModel(model, loss, self._narrowing)
 
     def images_to_tell(self, trial: PrunedModel) -> int | None:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from yolotiny.bundle.bundle import Bundle
+from yolotiny.bundle.bundle import Bundle, is_export
 from yolotiny.datasets.dataset import Sample
 from yolotiny.errors import CheckFailedError, UnavailableError, some
 from yolotiny.exporting.targets.description import differing_entries, file_spec
-from yolotiny.exporting.targets.export_folder import ExportFolder, is_export, open_export
+from yolotiny.exporting.targets.export_folder import ExportFolder, open_export
 from yolotiny.exporting.targets.target import ExportRequest, Outputs
 from yolotiny.formats.kinds import NOT_CHECKPOINTS, PLACEHOLDERS, Kind, kind_of
 from yolotiny.measuring.accuracy import Accuracy
