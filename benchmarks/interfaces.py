@@ -26,6 +26,7 @@ from yolotiny.runtimes import machine
 
 CLIENTS = 32
 SHAPES = ROOT / "tests/data/shapes/instances.json"
+CLASSES = ROOT / "tests/data/shape-classes"
 STREAM = """
 import sys, yolotiny
 predictor, source = yolotiny.Predictor(sys.argv[1]), sys.argv[2]
@@ -33,6 +34,8 @@ for _ in predictor.video(source) if source.endswith(".mp4") else predictor.strea
     print(flush=True)
 """
 FUNCTIONS = {"eval": "evaluate", "export": "export_model"}
+# These have no Python function. Each imports its module in `tasks`.
+ONLY_COMMANDS = {"pretrain": "train", "deploy": "deploy", "features": "features"}
 CALL = "import yolotiny; job = yolotiny.{}; print(flush=True); job(*{!r}, **{!r}); print(flush=True)"
 
 
@@ -127,9 +130,7 @@ def detection_rows(inputs):
 
 def job_rows(inputs):
     """Each job is its command, the Python function, its arguments, and the flags that both take."""
-    out = {
-        "out": inputs.folder / "out",
-    }
+    out = {"out": inputs.folder / "out"}
     report = {"report": inputs.folder / "out.html"}
 
     def jobs():
@@ -162,12 +163,27 @@ def job_rows(inputs):
         yield "slim", "demo", lambda: ([inputs.demo], {"data": SHAPES, "minutes": 0, "max_drop": 0.1, **out})
         yield "bench", "demo", lambda: ([inputs.demo], {"images": SHAPES.with_name("images")})
         yield "train", "1 epoch, demo", lambda: ([], {"data": SHAPES, "weights": "demo", "epochs": 1, **out})
+        yield "pretrain", "1 epoch", lambda: ([], {"data": CLASSES, "holdout": 0.2, "size": 64, "epochs": 1, **out})
+        yield "deploy", "demo", lambda: ([inputs.demo], {"target": "docker", **out})
+        yield "deploy", "yolov3-tiny", lambda: ([inputs.tiny], {"target": "docker", **out})
+        drawn = {"out": inputs.folder / "out.png", "overwrite": True}
+        yield "features", "demo", lambda: ([inputs.demo, inputs.many_images / "00000.jpg"], drawn)
+        yield (
+            "features",
+            "24 megapixels, yolov3-tiny",
+            lambda: ([inputs.tiny, inputs.large_images / "00000.jpg"], drawn),
+        )
 
     def by_command(name, arguments, options):
         words = ["--weights", *arguments] if name == "freeze" else arguments
         for flag, value in options.items():
             words = [*words, f"--{flag.replace('_', '-')}", *([] if value is True else [value])]
-        imports = f"import yolotiny.cli.main, pydantic.types; yolotiny.{FUNCTIONS.get(name, name)}; print()"
+        job = (
+            f"import yolotiny.tasks.{ONLY_COMMANDS[name]}"
+            if name in ONLY_COMMANDS
+            else f"yolotiny.{FUNCTIONS.get(name, name)}"
+        )
+        imports = f"import yolotiny.cli.main, pydantic.types; {job}; print()"
         (start,) = line_times([sys.executable, "-c", imports])
         return start, f"{line_times([*YOLOTINY, name, *words])[-1] - start:.1f} s"
 
@@ -182,8 +198,9 @@ def job_rows(inputs):
         return partial(run, name, *make())
 
     for name, case, make in jobs():
-        for interface, run in (("command", by_command), ("Python", by_python)):
-            yield name, case, interface, partial(timer, run, name, make)
+        yield name, case, "command", partial(timer, by_command, name, make)
+        if name not in ONLY_COMMANDS:
+            yield name, case, "Python", partial(timer, by_python, name, make)
 
 
 def ratios(inputs, rounds):

@@ -67,6 +67,11 @@ def test_the_readmes_five_lines_import_it(export):
     assert [one["label"] for one in found] == predictor(IMAGES[0]).labels.tolist()
 
 
+def test_pixels_are_not_held_unless_they_are_drawn(export):
+    code = "import sys, run; print(*(one.pixels for one in run.Detector().results(sys.argv[1:], [])))"
+    assert succeeded(python("-B", "-c", code, *IMAGES[:2], cwd=export)).stdout.split() == ["None", "None"]
+
+
 def test_openvino_names_its_devices_where_one_is_missing(bundle, tmp_path):
     yolotiny.export_model(bundle, "openvino", tmp_path / "e")
     child = python("-B", tmp_path / "e/run.py", "--device", "npu.7", IMAGES[0])

@@ -79,3 +79,11 @@ def test_a_changed_export_is_not_served_and_another_device_is_refused(export, tm
 def test_an_export_is_never_frozen_without_its_settings(cli, tmp_path, command):
     words = (word.format(e=DATA / "format-4/export", out=tmp_path / "out") for word in command.split())
     cli(*words).refused("is an export, not a bundle")
+
+
+@pytest.mark.parametrize(("record", "is_ours"), [('{"tool": "another"}', False), ('{"form', True), ("", True)])
+def test_only_our_own_or_a_broken_export_json_marks_an_export(cli, bundle, tmp_path, record, is_ours):
+    shutil.copy(bundle / "model.onnx", tmp_path)
+    (tmp_path / "export.json").write_text(record)
+    for model in (tmp_path, tmp_path / "model.onnx"):
+        assert cli("predict", model, "demo").status == (2 if is_ours else 0)

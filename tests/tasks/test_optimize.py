@@ -99,6 +99,20 @@ def test_a_later_start_compiles_nothing_and_a_damaged_cache_does_no_harm(optimiz
     assert found() == compiled_afresh
 
 
+def test_the_first_start_after_optimize_compiles_nothing(letterboxed, tmp_path, monkeypatch):
+    def int8_is_fastest(search, _):
+        return {trial: 9 if trial.recipe.quantized else 1 for trial in search.trials}
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("yolotiny.optimizing.search.Search.speeds", int8_is_fastest)
+    copy = shutil.copytree(letterboxed, tmp_path / "b")
+    yolotiny.optimize(copy, data=DATA, max_drop=0.2, backend="openvino")
+    monkeypatch.setattr(OpenVinoSession, "_compile", None)
+    predictor = yolotiny.Predictor(copy)
+    assert predictor.precision.startswith("int8")
+    assert len(predictor(IMAGES[0]))
+
+
 def test_a_start_from_the_cache_outlives_its_bundle(optimized, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     copy = shutil.copytree(optimized, tmp_path / "b")

@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image
 
 from yolotiny.images.finding import JPEG_START
 
@@ -51,9 +52,14 @@ class Header:
         return (self.height, self.width) if self.turned else (self.width, self.height)
 
 
-def header_of(image: Image.Image) -> Header:
+def pillow(module: str = "Image") -> Any:
+    """Return a module of Pillow's. It is slow to import, and neither a video nor a plain JPEG needs it."""
+    return import_module(f"PIL.{module}")
+
+
+def header_of(image: Any) -> Header:
     orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
-    return Header(*image.size, orientation if orientation in range(1, 9) else 1)
+    return Header(image.width, image.height, orientation if orientation in range(1, 9) else 1)
 
 
 def reduction(width: int, height: int, needed: NeededSize, nearly: float = 0.9) -> int:
@@ -81,7 +87,7 @@ def jpeg_header(data: bytes) -> Header | None:
     if colours not in ("YCbCr", "Gray", "RGB"):
         return None
     # Pillow reads a header in Python, which holds up all threads, for half as long as a small image's pixels take.
-    return header_of(Image.open(io.BytesIO(data), formats=["JPEG"])) if b"Exif" in data else Header(width, height)
+    return header_of(pillow().open(io.BytesIO(data), formats=["JPEG"])) if b"Exif" in data else Header(width, height)
 
 
 def _jpeg_pixels(data: bytes, smallest: tuple[int, int] | None) -> np.ndarray | None:

@@ -4,19 +4,31 @@ import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Union
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from yolotiny.errors import YolotinyError, gist, log
 from yolotiny.extras import require
 from yolotiny.files.disk import PathLike, read_bytes
 from yolotiny.images.deep_pixels import floats_to_8_bits, to_8_bits
 from yolotiny.images.finding import HEIC_MARKS
-from yolotiny.images.jpeg import Header, JpegDecoder, NeededSize, decode_jpeg, header_of, is_motion_jpeg, jpeg_header
+from yolotiny.images.jpeg import (
+    Header,
+    JpegDecoder,
+    NeededSize,
+    decode_jpeg,
+    header_of,
+    is_motion_jpeg,
+    jpeg_header,
+    pillow,
+)
 
-ImageLike = PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageLike = Union[PathLike, bytes, bytearray, memoryview, "Image", np.ndarray]
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 256 << 20
@@ -67,8 +79,8 @@ def rgb_as_bgr(array: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(array, cv2.COLOR_RGB2BGR) if has_colours else array.copy()
 
 
-def _from_pillow(image: Image.Image, name: str) -> np.ndarray:
-    upright = ImageOps.exif_transpose(image) or image
+def _from_pillow(image: "Image", name: str) -> np.ndarray:
+    upright = pillow("ImageOps").exif_transpose(image) or image
     if upright.mode == "F":
         return _from_array(floats_to_8_bits(np.asarray(upright), name), name)
     if upright.mode.startswith("I"):
@@ -77,7 +89,7 @@ def _from_pillow(image: Image.Image, name: str) -> np.ndarray:
     return cv2.cvtColor(np.asarray(opaque.convert("RGB")), cv2.COLOR_RGB2BGR)
 
 
-def _is_deep_colour(image: Image.Image, data: bytes) -> bool:
+def _is_deep_colour(image: "Image", data: bytes) -> bool:
     """Say whether an image has 16-bit colour, of which Pillow would drop the low byte."""
     if image.mode not in ("RGB", "RGBA"):
         return False
@@ -93,16 +105,17 @@ def _with_opencv(data: bytes, flags: int) -> np.ndarray:
 
 def _float_tiff_size(data: bytes) -> tuple[int, int] | None:
     """Return the size of a TIFF with floating-point samples, which Pillow opens only if it is grey."""
-    if not data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+    tiff = pillow("TiffImagePlugin")
+    if not data.startswith(tuple(tiff.PREFIXES)):
         return None
     is_big_tiff = data[2] == ord("+")
-    tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if is_big_tiff else 8])
+    tags = tiff.ImageFileDirectory_v2(data[: 16 if is_big_tiff else 8])
     file = io.BytesIO(data)
     file.seek(tags.next)
     tags.load(file)
-    if _FLOAT_SAMPLES not in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()):
+    if _FLOAT_SAMPLES not in tags.get(tiff.SAMPLEFORMAT, ()):
         return None
-    return tags[TiffImagePlugin.IMAGEWIDTH], tags[TiffImagePlugin.IMAGELENGTH]
+    return tags[tiff.IMAGEWIDTH], tags[tiff.IMAGELENGTH]
 
 
 def _decode_floats(data: bytes, name: str) -> LoadedImage:
@@ -117,7 +130,7 @@ def _decode_heic(data: bytes, name: str, most: int) -> LoadedImage:
     photo = require("pi_heif", f"{name} is a HEIC image. Reading it").open_heif(io.BytesIO(data))
     _check_size(name, photo.size[0], photo.size[1], most)
     return LoadedImage.of(
-        _from_pillow(Image.frombytes(photo.mode, photo.size, photo.data, "raw", photo.mode, photo.stride), name)
+        _from_pillow(pillow().frombytes(photo.mode, photo.size, photo.data, "raw", photo.mode, photo.stride), name)
     )
 
 
@@ -136,8 +149,8 @@ def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDeco
     if size := _float_tiff_size(data):
         _check_size(name, *size, most)
         return _decode_floats(data, name)
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    _check_size(name, *image.size, most)
+    image = pillow().open(io.BytesIO(data), formats=_FORMATS)
+    _check_size(name, image.width, image.height, most)
     if image.format != "MPO" and getattr(image, "is_animated", False):
         log.warning("%s holds several frames or pages, of which only the first is read.", name)
     if (
@@ -172,16 +185,16 @@ def load_with_size(
             if source.ndim in (2, 3):
                 _check_size(name, source.shape[1], source.shape[0], most_pixels)
             pixels = _from_array(source, name)
-        elif isinstance(source, Image.Image):
-            _check_size(name, *source.size, most_pixels)
+        elif isinstance(source, pillow().Image):
+            _check_size(name, source.width, source.height, most_pixels)
             pixels = _from_pillow(source, name)
         else:
             raise YolotinyError(f"{name} is a {type(source).__name__}. Give {_EXPECTED}.")
     except YolotinyError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except (pillow().DecompressionBombError, pillow().DecompressionBombWarning):
         raise _too_large(name, "too many", most_pixels) from None
-    except UnidentifiedImageError:
+    except pillow().UnidentifiedImageError:
         raise YolotinyError(
             f"{name} is not an image, or its header is damaged. Use {', '.join(_FORMATS)} or HEIC."
         ) from None
@@ -198,7 +211,7 @@ def load_image(source: ImageLike) -> np.ndarray:
 def read_image_header(path: PathLike) -> Header:
     """Read an image's header, without its pixels."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with pillow().open(path, formats=_FORMATS) as image:
             return header_of(image)
     except Exception:  # The full reader words the cause.
         loaded = load_with_size(path)

@@ -31,7 +31,7 @@ _MOST_HELD_BYTES = 8 << 20
 
 
 def _runs(items: Iterable[T], workers: int) -> Iterator[Sequence[T]]:
-    """Cut a list into runs, which get shorter near its end so that all threads finish together.
+    """Cut a list into runs. The first are short, for an early result, and the last, so that threads finish together.
 
     Any other source may be slow to give its next item, so none of its items waits for another.
     """
@@ -40,7 +40,7 @@ def _runs(items: Iterable[T], workers: int) -> Iterator[Sequence[T]]:
         return
     start = 0
     while left := len(items[start : start + 2 * workers * _LONGEST_RUN]):
-        length = max(1, left // (2 * workers))
+        length = max(1, min(start // workers, left // (2 * workers)))
         yield items[start : start + length]
         start += length
 

@@ -1,9 +1,12 @@
 """Quantization: try faster ways to run a bundle, and keep those that stay accurate."""
 
 import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+
+import numpy as np
 
 from yolotiny.arguments import checks_arguments
 from yolotiny.bundle.bundle import Bundle, open_bundle
@@ -25,6 +28,8 @@ from yolotiny.results import Result, Table
 from yolotiny.runtimes import machine
 from yolotiny.runtimes.choices import FP32, NumberFormat, Precision, Runtime, Trim
 from yolotiny.verifying.accuracy_gate import Gate, Limits
+
+_MOST_COMPILED_AHEAD = 6
 
 
 @dataclass(frozen=True)
@@ -178,7 +183,20 @@ def optimize(
         limits = Limits.after(original.manifest.slimmed, max_drop, max_ap_drop)
         limits.require_room(original.name)
         given = ImageSet.read(original.spec.labels, data, images, split, "optimize", seed=seed).at_most()
-        return _optimize(original, given, limits, EngineChoices(backend, device, str(FP32)))
+        report = _optimize(original, given, limits, EngineChoices(backend, device, str(FP32)))
+        _compile_ahead(open_bundle(bundle), given)
+        return report
+
+
+def _compile_ahead(bundle: Bundle, images: ImageSet) -> None:
+    """Run an int8 choice on the images' usual shapes, so that even its first start here finds them in the cache."""
+    choices = {(one.backend, one.precision.number_format) for one in bundle.manifest.variants if one.chosen}
+    if (Runtime.OPENVINO, NumberFormat.INT8) not in choices:
+        return
+    engine = open_engine(bundle, EngineChoices(device="cpu"))
+    usual = Counter(engine.canvas_size(*size) for size in images.sizes).most_common(_MOST_COMPILED_AHEAD)
+    for (width, height), _ in usual:
+        engine.likely(np.zeros((height, width, 3), np.uint8), engine.spec.score)
 
 
 def _optimize(original: Bundle, given: ImageSet, limits: Limits, choices: EngineChoices) -> Optimization:
