@@ -81,6 +81,17 @@ def test_every_figure_equals_pycocotools_on_dense_images_and_crowds(tmp_path, fi
         assert [-1 if one is None else one for one in ours] == pytest.approx(theirs, abs=1e-3), seed
 
 
+@pytest.mark.parametrize(("area", "is_small"), [(800, True), ("800.5", True), (0, False), (None, False), ("", False)])
+def test_a_stated_area_decides_the_size_and_a_placeholder_does_not(tmp_path, area, is_small):
+    box = (1, 0, [0, 0, 40, 40])
+    found, data = write_coco(tmp_path, [(*box, 0)], [(*box, 0.9)], [1])
+    content = json.loads(data.read_text())
+    content["annotations"][0]["area"] = area
+    data.write_text(json.dumps(content))
+    result = yolotiny.evaluate(found, data)
+    assert (result.ap_small, result.ap_medium) == ((1, None) if is_small else (None, 1))
+
+
 def test_a_perfect_file_of_150_boxes_in_three_classes_scores_1(tmp_path):
     boxes = [(1, place % 3, [12 * place, 0, 10, 10]) for place in range(150)]
     files = write_coco(tmp_path, [(*box, 0) for box in boxes], [(*box, 0.9) for box in boxes], [1])

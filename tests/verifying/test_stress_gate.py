@@ -1,5 +1,7 @@
 """The gate on darker, blurred and moved copies, and the copies themselves."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -76,3 +78,11 @@ def test_a_model_that_fails_only_in_the_dark_is_refused(bundle, monkeypatch):
     brittle = validator(model, on_copies=True)
     assert (brittle.passed, brittle.loss.lost_copies, brittle.strain > 1) == (False, ["darker"], True)
     assert "AP50 on darker copies fell from" in brittle.objections[0]
+
+
+def test_a_pruned_model_that_loses_one_size_of_object_has_no_room_for_a_further_cut(bundle):
+    model = open_bundle(bundle).read_model()
+    images = ImageSet.read(LABELS, SHAPES / "instances.json", None, None, "")
+    whole = Validator(model, Gate.on(unsaved_engine(model), images, Limits(0.01), "it")).original
+    cut = replace(whole, loss=replace(whole.loss, sizes={"small": (0.9, 0.2)}))
+    assert (whole.passed, whole.strain <= 1, cut.passed, cut.strain > 1) == (True, True, False, True)

@@ -27,9 +27,12 @@ def spell_id(value: Any) -> str:
 def _mark(annotation: Any, label: int) -> Mark:
     x, y, width, height = map(number, annotation["bbox"])
     is_crowd = bool(int(annotation.get("iscrowd") or 0))
-    area = annotation.get("area")
-    is_stated = isinstance(area, int | float) and area > 0 and width * height > 0
-    return Mark((x, y, x + width, y + height), label, is_crowd, area / (width * height) if is_stated else 1)
+    try:
+        filled = number(annotation.get("area")) / (width * height)
+    except (ValueError, ZeroDivisionError):
+        filled = 0
+    # Tools that know no area write 0, null or nothing, and the box's own then counts.
+    return Mark((x, y, x + width, y + height), label, is_crowd, filled if filled > 0 else 1)
 
 
 def _read(content: Any, path: Path) -> Annotations:

@@ -13,7 +13,7 @@ from yolotiny.verifying.stress_gate import StressGate, measure_copies
 
 _FINEST_DROP = 0.001
 _ROUNDING = 1e-9
-# What a lost class, or a lost kind of copy, counts as.
+# What a lost class, size of object or kind of copy counts as.
 _STRAIN_OF_AN_EXCESS = 1.3
 
 
@@ -51,7 +51,7 @@ class PrunedModel:
             max(self.drop, loss.spent.f1) / limit,
             self._doubt,
             loss.spent.ap / max(loss.limits.ap, _FINEST_DROP),
-            _STRAIN_OF_AN_EXCESS * bool(loss.classes or loss.classes_by_f1 or loss.lost_copies),
+            _STRAIN_OF_AN_EXCESS * bool(loss.classes or loss.classes_by_f1 or loss.sizes or loss.lost_copies),
         )
 
     @property
