@@ -9,13 +9,11 @@ import numpy as np
 
 from yolotiny.errors import YolotinyError
 from yolotiny.images.deep_pixels import floats_to_8_bits, to_8_bits
-from yolotiny.images.jpeg import has_grey_corner, reduction, upright
+from yolotiny.images.jpeg import SCAN_MARKER, exif_orientation, has_grey_corner, jpeg_segments, reduction, upright
 
 from settings import INPUT, scaled_size
 
 JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # The markers before a JPEG's size.
-JPEG_SCAN = 0xDA
-EXIF_ORIENTATION = 0x0112
 REDUCED = {1: cv2.IMREAD_COLOR, **{factor: getattr(cv2, f"IMREAD_REDUCED_COLOR_{factor}") for factor in (2, 4, 8)}}
 
 
@@ -24,18 +22,6 @@ def read_bytes(path):
         return Path(path).read_bytes() if os.path.isfile(path) else b""
     except OSError as error:
         raise YolotinyError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def jpeg_segments(data):
-    """Yield each marker of a JPEG with its place, up to the first scan. Any other file has none."""
-    at = 2
-    while data.startswith(b"\xff\xd8") and at + 9 < len(data) and data[at] == 0xFF:
-        marker, length = struct.unpack_from(">BH", data, at + 1)
-        yield marker, at
-        if marker == JPEG_SCAN:
-            return
-        # A marker may be padded with further bytes of 0xFF.
-        at += 1 if marker == 0xFF else 2 + length
 
 
 def jpeg_size(data):
@@ -51,15 +37,7 @@ def webp_orientation(data):
     while at + 8 < len(data) and data[at : at + 4] != b"EXIF":
         length = int.from_bytes(data[at + 4 : at + 8], "little")
         at += 8 + length + length % 2
-    tiff = data[at + 14 :] if data[at + 8 : at + 12] == b"Exif" else data[at + 8 :]
-
-    def number(start, count):
-        return int.from_bytes(tiff[start : start + count], "little" if tiff.startswith(b"II") else "big")
-
-    first = number(4, 4) + 2
-    entries = range(first, first + 12 * number(first - 2, 2), 12)
-    orientation = next((number(entry + 8, 2) for entry in entries if number(entry, 2) == EXIF_ORIENTATION), 1)
-    return orientation if 1 <= orientation <= 8 else 1
+    return exif_orientation(data[at + 8 :])
 
 
 def with_opencv(data, flags):
@@ -71,7 +49,7 @@ def with_opencv(data, flags):
 
 def is_cut_jpeg(data, flags, pixels):
     """Say whether a JPEG lacks its end. OpenCV fills that with grey, and says nothing."""
-    scan = next((at for marker, at in jpeg_segments(data) if marker == JPEG_SCAN), None)
+    scan = next((at for marker, at in jpeg_segments(data) if marker == SCAN_MARKER), None)
     if scan is None:
         return False
     end = data.find(b"\xff\xd9", scan)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.helpers import IMAGES
 from yolotiny import YolotinyError
@@ -56,6 +56,23 @@ def test_a_jpeg_has_the_very_pixels_that_opencv_reads(sampling, progressive, siz
     halved = load_with_size(data.tobytes(), lambda width, height: (width / 2, height / 2))
     assert np.array_equal(halved.pixels, cv2.imdecode(data, cv2.IMREAD_REDUCED_COLOR_2))
     assert (halved.width, halved.height) == size
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize(("order", "value"), [("<", "H2x"), (">", "H2x"), (">", "I")])
+def test_a_jpeg_is_turned_as_pillow_turns_it(orientation, order, value, tmp_path):
+    start = {"<": b"II*\0", ">": b"MM\0*"}[order] + struct.pack(f"{order}IH", 8, 2)
+    maker = struct.pack(f"{order}HHI4s", 0x010F, 2, 4, b"cam\0")
+    turn = struct.pack(f"{order}HHI{value}I", 0x0112, 4 if value == "I" else 3, 1, orientation, 0)
+    (path := tmp_path / "a.jpg").write_bytes(encoded(IMAGE, "JPEG", exif=b"Exif\0\0" + start + maker + turn))
+    expected = ImageOps.exif_transpose(Image.open(path))
+    assert np.abs(load_image(path)[..., ::-1].astype(int) - expected).mean() < 0.5
+    assert read_image_header(path).upright_size == expected.size
+
+
+@given(st.sampled_from([b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08", b""]), st.binary(max_size=40))
+def test_a_damaged_exif_block_costs_no_pixel(start, rest):
+    assert load_image(encoded(IMAGE, "JPEG", exif=b"Exif\0\0" + start + rest)).size == BGR.size
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

@@ -1,14 +1,12 @@
 """Decode a JPEG quickly, upright and at a fraction of its size, and notice one that was cut short."""
 
-import io
 import itertools
 import math
 import re
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
-from typing import Any
 
 import cv2
 import numpy as np
@@ -21,7 +19,12 @@ JpegDecoder = Callable[[bytes], np.ndarray]
 # From an image's width and height to those at which it will be used.
 NeededSize = Callable[[int, int], tuple[int, int]]
 
-_ORIENTATION = 0x0112
+SCAN_MARKER = 0xDA
+_EXIF_MARKER = 0xE1
+_EXIF = b"Exif\0\0"
+_LONGEST_SEGMENT = 1 << 16
+ORIENTATION_TAG = 0x0112
+_TIFF_LONG = 4
 _JPEG_END = b"\xff\xd9"
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_PROGRESSIVE = b"\xff\xc2"
@@ -52,14 +55,31 @@ class Header:
         return (self.height, self.width) if self.turned else (self.width, self.height)
 
 
-def pillow(module: str = "Image") -> Any:
-    """Return a module of Pillow's. It is slow to import, and neither a video nor a plain JPEG needs it."""
-    return import_module(f"PIL.{module}")
+def jpeg_segments(data: bytes) -> Iterator[tuple[int, int]]:
+    """Yield each marker of a JPEG with its place, up to the first scan. Any other file has none."""
+    at = 2
+    while data.startswith(JPEG_START) and at + 9 < len(data) and data[at] == 0xFF:
+        marker, length = struct.unpack_from(">BH", data, at + 1)
+        yield marker, at
+        if marker == SCAN_MARKER:
+            return
+        # A marker may be padded with further bytes of 0xFF.
+        at += 1 if marker == 0xFF else 2 + length
 
 
-def header_of(image: Any) -> Header:
-    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
-    return Header(image.width, image.height, orientation if orientation in range(1, 9) else 1)
+def exif_orientation(exif: bytes) -> int:
+    """Return the orientation in an EXIF block, from 1 to 8. Pillow would hold up all threads while it parses one."""
+    tiff = exif[len(_EXIF) :] if exif.startswith(_EXIF) else exif
+
+    def number(start: int, count: int) -> int:
+        return int.from_bytes(tiff[start : start + count], "little" if tiff.startswith(b"II") else "big")
+
+    first = number(4, 4) + 2
+    for entry in range(first, min(first + 12 * number(first - 2, 2), len(tiff)), 12):
+        if number(entry, 2) == ORIENTATION_TAG:
+            orientation = number(entry + 8, 4 if number(entry + 2, 2) == _TIFF_LONG else 2)
+            return orientation if 1 <= orientation <= 8 else 1
+    return 1
 
 
 def reduction(width: int, height: int, needed: NeededSize, nearly: float = 0.9) -> int:
@@ -86,8 +106,9 @@ def jpeg_header(data: bytes) -> Header | None:
         return None
     if colours not in ("YCbCr", "Gray", "RGB"):
         return None
-    # Pillow reads a header in Python, which holds up all threads, for half as long as a small image's pixels take.
-    return header_of(pillow().open(io.BytesIO(data), formats=["JPEG"])) if b"Exif" in data else Header(width, height)
+    starts = (at + 4 for marker, at in jpeg_segments(data) if marker == _EXIF_MARKER)
+    exif = next((data[start : start + _LONGEST_SEGMENT] for start in starts if data.startswith(_EXIF, start)), b"")
+    return Header(width, height, exif_orientation(exif))
 
 
 def _jpeg_pixels(data: bytes, smallest: tuple[int, int] | None) -> np.ndarray | None:
