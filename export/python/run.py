@@ -118,10 +118,8 @@ class Detector:
 
     def results(self, files, live, score=None, every=1, most=None):
         """Yield the files' results in order, and then those of each live source's newest frame, in turn."""
-        workers = self.streams + (self.streams > 1)
-        yield from in_order(
-            self.jobs(files, score, every, most), workers, AHEAD_IF_DRAWN if self.keeps_pixels else AHEAD
-        )
+        ahead = AHEAD_IF_DRAWN if self.keeps_pixels else AHEAD
+        yield from in_order(self.jobs(files, score, every, most), self.streams + (self.streams > 1), ahead)
         connected = []
         for video in live:
             try:

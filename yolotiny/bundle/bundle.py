@@ -7,9 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from yolotiny.bundle import names
 from yolotiny.bundle.manifest import FORMAT, FileEntry, Manifest, manifest_from_plain, seal
-from yolotiny.bundle.names import EXPORT_RECORD, MANIFEST, ONNX_MODEL, PADDLE_GRAPHS, PADDLE_PARAMETERS, REFERENCE
+from yolotiny.bundle.names import (
+    EVERY_EXPORT_HAS,
+    EXPORT_FORMAT,
+    EXPORT_RECORD,
+    MANIFEST,
+    ONNX_MODEL,
+    PADDLE_GRAPHS,
+    PADDLE_PARAMETERS,
+    REFERENCE,
+)
 from yolotiny.bundle.versions import check_format_version, migrated
 from yolotiny.errors import DamagedBundleError, NoNetworkError, YolotinyError, gist
 from yolotiny.files.disk import PathLike, read_bytes, sha256
@@ -203,7 +211,7 @@ def is_export(path: PathLike) -> bool:
     folder = Path(path)
     if (folder / MANIFEST).is_file():
         return False
-    if all((folder / name).is_file() for name in (names.RUN_SCRIPT, names.SAMPLE, names.EXPECTED)):
+    if all((folder / name).is_file() for name in EVERY_EXPORT_HAS):
         return True
     if not (folder / EXPORT_RECORD).is_file():
         return False
@@ -214,7 +222,7 @@ def is_export(path: PathLike) -> bool:
         # Beside a model, a broken record is most likely ours. Other tools use that name too.
         if any(folder.glob("model.*")):
             return True
-    return f'"{names.EXPORT_FORMAT}"'.encode() in text
+    return f'"{EXPORT_FORMAT}"'.encode() in text
 
 
 def open_bundle(source: PathLike) -> Bundle:

@@ -19,9 +19,10 @@ ALL_FILES = (*PADDLE_GRAPHS, PADDLE_PARAMETERS, ONNX_MODEL, INT8_MODEL, *END_TO_
 RUN_RECORD = "run.json"
 # In a graph that ends in boxes, the constant with a confidence threshold for each class.
 CLASS_SCORES_CONSTANT = "class_thresholds"
-# What an export folder has in place of a manifest, how that names its format, and the files that every export has.
+# What an export folder has in place of a manifest, and how that names its format.
 EXPORT_RECORD = "export.json"
 EXPORT_FORMAT = "yolotiny-export"
 RUN_SCRIPT = "run.py"
 SAMPLE = "sample.npy"
 EXPECTED = "expected.npz"
+EVERY_EXPORT_HAS = (RUN_SCRIPT, SAMPLE, EXPECTED)

@@ -69,7 +69,8 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int]]:
 
 def exif_orientation(exif: bytes) -> int:
     """Return the orientation in an EXIF block, from 1 to 8. Pillow would hold up all threads while it parses one."""
-    tiff = exif[len(_EXIF) :] if exif.startswith(_EXIF) else exif
+    # Some tools write the prefix twice, and a WebP may have none.
+    tiff = exif.lstrip(_EXIF)
 
     def number(start: int, count: int) -> int:
         return int.from_bytes(tiff[start : start + count], "little" if tiff.startswith(b"II") else "big")
