@@ -70,6 +70,15 @@ def test_a_jpeg_is_turned_as_pillow_turns_it(orientation, order, value, tmp_path
     assert read_image_header(path).upright_size == expected.size
 
 
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_pixels_and_header_both_follow_xmp_where_exif_has_no_orientation(mode, tmp_path):
+    exif = Image.Exif()
+    exif[0x010F] = "cam"
+    xmp = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    Image.new(mode, (80, 40)).save(path := tmp_path / "a.jpg", exif=exif, xmp=xmp)
+    assert load_image(path).shape[1::-1] == read_image_header(path).upright_size == (40, 80)
+
+
 @given(st.sampled_from([b"II*\0\x08\0\0\0", b"MM\0*\0\0\0\x08", b""]), st.binary(max_size=40))
 def test_a_damaged_exif_block_costs_no_pixel(start, rest):
     assert load_image(encoded(IMAGE, "JPEG", exif=b"Exif\0\0" + start + rest)).size == BGR.size

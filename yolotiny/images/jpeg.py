@@ -1,5 +1,6 @@
 """Decode a JPEG quickly, upright and at a fraction of its size, and notice one that was cut short."""
 
+import io
 import itertools
 import math
 import re
@@ -7,6 +8,8 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import Any
 
 import cv2
 import numpy as np
@@ -23,7 +26,7 @@ SCAN_MARKER = 0xDA
 _EXIF_MARKER = 0xE1
 _EXIF = b"Exif\0\0"
 _LONGEST_SEGMENT = 1 << 16
-ORIENTATION_TAG = 0x0112
+_ORIENTATION = 0x0112
 _TIFF_LONG = 4
 _JPEG_END = b"\xff\xd9"
 _JPEG_SCAN = b"\xff\xda"
@@ -55,6 +58,17 @@ class Header:
         return (self.height, self.width) if self.turned else (self.width, self.height)
 
 
+def pillow(module: str = "Image") -> Any:
+    """Return a module of Pillow's. It is slow to import, and neither a video nor a usual JPEG needs it."""
+    return import_module(f"PIL.{module}")
+
+
+def header_of(image: Any) -> Header:
+    """Return the header of an image that Pillow has opened."""
+    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+    return Header(image.width, image.height, orientation if orientation in range(1, 9) else 1)
+
+
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int]]:
     """Yield each marker of a JPEG with its place, up to the first scan. Any other file has none."""
     at = 2
@@ -77,7 +91,7 @@ def exif_orientation(exif: bytes) -> int:
 
     first = number(4, 4) + 2
     for entry in range(first, min(first + 12 * number(first - 2, 2), len(tiff)), 12):
-        if number(entry, 2) == ORIENTATION_TAG:
+        if number(entry, 2) == _ORIENTATION:
             orientation = number(entry + 8, 4 if number(entry + 2, 2) == _TIFF_LONG else 2)
             return orientation if 1 <= orientation <= 8 else 1
     return 1
@@ -109,6 +123,9 @@ def jpeg_header(data: bytes) -> Header | None:
         return None
     starts = (at + 4 for marker, at in jpeg_segments(data) if marker == _EXIF_MARKER)
     exif = next((data[start : start + _LONGEST_SEGMENT] for start in starts if data.startswith(_EXIF, start)), b"")
+    if exif and b"tiff:Orientation" in data:
+        # Where EXIF states no orientation, Pillow takes XMP's, and the two readers must agree.
+        return header_of(pillow().open(io.BytesIO(data), formats=["JPEG"]))
     return Header(width, height, exif_orientation(exif))
 
 

@@ -3,9 +3,8 @@
 import io
 import os
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Union
 
 import cv2
 import numpy as np
@@ -16,14 +15,14 @@ from yolotiny.files.disk import PathLike, read_bytes
 from yolotiny.images.deep_pixels import floats_to_8_bits, to_8_bits
 from yolotiny.images.finding import HEIC_MARKS
 from yolotiny.images.jpeg import (
-    ORIENTATION_TAG,
     Header,
     JpegDecoder,
     NeededSize,
     decode_jpeg,
-    exif_orientation,
+    header_of,
     is_motion_jpeg,
     jpeg_header,
+    pillow,
 )
 
 if TYPE_CHECKING:
@@ -54,11 +53,6 @@ class LoadedImage:
         return cls(pixels, pixels.shape[1], pixels.shape[0])
 
 
-def _pillow(module: str = "Image") -> Any:
-    """Return a module of Pillow's. It is slow to import, and neither a video nor a usual JPEG needs it."""
-    return import_module(f"PIL.{module}")
-
-
 def _too_large(name: str, size: str, most: int) -> YolotinyError:
     advice = "Scale it down, or use --tile." if most == MAX_PIXELS else "Scale it down, or cut it into parts."
     return YolotinyError(f"{name} has {size} pixels; the limit is {most:,}. {advice}")
@@ -86,7 +80,7 @@ def rgb_as_bgr(array: np.ndarray) -> np.ndarray:
 
 
 def _from_pillow(image: "Image", name: str) -> np.ndarray:
-    upright = _pillow("ImageOps").exif_transpose(image) or image
+    upright = pillow("ImageOps").exif_transpose(image) or image
     if upright.mode == "F":
         return _from_array(floats_to_8_bits(np.asarray(upright), name), name)
     if upright.mode.startswith("I"):
@@ -111,7 +105,7 @@ def _with_opencv(data: bytes, flags: int) -> np.ndarray:
 
 def _float_tiff_size(data: bytes) -> tuple[int, int] | None:
     """Return the size of a TIFF with floating-point samples, which Pillow opens only if it is grey."""
-    tiff = _pillow("TiffImagePlugin")
+    tiff = pillow("TiffImagePlugin")
     if not data.startswith(tuple(tiff.PREFIXES)):
         return None
     is_big_tiff = data[2] == ord("+")
@@ -136,7 +130,7 @@ def _decode_heic(data: bytes, name: str, most: int) -> LoadedImage:
     photo = require("pi_heif", f"{name} is a HEIC image. Reading it").open_heif(io.BytesIO(data))
     _check_size(name, photo.size[0], photo.size[1], most)
     return LoadedImage.of(
-        _from_pillow(_pillow().frombytes(photo.mode, photo.size, photo.data, "raw", photo.mode, photo.stride), name)
+        _from_pillow(pillow().frombytes(photo.mode, photo.size, photo.data, "raw", photo.mode, photo.stride), name)
     )
 
 
@@ -155,7 +149,7 @@ def _decode(data: bytes, name: str, needed: NeededSize | None, decoder: JpegDeco
     if size := _float_tiff_size(data):
         _check_size(name, *size, most)
         return _decode_floats(data, name)
-    image = _pillow().open(io.BytesIO(data), formats=_FORMATS)
+    image = pillow().open(io.BytesIO(data), formats=_FORMATS)
     _check_size(name, image.width, image.height, most)
     if image.format != "MPO" and getattr(image, "is_animated", False):
         log.warning("%s holds several frames or pages, of which only the first is read.", name)
@@ -191,16 +185,16 @@ def load_with_size(
             if source.ndim in (2, 3):
                 _check_size(name, source.shape[1], source.shape[0], most_pixels)
             pixels = _from_array(source, name)
-        elif isinstance(source, _pillow().Image):
+        elif isinstance(source, pillow().Image):
             _check_size(name, source.width, source.height, most_pixels)
             pixels = _from_pillow(source, name)
         else:
             raise YolotinyError(f"{name} is a {type(source).__name__}. Give {_EXPECTED}.")
     except YolotinyError:
         raise
-    except (_pillow().DecompressionBombError, _pillow().DecompressionBombWarning):
+    except (pillow().DecompressionBombError, pillow().DecompressionBombWarning):
         raise _too_large(name, "too many", most_pixels) from None
-    except _pillow().UnidentifiedImageError:
+    except pillow().UnidentifiedImageError:
         raise YolotinyError(
             f"{name} is not an image, or its header is damaged. Use {', '.join(_FORMATS)} or HEIC."
         ) from None
@@ -214,18 +208,11 @@ def load_image(source: ImageLike) -> np.ndarray:
     return load_with_size(source).pixels
 
 
-def _header_of(image: "Image") -> Header:
-    if image.format in ("JPEG", "MPO"):
-        return Header(image.width, image.height, exif_orientation(image.info.get("exif", b"")))
-    orientation = image.getexif().get(ORIENTATION_TAG, 1) if "exif" in image.info else 1
-    return Header(image.width, image.height, orientation if orientation in range(1, 9) else 1)
-
-
 def read_image_header(path: PathLike) -> Header:
     """Read an image's header, without its pixels."""
     try:
-        with _pillow().open(path, formats=_FORMATS) as image:
-            return _header_of(image)
+        with pillow().open(path, formats=_FORMATS) as image:
+            return header_of(image)
     except Exception:  # The full reader words the cause.
         loaded = load_with_size(path)
         return Header(loaded.width, loaded.height)
